@@ -1,0 +1,45 @@
+"""Exact speculative decoding in one compiled JAX loop.
+
+The names in `__all__` are the public interface. The modules behind them are free to change.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from specjax.errors import SpecjaxError
+from specjax.results import Result, Stats
+
+if TYPE_CHECKING:
+    from specjax.decoder import Decoder
+    from specjax.loading import load
+    from specjax.protocols import Context, Draft, Drafter, Span, Verdict, Verifier
+
+__all__ = [
+    "Context",
+    "Decoder",
+    "Draft",
+    "Drafter",
+    "Result",
+    "Span",
+    "SpecjaxError",
+    "Stats",
+    "Verdict",
+    "Verifier",
+    "load",
+]
+
+# We use transformers for tokenizers and configs, so its advice to install PyTorch would mislead.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def __getattr__(name: str) -> Any:
+    """Imports JAX on first use, so that the command line starts at once."""
+    if name not in __all__:
+        raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+    module = {"load": "loading", "Decoder": "decoder"}.get(name, "protocols")
+    return getattr(importlib.import_module(f"specjax.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,70 @@
+"""Parses the command line, runs a command, and turns its outcome into an exit status."""
+
+import argparse
+import importlib.metadata
+import io
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NoReturn
+
+from specjax.cli import generate
+from specjax.cli.terminal import Terminal
+from specjax.errors import SpecjaxError
+
+COMMANDS = {"generate": generate}
+USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SpecjaxError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: a new flag must not change what an old command line means.
+    parser = _Parser(prog="specjax", description="Exact speculative decoding in JAX.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("specjax"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        summary = command.__doc__
+        command.add_arguments(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    return parser
+
+
+def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> None:
+    """Works on another thread, as Python cannot act on Ctrl-C while its main thread is inside XLA."""
+    outcome: Future[None] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(COMMANDS[args.command].run(args, terminal))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    worker = threading.Thread(target=work, daemon=True)
+    worker.start()
+    while worker.is_alive():
+        worker.join(0.2)
+    outcome.result()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with Terminal() as terminal:
+        try:
+            _run_interruptibly(_parser().parse_args(argv), terminal)
+        except SpecjaxError as error:
+            terminal.note(f"specjax: error: {error}")
+            return USER_ERROR
+        except BrokenPipeError:
+            os._exit(BROKEN_PIPE)
+        except KeyboardInterrupt:
+            terminal.note("specjax: interrupted")
+            os._exit(INTERRUPTED)  # an orderly exit would wait for the device
+    return 0

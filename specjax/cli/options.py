@@ -1,0 +1,58 @@
+"""Options that several commands share, and the process-wide set-up behind them."""
+
+import argparse
+import logging
+import re
+
+from specjax.errors import brief
+from specjax.paths import cache_folder
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def mesh_sizes(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d{1,9})\s*", part) for part in text.split(",")]
+    sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(sizes) != len(pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form data=1,model=4")
+    return sizes
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("models").add_argument
+    add("--target", metavar="MODEL", help=f"hub id or folder (default: {DEFAULT_TARGET})")
+    add(
+        "--draft",
+        metavar="MODEL",
+        help=f"hub id, folder, 'lookup' or 'none' (default: {DEFAULT_DRAFT} for the default target, else none)",
+    )
+    add("--gamma", type=int, metavar="N", help="tokens drafted in each round (default: 4)")
+    add("--verifier", metavar="NAME", help="token, block or coupled (default: block)")
+    add("--dtype", metavar="TYPE", help="bfloat16 or float32 (default: bfloat16)")
+    add("--mesh", type=mesh_sizes, metavar="data=D,model=M", help="default: all devices, on model")
+    add("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 8)")
+
+
+def given(args: argparse.Namespace, *names: str) -> dict:
+    """The options that were typed. The rest keep the library's defaults."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+def model_arguments(args: argparse.Namespace) -> dict:
+    defaults = {"target": DEFAULT_TARGET, "draft": DEFAULT_DRAFT} if args.target is None else {}
+    return defaults | given(args, "target", "draft", "gamma", "verifier", "dtype", "mesh", "batch_size")
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent cache, unless the user has set it up already."""
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        try:
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        except OSError as error:
+            log.warning("Compiled programs will not be kept (%s); set SPECJAX_CACHE", brief(error))

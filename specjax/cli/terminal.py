@@ -1,0 +1,71 @@
+"""Text on standard output, and progress and notes on standard error."""
+
+import logging
+import re
+import sys
+from typing import Self
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+# Control characters other than tab and newline, and the marks that reorder text.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+COLOURS = {"accepted": 32, "resampled": 31, "bonus": 34}
+
+
+def harmless(text: str) -> str:
+    """Spells out whatever a terminal would obey."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def painted(text: str, origin: str) -> str:
+    return f"\x1b[{COLOURS[origin]}m{text}\x1b[0m" if origin in COLOURS else text
+
+
+class Terminal(logging.Handler):
+    """Shows the package's log as a spinner, if a person is watching. Warnings always get a line."""
+
+    def __enter__(self) -> Self:
+        self._console, self._mid_line = Console(stderr=True), False
+        self._status: Status | None = None
+        logging.getLogger("specjax").addHandler(self)
+        logging.getLogger("specjax").setLevel(logging.INFO)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop_spinner()
+        logging.getLogger("specjax").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The hub draws its own bar under a download's line.
+        if record.levelno >= logging.WARNING or getattr(record, "download", False):
+            self.note(record.getMessage())
+        else:
+            self.progress(record.getMessage())
+
+    def progress(self, message: str) -> None:
+        self._stop_spinner()
+        if sys.stderr.isatty() and not self._mid_line:
+            self._status = self._console.status(Text(harmless(message)))
+            self._status.start()
+
+    def _stop_spinner(self) -> None:
+        status, self._status = self._status, None
+        if status is not None:
+            status.stop()
+
+    def write(self, text: str, origin: str = "plain") -> None:
+        self._stop_spinner()
+        print(painted(harmless(text), origin), end="", flush=True)
+        self._mid_line = not text.endswith("\n")
+
+    def end_line(self) -> None:
+        if self._mid_line:
+            self.write("\n")
+
+    def note(self, message: str, suffix: str = "") -> None:
+        """One line on standard error. `suffix` is our own text, and may be coloured."""
+        self._stop_spinner()
+        self.end_line()
+        print(harmless(" ".join(message.splitlines())) + suffix, file=sys.stderr, flush=True)

@@ -1,0 +1,209 @@
+"""The loop's compiled programs, and the device state that they pass on to each other."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from specjax.errors import SpecjaxError
+from specjax.kernels.cache import SLOT_BLOCK, KeyValues
+from specjax.loop import Loop, Params, Round, Rows, State
+from specjax.models.sharding import sharding
+from specjax.protocols import Span, Tree
+from specjax.requests import Request
+from specjax.sampling import Settings
+
+log = logging.getLogger(__name__)
+
+SMALLEST_CAPACITY = 1024
+CPU_CHUNK, ACCELERATOR_CHUNK = 128, 512  # prompt tokens in one prefill call
+
+
+class Engine:
+    """Each program is compiled once for each number of rows and capacity, and the time is kept apart."""
+
+    def __init__(self, loop: Loop, mesh: Mesh, context: int) -> None:
+        self.loop, self.mesh, self.context = loop, mesh, context
+        self.compile_seconds = 0.0
+        self._everywhere = sharding(mesh, ())
+        self.params = Params(*jax.tree.map(self._on_mesh, (loop.target.params, loop.drafter.params)))
+        self._chunk = CPU_CHUNK if mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
+        self._programs: dict[tuple, jax.stages.Compiled] = {}
+        self._spare: State | None = None  # a one-row state to prefill into: fresh memory is slow to touch
+
+    def _on_mesh(self, weight: Any) -> Any:
+        placed = getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh
+        return weight if placed else jax.device_put(weight, self._everywhere)
+
+    def capacity_for(self, length: int) -> int:
+        """Cache slots for a text of this length and one more round: a power of two, or the whole context."""
+        needed, most = length + self.loop.width + 1, self.context + self.loop.width + 1
+        doubled = max(SMALLEST_CAPACITY, 1 << (needed - 1).bit_length())
+        return doubled if doubled < self.context else math.ceil(most / SLOT_BLOCK) * SLOT_BLOCK
+
+    def rows_for(self, requests: int, batch_size: int) -> int:
+        """Few requests get few rows, in powers of two. Every device along `data` needs the same number."""
+        data = self.mesh.shape["data"]
+        return math.ceil(min(batch_size, 1 << (requests - 1).bit_length()) / data) * data
+
+    def _blank_rows(self, rows: int, capacity: int) -> Rows:
+        def full(value: Any, dtype: Any, *shape: int) -> Any:
+            return np.full((rows, *shape), value, dtype)
+
+        one, zero, width = full(1, np.float32), full(0, np.float32), self.loop.target.logit_width
+        return Rows(
+            tokens=full(0, np.int32, capacity),
+            length=full(1, np.int32),
+            limit=full(1, np.int32),
+            active=full(False, bool),
+            seed=full(0, np.uint32, 2),
+            settings=Settings(zero, full(0, np.int32), one, zero, one),
+            is_end=full(False, bool, width),
+            seen=full(False, bool, width),
+        )
+
+    def _row_of(self, request: Request, capacity: int) -> Rows:
+        row: Any = self._blank_rows(1, capacity)
+        row.tokens[0, : len(request.prompt)] = request.prompt
+        row.length[0], row.limit[0] = len(request.prompt), len(request.prompt) + request.budget
+        row.active[0], row.seed[0] = True, request.seed
+        row.is_end[0, list(request.end_tokens)] = row.seen[0, request.prompt] = True
+        settings = {
+            name: np.array([request.settings[name]], blank.dtype)
+            for name, blank in vars(row.settings).items()
+        }
+        return replace(row, settings=Settings(**settings))
+
+    def layout(self, rows: int, capacity: int) -> State:
+        """The state's shapes and shardings."""
+        row_axis = "rows" if rows % self.mesh.shape["data"] == 0 else None
+
+        def place(leaf: Any, head_axis: str | None = None) -> Any:
+            if isinstance(leaf, KeyValues):
+                return jax.tree.map(lambda half: place(half, "kv_heads" if leaf.split else None), leaf)
+            if leaf.shape[:1] != (rows,):
+                raise SpecjaxError(
+                    f"the drafter's state has an array of shape {leaf.shape}; make each lead with rows"
+                )
+            axes = (row_axis, head_axis)[: leaf.ndim]
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes))
+
+        shapes = jax.eval_shape(self.loop.init, self._blank_rows(rows, capacity))
+        return jax.tree.map(place, shapes, is_leaf=lambda leaf: isinstance(leaf, KeyValues))
+
+    def lower(
+        self, function: Callable, shape: tuple[int, int], *args: Tree, donate: bool = True, extras: int = 0
+    ) -> jax.stages.Lowered:
+        """`function(state, ...)` gives a state of `shape`, and then `extras` values that every host can read."""
+        state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape))
+        results = (state, *[self._everywhere] * extras) if extras else state
+        inputs = jax.tree.map(lambda leaf: getattr(leaf, "sharding", self._everywhere), args)
+        jitted = jax.jit(
+            function,
+            in_shardings=inputs,
+            out_shardings=results,
+            donate_argnums=(0,) * donate,
+            keep_unused=True,
+        )
+        return jitted.lower(*args)
+
+    def _call(self, function: Callable, shape: tuple[int, int], *args: Tree, **options: Any) -> Any:
+        key = (function.__name__, shape, _shape(args[0]))
+        if key not in self._programs:
+            log.info("Compiling %s for %d row(s) of %d tokens", function.__name__.lstrip("_"), *shape)
+            started = time.perf_counter()
+            self._programs[key] = self.lower(function, shape, *args, **options).compile()
+            self.compile_seconds += time.perf_counter() - started
+        return self._programs[key](*args)
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still during compilation."""
+        return time.perf_counter() - self.compile_seconds
+
+    def empty(self, rows: int, capacity: int) -> State:
+        return self._call(self.loop.init, (rows, capacity), self._blank_rows(rows, capacity), donate=False)
+
+    def grow(self, state: State, capacity: int) -> State:
+        return self._call(
+            self._grow,
+            (_shape(state)[0], capacity),
+            state,
+            self.empty(_shape(state)[0], capacity),
+            donate=False,
+        )
+
+    def prefilled(self, request: Request, capacity: int) -> State:
+        """A one-row state that has read all of the prompt but its last token."""
+        state, self._spare = self._spare, None
+        if state is None or _shape(state) != (1, capacity):
+            state = self.empty(1, capacity)
+        state = self._call(self._begin, (1, capacity), state, self._row_of(request, capacity))
+        for start in range(0, len(request.prompt) - 1, self._chunk):
+            chunk = self.chunk(request.prompt[:-1], start)
+            # Waiting for each chunk keeps Ctrl-C prompt.
+            state = jax.block_until_ready(self._call(self.prefill, (1, capacity), state, self.params, chunk))
+        return state
+
+    def chunk(self, prompt: list[int], start: int) -> Span:
+        tokens = prompt[start : start + self._chunk]
+        padded = tokens + [0] * (self._chunk - len(tokens))
+        return Span(*(np.array([value], np.int32) for value in (padded, start, len(tokens))))  # type: ignore[arg-type]
+
+    def admit(self, state: State, row: int, request: Request) -> State:
+        single = self.prefilled(request, _shape(state)[1])
+        state = self._call(self._insert, _shape(state), state, single, np.int32(row))
+        self.release(single)
+        return jax.block_until_ready(state)
+
+    def retire(self, state: State, rows: list[int]) -> State:
+        """Ends rows that only the host knows to be finished."""
+        for row in rows:
+            state = self._call(self._retire, _shape(state), state, np.int32(row))
+        return state
+
+    def release(self, state: State) -> None:
+        """Offers a state that is no longer needed for reuse."""
+        if _shape(state)[0] == 1:
+            self._spare = state
+
+    def run(self, state: State, max_rounds: int) -> tuple[State, Round, int]:
+        state, *report = self._call(
+            self.decode, _shape(state), state, self.params, np.int32(max_rounds), extras=2
+        )
+        trace, rounds = jax.device_get(report)
+        return state, trace, int(rounds)
+
+    # The programs themselves.
+
+    def decode(self, state: State, params: Params, max_rounds: jax.Array) -> tuple[State, Round, jax.Array]:
+        return self.loop.run(params, state, max_rounds)
+
+    def prefill(self, state: State, params: Params, chunk: Span) -> State:
+        return self.loop.prefill(params, state, chunk)
+
+    def _begin(self, used: State, rows: Rows) -> State:
+        return replace(self.loop.init(rows), cache=used.cache)
+
+    def _insert(self, state: State, single: State, row: jax.Array) -> State:
+        return jax.tree.map(
+            lambda all_, one: jax.lax.dynamic_update_slice_in_dim(all_, one, row, 0), state, single
+        )
+
+    def _retire(self, state: State, row: jax.Array) -> State:
+        return replace(state, rows=replace(state.rows, active=state.rows.active.at[row].set(False)))
+
+    def _grow(self, state: State, larger: State) -> State:
+        return jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice(new, old, (0,) * old.ndim), state, larger
+        )
+
+
+def _shape(state: State | Rows) -> tuple[int, int]:
+    rows, capacity = (state.rows if isinstance(state, State) else state).tokens.shape
+    return rows, capacity

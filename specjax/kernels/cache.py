@@ -1,0 +1,15 @@
+"""One layer's key-value cache, which both forms of attention update in place."""
+
+from flax import struct
+from jaxtyping import Array, Float
+
+SLOT_BLOCK = 32  # capacities are multiples of this: the CPU form interleaves the keys of neighbouring slots
+
+Rotation = tuple[Float[Array, "B N half"], Float[Array, "B N half"]]  # RoPE's cosines and sines
+
+
+@struct.dataclass
+class KeyValues:
+    keys: Float[Array, "B kv_heads S D"]
+    values: Float[Array, "B kv_heads S D"]
+    split: bool = struct.field(pytree_node=False, default=False)  # are the heads spread over devices?

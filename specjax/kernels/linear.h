@@ -1,0 +1,115 @@
+// Products with weights that are stored in panels of kPanel outputs, [panels, width / kParts, kPanel, kParts],
+// so that each thread reads one unbroken stream and no sum crosses lanes.
+// Every output is summed in one order however many rows there are: that makes decoding bit-identical.
+#pragma once
+#include "simd.h"
+#include "team.h"
+
+constexpr int kPanel = kVectors * kLanes;
+template <class T> constexpr int kPasses = kPaired<T> ? 1 : kParts<T>;  // multiplications per vector of T
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Per-thread working memory that only grows.
+template <class T, int Name = 0> T* scratch(size_t count) {
+  thread_local std::vector<T> memory;
+  if (memory.size() < count) memory.resize(count);
+  return memory.data();
+}
+
+// Calls f with `rows` (1 to R) as a compile-time constant.
+template <int R, class F> INLINE void with_rows(int rows, F&& f) {
+  if (rows == R) f(std::integral_constant<int, R>());
+  else if constexpr (R > 1) with_rows<R - 1>(rows, f);
+}
+
+template <class T> int64_t packed_size(int64_t width) { return ceil_div(width, kParts<T>) * kPasses<T>; }
+
+// Rounds a row to T, as the 32-bit words that `tile` broadcasts. They go `stride` apart, so that rows interleave.
+template <class T> void pack(const float* row, int64_t width, uint32_t* to, int stride) {
+  T* rounded = scratch<T, 1>(width + 1);
+  for (int64_t i = 0; i < width; i++) rounded[i] = narrow<T>(row[i]);
+  rounded[width] = 0;
+  for (int64_t i = 0, words = packed_size<T>(width); i < words; i++) {
+    if constexpr (kPasses<T> == 2) to[i * stride] = uint32_t(rounded[i]) << 16;
+    else std::memcpy(to + i * stride, rounded + i * kParts<T>, 4);
+  }
+}
+
+// out[r][column + c] = x[r] . panel[c], for packed rows x and for columns below `columns`.
+// For each cache line that it reads, it asks for one from `ahead` on, `pace` bytes after the last.
+template <class T>
+void tile(const uint32_t* x, int rows, const T* panel, int64_t width, float* const* out, int64_t column,
+          int64_t columns, const char* ahead, int pace) {
+  with_rows<kRows>(rows, [=](auto constant) mutable {
+    constexpr int R = constant;
+    Vec sum[R][kVectors] = {};
+    for (int64_t step = ceil_div(width, kParts<T>); step > 0; step--, panel += kPanel * kParts<T>) {
+      // With few rows the core runs ahead by itself, and asking for every line only gets in its way.
+      UNROLL for (int line = 0; line < kPanel / 16; line++, ahead += pace)
+        if (line == 0 || R > 3) __builtin_prefetch(ahead, 0, 2);
+      UNROLL for (int pass = 0; pass < kPasses<T>; pass++, x += R) {
+        Vec weights[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load(panel + v * kStep<T>);
+        UNROLL for (int r = 0; r < R; r++) {
+          const Vec input = (Vec)(Bits{} + x[r]);
+          UNROLL for (int v = 0; v < kVectors; v++) {
+            if constexpr (kPaired<T>) sum[r][v] = fused_pairs(weights[v], input, sum[r][v]);
+            else sum[r][v] = fused(widen<T>(weights[v], pass), input, sum[r][v]);
+          }
+        }
+      }
+    }
+    float results[R][kPanel];
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int v = 0; v < kVectors; v++) store(results[r] + v * kLanes, sum[r][v]);
+    for (int r = 0; r < R; r++)
+      for (int c = 0; c < kPanel; c += kLanes) store(out[r] + column + c, load(results[r] + c), columns - column - c);
+  });
+}
+
+template <class T> struct Product {
+  const T* panels;
+  float* out;  // [rows, columns]
+  int64_t columns;
+};
+
+// Several products of one input. Rows that are not live cost nothing and come out as zeros.
+template <class T>
+void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t width,
+            const std::vector<Product<T>>& products) {
+  int64_t* live_rows = scratch<int64_t>(rows);
+  int64_t count = 0;
+  for (int64_t row = 0; row < rows; row++) {
+    if (live[row]) live_rows[count++] = row;
+    else for (auto& product : products) std::fill_n(product.out + row * product.columns, product.columns, 0.f);
+  }
+  if (count == 0) return;
+
+  const int64_t words = packed_size<T>(width), groups = ceil_div(count, kRows);
+  auto first_of = [&](int64_t group) { return count * group / groups; };
+  uint32_t* packed = scratch<uint32_t>(count * words);
+  team.run(groups, [&](int64_t group) {
+    const int64_t first = first_of(group), size = first_of(group + 1) - first;
+    for (int r = 0; r < size; r++) pack<T>(x + live_rows[first + r] * width, width, packed + first * words + r, size);
+  });
+
+  // A task is one panel. It stays in the core's cache while every group of rows passes over it,
+  // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
+  const int64_t panel_bytes = ceil_div(width, kParts<T>) * kPanel * 4;
+  const int64_t lead = groups > 1 ? panel_bytes : 6144;
+  int64_t tasks = 0;
+  for (auto& product : products) tasks += ceil_div(product.columns, kPanel);
+  team.run(tasks, [&](int64_t task) {
+    const Product<T>* product = products.data();
+    for (; task >= ceil_div(product->columns, kPanel); product++) task -= ceil_div(product->columns, kPanel);
+    const char* panel = reinterpret_cast<const char*>(product->panels) + task * panel_bytes;
+    for (int64_t group = 0; group < groups; group++) {
+      const int64_t first = first_of(group), size = first_of(group + 1) - first;
+      float* out[kRows];
+      for (int r = 0; r < size; r++) out[r] = product->out + live_rows[first + r] * product->columns;
+      tile(packed + first * words, size, reinterpret_cast<const T*>(panel), width, out, task * kPanel,
+           product->columns, panel + lead + panel_bytes * group / groups, ceil_div(64, groups));
+    }
+  });
+}

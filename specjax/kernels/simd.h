@@ -1,0 +1,102 @@
+// Vector arithmetic for AVX-512, AVX2 and NEON, written once on the compiler's vector types.
+// Built with -ffp-contract=off, so a multiply and an add fuse only where the code says so.
+#pragma once
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+// A tile of kRows x kVectors accumulators has to fit in the vector registers.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRows = 12, kVectors = 2;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr int kLanes = 8, kRows = 6, kVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRows = 6, kVectors = 4;
+#else
+constexpr int kLanes = 4, kRows = 3, kVectors = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bf16 = uint16_t;
+
+template <class T> constexpr int kParts = 4 / sizeof(T);     // float vectors in one vector of T
+template <class T> constexpr int kStep = kLanes * kParts<T>;  // elements in one vector of T
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Vec fused(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Reads at most `count` elements; the rest are zero.
+template <class T> INLINE Vec load(const T* from, int64_t count = kStep<T>) {
+  Vec v = {};
+  if (count >= kStep<T>) std::memcpy(&v, from, sizeof v);
+  else if (count > 0) std::memcpy(&v, from, count * sizeof(T));
+  return v;
+}
+
+INLINE void store(float* to, Vec v, int64_t count = kLanes) {
+  if (count >= kLanes) std::memcpy(to, &v, sizeof v);
+  else if (count > 0) std::memcpy(to, &v, count * sizeof(float));
+}
+
+// Part 0 of a bfloat16 vector is its even elements and part 1 its odd ones: no shuffle is needed.
+template <class T> INLINE Vec widen(Vec raw, int part) {
+  if constexpr (std::is_same_v<T, float>) return raw;
+  else return (Vec)(part ? (Bits)raw & 0xffff0000u : (Bits)raw << 16);
+}
+
+// Rounds to nearest even, and keeps a NaN a NaN.
+template <class T> INLINE T narrow(float x) {
+  if constexpr (std::is_same_v<T, float>) return x;
+  uint32_t bits;
+  std::memcpy(&bits, &x, 4);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// kPaired: the processor multiplies both halves of a 32-bit lane at once, so nothing needs widening.
+#if defined(__AVX512BF16__)
+template <class T> constexpr bool kPaired = std::is_same_v<T, Bf16>;
+INLINE Vec fused_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+template <class T> constexpr bool kPaired = false;
+Vec fused_pairs(Vec a, Vec b, Vec c);
+#endif
+
+INLINE float total(Vec v) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; lane++) sum += v[lane];
+  return sum;
+}
+
+// e^x = 2^n e^r with |r| <= ln(2)/2, where seven Taylor terms reach float32 precision.
+INLINE Vec exponential(Vec x) {
+  x = x < -87.f ? splat(-87.f) : x;
+  x = x > 88.f ? splat(88.f) : x;
+  const float integer_shift = 12582912.f;  // 1.5 * 2^23: adding it leaves n in the low bits
+  Vec shifted = fused(x, splat(1.44269504f), splat(integer_shift)), n = shifted - integer_shift;
+  Vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
+    series = fused(series, r, splat(term));
+  return series * (Vec)(((Bits)shifted + 127) << 23);
+}

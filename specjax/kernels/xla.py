@@ -1,0 +1,108 @@
+"""The model's operations in plain JAX: for accelerators, meshes and gradients.
+
+Activations are float32 throughout, and are rounded to the weights' type only to enter a product.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.kernels.cache import KeyValues, Rotation
+
+
+def _product(pattern: str, x: Array, stored: Array) -> Array:
+    # Accelerators multiply float32 at lower precision unless asked not to.
+    precision = "highest" if stored.dtype == jnp.float32 else None
+    return jnp.einsum(
+        pattern, x.astype(stored.dtype), stored, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def arrange(matrix: Float[np.ndarray, "O K"]) -> Float[np.ndarray, "O K"]:
+    """A checkpoint's matrix in the layout that `embed` and `linear` take."""
+    return matrix
+
+
+def embed(table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
+    """Rows of an arranged matrix, which are `width` long."""
+    return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+def linear(
+    x: Float32[Array, "B N K"], matrices: Sequence[Array], widths: Sequence[int], live: Bool[Array, "B N"]
+) -> Sequence[Float32[Array, "B N _"]]:
+    """x through arranged matrices, which have `widths` outputs. Nodes that are not live may give anything."""
+
+    def products(x: Array) -> list[Array]:
+        return [_product("bnk,ok->bno", x, matrix) for matrix in matrices]
+
+    def as_two_rows(x: Array) -> list[Array]:
+        return [out[:, :1] for out in products(jnp.pad(x, ((0, 0), (0, 1), (0, 0))))]
+
+    if x.shape[1] > 1:
+        return products(x)
+    # On a CPU, XLA's one-row bfloat16 product is several times slower than its two-row one.
+    return jax.lax.platform_dependent(x, cpu=as_two_rows, default=products)
+
+
+def normalise(
+    x: Float32[Array, "... K"], scale: Float32[Array, " K"], bias: Float32[Array, " K"] | None, epsilon: float
+) -> Float32[Array, "... K"]:
+    """RMS normalisation, or layer normalisation when there is a bias."""
+    if bias is not None:
+        return normalise(x - x.mean(-1, keepdims=True), scale, None, epsilon) + bias
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
+
+
+def activate(x: Float32[Array, "... K"], gain: Float32[Array, "... K"] | None) -> Float32[Array, "... K"]:
+    """silu(x) * gain, or with no gain the tanh form of GELU."""
+    return jax.nn.gelu(x, approximate=True) if gain is None else jax.nn.silu(x) * gain
+
+
+def _rotate(x: Float32[Array, "B N H D"], rotation: Rotation) -> Float32[Array, "B N H D"]:
+    cos, sin = (part[:, :, None] for part in rotation)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _write(
+    stored: Float[Array, "B H S D"], new: Float32[Array, "B N H D"], slots: Int[Array, "B N"]
+) -> Float[Array, "B H S D"]:
+    def write_head(head: Array, entries: Array, at: Array) -> Array:
+        return head.at[at].set(entries, mode="drop", unique_indices=True, indices_are_sorted=True)
+
+    write_row = jax.vmap(write_head, in_axes=(0, 1, None))
+    return jax.vmap(write_row)(stored, new.astype(stored.dtype), slots)
+
+
+def attend(
+    q: Float32[Array, "B N heads D"],
+    k: Float32[Array, "B N kv_heads D"],
+    v: Float32[Array, "B N kv_heads D"],
+    rotation: Rotation | None,
+    cache: KeyValues,
+    start: Int[Array, " B"],
+    count: Int[Array, " B"],
+    window: int,
+) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
+    """Stores each row's first `count` keys and values from slot `start`, then attends causally.
+
+    A node sees the last `window` slots up to its own, or all of them when `window` is 0.
+    """
+    rows, nodes, _, dim = q.shape
+    _, kv_heads, capacity, _ = cache.keys.shape
+    if rotation is not None:
+        q, k = _rotate(q, rotation), _rotate(k, rotation)
+    node = jnp.arange(nodes)
+    slots = start[:, None] + node
+    targets = jnp.where(node < count[:, None], slots, capacity + node)
+    cache = KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
+
+    age = slots[:, None, None, :, None] - jnp.arange(capacity)
+    visible = (age >= 0) & (age < window) if window else age >= 0
+    scores = _product("bnhgd,bhsd->bhgns", q.reshape(rows, nodes, kv_heads, -1, dim), cache.keys)
+    weights = jax.nn.softmax(jnp.where(visible, scores * dim**-0.5, -1e30))
+    return _product("bhgns,bhsd->bnhgd", weights, cache.values).reshape(q.shape), cache

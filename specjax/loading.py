@@ -1,0 +1,115 @@
+"""From names to a decoder, in two steps, so that mistakes are found before any weights are fetched."""
+
+import logging
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from specjax.decoder import Decoder, defaults_of
+from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.model import ModelDrafter
+from specjax.drafters.none import NoDrafter
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.kernels import build, cpu, xla
+from specjax.loop import Loop
+from specjax.models.checkpoint import Checkpoint
+from specjax.models.model import LanguageModel
+from specjax.models.sharding import make_mesh
+from specjax.protocols import Drafter, Verifier
+from specjax.requests import checked_number
+from specjax.verifiers import VERIFIERS
+
+log = logging.getLogger(__name__)
+
+Name = str | os.PathLike[str]
+
+
+def load(
+    target: Name,
+    draft: Name | Drafter | None = None,
+    gamma: int = 4,
+    verifier: str | Verifier = "block",
+    dtype: str = "bfloat16",
+    mesh: Mapping[str, int] | Mesh | None = None,
+    batch_size: int = 8,
+) -> Decoder:
+    """Loads a target, and whatever drafts for it.
+
+    Args:
+        target: A hub id or a folder.
+        draft: A hub id, a folder, "lookup", a `Drafter`, or None for plain decoding.
+        gamma: Tokens drafted in each round.
+        verifier: "token", "block", "coupled" or a `Verifier`.
+        dtype: "bfloat16" or "float32", for weights and caches.
+        mesh: Sizes of the axes "data" and "model", or a `jax.sharding.Mesh`. Default: all devices, on "model".
+        batch_size: Rows decoded at once. Further prompts queue.
+    """
+    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size).load()
+
+
+class Setup:
+    """The arguments of `load`, checked, with the models' configs and tokenizers."""
+
+    def __init__(
+        self, target: Name, draft: Any, gamma: int, verifier: Any, dtype: Any, mesh: Any, batch_size: int
+    ) -> None:
+        self.gamma, self.batch_size = checked_number("gamma", gamma), checked_number("batch_size", batch_size)
+        self.verifier = VERIFIERS.get(verifier) if isinstance(verifier, str) else verifier
+        if not isinstance(self.verifier, Verifier):
+            raise SpecjaxError(
+                f"verifier is {verifier!r:.80}; give {', '.join(VERIFIERS)} or a Verifier instance"
+            )
+        if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
+            raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
+        if not isinstance(draft, str | os.PathLike | Drafter | None):
+            raise SpecjaxError(
+                f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter instance or None"
+            )
+        self.dtype, self.mesh = dtype, make_mesh(mesh)
+
+        self.target = Checkpoint(target)
+        self.draft: Checkpoint | Drafter
+        if draft is None or draft == "none" or self.gamma == 0:
+            # With the coupled verifier and nothing to verify, a round is one seeded draw from the target.
+            self.draft, self.verifier, self.gamma = NoDrafter(), VERIFIERS["coupled"], 0
+        elif draft == "lookup":
+            self.draft = LookupDrafter()
+        elif isinstance(draft, Drafter):
+            self.draft = draft
+        else:
+            self.draft = Checkpoint(draft)
+            self.target.require_same_tokenizer(self.draft)
+
+    @classmethod
+    def with_defaults(cls, **arguments: Any) -> "Setup":
+        return cls(**defaults_of(load) | arguments)
+
+    def load(self) -> Decoder:
+        ops = choose_kernels(self.mesh)
+        target = LanguageModel(self.target.config, self.dtype, self.mesh, ops)
+        models, draft = [(self.target, target)], self.draft
+        if isinstance(draft, Checkpoint):
+            models.insert(0, (draft, LanguageModel(draft.config, self.dtype, self.mesh, ops, split=False)))
+        stored = [checkpoint.weights(model.stored_shapes()) for checkpoint, model in models]
+        for (checkpoint, model), weights in zip(models, stored, strict=True):
+            log.info("Loading %s", checkpoint.name)
+            model.fill(weights.read)
+        drafter = ModelDrafter(models[0][1]) if isinstance(draft, Checkpoint) else draft
+        engine = Engine(
+            Loop(target, drafter, self.verifier, self.gamma), self.mesh, self.target.config.context
+        )
+        return Decoder(engine, self.target, self.batch_size)
+
+
+def choose_kernels(mesh: Mesh) -> ModuleType:
+    """Our C++ on a single CPU device, if it builds. XLA everywhere else."""
+    choice = os.environ.get("SPECJAX_KERNELS") or "auto"
+    if choice not in ("auto", "xla"):
+        raise SpecjaxError(f"SPECJAX_KERNELS is {choice!r}; set it to auto or xla")
+    one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    return cpu if choice == "auto" and one_cpu and build.load() else xla

@@ -1,0 +1,74 @@
+"""Which axis of which array goes over which axis of the mesh, and the padding that makes it divide."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int
+
+from specjax.errors import SpecjaxError
+from specjax.models.config import ModelConfig
+
+# The whole of the parallelism. Axes that are not named here are replicated.
+RULES = {"rows": "data", "heads": "model", "kv_heads": "model", "mlp": "model", "vocabulary": "model"}
+MESH_AXES = ("data", "model")
+
+
+def sharding(mesh: Mesh, axes: Sequence[str | None]) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec(*(RULES.get(axis or "") for axis in axes)))
+
+
+def make_mesh(request: Mapping[str, int] | Mesh | None, devices: Sequence[Any] | None = None) -> Mesh:
+    """A `data` by `model` mesh. An axis that is not asked for has size 1; with no request, `model` takes all."""
+    if isinstance(request, Mesh):
+        names = sorted(request.axis_names)
+        devices = list(request.devices.transpose([request.axis_names.index(name) for name in names]).flat)
+    available = list(devices or jax.devices())
+    sizes = (
+        request.shape
+        if isinstance(request, Mesh)
+        else {"model": len(available)}
+        if request is None
+        else request
+    )
+    if not isinstance(sizes, Mapping) or not set(sizes) <= set(MESH_AXES):
+        raise SpecjaxError(f"mesh is {sizes!r}; give sizes for the axes 'data' and 'model'")
+    shape = [sizes.get(axis, 1) for axis in MESH_AXES]
+    if not all(isinstance(size, int | np.integer) and size >= 1 for size in shape):
+        raise SpecjaxError(f"mesh is {dict(sizes)}; give whole numbers from 1 up")
+    if math.prod(shape) > len(available):
+        raise SpecjaxError(
+            f"mesh data={shape[0]},model={shape[1]} needs {math.prod(shape)} devices and there are "
+            f"{len(available)}; data=1,model={len(available)} or anything smaller would work"
+        )
+    return Mesh(np.array(available[: math.prod(shape)]).reshape(shape), MESH_AXES)
+
+
+def axis_sources(config: ModelConfig, ways: int) -> dict[str, Int[np.ndarray, " size"]]:
+    """For each named axis, the checkpoint's index behind each of ours. -1 is padding, which holds zeros."""
+
+    def padded(indices: np.ndarray, multiple: int) -> np.ndarray:
+        missing = [(0, -len(indices) % multiple)] + [(0, 0)] * (indices.ndim - 1)
+        return np.pad(indices, missing, constant_values=-1)
+
+    def per_dimension(heads: np.ndarray) -> np.ndarray:
+        heads = heads.reshape(-1, 1)
+        return np.where(heads < 0, -1, heads * config.head_dim + np.arange(config.head_dim)).ravel()
+
+    # Devices to spare hold copies of a key-value head, and share out its query heads.
+    per_device = math.ceil(config.kv_heads / ways)
+    copies = per_device * ways // config.kv_heads
+    groups = np.arange(config.heads).reshape(config.kv_heads, -1)
+    queries = padded(groups.T, copies).T.reshape(config.kv_heads * copies, -1)
+    return {
+        "heads": per_dimension(padded(queries, ways)),
+        "kv_heads": per_dimension(padded(np.arange(config.kv_heads).repeat(copies), ways)),
+        "mlp": padded(np.arange(config.mlp), ways),
+        "vocabulary": padded(np.arange(config.vocabulary), ways),
+        "hidden": np.arange(config.hidden),
+        "head_dim": np.arange(config.head_dim),
+        "context": np.arange(config.context if config.frequencies is None else 0),
+    }

@@ -1,0 +1,156 @@
+"""The decoder, as Flax NNX modules. Attribute names follow Llama's checkpoints.
+
+Modules are built empty: each weight is a shape with named axes, which drives loading and sharding.
+`ops` is either form of the kernels.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float32, Int
+
+from specjax.kernels.cache import KeyValues, Rotation
+from specjax.models.config import ModelConfig
+from specjax.protocols import Span
+
+Sizes = Mapping[str, int]  # the length of each named axis
+
+
+@dataclass(frozen=True)
+class Blank:
+    """Stands in for a weight."""
+
+    axes: tuple[str, ...]
+
+
+class Linear(nnx.Module):
+    def __init__(self, sizes: Sizes, outputs: str, inputs: str, bias: bool = False) -> None:
+        self.weight: nnx.Param = nnx.Param(Blank((outputs, inputs)))
+        self.bias: nnx.Param | None = nnx.Param(Blank((outputs,))) if bias else None
+        self.outputs, self.inputs = sizes[outputs], sizes[inputs]
+
+    def rows(self, ops: ModuleType, ids: Int[Array, "B N"]) -> Float32[Array, "B N inputs"]:
+        return ops.embed(self.weight.get_value(), ids, self.inputs)
+
+
+def project(
+    ops: ModuleType, x: Float32[Array, "B N K"], live: Bool[Array, "B N"], *layers: Linear
+) -> Sequence[Float32[Array, "B N _"]]:
+    """Applies several layers to one input, in one kernel call."""
+    matrices = [layer.weight.get_value() for layer in layers]
+    outs = ops.linear(x, matrices, [layer.outputs for layer in layers], live)
+    return [
+        y if layer.bias is None else y + layer.bias.get_value() for y, layer in zip(outs, layers, strict=True)
+    ]
+
+
+class Norm(nnx.Module):
+    def __init__(self, config: ModelConfig, axis: str = "hidden") -> None:
+        self.weight: nnx.Param = nnx.Param(Blank((axis,)))
+        self.bias: nnx.Param | None = nnx.Param(Blank((axis,))) if config.layer_norm else None
+        self.epsilon = config.epsilon
+
+    def __call__(self, ops: ModuleType, x: Float32[Array, "... K"]) -> Float32[Array, "... K"]:
+        bias = None if self.bias is None else self.bias.get_value()
+        return ops.normalise(x, self.weight.get_value(), bias, self.epsilon)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, sizes: Sizes, window: int) -> None:
+        self.q_proj = Linear(sizes, "heads", "hidden", config.qkv_bias)
+        self.k_proj = Linear(sizes, "kv_heads", "hidden", config.qkv_bias)
+        self.v_proj = Linear(sizes, "kv_heads", "hidden", config.qkv_bias)
+        self.o_proj = Linear(sizes, "hidden", "heads", config.out_bias)
+        self.q_norm = Norm(config, "head_dim") if config.head_norm else None
+        self.k_norm = Norm(config, "head_dim") if config.head_norm else None
+        self.head_dim, self.window = config.head_dim, window
+
+    def __call__(
+        self,
+        ops: ModuleType,
+        x: Float32[Array, "B N H"],
+        cache: KeyValues,
+        span: Span,
+        rotation: Rotation | None,
+    ) -> tuple[Float32[Array, "B N H"], KeyValues]:
+        projected = project(ops, x, span.live, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (y.reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(ops, q), self.k_norm(ops, k)
+        mixed, cache = ops.attend(q, k, v, rotation, cache, span.start, span.count, self.window)
+        return project(ops, mixed.reshape(*x.shape[:2], -1), span.live, self.o_proj)[0], cache
+
+
+class Mlp(nnx.Module):
+    def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
+        self.gate_proj = Linear(sizes, "mlp", "hidden", config.mlp_bias) if config.gated else None
+        self.up_proj = Linear(sizes, "mlp", "hidden", config.mlp_bias)
+        self.down_proj = Linear(sizes, "hidden", "mlp", config.mlp_bias)
+
+    def __call__(
+        self, ops: ModuleType, x: Float32[Array, "B N H"], live: Bool[Array, "B N"]
+    ) -> Float32[Array, "B N H"]:
+        if self.gate_proj is None:
+            inner = ops.activate(project(ops, x, live, self.up_proj)[0], None)
+        else:
+            inner = ops.activate(*project(ops, x, live, self.gate_proj, self.up_proj))
+        return project(ops, inner, live, self.down_proj)[0]
+
+
+class Block(nnx.Module):
+    def __init__(self, config: ModelConfig, sizes: Sizes, window: int) -> None:
+        self.input_layernorm = Norm(config)
+        self.self_attn = Attention(config, sizes, window)
+        self.post_attention_layernorm = Norm(config)
+        self.mlp = Mlp(config, sizes)
+
+    @functools.partial(jax.jit, static_argnums=1)  # so that like layers are traced once between them
+    def __call__(
+        self,
+        ops: ModuleType,
+        x: Float32[Array, "B N H"],
+        cache: KeyValues,
+        span: Span,
+        rotation: Rotation | None,
+    ) -> tuple[Float32[Array, "B N H"], KeyValues]:
+        attended, cache = self.self_attn(ops, self.input_layernorm(ops, x), cache, span, rotation)
+        x = x + attended
+        return x + self.mlp(ops, self.post_attention_layernorm(ops, x), span.live), cache
+
+
+class Transformer(nnx.Module):
+    def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
+        self.embed_tokens = Linear(sizes, "vocabulary", "hidden")
+        self.embed_positions = Linear(sizes, "context", "hidden") if config.frequencies is None else None
+        self.layers = nnx.List([Block(config, sizes, window) for window in config.windows])
+        self.norm = Norm(config)
+        self.lm_head = None if config.tied else Linear(sizes, "vocabulary", "hidden")
+        self.config = config
+
+    def __call__(
+        self, ops: ModuleType, caches: Sequence[KeyValues], span: Span
+    ) -> tuple[Float32[Array, "B N H"], list[KeyValues]]:
+        x, rotation = self.embed_tokens.rows(ops, span.tokens), None
+        if self.embed_positions is not None:
+            x = x + self.embed_positions.rows(ops, span.positions)
+        else:
+            angles = span.positions[..., None] * jnp.array(self.config.frequencies, jnp.float32)
+            rotation = jnp.cos(angles), jnp.sin(angles)
+        updated = []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x, cache = layer(ops, x, cache, span, rotation)
+            updated.append(cache)
+        return self.norm(ops, x), updated
+
+    def unembed(
+        self, ops: ModuleType, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
+    ) -> Float32[Array, "B N V"]:
+        logits = project(ops, hidden, live, self.lm_head or self.embed_tokens)[0]
+        if logits.shape[-1] == self.config.vocabulary:
+            return logits
+        return jnp.where(jnp.arange(logits.shape[-1]) < self.config.vocabulary, logits, -1e30)

@@ -1,0 +1,27 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["eos", "stop", "length"]
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """Nothing after the stop is counted, and compilation is in no other timer."""
+
+    rounds: int = 0  # target passes after prefill
+    proposed: int = 0
+    accepted: int = 0
+    prompt_tokens: int = 0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0  # rows of a batch share their rounds, and each is charged for all of them
+    compile_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    text: str  # without special tokens, the end token or the stop string
+    tokens: list[int]  # new ids, up to the end token or the one that completed the stop string
+    finish_reason: FinishReason
+    stats: Stats

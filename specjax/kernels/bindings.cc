@@ -69,6 +69,9 @@ static ffi::Error Activate(Floats x, Floats gain, Output out) {
 }
 
 extern "C" int specjax_panel() { return kPanel; }
+extern "C" void specjax_arrange(const char* matrix, int64_t outputs, int64_t lanes, uint32_t* panels) {
+  arrange(matrix, outputs, lanes, panels);
+}
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, Linear,

@@ -35,7 +35,7 @@ def _processor() -> str:
     return "\n".join([platform.machine(), *platform.libc_ver(), *sorted(wanted or lines)])
 
 
-def _threads() -> int:
+def thread_count() -> int:
     asked = os.environ.get("SPECJAX_THREADS")
     if not asked:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -78,7 +78,7 @@ def open_library() -> ctypes.CDLL:
 @functools.cache
 def load() -> ctypes.CDLL | None:
     """Makes `cpu.py` usable, or says in one line why it cannot be."""
-    threads = _threads()
+    threads = thread_count()
     try:
         library = open_library()
     except OSError as error:

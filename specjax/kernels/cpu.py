@@ -1,6 +1,9 @@
 """The CPU form of the operations in `xla.py`, which documents them. `build.load()` must come first."""
 
+import math
 from collections.abc import Sequence
+from ctypes import CDLL, c_int64
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +20,36 @@ def _like(x: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def arrange(matrix: Float[np.ndarray, "O K"]) -> Float[np.ndarray, "panels lanes panel parts"]:
-    """Panels of outputs, in which each 32-bit lane holds neighbouring inputs of one output (see linear.h)."""
+def _library() -> CDLL:
     library = build.load()
     assert library is not None
-    panel, parts = library.specjax_panel(), 4 // matrix.itemsize
-    missing = (0, -matrix.shape[0] % panel), (0, -matrix.shape[1] % parts)
-    lanes = np.ascontiguousarray(np.pad(matrix, missing) if np.any(missing) else matrix).view(np.uint32)
-    panels = lanes.reshape(-1, panel, lanes.shape[1]).swapaxes(1, 2)
-    # JAX adopts memory that is aligned to 64 bytes, and NumPy's comes in huge pages, which stream faster.
-    memory = np.empty(panels.nbytes + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][: panels.nbytes].view(np.uint32).reshape(panels.shape)
-    aligned[...] = panels
-    return aligned.view(matrix.dtype).reshape(*panels.shape, parts)
+    return library
+
+
+def allocate(matrices: Sequence[Any]) -> list[Float[np.ndarray, "panels lanes panel parts"]]:
+    """Room for [out, in] matrices of these shapes and types, in the layout of linear.h.
+
+    It is all one NumPy block, because that comes in huge pages, which stream up to half as fast again.
+    """
+    panel, shapes = _library().specjax_panel(), []
+    for matrix in matrices:
+        parts = 4 // matrix.dtype.itemsize
+        shapes.append((math.ceil(matrix.shape[0] / panel), math.ceil(matrix.shape[1] / parts), panel, parts))
+    sizes = [4 * math.prod(shape[:3]) for shape in shapes]  # multiples of 64, the alignment that JAX adopts
+    block = np.empty(sum(sizes) + 64, np.uint8)
+    pieces = np.split(block[-block.ctypes.data % 64 :], np.cumsum(sizes))
+    return [pieces[i].view(matrix.dtype).reshape(shapes[i]) for i, matrix in enumerate(matrices)]
+
+
+def arrange(matrix: Float[np.ndarray, "O K"], room: Float[np.ndarray, "panels lanes panel parts"]) -> None:
+    panels, lanes, panel, parts = room.shape
+    missing = (0, panels * panel - matrix.shape[0]), (0, lanes * parts - matrix.shape[1])
+    matrix = np.ascontiguousarray(np.pad(matrix, missing) if np.any(missing) else matrix, room.dtype)
+    _library().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
 
 
 def embed(table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
+    table, ids = jax.lax.optimization_barrier((table, ids))  # see `xla.embed`
     panel = table.shape[2]
     rows = table.at[ids // panel, :, ids % panel].get(mode="clip")
     return rows.reshape(*ids.shape, -1)[..., :width].astype(jnp.float32)

@@ -68,6 +68,15 @@ void tile(const uint32_t* x, int rows, const T* panel, int64_t width, float* con
   });
 }
 
+// Turns [outputs, lanes] 32-bit words into panels, a cache line of each output at a time.
+inline void arrange(const char* matrix, int64_t outputs, int64_t lanes, uint32_t* panels) {
+  for (int64_t first = 0; first < outputs; first += kPanel, panels += lanes * kPanel)
+    for (int64_t line = 0; line < lanes; line += 16)
+      for (int c = 0; c < kPanel; c++)
+        for (int64_t lane = line; lane < std::min(line + 16, lanes); lane++)
+          std::memcpy(panels + lane * kPanel + c, matrix + ((first + c) * lanes + lane) * 4, 4);
+}
+
 template <class T> struct Product {
   const T* panels;
   float* out;  // [rows, columns]

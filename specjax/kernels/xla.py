@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.cache import KeyValues, Rotation
@@ -21,20 +20,17 @@ def _product(pattern: str, x: Array, stored: Array) -> Array:
     )
 
 
-def arrange(matrix: Float[np.ndarray, "O K"]) -> Float[np.ndarray, "O K"]:
-    """A checkpoint's matrix in the layout that `embed` and `linear` take."""
-    return matrix
-
-
 def embed(table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
-    """Rows of an arranged matrix, which are `width` long."""
+    """Rows of a matrix, which are `width` long."""
+    # On a CPU, XLA would otherwise widen the whole table to float32 ahead of the loop.
+    table, ids = jax.lax.optimization_barrier((table, ids))
     return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
 
 def linear(
     x: Float32[Array, "B N K"], matrices: Sequence[Array], widths: Sequence[int], live: Bool[Array, "B N"]
 ) -> Sequence[Float32[Array, "B N _"]]:
-    """x through arranged matrices, which have `widths` outputs. Nodes that are not live may give anything."""
+    """x through [out, in] matrices, which have `widths` outputs. Nodes that are not live may give anything."""
 
     def products(x: Array) -> list[Array]:
         return [_product("bnk,ok->bno", x, matrix) for matrix in matrices]

@@ -1,6 +1,5 @@
 """A transformer on a mesh, as the loop sees it: a flat dict of weights, and pure functions of it."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
@@ -12,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32
 
-from specjax.kernels import xla
+from specjax.kernels import cpu, xla
 from specjax.kernels.cache import KeyValues
 from specjax.models.config import ModelConfig
 from specjax.models.sharding import axis_sources, sharding
@@ -20,7 +19,6 @@ from specjax.models.transformer import Transformer
 from specjax.protocols import Span
 
 Weights = dict[str, Array]
-ReadBlock = Callable[[str, tuple[slice, ...]], np.ndarray]  # a weight's name and a part of it, to its values
 LOADING_THREADS = 2
 
 
@@ -55,23 +53,26 @@ class LanguageModel:
         sizes = {axis: len(sources) for axis, sources in axis_sources(self.config, 1).items()}
         return {name: tuple(sizes[axis] for axis in axes) for name, axes in self._axes.items()}
 
-    def fill(self, read: ReadBlock) -> None:
+    def fill(self, read: Callable[[str], np.ndarray]) -> None:
         """Reads each shard straight to its device, so that no host holds more than a few at a time."""
+
+        panels = {}
+        if self.ops is cpu:  # that form has a layout of its own, and one device
+            matrices = {name: blank for name, blank in self.params.items() if blank.ndim == 2}
+            panels = dict(zip(matrices, cpu.allocate(list(matrices.values())), strict=True))
 
         def place(name: str) -> Array:
             blank = self.params[name]
+            if name in panels:
+                cpu.arrange(read(name), panels[name])
+                return jax.device_put(panels[name], sharding(blank.sharding.mesh, ()), may_alias=True)
 
             def shard(index: tuple[slice, ...]) -> np.ndarray:
-                wanted = [
-                    self._sources[axis][part] for axis, part in zip(self._axes[name], index, strict=True)
-                ]
-                return _pick(functools.partial(read, name), wanted).astype(blank.dtype, copy=False)
+                wanted = [self._sources[axis][part] for axis, part in zip(self._axes[name], index, strict=True)]
+                # Always a copy, or a CPU device would go on reading the file, which may be replaced.
+                return np.array(_pick(read(name), wanted), blank.dtype, order="C")
 
-            if self.ops is xla or blank.ndim == 1:
-                return jax.make_array_from_callback(blank.shape, blank.sharding, shard).block_until_ready()
-            # The CPU form has a layout of its own, and one device.
-            arranged = self.ops.arrange(shard((slice(None), slice(None))))
-            return jax.device_put(arranged, sharding(blank.sharding.mesh, ()), may_alias=True)
+            return jax.make_array_from_callback(blank.shape, blank.sharding, shard).block_until_ready()
 
         with ThreadPoolExecutor(LOADING_THREADS) as pool:
             self.params = dict(zip(self.params, pool.map(place, self.params), strict=True))
@@ -94,15 +95,14 @@ class LanguageModel:
         return self._module(params).unembed(self.ops, hidden, live)
 
 
-def _pick(read: Callable[[tuple[slice, ...]], np.ndarray], wanted: list[np.ndarray]) -> np.ndarray:
-    """The entries at the wanted indices along each axis, with zeros for -1. Reads only their bounding box."""
-    real = [indices[indices >= 0] for indices in wanted]
-    if not all(map(len, real)):
-        return np.zeros([len(indices) for indices in wanted], np.float32)
-    box = tuple(slice(int(indices.min()), int(indices.max()) + 1) for indices in real)
-    block = read(box)
-    for axis, (indices, part) in enumerate(zip(wanted, box, strict=True)):
-        if not np.array_equal(indices, np.arange(part.start, part.stop)):
-            block = np.take(block, indices - part.start, axis, mode="clip")
-            block.swapaxes(0, axis)[indices < 0] = 0
-    return block
+def _pick(values: np.ndarray, wanted: list[np.ndarray]) -> np.ndarray:
+    """The entries at the wanted indices along each axis, with zeros for -1. A view, where one will do."""
+    for axis, indices in enumerate(wanted):
+        values = values.swapaxes(0, axis)
+        if indices[0] >= 0 and (np.diff(indices) == 1).all():
+            values = values[indices[0] : indices[-1] + 1]
+        else:
+            values = values[np.maximum(indices, 0)]
+            values[indices < 0] = 0
+        values = values.swapaxes(0, axis)
+    return values

@@ -1,0 +1,95 @@
+"""What one step costs on this CPU: against the streaming rate, and by how many tokens it verifies.
+
+    python -m experiments.step_costs --out experiments/results/step_costs.json
+
+Everything is timed in the real loop, in turns, so that a drift in the machine's speed falls on all alike.
+"""
+
+import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import specjax
+from experiments.common import DRAFT, TARGET, machine, save_json
+from specjax.decoder import requests_for
+from specjax.engine import Engine
+from specjax.kernels.build import thread_count
+from specjax.protocols import Tree
+from specjax.verifiers import VERIFIERS
+
+ROUNDS = 3  # in one turn
+
+
+class FreeDrafter(specjax.Drafter):
+    """Always fills the draft, at no cost."""
+
+    def propose(
+        self, params: Tree, state: Tree, context: specjax.Context, width: int
+    ) -> tuple[specjax.Draft, Tree]:
+        return specjax.Draft(jnp.full((len(context.length), width), 100)), state
+
+
+def streaming_rate(memory: np.ndarray) -> float:
+    """Bytes a second, when each of our threads reads its own part of `memory` once."""
+    with ThreadPoolExecutor(thread_count()) as pool:
+        started = time.perf_counter()
+        list(pool.map(np.max, np.array_split(memory, thread_count())))
+        return memory.nbytes / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--target", default=TARGET)
+    parser.add_argument("--draft", default=DRAFT)
+    parser.add_argument("--context", type=int, default=300, help="prompt tokens before the first step")
+    parser.add_argument("--turns", type=int, default=25)
+    parser.add_argument("--out", type=Path)
+    args = parser.parse_args()
+
+    decoder = specjax.load(args.target, args.draft)
+    engine = decoder._engine
+    free = replace(engine.loop, drafter=FreeDrafter())
+    loops = {"plain step": replace(free, width=0, verifier=VERIFIERS["coupled"])}
+    loops |= {f"verify {tokens}": replace(free, width=tokens - 1) for tokens in (2, 4, 5, 6, 8, 12)}
+    loops[f"round at gamma {engine.loop.width}"] = engine.loop
+    engines = {name: Engine(loop, engine.mesh, engine.context) for name, loop in loops.items()}
+
+    prompt = np.random.default_rng(0).integers(100, 10_000, args.context)
+    (request,) = requests_for(decoder._target, [prompt], max_new_tokens=10**6, eos_token_ids=[])
+    capacity = engine.capacity_for(args.context + (args.turns + 1) * ROUNDS * (engine.loop.width + 1))
+    states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in engines.items()}
+
+    weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(engine.params.target))
+    memory = np.ones(weight_bytes // 4, np.uint32)
+    seconds: dict[str, list[float]] = {name: [] for name in engines}
+    rates = []
+    for _ in range(args.turns):
+        rates.append(streaming_rate(memory))
+        for name, each in engines.items():
+            started = time.perf_counter()
+            states[name], _, rounds = each.run(states[name], ROUNDS)
+            seconds[name].append((time.perf_counter() - started) / rounds)
+
+    plain = np.array(seconds["plain step"])
+    figures = {
+        "streaming GB/s": np.median(rates) / 1e9,
+        "plain step, weights GB/s": np.median(weight_bytes / plain) / 1e9,
+        "plain step, share of streaming rate": np.median(weight_bytes / plain / rates),
+        "plain step, ms": np.median(plain) * 1e3,
+    }
+    figures |= {f"{name}, in plain steps": np.median(seconds[name] / plain) for name in list(seconds)[1:]}
+    for name, value in figures.items():
+        print(f"{name:40}{value:8.2f}")
+    if args.out:
+        settings = {name: value for name, value in vars(args).items() if name != "out"}
+        save_json(args.out, {"settings": settings, "machine": machine(), "medians": figures})
+
+
+if __name__ == "__main__":
+    main()

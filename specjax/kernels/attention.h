@@ -72,10 +72,10 @@ template <class T> struct Attention {
       weights[r] = memory + r * (span + kLanes);
       results[r] = out + at;
     }
-    for (int64_t slot = 0; slot < span; slot += kPanel) {
-      const int64_t at = offset + slot * dim;
-      tile(packed, size, keys + at, dim, weights, slot, span, reinterpret_cast<const char*>(values + at), 64);
-    }
+    with_rows<kQueries>(size, [&](auto R) {
+      for (int64_t slot = 0, at = offset; slot < span; slot += kPanel, at += kPanel * dim)
+        tile<T, R()>(packed, keys + at, dim, weights, slot, span, reinterpret_cast<const char*>(values + at), 64);
+    });
     for (int r = 0; r < size; r++) {
       float *seen = weights[r] + begin_of(r) - begin, *unseen = weights[r] + end_of(r) - begin;
       sums[r] = exponentiate(seen, unseen - seen);

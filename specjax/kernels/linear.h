@@ -36,36 +36,43 @@ template <class T> void pack(const float* row, int64_t width, uint32_t* to, int 
   }
 }
 
-// out[r][column + c] = x[r] . panel[c], for packed rows x and for columns below `columns`.
+// out[r][column + c] = x[r] . panel[c], for packed rows x and for columns below `columns`,
+// and likewise for P - 1 more panels, each `gap` panels after the last.
 // For each cache line that it reads, it asks for one from `ahead` on, `pace` bytes after the last.
-template <class T>
-void tile(const uint32_t* x, int rows, const T* panel, int64_t width, float* const* out, int64_t column,
-          int64_t columns, const char* ahead, int pace) {
-  with_rows<kRows>(rows, [=](auto constant) mutable {
-    constexpr int R = constant;
-    Vec sum[R][kVectors] = {};
-    for (int64_t step = ceil_div(width, kParts<T>); step > 0; step--, panel += kPanel * kParts<T>) {
-      // With few rows the core runs ahead by itself, and asking for every line only gets in its way.
-      UNROLL for (int line = 0; line < kPanel / 16; line++, ahead += pace)
-        if (line == 0 || R > 3) __builtin_prefetch(ahead, 0, 2);
-      UNROLL for (int pass = 0; pass < kPasses<T>; pass++, x += R) {
+// It needs every vector register, and spills when it is inlined or made a lambda.
+template <class T, int R, int P = 1>
+__attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t width, float* const* out,
+                                    int64_t column, int64_t columns, const char* ahead, int pace,
+                                    int64_t gap = 0) {
+  const int64_t steps = ceil_div(width, kParts<T>), stride = gap * steps * kPanel * kParts<T>;
+  Vec sum[P][R][kVectors] = {};
+  for (int64_t step = steps; step > 0; step--, panel += kPanel * kParts<T>) {
+    // With few rows the core runs ahead by itself, and asking for every line only gets in its way.
+    UNROLL for (int line = 0; line < kPanel / 16; line++, ahead += pace)
+      UNROLL for (int p = 0; p < P; p++)
+        if (line == 0 || R > 3) __builtin_prefetch(ahead + p * stride * sizeof(T), 0, P > 1 ? 3 : 2);
+    UNROLL for (int pass = 0; pass < kPasses<T>; pass++, x += R) {
+      UNROLL for (int p = 0; p < P; p++) {
         Vec weights[kVectors];
-        UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load(panel + v * kStep<T>);
+        UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load(panel + p * stride + v * kStep<T>);
         UNROLL for (int r = 0; r < R; r++) {
           const Vec input = (Vec)(Bits{} + x[r]);
           UNROLL for (int v = 0; v < kVectors; v++) {
-            if constexpr (kPaired<T>) sum[r][v] = fused_pairs(weights[v], input, sum[r][v]);
-            else sum[r][v] = fused(widen<T>(weights[v], pass), input, sum[r][v]);
+            if constexpr (kPaired<T>) sum[p][r][v] = fused_pairs(weights[v], input, sum[p][r][v]);
+            else sum[p][r][v] = fused(widen<T>(weights[v], pass), input, sum[p][r][v]);
           }
         }
       }
     }
-    float results[R][kPanel];
+  }
+  float results[P][R][kPanel];
+  UNROLL for (int p = 0; p < P; p++)
     UNROLL for (int r = 0; r < R; r++)
-      UNROLL for (int v = 0; v < kVectors; v++) store(results[r] + v * kLanes, sum[r][v]);
+      UNROLL for (int v = 0; v < kVectors; v++) store(results[p][r] + v * kLanes, sum[p][r][v]);
+  for (int p = 0; p < P; p++, column += gap * kPanel)
     for (int r = 0; r < R; r++)
-      for (int c = 0; c < kPanel; c += kLanes) store(out[r] + column + c, load(results[r] + c), columns - column - c);
-  });
+      for (int c = 0; c < kPanel; c += kLanes)
+        store(out[r] + column + c, load(results[p][r] + c), columns - column - c);
 }
 
 // Turns [outputs, lanes] 32-bit words into panels, a cache line of each output at a time.
@@ -105,20 +112,36 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
 
   // A task is one panel. It stays in the core's cache while every group of rows passes over it,
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
+  // With few rows, a product's first `gap` tasks take kAbreast panels each.
   const int64_t panel_bytes = ceil_div(width, kParts<T>) * kPanel * 4;
   const int64_t lead = groups > 1 ? panel_bytes : 6144;
+  const bool few = kAbreast > 1 && count * kAbreast <= kRows;
+  auto gap_of = [&](const Product<T>& product) { return few ? product.columns / kPanel / kAbreast : 0; };
+  auto tasks_of = [&](const Product<T>& product) {
+    return ceil_div(product.columns, kPanel) - gap_of(product) * (kAbreast - 1);
+  };
   int64_t tasks = 0;
-  for (auto& product : products) tasks += ceil_div(product.columns, kPanel);
+  for (auto& product : products) tasks += tasks_of(product);
   team.run(tasks, [&](int64_t task) {
     const Product<T>* product = products.data();
-    for (; task >= ceil_div(product->columns, kPanel); product++) task -= ceil_div(product->columns, kPanel);
-    const char* panel = reinterpret_cast<const char*>(product->panels) + task * panel_bytes;
+    for (; task >= tasks_of(*product); product++) task -= tasks_of(*product);
+    const int64_t gap = gap_of(*product), index = task < gap ? task : task + gap * (kAbreast - 1);
+    const char* bytes = reinterpret_cast<const char*>(product->panels) + index * panel_bytes;
+    const T* panel = reinterpret_cast<const T*>(bytes);
     for (int64_t group = 0; group < groups; group++) {
       const int64_t first = first_of(group), size = first_of(group + 1) - first;
       float* out[kRows];
       for (int r = 0; r < size; r++) out[r] = product->out + live_rows[first + r] * product->columns;
-      tile(packed + first * words, size, reinterpret_cast<const T*>(panel), width, out, task * kPanel,
-           product->columns, panel + lead + panel_bytes * group / groups, ceil_div(64, groups));
+      const int64_t column = index * kPanel, columns = product->columns;
+      const char* ahead = bytes + lead + panel_bytes * group / groups;
+      if (task < gap)
+        with_rows<kRows / kAbreast>(size, [&](auto R) {
+          tile<T, R(), kAbreast>(packed, panel, width, out, column, columns, bytes + 1024, 64, gap);
+        });
+      else
+        with_rows<kRows>(size, [&](auto R) {
+          tile<T, R()>(packed + first * words, panel, width, out, column, columns, ahead, ceil_div(64, groups));
+        });
     }
   });
 }

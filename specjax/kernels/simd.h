@@ -15,14 +15,15 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 // A tile of kRows x kVectors accumulators has to fit in the vector registers.
+// With one or two rows, AVX2 reads memory an eighth faster by walking kAbreast distant panels at once.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRows = 12, kVectors = 2;
+constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1;
 #elif defined(__AVX2__) && defined(__FMA__)
-constexpr int kLanes = 8, kRows = 6, kVectors = 2;
+constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRows = 6, kVectors = 4;
+constexpr int kLanes = 4, kRows = 6, kVectors = 4, kAbreast = 1;
 #else
-constexpr int kLanes = 4, kRows = 3, kVectors = 4;
+constexpr int kLanes = 4, kRows = 3, kVectors = 4, kAbreast = 1;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));

@@ -105,13 +105,14 @@ class LlamaCpp:
         draft_max: int = 3,
         draft_p_min: float = 0.0,
         flash_attention: bool = True,  # Measured faster on prompts and no slower at generation.
+        share_weights: bool = False,  # With other servers, so that many fit in memory.
     ) -> None:
         self.drafted = self.accepted = 0  # Draft tokens, summed over all runs.
         options = {"model": target_gguf, "threads": threads, "threads-batch": threads, "device": "none"}
         options |= {"parallel": 1, "ctx-size": 2048, "flash-attn": "on" if flash_attention else "off"}
         options |= {"cache-ram": 0, "ctx-checkpoints": 0}
         # Between turns, mapped weights could be evicted and polling threads would take others' cores.
-        options |= {"load-mode": "none", "poll": 0}
+        options |= {"load-mode": "mmap" if share_weights else "none", "poll": 0}
         if draft_gguf is not None:
             options |= {"spec-type": "draft-simple", "spec-draft-model": draft_gguf}
             options |= {"spec-draft-n-max": draft_max, "spec-draft-p-min": draft_p_min}

@@ -36,11 +36,22 @@ class FreeDrafter(specjax.Drafter):
 
 
 def streaming_rate(memory: np.ndarray) -> float:
-    """Bytes a second, when each of our threads reads its own part of `memory` once."""
+    """Bytes a second, by the fastest of three ways to read `memory` once on all our threads.
+
+    They keep one, two and several streams going on each thread. Which wins depends on the processor.
+    """
+    parts, seconds = np.split(memory, thread_count()), []
     with ThreadPoolExecutor(thread_count()) as pool:
-        started = time.perf_counter()
-        list(pool.map(np.max, np.array_split(memory, thread_count())))
-        return memory.nbytes / (time.perf_counter() - started)
+        for read in (
+            lambda: list(pool.map(np.max, parts)),
+            lambda: list(pool.map(lambda part: np.vdot(*np.split(part, 2)), parts)),
+            lambda: memory.reshape(-1, 8192) @ memory[0, :8192],
+        ):
+            started = time.perf_counter()
+            read()
+            seconds.append(time.perf_counter() - started)
+    time.sleep(0.3)  # BLAS's threads spin for a while
+    return memory.nbytes / min(seconds)
 
 
 def main() -> None:
@@ -66,7 +77,7 @@ def main() -> None:
     states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in engines.items()}
 
     weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(engine.params.target))
-    memory = np.ones(weight_bytes // 4, np.uint32)
+    memory = np.ones((2 * thread_count(), weight_bytes // thread_count() // 2**16 * 8192), np.float32)
     seconds: dict[str, list[float]] = {name: [] for name in engines}
     rates = []
     for _ in range(args.turns):

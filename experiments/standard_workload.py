@@ -1,0 +1,169 @@
+"""specjax beside llama.cpp and transformers on a CPU: the same weights, precision and threads.
+
+    python -m experiments.standard_workload --spec-bench question.jsonl --llama-cpp llama.cpp/build/bin \\
+        --target-gguf target.gguf --draft-gguf draft.gguf --out standard_workload.json
+
+Four prompts from each of Spec-Bench's six tasks, 128 new tokens, greedy, batch 1, bfloat16. Every system
+answers a prompt before any starts the next, so that a drift in the machine's speed falls on all alike.
+The same command resumes a stopped run, and prints the tables of a finished one.
+"""
+
+import argparse
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import specjax
+from experiments.common import DRAFT, TARGET, machine, save_json
+from experiments.peers import LlamaCpp, Timing, Transformers
+from experiments.standard_tables import tables
+from specjax.decoder import requests_for
+from specjax.drafters.none import NoDrafter
+from specjax.engine import Engine
+from specjax.kernels.build import thread_count
+from specjax.models.checkpoint import Checkpoint
+from specjax.prompt_files import read_prompts
+from specjax.verifiers import VERIFIERS
+
+TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
+PER_TASK, NEW_TOKENS = 4, 128
+# llama.cpp's longest draft, and the confidence below which it stops drafting.
+DRAFT_SETTINGS = ((2, 0.0), (3, 0.0), (4, 0.0), (7, 0.0), (3, 0.4), (7, 0.4), (7, 0.7))
+TUNING_TASKS, TUNING_TOKENS = ("conversation", "translation", "qa", "math_reasoning"), 40
+
+System = Callable[[list[int], int], Timing]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    task: str
+    where: str
+    tokens: list[int]
+
+
+def choose_prompts(path: Path, target: Checkpoint) -> tuple[list[Prompt], list[Prompt]]:
+    """The workload, with the tasks taking turns, and a few other short rows to tune llama.cpp on."""
+    by_task: dict[str, list[Prompt]] = {task: [] for task in TASKS}
+    for row in read_prompts(path):
+        task = row.category if row.category in TASKS else "conversation"
+        by_task[task].append(Prompt(task, row.where, requests_for(target, [row.prompt])[0].prompt))
+    if min(map(len, by_task.values())) < 2 * PER_TASK:
+        raise specjax.SpecjaxError(f"{path} lacks rows of some task; give Spec-Bench's question.jsonl")
+    workload = [rows[len(rows) * i // PER_TASK] for i in range(PER_TASK) for rows in by_task.values()]
+    return workload, [by_task[task][1] for task in TUNING_TASKS]
+
+
+def tune_llama_cpp(server: Callable[..., LlamaCpp], prompts: list[Prompt]) -> list[dict[str, float]]:
+    """Tokens a second under each draft setting, fastest first."""
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(server(draft_max=most, draft_p_min=least, share_weights=True))
+            for most, least in DRAFT_SETTINGS
+        ]
+        for each in servers:
+            each.run(prompts[0].tokens[:8], 4)
+        timings = [[each.run(prompt.tokens, TUNING_TOKENS) for each in servers] for prompt in prompts]
+    found = [
+        {"draft_max": most, "draft_p_min": least, "tokens_per_second": _speed(runs)}
+        for (most, least), runs in zip(DRAFT_SETTINGS, zip(*timings, strict=True), strict=True)
+    ]
+    return sorted(found, key=lambda setting: -setting["tokens_per_second"])
+
+
+def _speed(runs: Iterable[Timing]) -> float:
+    return sum(run.decoded for run in runs) / sum(run.decode_seconds for run in runs)
+
+
+def our_systems(gamma: int) -> dict[str, System]:
+    speculative = specjax.load(TARGET, DRAFT, gamma=gamma, batch_size=1)
+    # What `load(TARGET)` gives, without a second copy of the weights.
+    engine = speculative._engine
+    loop = replace(engine.loop, drafter=NoDrafter(), verifier=VERIFIERS["coupled"], width=0)
+    plain = specjax.Decoder(Engine(loop, engine.mesh, engine.context), speculative._target, 1)
+
+    def run(decoder: specjax.Decoder, prompt: list[int], budget: int) -> Timing:
+        (result,) = decoder.generate([prompt], budget)
+        stats = result.stats
+        return Timing(result.tokens, len(result.tokens), stats.prefill_seconds, stats.decode_seconds)
+
+    return {
+        "specjax plain": functools.partial(run, plain),
+        "specjax speculative": functools.partial(run, speculative),
+    }
+
+
+def measure(args: argparse.Namespace, record: dict[str, Any], stack: ExitStack) -> None:
+    workload, tuning = choose_prompts(args.spec_bench, Checkpoint(TARGET))
+    server = functools.partial(LlamaCpp, args.llama_cpp, args.target_gguf, thread_count())
+    drafted_server = functools.partial(server, args.draft_gguf)
+    if "llama.cpp draft settings" not in record:
+        print("Finding llama.cpp's best draft setting", file=sys.stderr)
+        record["llama.cpp draft settings"] = tune_llama_cpp(drafted_server, tuning)
+        save_json(args.out, record)
+    best = record["llama.cpp draft settings"][0]
+
+    systems = our_systems(args.gamma)
+    llama_plain = stack.enter_context(server())
+    llama_drafted = stack.enter_context(drafted_server(best["draft_max"], best["draft_p_min"]))
+    systems |= {"llama.cpp plain": llama_plain.run, "llama.cpp speculative": llama_drafted.run}
+    peer = Transformers(TARGET, DRAFT, thread_count())
+    for mode in ("plain", "assisted", "lookup"):
+        systems[f"transformers {mode}"] = functools.partial(peer.run, mode)
+    record["versions"] = {name: version(name) for name in ("specjax", "transformers", "torch")}
+    record["versions"]["llama.cpp"] = llama_plain.version
+    for system in systems.values():
+        system(tuning[0].tokens[:8], 4)
+
+    for index in range(len(record["prompts"]), len(workload)):
+        prompt, runs = workload[index], {}
+        names = [name for name in systems if index < args.transformers_prompts or "transformers" not in name]
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            print(f"Prompt {index + 1} of {len(workload)}: {name}", file=sys.stderr)
+            runs[name] = systems[name](prompt.tokens, NEW_TOKENS)
+        rows = {
+            name: asdict(runs[name])
+            | {"tokens": len(runs[name].tokens)}
+            | {"same_as_plain": runs[name].tokens == runs[f"{name.split()[0]} plain"].tokens}
+            for name in names
+        }
+        about = {"task": prompt.task, "row": prompt.where, "prompt_tokens": len(prompt.tokens)}
+        record["prompts"].append(about | {"systems": rows})
+        save_json(args.out, record)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add, total = parser.add_argument, len(TASKS) * PER_TASK
+    add("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl, or part of it")
+    add("--llama-cpp", type=Path, required=True, help="the folder that holds a native llama-server")
+    add("--target-gguf", type=Path, required=True, help=f"{TARGET}, converted with --outtype bf16")
+    add("--draft-gguf", type=Path, required=True, help=f"{DRAFT}, likewise")
+    add("--gamma", type=int, default=4)
+    add("--transformers-prompts", type=int, default=total, help="time it on only the first so many prompts")
+    add("--out", type=Path, required=True)
+    args = parser.parse_args()
+
+    settings = {"target": TARGET, "draft": DRAFT, "gamma": args.gamma, "threads": thread_count()}
+    settings |= {"file": args.spec_bench.name, "transformers_prompts": args.transformers_prompts}
+    record = {"settings": settings, "machine": machine(), "prompts": []}
+    if args.out.exists():
+        record = json.loads(args.out.read_text())
+        if (record.get("settings"), record.get("machine")) != (settings, machine()):
+            parser.error(f"{args.out} holds a run with other settings or hardware; choose another --out")
+    if len(record["prompts"]) < total:
+        with ExitStack() as stack:
+            try:
+                measure(args, record, stack)
+            except specjax.SpecjaxError as error:
+                parser.error(str(error))
+    print(tables(record["prompts"]))
+
+
+if __name__ == "__main__":
+    main()

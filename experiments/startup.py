@@ -14,6 +14,7 @@ import jax
 
 from experiments.common import DRAFT, TARGET, machine, save_json
 from specjax.engine import SMALLEST_CAPACITY
+from specjax.kernels import cpu
 from specjax.models.checkpoint import Checkpoint
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
@@ -35,7 +36,7 @@ def run_demo() -> dict[str, float]:
 
 
 def weights_and_cache(name: str) -> int:
-    model = LanguageModel(Checkpoint(name).config, "bfloat16", make_mesh({}))
+    model = LanguageModel(Checkpoint(name).config, "bfloat16", make_mesh({}), cpu)
     arrays = model.params, jax.eval_shape(lambda: model.init_cache(1, SMALLEST_CAPACITY))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
 

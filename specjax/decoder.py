@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from specjax import hosts
 from specjax.engine import Engine
 from specjax.models.checkpoint import Checkpoint
 from specjax.requests import Prompt, Request, make_requests
@@ -64,6 +65,7 @@ class Decoder:
         return (text for text in texts if text)
 
     def _start(self, requests: list[Request], streaming: bool) -> tuple[list[Transcript], Iterator[None]]:
+        hosts.require_agreement("prompts or settings", requests, streaming)
         transcripts = [Transcript(request, self._target.tokenizer) for request in requests]
         return transcripts, serve(self._engine, transcripts, self._batch_size, streaming)
 

@@ -53,20 +53,7 @@ class Engine:
         return math.ceil(min(batch_size, 1 << (requests - 1).bit_length()) / data) * data
 
     def _blank_rows(self, rows: int, capacity: int) -> Rows:
-        def full(value: Any, dtype: Any, *shape: int) -> Any:
-            return np.full((rows, *shape), value, dtype)
-
-        one, zero, width = full(1, np.float32), full(0, np.float32), self.loop.target.logit_width
-        return Rows(
-            tokens=full(0, np.int32, capacity),
-            length=full(1, np.int32),
-            limit=full(1, np.int32),
-            active=full(False, bool),
-            seed=full(0, np.uint32, 2),
-            settings=Settings(zero, full(0, np.int32), one, zero, one),
-            is_end=full(False, bool, width),
-            seen=full(False, bool, width),
-        )
+        return blank_rows(rows, capacity, self.loop.target.logit_width)
 
     def _row_of(self, request: Request, capacity: int) -> Rows:
         row: Any = self._blank_rows(1, capacity)
@@ -100,7 +87,7 @@ class Engine:
     def lower(
         self, function: Callable, shape: tuple[int, int], *args: Tree, donate: bool = True, extras: int = 0
     ) -> jax.stages.Lowered:
-        """`function(state, ...)` gives a state of `shape`, and then `extras` values that every host can read."""
+        """`function(state, ...)` gives a state of `shape`, and then `extras` that every host reads."""
         state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape))
         results = (state, *[self._everywhere] * extras) if extras else state
         inputs = jax.tree.map(lambda leaf: getattr(leaf, "sharding", self._everywhere), args)
@@ -112,6 +99,15 @@ class Engine:
             keep_unused=True,
         )
         return jitted.lower(*args)
+
+    def lower_decode(self, rows: int, capacity: int) -> jax.stages.Lowered:
+        shape = rows, capacity
+        return self.lower(self.decode, shape, self.layout(*shape), self.params, np.int32(1), extras=2)
+
+    def lower_prefill(self, capacity: int) -> jax.stages.Lowered:
+        return self.lower(
+            self.prefill, (1, capacity), self.layout(1, capacity), self.params, self.chunk([0], 0)
+        )
 
     def _call(self, function: Callable, shape: tuple[int, int], *args: Tree, **options: Any) -> Any:
         key = (function.__name__, shape, _shape(args[0]))
@@ -126,17 +122,15 @@ class Engine:
         """Seconds on a clock that stands still during compilation."""
         return time.perf_counter() - self.compile_seconds
 
+    def start(self, rows: Rows) -> State:
+        return self._call(self.loop.init, _shape(rows), rows, donate=False)
+
     def empty(self, rows: int, capacity: int) -> State:
-        return self._call(self.loop.init, (rows, capacity), self._blank_rows(rows, capacity), donate=False)
+        return self.start(self._blank_rows(rows, capacity))
 
     def grow(self, state: State, capacity: int) -> State:
-        return self._call(
-            self._grow,
-            (_shape(state)[0], capacity),
-            state,
-            self.empty(_shape(state)[0], capacity),
-            donate=False,
-        )
+        blank = self._blank_rows(_shape(state)[0], capacity)
+        return self._call(self._grow, _shape(blank), state, blank, donate=False)
 
     def prefilled(self, request: Request, capacity: int) -> State:
         """A one-row state that has read all of the prompt but its last token."""
@@ -172,6 +166,10 @@ class Engine:
         if _shape(state)[0] == 1:
             self._spare = state
 
+    def drop_spare(self) -> None:
+        """After a failure: a masked slot that is not finite would still spoil the next request."""
+        self._spare = None
+
     def run(self, state: State, max_rounds: int) -> tuple[State, Round, int]:
         state, *report = self._call(
             self.decode, _shape(state), state, self.params, np.int32(max_rounds), extras=2
@@ -198,10 +196,29 @@ class Engine:
     def _retire(self, state: State, row: jax.Array) -> State:
         return replace(state, rows=replace(state.rows, active=state.rows.active.at[row].set(False)))
 
-    def _grow(self, state: State, larger: State) -> State:
-        return jax.tree.map(
-            lambda old, new: jax.lax.dynamic_update_slice(new, old, (0,) * old.ndim), state, larger
-        )
+    def _grow(self, state: State, blank: Rows) -> State:
+        def copy_in(old: jax.Array, larger: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice(larger, old, (0,) * old.ndim)
+
+        return jax.tree.map(copy_in, state, self.loop.init(blank))
+
+
+def blank_rows(rows: int, capacity: int, logit_width: int) -> Rows:
+    """Idle rows, as NumPy arrays that the host can fill in."""
+
+    def full(value: Any, dtype: Any, *shape: int) -> Any:
+        return np.full((rows, *shape), value, dtype)
+
+    return Rows(
+        tokens=full(0, np.int32, capacity),
+        length=full(1, np.int32),
+        limit=full(1, np.int32),
+        active=full(False, bool),
+        seed=full(0, np.uint32, 2),
+        settings=Settings(full(0, "f"), full(0, np.int32), full(1, "f"), full(0, "f"), full(1, "f")),
+        is_end=full(False, bool, logit_width),
+        seen=full(False, bool, logit_width),
+    )
 
 
 def _shape(state: State | Rows) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from specjax import hosts, memory
 from specjax.decoder import Decoder, defaults_of
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
@@ -37,6 +38,8 @@ def load(
     dtype: str = "bfloat16",
     mesh: Mapping[str, int] | Mesh | None = None,
     batch_size: int = 8,
+    *,
+    shard_draft: bool = False,
 ) -> Decoder:
     """Loads a target, and whatever drafts for it.
 
@@ -46,34 +49,42 @@ def load(
         gamma: Tokens drafted in each round.
         verifier: "token", "block", "coupled" or a `Verifier`.
         dtype: "bfloat16" or "float32", for weights and caches.
-        mesh: Sizes of the axes "data" and "model", or a `jax.sharding.Mesh`. Default: all devices, on "model".
+        mesh: Sizes of the axes "data" and "model", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.
+        shard_draft: Split a draft model over the mesh like the target, instead of copying it to each device.
     """
-    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size).load()
+    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size, shard_draft).load()
 
 
 class Setup:
     """The arguments of `load`, checked, with the models' configs and tokenizers."""
 
     def __init__(
-        self, target: Name, draft: Any, gamma: int, verifier: Any, dtype: Any, mesh: Any, batch_size: int
+        self,
+        target: Name,
+        draft: Any,
+        gamma: int,
+        verifier: Any,
+        dtype: Any,
+        mesh: Any,
+        batch_size: int,
+        shard_draft: bool,
+        devices: Sequence[Any] | None = None,
+        open_model: Callable[[Name], Any] = Checkpoint,
     ) -> None:
         self.gamma, self.batch_size = checked_number("gamma", gamma), checked_number("batch_size", batch_size)
-        self.verifier = VERIFIERS.get(verifier) if isinstance(verifier, str) else verifier
-        if not isinstance(self.verifier, Verifier):
-            raise SpecjaxError(
-                f"verifier is {verifier!r:.80}; give {', '.join(VERIFIERS)} or a Verifier instance"
-            )
+        verifier = VERIFIERS.get(verifier, verifier) if isinstance(verifier, str) else verifier
+        if not isinstance(verifier, Verifier):
+            raise SpecjaxError(f"verifier is {verifier!r:.80}; give {', '.join(VERIFIERS)} or a Verifier()")
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         if not isinstance(draft, str | os.PathLike | Drafter | None):
-            raise SpecjaxError(
-                f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter instance or None"
-            )
-        self.dtype, self.mesh = dtype, make_mesh(mesh)
+            raise SpecjaxError(f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter() or None")
+        self.verifier, self.dtype, self.shard_draft = verifier, dtype, bool(shard_draft)
+        self.mesh = make_mesh(mesh, devices)
 
-        self.target = Checkpoint(target)
-        self.draft: Checkpoint | Drafter
+        self.target = open_model(target)
+        self.draft: Any  # a Drafter, or a model like the target
         if draft is None or draft == "none" or self.gamma == 0:
             # With the coupled verifier and nothing to verify, a round is one seeded draw from the target.
             self.draft, self.verifier, self.gamma = NoDrafter(), VERIFIERS["coupled"], 0
@@ -82,28 +93,41 @@ class Setup:
         elif isinstance(draft, Drafter):
             self.draft = draft
         else:
-            self.draft = Checkpoint(draft)
+            self.draft = open_model(draft)
             self.target.require_same_tokenizer(self.draft)
 
     @classmethod
     def with_defaults(cls, **arguments: Any) -> "Setup":
         return cls(**defaults_of(load) | arguments)
 
+    def blank_models(self, ops: ModuleType = xla) -> list[LanguageModel]:
+        """The target and any draft model, as shapes."""
+        models = [LanguageModel(self.target.config, self.dtype, self.mesh, ops)]
+        if not isinstance(self.draft, Drafter):
+            models.append(LanguageModel(self.draft.config, self.dtype, self.mesh, ops, self.shard_draft))
+        return models
+
+    def engine(self, models: list[LanguageModel]) -> Engine:
+        drafter = ModelDrafter(models[1]) if models[1:] else self.draft
+        loop = Loop(models[0], drafter, self.verifier, self.gamma)
+        return Engine(loop, self.mesh, self.target.config.context)
+
     def load(self) -> Decoder:
-        ops = choose_kernels(self.mesh)
-        target = LanguageModel(self.target.config, self.dtype, self.mesh, ops)
-        models, draft = [(self.target, target)], self.draft
-        if isinstance(draft, Checkpoint):
-            models.insert(0, (draft, LanguageModel(draft.config, self.dtype, self.mesh, ops, split=False)))
-        stored = [checkpoint.weights(model.stored_shapes()) for checkpoint, model in models]
-        for (checkpoint, model), weights in zip(models, stored, strict=True):
+        models, checkpoints = self.blank_models(choose_kernels(self.mesh)), (self.target, self.draft)
+        memory.require_room(models, self.mesh, memory.room_on_each_device(self.mesh))
+        # Every file is checked before any is read, and the draft's first, as its download is the shorter.
+        pairs = list(zip(checkpoints, models, strict=False))[::-1]
+        stored = [checkpoint.weights(model.stored_shapes()) for checkpoint, model in pairs]
+        for (checkpoint, model), weights in zip(pairs, stored, strict=True):
             log.info("Loading %s", checkpoint.name)
-            model.fill(weights.read)
-        drafter = ModelDrafter(models[0][1]) if isinstance(draft, Checkpoint) else draft
-        engine = Engine(
-            Loop(target, drafter, self.verifier, self.gamma), self.mesh, self.target.config.context
+            with memory.explained_exhaustion():
+                model.fill(weights.read)
+        configs = [(model.config, model.dtype, model.split) for model in models]
+        kinds = [type(part).__name__ for part in (self.draft, self.verifier)]
+        hosts.require_agreement(
+            "models or options", configs, kinds, self.gamma, self.batch_size, self.mesh.shape
         )
-        return Decoder(engine, self.target, self.batch_size)
+        return Decoder(self.engine(models), self.target, self.batch_size)
 
 
 def choose_kernels(mesh: Mesh) -> ModuleType:

@@ -13,6 +13,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Key, UInt32
 
 from specjax import sampling
+from specjax.errors import SpecjaxError
 from specjax.protocols import Context, Draft, Drafter, Model, Span, Tree, Verdict, Verifier
 
 TRACE_ROUNDS = 64  # the most rounds in one call of `run`
@@ -35,6 +36,9 @@ class Rows:
     settings: sampling.Settings
     is_end: Bool[Array, "B V"]
     seen: Bool[Array, "B V"]  # for the repetition penalty
+
+    def context(self, keys: Key[Array, "B N"], vocabulary: int) -> Context:
+        return Context(self.tokens, self.length, self.active, self.settings, self.seen, keys, vocabulary)
 
 
 @struct.dataclass
@@ -69,17 +73,9 @@ class Loop:
         draft_keys, verify_keys = _keys(rows, self.width + 1, self.verifier.shares_noise)
 
         # 1. Draft: propose W tokens for each row.
-        context = Context(
-            rows.tokens,
-            rows.length,
-            rows.active,
-            rows.settings,
-            rows.seen,
-            draft_keys,
-            self.target.vocabulary,
-        )
+        context = rows.context(draft_keys, self.target.vocabulary)
         draft, drafter_state = self.drafter.propose(params.drafter, state.drafter, context, self.width)
-        draft, proposed = _complete(draft, rows, self.target)
+        draft, proposed = _complete(draft, rows, self.target, self.width)
 
         # 2. Verify: one pass of the target scores the last committed token and every draft.
         nodes = jnp.concatenate([context.last(1), draft.tokens], axis=1)
@@ -144,8 +140,12 @@ def _keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"], Key[
     return jax.vmap(for_row)(rows.seed, rows.length)
 
 
-def _complete(draft: Draft, rows: Rows, target: Model) -> tuple[Draft, Int[Array, " B"]]:
+def _complete(draft: Draft, rows: Rows, target: Model, width: int) -> tuple[Draft, Int[Array, " B"]]:
     """Fills in a draft's optional fields, disarms a broken one, and counts each row's proposals."""
+    shape = (len(rows.length), width)
+    for name, wanted in (("tokens", shape), ("valid", shape), ("logq", (*shape, target.logit_width))):
+        if (field := getattr(draft, name)) is not None and field.shape != wanted:
+            raise SpecjaxError(f"the draft's {name} has shape {field.shape}, not {wanted}; mend `propose`")
     valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & rows.active[:, None]
     valid = jnp.cumprod(valid if draft.valid is None else valid & draft.valid, axis=1).astype(bool)
     tokens = jnp.where(valid, draft.tokens, 0).astype(jnp.int32)
@@ -164,9 +164,8 @@ def _distributions(
     """The target's distribution after each node, and whether its logits were finite."""
     finite = jnp.isfinite(logits)
     on_path = jnp.where(jnp.tri(nodes.shape[1], dtype=bool), nodes[:, None], -1)
-    return sampling.distribution(jnp.where(finite, logits, 0), rows.settings, rows.seen, on_path), finite.all(
-        -1
-    )
+    logp = sampling.distribution(jnp.where(finite, logits, 0), rows.settings, rows.seen, on_path)
+    return logp, finite.all(-1)
 
 
 def _commit(

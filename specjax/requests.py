@@ -164,7 +164,8 @@ def make_requests(
             room = model.config.context - len(prompt)
             if room < 1:
                 raise SpecjaxError(
-                    f"its {len(prompt):,} tokens leave no room in the context of {model.config.context:,}; shorten it"
+                    f"its {len(prompt):,} tokens leave no room in the context of {model.config.context:,}; "
+                    "shorten it"
                 )
         except SpecjaxError as error:
             raise SpecjaxError(f"{labels[index] if labels else f'prompt {index + 1}'}: {error}") from None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+from specjax import memory
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.loop import TRACE_ROUNDS, State
@@ -48,6 +49,7 @@ def serve(
         for row, transcript in seated.items():
             for done in range(rounds):
                 if trace.failed[done, row]:
+                    engine.drop_spare()
                     raise SpecjaxError(
                         f"prompt {transcripts.index(transcript) + 1}: the target's logits are not finite; "
                         "check its weights for NaN or infinity"
@@ -75,11 +77,10 @@ def _seat(
             engine.release(state)
         state, capacity = engine.prefilled(transcript.request, needed), needed
     else:
-        if state is None or needed > capacity:
-            state, capacity = (
-                engine.empty(rows, needed) if state is None else engine.grow(state, needed),
-                needed,
-            )
+        if state is None:
+            state, capacity = engine.empty(rows, needed), needed
+        elif needed > capacity:
+            state, capacity = engine.grow(state, needed), needed
         state = engine.admit(state, row, transcript.request)
     transcript.stats.prefill_seconds = engine.clock() - started
     return state, capacity
@@ -89,7 +90,8 @@ def _seat(
 def _charged(engine: Engine, transcripts: list[Transcript]) -> Iterator[None]:
     """Charges any compilation inside to the requests that waited for it."""
     before = engine.compile_seconds
-    yield
+    with memory.explained_exhaustion():
+        yield
     for transcript in transcripts:
         transcript.stats.compile_seconds += engine.compile_seconds - before
 

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--raw", action="store_true", help="do not put text in the chat template")
     options.add_model_arguments(parser)
+    options.add_host_arguments(parser)
     add = parser.add_argument_group("decoding").add_argument
     add("--max-new-tokens", type=int, metavar="N", help="default: 128")
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
@@ -68,6 +69,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     from specjax.loading import Setup
 
     options.keep_compiled_programs()
+    options.join_hosts(args, terminal)
     setup = Setup.with_defaults(**options.model_arguments(args))
     decoding = options.given(args, *_DECODING, "stop", "eos_token_ids", "raw")
     requests = requests_for(setup.target, prompts, labels, **decoding)

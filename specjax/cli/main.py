@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from specjax.cli import generate
+from specjax.cli import generate, plan
 from specjax.cli.terminal import Terminal
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, brief
 
-COMMANDS = {"generate": generate}
-USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+COMMANDS = {"generate": generate, "plan": plan}
+FAILED, USER_ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,12 +59,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     with Terminal() as terminal:
         try:
             _run_interruptibly(_parser().parse_args(argv), terminal)
-        except SpecjaxError as error:
-            terminal.note(f"specjax: error: {error}")
-            return USER_ERROR
         except BrokenPipeError:
             os._exit(BROKEN_PIPE)
         except KeyboardInterrupt:
             terminal.note("specjax: interrupted")
             os._exit(INTERRUPTED)  # an orderly exit would wait for the device
+        except Exception as error:
+            if terminal.processes == 1 and not isinstance(error, SpecjaxError):
+                raise
+            is_mistake = isinstance(error, SpecjaxError)
+            terminal.error(str(error) if is_mistake else f"{brief(error)}; did another process fail?")
+            if terminal.processes > 1:
+                os._exit(USER_ERROR if is_mistake else FAILED)  # or it would wait for the other processes
+            return USER_ERROR
     return 0

@@ -2,8 +2,10 @@
 
 import argparse
 import logging
+import os
 import re
 
+from specjax.cli.terminal import Terminal
 from specjax.errors import brief
 from specjax.paths import cache_folder
 
@@ -27,12 +29,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--draft",
         metavar="MODEL",
-        help=f"hub id, folder, 'lookup' or 'none' (default: {DEFAULT_DRAFT} for the default target, else none)",
+        help=f"hub id, folder, lookup or none (default: {DEFAULT_DRAFT} without --target, else none)",
     )
     add("--gamma", type=int, metavar="N", help="tokens drafted in each round (default: 4)")
     add("--verifier", metavar="NAME", help="token, block or coupled (default: block)")
     add("--dtype", metavar="TYPE", help="bfloat16 or float32 (default: bfloat16)")
     add("--mesh", type=mesh_sizes, metavar="data=D,model=M", help="default: all devices, on model")
+    add(
+        "--shard-draft", action="store_true", help="split the draft too, instead of copying it to each device"
+    )
     add("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 8)")
 
 
@@ -43,7 +48,28 @@ def given(args: argparse.Namespace, *names: str) -> dict:
 
 def model_arguments(args: argparse.Namespace) -> dict:
     defaults = {"target": DEFAULT_TARGET, "draft": DEFAULT_DRAFT} if args.target is None else {}
-    return defaults | given(args, "target", "draft", "gamma", "verifier", "dtype", "mesh", "batch_size")
+    names = ("target", "draft", "gamma", "verifier", "dtype", "mesh", "batch_size", "shard_draft")
+    return defaults | given(args, *names)
+
+
+def add_host_arguments(parser: argparse.ArgumentParser) -> None:
+    add, default = parser.add_argument_group("several hosts").add_argument, os.environ.get
+    add("--distributed", action="store_true", help="find the other processes of a TPU pod, Slurm or MPI job")
+    add("--coordinator", metavar="HOST:PORT", default=default("JAX_COORDINATOR_ADDRESS"), help="process 0")
+    add("--num-processes", type=int, metavar="N", default=default("JAX_NUM_PROCESSES"))
+    add("--process-id", type=int, metavar="I", default=default("JAX_PROCESS_ID"), help="from 0 to N - 1")
+
+
+def join_hosts(args: argparse.Namespace, terminal: Terminal) -> None:
+    import jax
+
+    from specjax import hosts
+
+    if args.distributed or given(args, "coordinator", "num_processes", "process_id"):
+        terminal.progress("Waiting for the other processes")
+        hosts.join(args.coordinator, args.num_processes, args.process_id, detect=args.distributed)
+        terminal.hide_native_output()
+    terminal.process, terminal.processes = jax.process_index(), jax.process_count()
 
 
 def keep_compiled_programs() -> None:

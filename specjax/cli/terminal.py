@@ -1,6 +1,7 @@
 """Text on standard output, and progress and notes on standard error."""
 
 import logging
+import os
 import re
 import sys
 from typing import Self
@@ -24,7 +25,12 @@ def painted(text: str, origin: str) -> str:
 
 
 class Terminal(logging.Handler):
-    """Shows the package's log as a spinner, if a person is watching. Warnings always get a line."""
+    """Shows the package's log as a spinner, if a person is watching. Warnings always get a line.
+
+    Of several processes, only the first shows anything but its own errors.
+    """
+
+    process, processes = 0, 1
 
     def __enter__(self) -> Self:
         self._console, self._mid_line = Console(stderr=True), False
@@ -37,6 +43,12 @@ class Terminal(logging.Handler):
         self._stop_spinner()
         logging.getLogger("specjax").removeHandler(self)
 
+    def hide_native_output(self) -> None:
+        """Keeps standard output for Python alone, as gloo reports every connection there."""
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
     def emit(self, record: logging.LogRecord) -> None:
         # The hub draws its own bar under a download's line.
         if record.levelno >= logging.WARNING or getattr(record, "download", False):
@@ -46,7 +58,7 @@ class Terminal(logging.Handler):
 
     def progress(self, message: str) -> None:
         self._stop_spinner()
-        if sys.stderr.isatty() and not self._mid_line:
+        if sys.stderr.isatty() and not self._mid_line and not self.process:
             self._status = self._console.status(Text(harmless(message)))
             self._status.start()
 
@@ -57,8 +69,9 @@ class Terminal(logging.Handler):
 
     def write(self, text: str, origin: str = "plain") -> None:
         self._stop_spinner()
-        print(painted(harmless(text), origin), end="", flush=True)
-        self._mid_line = not text.endswith("\n")
+        if not self.process:
+            print(painted(harmless(text), origin), end="", flush=True)
+            self._mid_line = not text.endswith("\n")
 
     def end_line(self) -> None:
         if self._mid_line:
@@ -66,6 +79,13 @@ class Terminal(logging.Handler):
 
     def note(self, message: str, suffix: str = "") -> None:
         """One line on standard error. `suffix` is our own text, and may be coloured."""
+        if not self.process:
+            self._line(message, suffix)
+
+    def error(self, message: str) -> None:
+        self._line(f"specjax: error: {f'process {self.process}: ' if self.process else ''}{message}")
+
+    def _line(self, message: str, suffix: str = "") -> None:
         self._stop_spinner()
         self.end_line()
         print(harmless(" ".join(message.splitlines())) + suffix, file=sys.stderr, flush=True)

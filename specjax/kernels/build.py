@@ -54,14 +54,14 @@ def _compile(flags: list[str], library: Path) -> None:
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
         command = [*compiler, *flags, "-I", jax.ffi.include_dir(), SOURCES / "bindings.cc", "-o", built]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise OSError(f"{compiler[0]} failed: {done.stderr}")
         built.replace(library)
 
 
 def open_library() -> ctypes.CDLL:
-    """The kernels for this source, processor and jaxlib. Of several processes, one builds and the rest wait."""
+    """The kernels for this source, processor and jaxlib. One process builds while others wait."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = [*FLAGS, *shlex.split(os.environ.get("SPECJAX_CXXFLAGS", native))]
     sources = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])]

@@ -11,6 +11,10 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.cache import KeyValues, Rotation
 
+# Attention reads the cache this many slots at a time. The smallest cache is one block, and so needs no loop:
+# on a GPU, each turn of a loop is a round trip to the host.
+BLOCK = 1024
+
 
 def _product(pattern: str, x: Array, stored: Array) -> Array:
     # Accelerators multiply float32 at lower precision unless asked not to.
@@ -30,7 +34,7 @@ def embed(table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B
 def linear(
     x: Float32[Array, "B N K"], matrices: Sequence[Array], widths: Sequence[int], live: Bool[Array, "B N"]
 ) -> Sequence[Float32[Array, "B N _"]]:
-    """x through [out, in] matrices, which have `widths` outputs. Nodes that are not live may give anything."""
+    """x through [out, in] matrices, which have `widths` outputs. Dead nodes may give anything."""
 
     def products(x: Array) -> list[Array]:
         return [_product("bnk,ok->bno", x, matrix) for matrix in matrices]
@@ -97,8 +101,30 @@ def attend(
     targets = jnp.where(node < count[:, None], slots, capacity + node)
     cache = KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
 
-    age = slots[:, None, None, :, None] - jnp.arange(capacity)
-    visible = (age >= 0) & (age < window) if window else age >= 0
-    scores = _product("bnhgd,bhsd->bhgns", q.reshape(rows, nodes, kv_heads, -1, dim), cache.keys)
-    weights = jax.nn.softmax(jnp.where(visible, scores * dim**-0.5, -1e30))
-    return _product("bhgns,bhsd->bnhgd", weights, cache.values).reshape(q.shape), cache
+    queries, size = q.reshape(rows, nodes, kv_heads, -1, dim), min(BLOCK, capacity)
+
+    def read_block(block: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        """A step of the online softmax (Milakov and Gimelshein, 2018)."""
+        peak, total, mixed = carry
+        first = jnp.minimum(block * size, capacity - size)  # the last block may overlap the one before
+        keys, values = (jax.lax.dynamic_slice_in_dim(x, first, size, 2) for x in (cache.keys, cache.values))
+        slot = first + jnp.arange(size)
+        age = slots[:, None, :, None, None] - slot
+        visible = (slot >= block * size) & (age >= 0) & (age < (window or capacity))
+        scores = jnp.where(visible, _product("bnhgd,bhsd->bhngs", queries, keys) * dim**-0.5, -1e30)
+        higher = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
+        weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
+        total = total * fade + weights.sum(-1, keepdims=True)
+        return higher, total, mixed * fade + _product("bhngs,bhsd->bhngd", weights, values)
+
+    mixed = jnp.zeros_like(queries).swapaxes(1, 2)
+    carry = mixed[..., :1] - 1e29, mixed[..., :1], mixed
+    if capacity == size:
+        _, total, mixed = read_block(0, carry)
+    elif nodes > capacity - size:  # a whole text at once: fixed bounds make the loop differentiable
+        _, total, mixed = jax.lax.fori_loop(0, -(-capacity // size), read_block, carry)
+    else:
+        oldest = jnp.where(count > 0, jnp.maximum(start - window + 1, 0), capacity).min() if window else 0
+        newest = jnp.where(count > 0, start + count - 1, -1).max()
+        _, total, mixed = jax.lax.fori_loop(oldest // size, newest // size + 1, read_block, carry)
+    return (mixed / jnp.maximum(total, 1e-9)).swapaxes(1, 2).reshape(q.shape), cache

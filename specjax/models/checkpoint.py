@@ -40,7 +40,8 @@ class Checkpoint:
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             return None
         try:
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            with self._files.in_plain_utf8() as plain:
+                return AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # tokenizers raises bare Exceptions
             raise SpecjaxError(
                 f"the tokenizer cannot be read ({brief(error)}); fetch its files again"

@@ -1,8 +1,10 @@
 """Finds a model's files, in a folder or on the Hugging Face hub. Weights are fetched only when asked for."""
 
+import codecs
 import contextlib
 import json
 import logging
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 HUB_SECONDS = 5
 MAX_JSON_BYTES = 2**26  # the largest published shard index is under a quarter of this
 _SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -73,6 +76,21 @@ class ModelFiles:
                 f"{filename} cannot be read ({brief(error)}); mend it, or fetch it again"
             ) from None
         return value
+
+    @contextlib.contextmanager
+    def in_plain_utf8(self) -> Iterator[Path]:
+        """A folder of the small files without byte-order marks, which transformers cannot read."""
+        paths = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()}
+        contents = {path.name: path.read_bytes() for path in paths}
+        marked = [name for name, content in contents.items() if content.startswith(_MARKS)]
+        if not marked:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in contents.items():
+                plain = content.decode(json.detect_encoding(content)).encode() if name in marked else content
+                Path(folder, name).write_bytes(plain)
+            yield Path(folder)
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""

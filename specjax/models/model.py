@@ -30,6 +30,9 @@ class LanguageModel:
     ) -> None:
         self.config, self.dtype, self.ops = config, jnp.dtype(dtype), ops
         self.vocabulary, self.split = config.vocabulary, split
+        # XLA's CPU backend would widen a bfloat16 cache, whole, at every write.
+        widened = ops is xla and mesh.devices.flat[0].platform == "cpu"
+        self._cache_dtype = jnp.float32 if widened else self.dtype
         self._sources = axis_sources(config, mesh.shape["model"] if split else 1)
         sizes = {axis: len(sources) for axis, sources in self._sources.items()}
         self.logit_width, self._kv_heads = sizes["vocabulary"], sizes["kv_heads"] // config.head_dim
@@ -68,7 +71,9 @@ class LanguageModel:
                 return jax.device_put(panels[name], sharding(blank.sharding.mesh, ()), may_alias=True)
 
             def shard(index: tuple[slice, ...]) -> np.ndarray:
-                wanted = [self._sources[axis][part] for axis, part in zip(self._axes[name], index, strict=True)]
+                wanted = [
+                    self._sources[axis][part] for axis, part in zip(self._axes[name], index, strict=True)
+                ]
                 # Always a copy, or a CPU device would go on reading the file, which may be replaced.
                 return np.array(_pick(read(name), wanted), blank.dtype, order="C")
 
@@ -81,7 +86,7 @@ class LanguageModel:
         return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self._axes]))
 
     def init_cache(self, rows: int, capacity: int) -> list[KeyValues]:
-        empty = jnp.zeros((rows, self._kv_heads, capacity, self.config.head_dim), self.dtype)
+        empty = jnp.zeros((rows, self._kv_heads, capacity, self.config.head_dim), self._cache_dtype)
         return [KeyValues(empty, empty, self.split) for _ in self.config.windows]
 
     def forward(

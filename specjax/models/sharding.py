@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
@@ -22,29 +23,32 @@ def sharding(mesh: Mesh, axes: Sequence[str | None]) -> NamedSharding:
 
 
 def make_mesh(request: Mapping[str, int] | Mesh | None, devices: Sequence[Any] | None = None) -> Mesh:
-    """A `data` by `model` mesh. An axis that is not asked for has size 1; with no request, `model` takes all."""
-    if isinstance(request, Mesh):
-        names = sorted(request.axis_names)
-        devices = list(request.devices.transpose([request.axis_names.index(name) for name in names]).flat)
+    """A `data` by `model` mesh. An axis that is not asked for has size 1. By default, `model` takes all."""
     available = list(devices or jax.devices())
-    sizes = (
-        request.shape
-        if isinstance(request, Mesh)
-        else {"model": len(available)}
-        if request is None
-        else request
-    )
+    sizes = request.shape if isinstance(request, Mesh) else request
+    sizes = {"model": len(available)} if sizes is None else sizes
     if not isinstance(sizes, Mapping) or not set(sizes) <= set(MESH_AXES):
-        raise SpecjaxError(f"mesh is {sizes!r}; give sizes for the axes 'data' and 'model'")
+        raise SpecjaxError(f"mesh is {sizes!r:.80}; give sizes for the axes 'data' and 'model'")
     shape = [sizes.get(axis, 1) for axis in MESH_AXES]
     if not all(isinstance(size, int | np.integer) and size >= 1 for size in shape):
         raise SpecjaxError(f"mesh is {dict(sizes)}; give whole numbers from 1 up")
-    if math.prod(shape) > len(available):
+    name, needed = f"mesh data={shape[0]},model={shape[1]}", math.prod(shape)
+    if needed > len(available):
         raise SpecjaxError(
-            f"mesh data={shape[0]},model={shape[1]} needs {math.prod(shape)} devices and there are "
-            f"{len(available)}; data=1,model={len(available)} or anything smaller would work"
+            f"{name} needs {needed} devices and there are {len(available)}; "
+            f"data=1,model={len(available)} or anything smaller would work"
         )
-    return Mesh(np.array(available[: math.prod(shape)]).reshape(shape), MESH_AXES)
+    if isinstance(request, Mesh):
+        grid = request.devices.transpose(np.argsort(request.axis_names)).reshape(shape)
+    elif needed == len(available) and available[0].platform == "tpu":
+        grid = mesh_utils.create_device_mesh(shape, available, allow_split_physical_axes=True)
+    else:
+        grid = np.array(available[:needed]).reshape(shape)
+    if devices is None and len({device.process_index for device in grid.flat}) < jax.process_count():
+        raise SpecjaxError(
+            f"{name} leaves a process with no device; use all {len(available)}, or fewer processes"
+        )
+    return Mesh(grid, MESH_AXES)
 
 
 def axis_sources(config: ModelConfig, ways: int) -> dict[str, Int[np.ndarray, " size"]]:

@@ -1,0 +1,58 @@
+"""Compiles for a TPU slice without having one: does it fit, and what does a round cost at the least?"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from specjax.cli import options
+from specjax.cli.terminal import Terminal
+from specjax.errors import SpecjaxError
+
+if TYPE_CHECKING:
+    from specjax.planning import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--topology", required=True, metavar="SLICE", help="such as v5e:2x4, v6e:4x4 or v5p:2x2x1")
+    add("--context", type=int, metavar="N", help="the longest prompt and answer, in tokens (default: 4000)")
+    options.add_model_arguments(parser)
+    parser.epilog = (
+        "Llama-3.1-8B, Llama-3.1-70B, Llama-3.2-1B and Qwen3-32B are built in, and need no download."
+    )
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> None:
+    terminal.progress("Starting")
+    from specjax.planning import make_plan
+
+    plan = make_plan(args.topology, args.context, **options.model_arguments(args))
+    terminal.write("\n".join(_lines(plan, args.topology)) + "\n")
+    if not plan.fits:
+        raise SpecjaxError("it does not fit; use a smaller batch, a shorter context or more chips")
+
+
+def _lines(plan: "Plan", topology: str) -> Iterator[str]:
+    setup = plan.setup
+    draft = getattr(setup.draft, "name", "lookup" if setup.gamma else "none")
+    mesh = ",".join(f"{axis}={size}" for axis, size in setup.mesh.shape.items())
+    yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
+    yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {setup.gamma}, {setup.dtype}"
+
+    yield "\nMemory per chip"
+    for name, size in (plan.needs | {"total": sum(plan.needs.values())}).items():
+        yield f"  {name:16}{size / 2**30:7.2f} GiB"
+    yield f"  {'fits' if plan.fits else 'does not fit'} in {plan.chip.memory / 2**30:.0f} GiB"
+
+    groups = defaultdict(list)
+    for each in plan.collectives:
+        groups[each.nested, each.operation].append(each.size)
+    yield "\nCollectives in a round" + ("" if groups else ": none")
+    for (nested, operation), sizes in sorted(groups.items()):
+        where = ", in branches or inner loops" if nested else ""
+        yield f"  {len(sizes):4} {operation}, the largest {max(sizes):,} bytes{where}"
+
+    yield f"\nCache copies in the loop: {len(plan.cache_copies) or 'none'}"
+    empty, full = (f"{seconds * 1e3:.1f} ms" for seconds in plan.floor)
+    yield f"Bandwidth floor of a round (an estimate): {empty} with empty caches, {full} with full ones"

@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Workers and subprocesses share the kernels and compiled programs, and leave the user's own cache alone.
+CACHE = Path(__file__).parents[1] / "build" / "test-cache"
+os.environ["SPECJAX_CACHE"] = str(CACHE)
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+jax.config.update("jax_compilation_cache_dir", str(CACHE / "programs"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def talker(tmp_path_factory):
+    """A random model with a byte tokenizer, a chat template and a long context."""
+    from tests import tiny  # starts JAX, so not before the settings above
+
+    return tiny.write_model(tmp_path_factory.mktemp("talker"), tokenizer=True, max_position_embeddings=2304)
+
+
+@pytest.fixture(scope="session")
+def parrot(tmp_path_factory):
+    """Answers every chat with `tiny.PARROT_SAYS`, a byte at a time, and then ends."""
+    from tests import tiny
+
+    return tiny.write_parrot(tmp_path_factory.mktemp("parrot"))

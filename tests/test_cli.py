@@ -1,0 +1,92 @@
+import json
+import logging
+import signal
+import subprocess
+
+import pytest
+
+from specjax.cli.main import main
+from tests import tiny
+
+SHOWN = tiny.PARROT_SAYS.replace("\x1b", "\\x1b")
+
+
+@pytest.fixture
+def generate(parrot, capsys):
+    def run(*arguments):
+        level = logging.getLogger("specjax").level
+        status = main(["generate", "--target", str(parrot), "--mesh", "model=1", *map(str, arguments)])
+        logging.getLogger("specjax").setLevel(level)
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_text_goes_to_stdout_with_control_characters_spelt_out_and_statistics_to_stderr(generate, parrot):
+    status, out, err = generate("Hello", "--draft", parrot)
+    assert (status, out, err.count("\n")) == (0, SHOWN + "\n", 1)
+    assert err.startswith("13 tokens in") and "100% of drafts accepted" in err
+
+
+def test_colours(generate, parrot):
+    _, out, _ = generate("Hello", "--draft", parrot, "--color", "--max-new-tokens", 2)
+    assert out == "\x1b[32mH\x1b[0m\x1b[32mi\x1b[0m\n"
+
+
+def test_a_prompt_file_gives_one_json_object_for_each_prompt(generate, tmp_path):
+    path = tmp_path / "prompts.jsonl"
+    path.write_text('{"turns": ["a", "b"]}\n\n{"question": "ccc"}\n')
+    status, out, _ = generate(
+        "--prompts", path, "--json", "--draft", "none", "--stop", "é", "--batch-size", 1
+    )
+    first, second = map(json.loads, out.splitlines())
+    assert (status, list(first)) == (0, ["text", "tokens", "finish_reason", "stats"])
+    assert (first["text"], first["finish_reason"]) == (tiny.PARROT_SAYS[:-2], "stop")
+    assert (first["stats"]["prompt_tokens"], second["stats"]["prompt_tokens"]) == (8, 10)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "either a PROMPT"),
+        (("",), "empty"),
+        (("a", "--top-p", 2), "top_p"),
+        (("a", "--gamma", "x"), "--gamma"),
+        (("a", "--mesh", "4"), "data=1,model=4"),
+        (("a", "--temp", 1), "unrecognized"),
+        (("--prompts", "no\nsuch\x1bfile"), "cannot be read"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(generate, arguments, message):
+    status, out, err = generate(*arguments)
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err and "\x1b" not in err
+
+
+def test_a_bad_prompt_in_a_file_is_named_by_its_line(generate, tmp_path):
+    (tmp_path / "prompts.txt").write_text("short\n\n" + "long" * 50)
+    status, _, err = generate("--prompts", tmp_path / "prompts.txt")
+    assert status == 2 and "line 3: its 207 tokens" in err
+
+
+def test_ctrl_c_stops_and_keeps_what_was_printed(parrot, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Hello\n" * 20_000)
+    command = tiny.command(
+        "generate", "--target", parrot, "--prompts", tmp_path / "prompts.txt", "--batch-size", 1
+    )
+    # Or a shell that runs the tests in the background would pass on "ignore SIGINT".
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        printed = [process.stdout.readline(), process.stdout.readline()]
+        process.send_signal(signal.SIGINT)
+        rest, err = process.communicate(timeout=60)
+    assert printed == ["--- 1 of 20000 ---\n", SHOWN + "\n"] and "20000 of 20000" not in rest
+    assert (process.returncode, err) == (130, "specjax: interrupted\n")
+
+
+@tiny.on_cpu_only
+def test_with_no_compiler_one_line_says_so_and_xla_answers(parrot, tmp_path):
+    done = tiny.run_command(
+        "generate", "a", "--target", parrot, CXX="no-such-compiler", SPECJAX_CACHE=str(tmp_path)
+    )
+    warning, _ = done.stderr.splitlines()
+    assert (done.returncode, done.stdout) == (0, SHOWN + "\n") and "no C++ compiler" in warning

@@ -1,0 +1,78 @@
+"""Two real processes, with two devices each."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specjax.cli.main import main
+from tests import tiny
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(*arguments, second=()):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            address = f"127.0.0.1:{unused.getsockname()[1]}"
+        command = [sys.executable, "-m", "tests.loopback", "generate", *map(str, arguments)]
+        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        options |= {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}}
+        for ending in (["0"], ["1", *second]):
+            processes.append(subprocess.Popen(command + ending, cwd=Path(__file__).parents[1], **options))
+        return processes
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def test_two_processes_give_the_tokens_of_one_and_only_the_first_prints(start, talker, tmp_path):
+    prompts = ["a", "bb", "c" * 200, "dddd", "e"]
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    arguments = ["--target", talker, "--draft", "lookup", "--dtype", "float32", "--batch-size", 2, "--json"]
+    arguments += ["--temperature", 1, "--max-new-tokens", 40, "--stop", "e", "--stop", "a", "--stop", "B"]
+    first, second = start(*arguments, "--prompts", tmp_path / "prompts.txt", "--mesh", "data=2,model=2")
+    expected = tiny.decoder(talker, "lookup", batch_size=1).generate(prompts, 40, 1, stop=["e", "a", "B"])
+    out, err = first.communicate(timeout=300)
+    assert (first.returncode, second.communicate(timeout=60), second.returncode) == (0, ("", ""), 0), err
+    assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
+    assert {"stop", "length"} <= {result.finish_reason for result in expected}
+
+
+def test_processes_that_disagree_say_so(start, parrot):
+    processes = start("a", "--target", parrot, second=["--seed", "1"])
+    errors = [process.communicate(timeout=300)[1] for process in processes]
+    assert all(process.returncode for process in processes) and "different prompts or settings" in "".join(
+        errors
+    )
+
+
+@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
+def test_when_one_process_dies_the_other_exits_with_an_error(start, parrot, tmp_path, victim):
+    (tmp_path / "prompts.txt").write_text("Hello\n" * 5000)
+    processes = start("--target", parrot, "--prompts", tmp_path / "prompts.txt", "--batch-size", 1)
+    assert processes[0].stdout.readline().startswith("--- 1 of") and processes[0].stdout.readline()
+    processes[victim].kill()
+    _, err = processes[1 - victim].communicate(timeout=120)
+    assert processes[1 - victim].returncode and err and "Traceback" not in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--num-processes", 2], "give all of"),
+        (["--coordinator", "127.0.0.1", "--num-processes", 2, "--process-id", 0], "HOST:PORT"),
+        (["--coordinator", "127.0.0.1:1", "--num-processes", 2, "--process-id", 2], "count them from 0"),
+    ],
+)
+def test_mistakes_are_found_before_waiting(arguments, message, capsys):
+    assert main(["generate", "a", "--target", str(tiny.LLAMA), *map(str, arguments)]) == 2
+    assert message in capsys.readouterr().err

@@ -1,0 +1,140 @@
+"""Tiny checkpoints, and decoders that tests share because each takes seconds to compile."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import specjax
+from specjax.kernels import xla
+from specjax.models.checkpoint import Checkpoint
+from specjax.models.config import parse_config
+from specjax.models.model import LanguageModel
+from specjax.models.sharding import make_mesh
+from specjax.protocols import Span
+
+REFERENCE = Path(__file__).parent / "reference"
+FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "gpt2")
+LLAMA, QWEN = REFERENCE / "llama", REFERENCE / "qwen3"
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END = 256  # the byte tokenizer's one special token
+PARROT_SAYS = "Hi 🙂\x1b[é!"  # no byte comes twice
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": END + 1,
+    "hidden_size": 48,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    "eos_token_id": END,
+}
+
+on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU backend")
+
+
+def expected(family):
+    return np.load(REFERENCE / family / "expected.npz")
+
+
+@functools.cache
+def decoder(target=LLAMA, draft=None, kernels="auto", data=1, model=1, **options):
+    options = {"dtype": "float32", "mesh": {"data": data, "model": model}} | options
+    with mock.patch.dict(os.environ, SPECJAX_KERNELS=kernels):
+        return specjax.load(target, draft, **options)
+
+
+def tokens(decoder, prompts, *arguments, **options):
+    return [result.tokens for result in decoder.generate(prompts, *arguments, **options)]
+
+
+def random_prompts(*lengths, vocabulary=64):
+    random = np.random.default_rng(0)
+    return [random.integers(vocabulary, size=length).tolist() for length in lengths]
+
+
+def language_model(folder, ops=xla, dtype="float32", mesh=None):
+    checkpoint = Checkpoint(folder)
+    model = LanguageModel(checkpoint.config, dtype, make_mesh(mesh or {}), ops)
+    model.fill(checkpoint.weights(model.stored_shapes()).read)
+    return model
+
+
+def logits_of(model, texts, params=None):
+    """After every token of equally long texts, in one pass."""
+    texts = np.array(texts, np.int32)
+    span = Span(texts, np.zeros(len(texts), np.int32), np.full(len(texts), texts.shape[1], np.int32))
+
+    @jax.jit
+    def forward(params):
+        hidden, _ = model.forward(params, model.init_cache(len(texts), -(-texts.shape[1] // 32) * 32), span)
+        return model.unembed(params, hidden, span.live)
+
+    return forward(params or model.params)
+
+
+def write_tokenizer(folder, order=range(256)):
+    """Token i is byte i."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    letters = [chr(byte if byte in printable else 256 + others.index(byte)) for byte in order]
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}>"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_model(folder, seed=0, tokenizer=False, **changes):
+    folder.mkdir(exist_ok=True)
+    config, random = CONFIG | changes, np.random.default_rng(seed)
+    if config["vocab_size"] <= END:
+        config["eos_token_id"] = None
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = LanguageModel(parse_config(config), "float32", make_mesh({})).stored_shapes()
+    weights = {name: random.normal(len(shape) == 1, 0.3, shape).astype("f") for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    if tokenizer:
+        write_tokenizer(folder)
+    return folder
+
+
+def change_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    change(weights)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def write_parrot(folder):
+    def follow_the_script(weights):
+        for name, weight in weights.items():
+            if name != "embed_tokens.weight":
+                weight[:] = name == "norm.weight"
+        script = [*f">{PARROT_SAYS}".encode(), END]
+        weights["lm_head.weight"][script[1:]] = weights["embed_tokens.weight"][script[:-1]]
+
+    return change_weights(write_model(folder, tokenizer=True), follow_the_script)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "specjax", *map(str, arguments)]
+
+
+def run_command(*arguments, **environment):
+    return subprocess.run(
+        command(*arguments), capture_output=True, text=True, env=os.environ | environment, timeout=300
+    )

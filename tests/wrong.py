@@ -1,0 +1,92 @@
+"""Faults that speculative decoders have shipped, to show that the statistical tests can see them."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from specjax import Draft, Drafter, Verdict, sampling
+from specjax.drafters.model import ModelDrafter
+from specjax.verifiers import BlockVerifier, TokenVerifier
+
+
+def _at(values, accepted):
+    return jnp.take_along_axis(values, accepted[:, None, None], 1)[:, 0]
+
+
+class NoResidual(TokenVerifier):
+    """Resamples from p itself."""
+
+    def verify(self, draft, logp, keys):
+        accepted = super().verify(draft, logp, keys).accepted
+        return Verdict(accepted, sampling.draw(_at(logp, accepted), keys[:, -1]))
+
+
+class SoftmaxResidual(TokenVerifier):
+    """Takes the residual's probabilities for logits."""
+
+    def verify(self, draft, logp, keys):
+        accepted, token = vars(super().verify(draft, logp, keys)).values()
+        residual = jnp.maximum(jax.nn.softmax(logp[:, :-1]) - jax.nn.softmax(draft.logq), 0)
+        resampled = sampling.draw(_at(residual, jnp.minimum(accepted, residual.shape[1] - 1)), keys[:, -1])
+        return Verdict(accepted, jnp.where(accepted < residual.shape[1], resampled, token))
+
+
+class Lenient(TokenVerifier):
+    """Gives every draft a quarter more of p than it has."""
+
+    def verify(self, draft, logp, keys):
+        drafted = sampling.one_hot(
+            jnp.pad(draft.tokens, ((0, 0), (0, 1)), constant_values=-1), logp.shape[-1]
+        )
+        return super().verify(draft, logp + drafted * jnp.log(1.25), keys)
+
+
+class ReusesDraftNoise(TokenVerifier):
+    """Resamples with the key that drew the first draft."""
+
+    shares_noise = True
+
+    def verify(self, draft, logp, keys):
+        return super().verify(draft, logp, keys[:, ::-1])
+
+
+class BlockKeyedByPosition(BlockVerifier):
+    """Independent of the draft's noise within a round, but meets the same noise again in the next."""
+
+    shares_noise = True
+
+    def verify(self, draft, logp, keys):
+        return super().verify(draft, logp, jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, 1)))(keys))
+
+
+class ArgmaxScoredAsSampled(ModelDrafter):
+    def propose(self, params, state, context, width):
+        draft, state = super().propose(params, state, context, width)
+        return replace(draft, tokens=draft.logq.argmax(-1)), state
+
+
+class ScoredBeforeFiltering(ModelDrafter):
+    """For a fixed table."""
+
+    def propose(self, params, state, context, width):
+        draft, state = super().propose(params, state, context, width)
+        return replace(draft, logq=jnp.broadcast_to(params[0, 0], draft.logq.shape)), state
+
+
+class DropsUnsureDrafts(ModelDrafter):
+    """Whether a token is valid depends on the token itself."""
+
+    def propose(self, params, state, context, width):
+        draft, state = super().propose(params, state, context, width)
+        return replace(draft, valid=sampling.value_at(jax.nn.softmax(draft.logq), draft.tokens) > 0.4), state
+
+
+class DrawsInBfloat16(Drafter):
+    def __init__(self, model):
+        self.params = model.params
+
+    def propose(self, params, state, context, width):
+        logits = jnp.broadcast_to(params[0, 0], (len(context.length), params.shape[-1]))
+        token = jax.vmap(jax.random.categorical)(context._keys[:, 0], logits.astype(jnp.bfloat16))
+        return Draft(token[:, None], logq=logits[:, None].astype(jnp.float32)), state

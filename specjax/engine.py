@@ -78,7 +78,7 @@ class Engine:
                 raise SpecjaxError(
                     f"the drafter's state has an array of shape {leaf.shape}; make each lead with rows"
                 )
-            axes = (row_axis, head_axis)[: leaf.ndim]
+            axes = (row_axis, None, head_axis)[: leaf.ndim]
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes))
 
         shapes = jax.eval_shape(self.loop.init, self._blank_rows(rows, capacity))

@@ -63,11 +63,11 @@ def cache_copies(program: jax.stages.Compiled, layout: Tree) -> list[str]:
     """Instructions inside loops that make a whole cache anew, in any type or order of axes."""
     layers = jax.tree.leaves(layout, is_leaf=lambda leaf: isinstance(leaf, KeyValues))
     shards = {c.keys.sharding.shard_shape(c.keys.shape) for c in layers if isinstance(c, KeyValues)}
-    computations = _computations(program)
+    computations, capacity = _computations(program), layout.rows.tokens.shape[1]
 
     def gives_a_cache(instruction: Instruction) -> bool:
         return any(
-            len(shape) >= 3 and math.prod(shape) == math.prod(shard) and shard[2] in shape
+            len(shape) >= 3 and math.prod(shape) == math.prod(shard) and capacity in shape
             for _, shape in instruction.results
             for shard in shards
         )
@@ -102,5 +102,7 @@ def _size(kind: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * int(re.sub(r"\D", "", kind) or 8) // 8
 
 
-def operations_in_loops(program: jax.stages.Compiled, operation: str) -> list[str]:
-    return [each.text for each in _in_loops(_computations(program)) if each.operation == operation]
+def serial_writes(program: jax.stages.Compiled) -> list[str]:
+    """Scatters that the compiler has turned into loops."""
+    loops = (each.text for each in _in_loops(_computations(program)) if each.operation == "while")
+    return [text[:200] for text in loops if re.search(r'op_name="[^"]*(scatter|dynamic_update_slice)', text)]

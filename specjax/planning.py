@@ -46,6 +46,7 @@ class Plan:
     needs: dict[str, int]
     collectives: list[inspection.Collective]
     cache_copies: list[str]
+    serial_writes: list[str]
     floor: tuple[float, float]  # seconds for a round, with empty caches and with full ones
 
     @property
@@ -119,5 +120,5 @@ def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
     )
     caches_read = memory.bytes_per_device(state.cache) + setup.gamma * memory.bytes_per_device(state.drafter)
     floor = weights_read / chip.bandwidth, (weights_read + caches_read) / chip.bandwidth
-    copies = inspection.cache_copies(decode, state)
-    return Plan(setup, chip, rows, capacity, needs, inspection.collectives(decode), copies, floor)
+    faults = inspection.cache_copies(decode, state), inspection.serial_writes(decode)
+    return Plan(setup, chip, rows, capacity, needs, inspection.collectives(decode), *faults, floor)

@@ -77,7 +77,9 @@ def test_attention_agrees(nodes, kv_heads, sharing, half, window, rotate, dtype)
     """Three passes over ragged rows. Each overwrites the end of the last, as after a rejection."""
     dim, start = 2 * half, np.zeros(3, np.int32)
     attend = {ops: jax.jit(ops.attend, static_argnums=7) for ops in (cpu, xla)}
-    caches = dict.fromkeys(attend, KeyValues(*np.zeros((2, 3, kv_heads, 128, dim), dtype)))
+    caches = {
+        ops: KeyValues(*np.zeros((2, *ops.cache_shape(3, kv_heads, 128, dim)), dtype)) for ops in attend
+    }
     for seed in range(3):
         count = np.array([nodes, (nodes + 1) // 2, seed % 2], np.int32)
         q = normal(3, nodes, kv_heads * sharing, dim, seed=seed)

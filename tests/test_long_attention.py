@@ -13,7 +13,7 @@ from specjax.kernels.cache import KeyValues
 
 CAPACITY, BLOCK = 160, 64  # so the last block overlaps
 RANDOM = np.random.default_rng(0)
-KEYS, VALUES = RANDOM.normal(size=(2, 2, 1, CAPACITY, 4)).astype("f")
+KEYS, VALUES = RANDOM.normal(size=(2, 2, CAPACITY, 4)).astype("f")
 Q, K, V = RANDOM.normal(size=(3, 2, CAPACITY, 1, 4)).astype("f")
 
 
@@ -41,7 +41,7 @@ def test_blocks_give_what_one_pass_gives(start, window):
 @pytest.mark.parametrize(("start", "window", "dead"), [(60, 0, slice(64, None)), (100, 5, slice(None, 64))])
 def test_blocks_that_no_live_row_sees_are_not_read(start, window, dead):
     values = VALUES.copy()
-    values[:, :, dead] = np.nan  # masking would not hide this
+    values[:, dead] = np.nan  # masking would not hide this
     outs = [
         attend(block, Q[:, :3], [start, 150], [3, 0], window, values=values) for block in (BLOCK, CAPACITY)
     ]

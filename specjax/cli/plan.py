@@ -54,5 +54,6 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
         yield f"  {len(sizes):4} {operation}, the largest {max(sizes):,} bytes{where}"
 
     yield f"\nCache copies in the loop: {len(plan.cache_copies) or 'none'}"
+    yield f"Writes that became serial loops: {len(plan.serial_writes) or 'none'}"
     empty, full = (f"{seconds * 1e3:.1f} ms" for seconds in plan.floor)
     yield f"Bandwidth floor of a round (an estimate): {empty} with empty caches, {full} with full ones"

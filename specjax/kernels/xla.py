@@ -3,6 +3,7 @@
 Activations are float32 throughout, and are rounded to the weights' type only to enter a product.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.cache import KeyValues, Rotation
 
-# Attention reads the cache this many slots at a time. The smallest cache is one block, and so needs no loop:
-# on a GPU, each turn of a loop is a round trip to the host.
-BLOCK = 1024
+# Attention reads the cache this many slots at a time. The smallest cache is one block, and so needs no loop,
+# whose every turn is a round trip to the host on a GPU. On a TPU, loops are cheap.
+BLOCK, TPU_BLOCK = 1024, 512
 
 
 def _product(pattern: str, x: Array, stored: Array) -> Array:
@@ -68,14 +69,18 @@ def _rotate(x: Float32[Array, "B N H D"], rotation: Rotation) -> Float32[Array, 
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def _write(
-    stored: Float[Array, "B H S D"], new: Float32[Array, "B N H D"], slots: Int[Array, "B N"]
-) -> Float[Array, "B H S D"]:
-    def write_head(head: Array, entries: Array, at: Array) -> Array:
-        return head.at[at].set(entries, mode="drop", unique_indices=True, indices_are_sorted=True)
+def cache_shape(rows: int, kv_heads: int, capacity: int, dim: int) -> tuple[int, ...]:
+    """A slot's heads lie end to end. Given an axis for heads, the TPU compiler transposes whole caches."""
+    return rows, capacity, kv_heads * dim
 
-    write_row = jax.vmap(write_head, in_axes=(0, 1, None))
-    return jax.vmap(write_row)(stored, new.astype(stored.dtype), slots)
+
+def _write(
+    stored: Float[Array, "B S HD"], new: Float32[Array, "B N H D"], slots: Int[Array, "B N"]
+) -> Float[Array, "B S HD"]:
+    def write_row(row: Array, entries: Array, at: Array) -> Array:
+        return row.at[at].set(entries, mode="drop", unique_indices=True, indices_are_sorted=True)
+
+    return jax.vmap(write_row)(stored, new.astype(stored.dtype).reshape(*slots.shape, -1), slots)
 
 
 def attend(
@@ -92,30 +97,45 @@ def attend(
 
     A node sees the last `window` slots up to its own, or all of them when `window` is 0.
     """
-    rows, nodes, _, dim = q.shape
-    _, kv_heads, capacity, _ = cache.keys.shape
     if rotation is not None:
         q, k = _rotate(q, rotation), _rotate(k, rotation)
-    node = jnp.arange(nodes)
-    slots = start[:, None] + node
-    targets = jnp.where(node < count[:, None], slots, capacity + node)
+    node = jnp.arange(q.shape[1])
+    targets = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[1]) + node
     cache = KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
+    queries = q.reshape(*k.shape[:3], -1, k.shape[3])
+    read = functools.partial(_read, queries, cache, start, count, window)
+    mixed = jax.lax.platform_dependent(tpu=lambda: read(TPU_BLOCK), default=lambda: read(BLOCK))
+    return mixed.reshape(q.shape), cache
 
-    queries, size = q.reshape(rows, nodes, kv_heads, -1, dim), min(BLOCK, capacity)
+
+def _read(
+    queries: Float32[Array, "B N kv_heads G D"],
+    cache: KeyValues,
+    start: Int[Array, " B"],
+    count: Int[Array, " B"],
+    window: int,
+    block_size: int,
+) -> Float32[Array, "B N kv_heads G D"]:
+    """Attends to those blocks of the cache that some live node can see."""
+    (rows, nodes, kv_heads, _, dim), capacity = queries.shape, cache.keys.shape[1]
+    slots, size = start[:, None] + jnp.arange(nodes), min(block_size, capacity)
 
     def read_block(block: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """A step of the online softmax (Milakov and Gimelshein, 2018)."""
         peak, total, mixed = carry
         first = jnp.minimum(block * size, capacity - size)  # the last block may overlap the one before
-        keys, values = (jax.lax.dynamic_slice_in_dim(x, first, size, 2) for x in (cache.keys, cache.values))
+        keys, values = (
+            jax.lax.dynamic_slice_in_dim(stored, first, size, 1).reshape(rows, size, kv_heads, dim)
+            for stored in (cache.keys, cache.values)
+        )
         slot = first + jnp.arange(size)
         age = slots[:, None, :, None, None] - slot
         visible = (slot >= block * size) & (age >= 0) & (age < (window or capacity))
-        scores = jnp.where(visible, _product("bnhgd,bhsd->bhngs", queries, keys) * dim**-0.5, -1e30)
+        scores = jnp.where(visible, _product("bnhgd,bshd->bhngs", queries, keys) * dim**-0.5, -1e30)
         higher = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
         weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
         total = total * fade + weights.sum(-1, keepdims=True)
-        return higher, total, mixed * fade + _product("bhngs,bhsd->bhngd", weights, values)
+        return higher, total, mixed * fade + _product("bhngs,bshd->bhngd", weights, values)
 
     mixed = jnp.zeros_like(queries).swapaxes(1, 2)
     carry = mixed[..., :1] - 1e29, mixed[..., :1], mixed
@@ -127,4 +147,4 @@ def attend(
         oldest = jnp.where(count > 0, jnp.maximum(start - window + 1, 0), capacity).min() if window else 0
         newest = jnp.where(count > 0, start + count - 1, -1).max()
         _, total, mixed = jax.lax.fori_loop(oldest // size, newest // size + 1, read_block, carry)
-    return (mixed / jnp.maximum(total, 1e-9)).swapaxes(1, 2).reshape(q.shape), cache
+    return (mixed / jnp.maximum(total, 1e-9)).swapaxes(1, 2)

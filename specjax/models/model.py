@@ -86,7 +86,9 @@ class LanguageModel:
         return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self._axes]))
 
     def init_cache(self, rows: int, capacity: int) -> list[KeyValues]:
-        empty = jnp.zeros((rows, self._kv_heads, capacity, self.config.head_dim), self._cache_dtype)
+        empty = jnp.zeros(
+            self.ops.cache_shape(rows, self._kv_heads, capacity, self.config.head_dim), self._cache_dtype
+        )
         return [KeyValues(empty, empty, self.split) for _ in self.config.windows]
 
     def forward(

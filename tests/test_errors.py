@@ -151,6 +151,12 @@ def test_a_model_saved_on_windows_reads_like_a_clean_one(parrot, tmp_path, encod
     assert found.config == clean.config and requests_for(found, "é") == requests_for(clean, "é")
 
 
+def test_config_keys_may_be_in_any_case(tmp_path):
+    config = tiny.CONFIG | {"rope_theta": 77.0}
+    (tmp_path / "config.json").write_text(json.dumps({key.title(): value for key, value in config.items()}))
+    assert Checkpoint(tmp_path).config == parse_config(config)
+
+
 def test_a_model_without_a_tokenizer_takes_ids_alone():
     target = Setup.with_defaults(target=tiny.LLAMA).target
     refused("has no tokenizer; give token ids", requests_for, target, "a")

@@ -75,7 +75,7 @@ class ModelFiles:
             raise SpecjaxError(
                 f"{filename} cannot be read ({brief(error)}); mend it, or fetch it again"
             ) from None
-        return value
+        return {key.strip().lower(): item for key, item in value.items()}
 
     @contextlib.contextmanager
     def in_plain_utf8(self) -> Iterator[Path]:

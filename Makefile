@@ -9,10 +9,10 @@ demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-all: $(READY)
-	$(BIN)/pytest -q -n 2 -m ""
+	$(BIN)/pytest -q -n 2 --dist worksteal -m ""
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@
     python -m experiments.accelerator --out accelerator.json
 
 Each time stands beside its floor: the bytes that a device must read, over the rate at which it was
-measured to read. With no accelerator, it runs cut-down models on the CPU.
+measured to read. With no accelerator, it runs cut-down models on the CPU, in float32.
 """
 
 import argparse
@@ -150,19 +150,18 @@ def transformers_passes(shape: Shape, args: argparse.Namespace) -> dict[tuple[in
     device, config, found = "cpu" if jax.default_backend() == "cpu" else "cuda", shape.config, {}
     if device == "cuda" and not torch.cuda.is_available():
         return {}
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
     with torch.device(device), torch.inference_mode():
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**shape.raw), dtype=torch.bfloat16
-        ).eval()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape.raw), dtype=dtype).eval()
 
         def one_pass(cache: Any, batch: int, nodes: int) -> float:
-            logits = model(torch.zeros((batch, nodes), dtype=torch.long), past_key_values=cache).logits
+            logits = model(torch.zeros((batch, nodes), dtype=torch.long), cache=cache).logits
             cache.crop(-nodes)
             return logits.max().item()
 
         for batch in args.batches:
             cache = DynamicCache()
-            past = torch.zeros((batch, config.kv_heads, args.context, config.head_dim), dtype=torch.bfloat16)
+            past = torch.zeros((batch, config.kv_heads, args.context, config.head_dim), dtype=dtype)
             for layer in range(len(config.windows)):
                 cache.update(past, past, layer)
             for gamma in (0, *args.gammas):
@@ -173,9 +172,9 @@ def transformers_passes(shape: Shape, args: argparse.Namespace) -> dict[tuple[in
 
 
 def cut_down(name: str) -> Shape:
-    """An eighth of the layers and of the vocabulary."""
+    """A sixteenth of the layers and of the vocabulary."""
     shape = Shape(name)
-    layers, vocabulary = math.ceil(len(shape.config.windows) / 8), shape.config.vocabulary // 8
+    layers, vocabulary = math.ceil(len(shape.config.windows) / 16), shape.config.vocabulary // 16
     shape.raw = shape.raw | {"num_hidden_layers": layers, "vocab_size": vocabulary}
     shape.config = parse_config(shape.raw)
     return shape
@@ -198,6 +197,7 @@ def main() -> None:
     small = jax.default_backend() == "cpu"
     try:
         arguments = {"target": args.target, "draft": args.draft, "mesh": args.mesh}
+        arguments["dtype"] = "float32" if small else "bfloat16"
         setup = Setup.with_defaults(**arguments, open_model=cut_down if small else Shape)
         models, room = setup.blank_models(), memory.room_on_each_device(setup.mesh)
         memory.require_room(models, setup.mesh, room)

@@ -6,6 +6,7 @@ from typing import Any
 
 from specjax import hosts
 from specjax.engine import Engine
+from specjax.errors import SpecjaxError
 from specjax.models.checkpoint import Checkpoint
 from specjax.requests import Prompt, Request, make_requests
 from specjax.results import Result
@@ -74,7 +75,10 @@ def requests_for(
     target: Checkpoint, prompts: Any, labels: Sequence[str] = (), **options: Any
 ) -> list[Request]:
     """The requests that `Decoder.generate` would make, for callers that have no decoder yet."""
-    return make_requests(target, prompts, labels=labels, **defaults_of(Decoder.generate) | options)
+    defaults = defaults_of(Decoder.generate)
+    if unknown := sorted(options.keys() - defaults.keys()):
+        raise SpecjaxError(f"there is no option {unknown[0]!r}; choose from {', '.join(defaults)}")
+    return make_requests(target, prompts, labels=labels, **defaults | options)
 
 
 def defaults_of(function: Callable) -> dict[str, Any]:

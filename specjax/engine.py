@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from specjax import hosts, memory
 from specjax.errors import SpecjaxError
 from specjax.kernels.cache import SLOT_BLOCK, KeyValues
 from specjax.loop import Loop, Params, Round, Rows, State
@@ -78,7 +79,7 @@ class Engine:
                 raise SpecjaxError(
                     f"the drafter's state has an array of shape {leaf.shape}; make each lead with rows"
                 )
-            axes = (row_axis, None, head_axis)[: leaf.ndim]
+            axes = (row_axis, None, head_axis) if leaf.ndim == 3 else (row_axis, head_axis)[: leaf.ndim]
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes))
 
         shapes = jax.eval_shape(self.loop.init, self._blank_rows(rows, capacity))
@@ -114,7 +115,11 @@ class Engine:
         if key not in self._programs:
             log.info("Compiling %s for %d row(s) of %d tokens", function.__name__.lstrip("_"), *shape)
             started = time.perf_counter()
+            if function in (self.loop.init, self._grow):  # the programs that make a new state
+                held = self.params, self.layout(*shape), args[0] if function == self._grow else None
+                memory.require_room_for_caches(held, self.mesh, *shape)
             self._programs[key] = self.lower(function, shape, *args, **options).compile()
+            hosts.wait_for_all()
             self.compile_seconds += time.perf_counter() - started
         return self._programs[key](*args)
 

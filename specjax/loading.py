@@ -115,18 +115,18 @@ class Setup:
     def load(self) -> Decoder:
         models, checkpoints = self.blank_models(choose_kernels(self.mesh)), (self.target, self.draft)
         memory.require_room(models, self.mesh, memory.room_on_each_device(self.mesh))
+        configs = [(model.config, model.dtype, model.split) for model in models]
+        options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
+        hosts.require_agreement("models or options", configs, options, self.mesh.shape)
         # Every file is checked before any is read, and the draft's first, as its download is the shorter.
         pairs = list(zip(checkpoints, models, strict=False))[::-1]
         stored = [checkpoint.weights(model.stored_shapes()) for checkpoint, model in pairs]
+        hosts.require_agreement("weights", [weights.sample() for weights in stored])
         for (checkpoint, model), weights in zip(pairs, stored, strict=True):
             log.info("Loading %s", checkpoint.name)
             with memory.explained_exhaustion():
                 model.fill(weights.read)
-        configs = [(model.config, model.dtype, model.split) for model in models]
-        kinds = [type(part).__name__ for part in (self.draft, self.verifier)]
-        hosts.require_agreement(
-            "models or options", configs, kinds, self.gamma, self.batch_size, self.mesh.shape
-        )
+        hosts.wait_for_all()
         return Decoder(self.engine(models), self.target, self.batch_size)
 
 

@@ -74,8 +74,9 @@ class Loop:
 
         # 1. Draft: propose W tokens for each row.
         context = rows.context(draft_keys, self.target.vocabulary)
-        draft, drafter_state = self.drafter.propose(params.drafter, state.drafter, context, self.width)
-        draft, proposed = _complete(draft, rows, self.target, self.width)
+        proposal = self.drafter.propose(params.drafter, state.drafter, context, self.width)
+        draft, drafter_state = _checked(proposal, (len(rows.length), self.width, self.target.logit_width))
+        draft, proposed = _complete(draft, rows, self.target)
 
         # 2. Verify: one pass of the target scores the last committed token and every draft.
         nodes = jnp.concatenate([context.last(1), draft.tokens], axis=1)
@@ -140,12 +141,17 @@ def _keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"], Key[
     return jax.vmap(for_row)(rows.seed, rows.length)
 
 
-def _complete(draft: Draft, rows: Rows, target: Model, width: int) -> tuple[Draft, Int[Array, " B"]]:
-    """Fills in a draft's optional fields, disarms a broken one, and counts each row's proposals."""
-    shape = (len(rows.length), width)
-    for name, wanted in (("tokens", shape), ("valid", shape), ("logq", (*shape, target.logit_width))):
-        if (field := getattr(draft, name)) is not None and field.shape != wanted:
+def _checked(proposal: tuple[Draft, Tree], shape: tuple[int, int, int]) -> tuple[Draft, Tree]:
+    if not isinstance(proposal, tuple) or len(proposal) != 2 or not isinstance(proposal[0], Draft):
+        raise SpecjaxError(f"`propose` gave a {type(proposal).__name__}; make it return (Draft, state)")
+    for name, wanted in (("tokens", shape[:2]), ("valid", shape[:2]), ("logq", shape)):
+        if (field := getattr(proposal[0], name)) is not None and field.shape != wanted:
             raise SpecjaxError(f"the draft's {name} has shape {field.shape}, not {wanted}; mend `propose`")
+    return proposal
+
+
+def _complete(draft: Draft, rows: Rows, target: Model) -> tuple[Draft, Int[Array, " B"]]:
+    """Fills in a draft's optional fields, disarms a broken one, and counts each row's proposals."""
     valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & rows.active[:, None]
     valid = jnp.cumprod(valid if draft.valid is None else valid & draft.valid, axis=1).astype(bool)
     tokens = jnp.where(valid, draft.tokens, 0).astype(jnp.int32)

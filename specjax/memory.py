@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator, Sequence
 
 import jax
 from jax.sharding import Mesh
 
+from specjax import machine
 from specjax.errors import SpecjaxError, brief
 from specjax.models.model import LanguageModel
 from specjax.protocols import Tree
@@ -30,7 +30,7 @@ def room_on_each_device(mesh: Mesh) -> float:
     """In bytes. A process's CPU devices share the machine's memory."""
     devices = mesh.local_devices
     if devices[0].platform == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / len(devices)
+        return machine.memory_bytes() / len(devices)
     return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
 
 
@@ -50,6 +50,16 @@ def require_room(models: Sequence[LanguageModel], mesh: Mesh, room: float) -> No
         f"the weights need {(split + whole) / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "
         f"use {', '.join(remedies)}, or a smaller model"
     )
+
+
+def require_room_for_caches(held: Tree, mesh: Mesh, rows: int, capacity: int) -> None:
+    """On a CPU, running out would get the process killed without a word."""
+    needed, room = bytes_per_device(held), room_on_each_device(mesh)
+    if needed > room:
+        raise SpecjaxError(
+            f"weights and {rows} cache(s) of {capacity:,} tokens need {needed / 2**30:.1f} GiB on each "
+            f"device, which has {room / 2**30:.1f}; use a smaller batch, shorter texts or more devices"
+        )
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def argmax(scores: Float[Array, "*batch V"]) -> Int[Array, "*batch"]:
 
 
 def _keep_best(
-    scores: Float32[Array, "B N V"], weights: Float32[Array, "B N V"], needed: Float32[Array, "B #N"]
+    scores: Float32[Array, "B N V"], weights: Int[Array, "B N V"], needed: Float32[Array, "B #N"]
 ) -> Float32[Array, "B N V"]:
     """Keeps the fewest top scores whose weights reach `needed`, and any that tie with the last.
 
@@ -58,6 +58,14 @@ def _keep_best(
 
     cut = lax.fori_loop(0, 31, settle_bit, jnp.zeros(scores.shape[:-1], jnp.int32))
     return jnp.where(depth <= cut[..., None], scores, -jnp.inf)
+
+
+def _as_integers(weights: Float32[Array, "B N V"]) -> Int[Array, "B N V"]:
+    """Scales weights of at most 1 to a total of about 2^30. Integers add up alike in any order."""
+    scale = jnp.float32(2**30 / weights.shape[-1])
+    for _ in range(2):
+        scale *= 2**30 / jnp.ceil(weights * scale).astype(jnp.int32).sum(-1, keepdims=True)
+    return jnp.round(weights * scale).astype(jnp.int32)
 
 
 def _if_any(rows: Bool[Array, " B"], change: Callable[[Array], Array], scores: Array) -> Array:
@@ -81,10 +89,11 @@ def distribution(
         return jnp.where(repeated, x * jnp.where(x < 0, penalty, 1 / penalty), x)
 
     def top_k(x: Array) -> Array:
-        return _keep_best(x, jnp.ones_like(x), settings.top_k[:, None].astype(jnp.float32))
+        return _keep_best(x, jnp.ones_like(x, jnp.int32), settings.top_k[:, None].astype(jnp.float32))
 
     def top_p(x: Array) -> Array:
-        return _keep_best(x, jnp.exp(x), settings.top_p[:, None] * jnp.exp(x).sum(-1))
+        weights = _as_integers(jnp.exp(x))
+        return _keep_best(x, weights, settings.top_p[:, None] * weights.sum(-1))
 
     def greedy(x: Array) -> Array:
         return certain(argmax(x), vocabulary)

@@ -20,6 +20,11 @@ class Transcript:
         self.tokens: list[int] = []
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = None if request.budget else "length"
+        # Special tokens are left out of the text, so a stop string that is one is found by its id.
+        added = tokenizer.added_tokens_decoder if request.stop else {}
+        self._stop_tokens = {
+            i for i, token in added.items() if token.special and token.content in request.stop
+        }
         self._text = ""
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
         self._context = self._decoded = 0  # tokens[_context:_decoded] gave the latest piece
@@ -39,6 +44,8 @@ class Transcript:
         self.tokens.append(token)
         if token in self.request.end_tokens:
             self.finish_reason = "eos"
+        elif token in self._stop_tokens:
+            self.finish_reason = "stop"
         elif len(self.tokens) == self.request.budget:
             self.finish_reason = "length"
         if self.tokenizer is not None:

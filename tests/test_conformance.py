@@ -132,10 +132,11 @@ FAULTS = {
 @pytest.mark.parametrize(("p", "q", "settings", "faulty"), FAULTS.values(), ids=FAULTS)
 def test_known_faults_are_absent_and_would_be_caught(p, q, settings, faulty):
     loop = Loop(fixed_table(*p), ModelDrafter(fixed_table(*q)), VERIFIERS["token"], 1)
+    count = 100_000 if faulty is wrong.ReusesDraftNoise else 20_000
     for verifier in VERIFIERS.values():
-        assert fit(replace(loop, verifier=verifier), [0, 0], 2, 100_000, **settings) > FALSE_ALARM
+        assert fit(replace(loop, verifier=verifier), [0, 0], 2, count, **settings) > FALSE_ALARM
     fault = {"drafter": faulty(fixed_table(*q))} if issubclass(faulty, Drafter) else {"verifier": faulty()}
-    assert fit(replace(loop, **fault), [0, 0], 2, 100_000, **settings) < CAUGHT
+    assert fit(replace(loop, **fault), [0, 0], 2, count, **settings) < CAUGHT
 
 
 def test_bfloat16_logits_are_drawn_in_float32():

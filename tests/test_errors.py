@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax import machine
 from specjax.decoder import requests_for
 from specjax.loading import Setup
 from specjax.models.checkpoint import Checkpoint
@@ -47,6 +48,7 @@ def refused(pattern, function, *arguments, **options):
         ({"min_p": 2}, "min_p"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"seed": "1"}, "seed"),
+        ({"max_tokens": 3}, "no option 'max_tokens'; choose from max_new_tokens"),
         ({"stop": [""]}, "stop"),
         ({"eos_token_ids": [999]}, "999 is not a token id"),
     ],
@@ -128,6 +130,8 @@ def test_weights_that_do_not_fit_the_config(tmp_path, change, pattern):
 
 def test_missing_and_misplaced_files(tmp_path):
     refused("config.json is missing", specjax.load, tmp_path)
+    refused("it is a file; give the folder", specjax.load, tiny.LLAMA / "config.json")
+    refused("no such folder", specjax.load, "/" + "a" * 300)
     folder = shutil.copytree(tiny.REFERENCE / "llama3", tmp_path / "sharded")
     sorted(folder.glob("*.safetensors"))[-1].rename(folder / "pytorch_model.bin")
     refused("is missing; give a model whose weights are saved as safetensors", specjax.load, folder, mesh={})
@@ -168,5 +172,26 @@ class WrongShape(specjax.Drafter):
         return specjax.Draft(context.last(width + 1)), state
 
 
+class ForgetsItsState(specjax.Drafter):
+    def propose(self, params, state, context, width):
+        return specjax.Draft(context.last(width))
+
+
+def test_a_batch_whose_caches_cannot_fit(monkeypatch):
+    decoder = tiny.decoder.__wrapped__()
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 200_000)
+    refused(r"8 cache\(s\) of 160 tokens need.*smaller batch", decoder.generate, [[1]] * 8)
+
+
+def test_a_containers_limits_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CGROUP", tmp_path)
+    unlimited = machine.cores(), machine.memory_bytes()
+    for cpu, memory, expected in (("max 100000", "max", unlimited), ("50000 100000", "1000", (1, 1000))):
+        (tmp_path / "cpu.max").write_text(cpu + "\n")
+        (tmp_path / "memory.max").write_text(memory + "\n")
+        assert (machine.cores(), machine.memory_bytes()) == expected
+
+
 def test_a_draft_of_the_wrong_shape():
+    refused(r"return \(Draft, state\)", tiny.decoder(draft=ForgetsItsState()).generate, [[1]])
     refused(r"tokens has shape \(1, 5\), not \(1, 4\)", tiny.decoder(draft=WrongShape()).generate, [[1]])

@@ -72,13 +72,15 @@ def test_rowwise_operations_agree(width, second, scale):
     window=st.sampled_from([0, 1, 37]),
     rotate=st.booleans(),
     dtype=DTYPES,
+    layout=st.sampled_from(["cpu", "tpu"]),
 )
-def test_attention_agrees(nodes, kv_heads, sharing, half, window, rotate, dtype):
+def test_attention_agrees(nodes, kv_heads, sharing, half, window, rotate, dtype, layout):
     """Three passes over ragged rows. Each overwrites the end of the last, as after a rejection."""
     dim, start = 2 * half, np.zeros(3, np.int32)
     attend = {ops: jax.jit(ops.attend, static_argnums=7) for ops in (cpu, xla)}
     caches = {
-        ops: KeyValues(*np.zeros((2, *ops.cache_shape(3, kv_heads, 128, dim)), dtype)) for ops in attend
+        ops: KeyValues(*np.zeros((2, *ops.cache_shape(3, kv_heads, 128, dim, layout)), dtype))
+        for ops in attend
     }
     for seed in range(3):
         count = np.array([nodes, (nodes + 1) // 2, seed % 2], np.int32)
@@ -93,6 +95,7 @@ def test_attention_agrees(nodes, kv_heads, sharing, half, window, rotate, dtype)
         start += count - count // 4
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 def test_another_instruction_set_passes_the_same_tests():
     cpuinfo = Path("/proc/cpuinfo")

@@ -17,9 +17,12 @@ KEYS, VALUES = RANDOM.normal(size=(2, 2, CAPACITY, 4)).astype("f")
 Q, K, V = RANDOM.normal(size=(3, 2, CAPACITY, 1, 4)).astype("f")
 
 
-def attend(block, q, start, count, window, keys=KEYS, values=VALUES):
-    nodes = q.shape[1]
-    with mock.patch.object(xla, "BLOCK", block):
+def attend(block, q, start, count, window, values=VALUES):
+    """In blocks, it takes the TPU's layout in some cases and the usual one in others."""
+    nodes, keys = q.shape[1], KEYS
+    if block == CAPACITY or window == 5:
+        keys, values = keys[:, None], values[:, None]
+    with mock.patch.multiple(xla, BLOCK=block, TPU_BLOCK=block):
         arguments = (
             K[:, :nodes],
             V[:, :nodes],

@@ -32,11 +32,11 @@ REQUESTS = {
 
 
 def every_combination():
-    """By default, each family runs on one mesh with one verifier."""
+    """By default, each mesh and each verifier runs once."""
     for (i, family), (j, mesh), (k, verifier) in itertools.product(
         *map(enumerate, (FAMILIES, MESHES, VERIFIERS))
     ):
-        marks = [pytest.mark.exhaustive] if (j, k) != (i % 3, (i + i // 3) % 3) else []
+        marks = [pytest.mark.exhaustive] if (i, j, k) not in {(0, 0, 1), (1, 1, 0), (5, 2, 2)} else []
         yield pytest.param(family, *mesh, verifier, marks=marks)
 
 
@@ -53,7 +53,7 @@ def test_a_mesh_gives_the_tokens_of_one_device(family, data, model, verifier):
 
 
 def test_so_does_a_sharded_draft_on_some_of_the_devices():
-    assert outcome("llama", "token", 2, 3, shard_draft=True) == outcome("llama", "token")
+    assert outcome("llama", "block", 2, 3, shard_draft=True) == outcome("llama", "block")
 
 
 @pytest.mark.exhaustive

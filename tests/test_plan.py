@@ -59,6 +59,7 @@ def test_what_does_not_fit_gets_advice(arguments, message):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_the_accelerator_benchmark_runs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG))
     command = [sys.executable, "-m", "experiments.accelerator", "--target", tmp_path, "--draft", tmp_path]

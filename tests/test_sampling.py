@@ -44,3 +44,15 @@ def test_tokens_that_tie_at_a_cut_all_stay_and_greedy_takes_the_first():
     logits = np.array([[1, 3, 3, 0]] * 2, "f")
     columns = [np.array(pair) for pair in ((1.0, 0.0), (1, 0), (1.0, 1.0), (0.0, 0.0), (1.0, 1.0))]
     assert probabilities(logits, np.zeros((2, 1), int), columns).tolist() == [[0, 0.5, 0.5, 0], [0, 1, 0, 0]]
+
+
+def test_top_p_does_not_depend_on_the_order_of_its_sums():
+    """Each row's top_p lies right on a cut, where rounding decides."""
+    random, rows = np.random.default_rng(0), 200
+    logits, order = random.normal(0, 2, (rows, 5000)).astype("f"), random.permutation(5000)
+    top_p = -np.sort(-jax.nn.softmax(logits))[:, :1000].sum(1)
+    columns = [np.ones(rows), np.zeros(rows, int), top_p, np.zeros(rows), np.ones(rows)]
+    kept, shuffled = (
+        probabilities(x, np.zeros((rows, 1), int), columns) > 0 for x in (logits, logits[:, order])
+    )
+    assert (kept[:, order] == shuffled).all() and set(kept.sum(1).tolist()) == {1000, 1001}

@@ -41,6 +41,11 @@ def test_a_stop_string_ends_the_row_and_frees_it_for_the_next(parrot):
         assert (result.stats.rounds, result.stats.proposed, result.stats.accepted) == (1, 3, 3)
 
 
+def test_a_stop_string_can_be_a_special_token(parrot):
+    (result,) = tiny.decoder(parrot, parrot, gamma=4).generate("a", stop="<end>", eos_token_ids=[])
+    assert (result.text, result.tokens[-1], result.finish_reason) == (PARROT_SAYS, END, "stop")
+
+
 def test_streams_can_be_interleaved_and_abandoned(parrot):
     decoder = tiny.decoder(parrot, parrot, gamma=4)
     first, second = decoder.stream("a"), decoder.stream("b")

@@ -65,14 +65,16 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         )
 
     terminal.progress("Starting")
+    from specjax import hosts
     from specjax.decoder import requests_for
     from specjax.loading import Setup
 
-    options.keep_compiled_programs()
     options.join_hosts(args, terminal)
+    options.keep_compiled_programs()
     setup = Setup.with_defaults(**options.model_arguments(args))
     decoding = options.given(args, *_DECODING, "stop", "eos_token_ids", "raw")
     requests = requests_for(setup.target, prompts, labels, **decoding)
+    hosts.require_agreement("prompts or settings", requests)  # now, and not only after the download
     decoder = setup.load()
 
     transcripts, progress = decoder._start(requests, streaming=not args.json)

@@ -6,6 +6,7 @@ import io
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NoReturn
@@ -64,12 +65,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             terminal.note("specjax: interrupted")
             os._exit(INTERRUPTED)  # an orderly exit would wait for the device
-        except Exception as error:
-            if terminal.processes == 1 and not isinstance(error, SpecjaxError):
-                raise
-            is_mistake = isinstance(error, SpecjaxError)
-            terminal.error(str(error) if is_mistake else f"{brief(error)}; did another process fail?")
-            if terminal.processes > 1:
-                os._exit(USER_ERROR if is_mistake else FAILED)  # or it would wait for the other processes
+        except SpecjaxError as error:
+            terminal.error(str(error))
+            if terminal.has_peers:
+                os._exit(USER_ERROR)  # an orderly exit would wait for them
             return USER_ERROR
+        except Exception as error:
+            if not terminal.has_peers:
+                raise
+            if isinstance(error, sys.modules["jax"].errors.JaxRuntimeError) or "Gloo" in str(error):
+                terminal.error(f"{brief(error)}; did another process fail?")
+            else:
+                traceback.print_exc()
+            os._exit(FAILED)
     return 0

@@ -67,16 +67,22 @@ def join_hosts(args: argparse.Namespace, terminal: Terminal) -> None:
 
     if args.distributed or given(args, "coordinator", "num_processes", "process_id"):
         terminal.progress("Waiting for the other processes")
-        hosts.join(args.coordinator, args.num_processes, args.process_id, detect=args.distributed)
+        address = args.coordinator, args.num_processes, args.process_id, args.distributed
+        hosts.check_address(*address)
+        terminal.has_peers = True
+        hosts.join(*address)
         terminal.hide_native_output()
-    terminal.process, terminal.processes = jax.process_index(), jax.process_count()
+    terminal.process, terminal.has_peers = jax.process_index(), jax.process_count() > 1
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up already."""
+    """Turns on JAX's persistent cache, unless the user has set it up already.
+
+    Only process 0 would write it, and hosts that compile without the others can hang on GPUs.
+    """
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
         try:
             jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -30,7 +30,7 @@ class Terminal(logging.Handler):
     Of several processes, only the first shows anything but its own errors.
     """
 
-    process, processes = 0, 1
+    process, has_peers = 0, False
 
     def __enter__(self) -> Self:
         self._console, self._mid_line = Console(stderr=True), False
@@ -45,6 +45,7 @@ class Terminal(logging.Handler):
 
     def hide_native_output(self) -> None:
         """Keeps standard output for Python alone, as gloo reports every connection there."""
+        self._stop_spinner()  # which would put the old stream back when it stopped
         sys.stdout.flush()
         sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -16,6 +16,7 @@ import jax
 import jaxlib
 from filelock import FileLock
 
+from specjax import machine
 from specjax.errors import SpecjaxError, brief
 from specjax.paths import cache_folder
 
@@ -38,7 +39,7 @@ def _processor() -> str:
 def thread_count() -> int:
     asked = os.environ.get("SPECJAX_THREADS")
     if not asked:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return machine.cores()
     if not asked.isdecimal() or not 1 <= int(asked) <= MAX_THREADS:
         raise SpecjaxError(f"SPECJAX_THREADS is {asked!r}; set it to a number from 1 to {MAX_THREADS}")
     return int(asked)

@@ -10,6 +10,6 @@ Rotation = tuple[Float[Array, "B N half"], Float[Array, "B N half"]]  # RoPE's c
 
 @struct.dataclass
 class KeyValues:
-    keys: Float[Array, "B *rest"]  # in the form's own `cache_shape`
-    values: Float[Array, "B *rest"]
+    keys: Float[Array, "B *kv_heads S _"]  # see `cache_shape`
+    values: Float[Array, "B *kv_heads S _"]
     split: bool = struct.field(pytree_node=False, default=False)  # are the heads spread over devices?

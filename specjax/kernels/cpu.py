@@ -73,7 +73,7 @@ def activate(x: Float32[Array, "... K"], gain: Float32[Array, "... K"] | None) -
     return jax.ffi.ffi_call("specjax_activate", _like(x))(x, _NONE if gain is None else gain)
 
 
-def cache_shape(rows: int, kv_heads: int, capacity: int, dim: int) -> tuple[int, ...]:
+def cache_shape(rows: int, kv_heads: int, capacity: int, dim: int, platform: str) -> tuple[int, ...]:
     return rows, kv_heads, capacity, dim
 
 

@@ -3,7 +3,6 @@
 Activations are float32 throughout, and are rounded to the weights' type only to enter a product.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -69,18 +68,22 @@ def _rotate(x: Float32[Array, "B N H D"], rotation: Rotation) -> Float32[Array, 
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def cache_shape(rows: int, kv_heads: int, capacity: int, dim: int) -> tuple[int, ...]:
-    """A slot's heads lie end to end. Given an axis for heads, the TPU compiler transposes whole caches."""
-    return rows, capacity, kv_heads * dim
+def cache_shape(rows: int, kv_heads: int, capacity: int, dim: int, platform: str) -> tuple[int, ...]:
+    """On a TPU a slot's heads lie end to end. In the wrong layout for a chip, XLA transposes whole caches."""
+    return (rows, capacity, kv_heads * dim) if platform == "tpu" else (rows, kv_heads, capacity, dim)
 
 
 def _write(
-    stored: Float[Array, "B S HD"], new: Float32[Array, "B N H D"], slots: Int[Array, "B N"]
-) -> Float[Array, "B S HD"]:
-    def write_row(row: Array, entries: Array, at: Array) -> Array:
-        return row.at[at].set(entries, mode="drop", unique_indices=True, indices_are_sorted=True)
+    stored: Float[Array, "B *H S _"], new: Float32[Array, "B N H D"], slots: Int[Array, "B N"]
+) -> Float[Array, "B *H S _"]:
+    def write(table: Array, entries: Array, at: Array) -> Array:
+        return table.at[at].set(
+            entries.astype(table.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
+        )
 
-    return jax.vmap(write_row)(stored, new.astype(stored.dtype).reshape(*slots.shape, -1), slots)
+    if stored.ndim == 3:
+        return jax.vmap(write)(stored, new.reshape(*slots.shape, -1), slots)
+    return jax.vmap(jax.vmap(write, in_axes=(0, 1, None)))(stored, new, slots)
 
 
 def attend(
@@ -100,12 +103,10 @@ def attend(
     if rotation is not None:
         q, k = _rotate(q, rotation), _rotate(k, rotation)
     node = jnp.arange(q.shape[1])
-    targets = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[1]) + node
+    targets = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[-2]) + node
     cache = KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
     queries = q.reshape(*k.shape[:3], -1, k.shape[3])
-    read = functools.partial(_read, queries, cache, start, count, window)
-    mixed = jax.lax.platform_dependent(tpu=lambda: read(TPU_BLOCK), default=lambda: read(BLOCK))
-    return mixed.reshape(q.shape), cache
+    return _read(queries, cache, start, count, window).reshape(q.shape), cache
 
 
 def _read(
@@ -114,28 +115,29 @@ def _read(
     start: Int[Array, " B"],
     count: Int[Array, " B"],
     window: int,
-    block_size: int,
 ) -> Float32[Array, "B N kv_heads G D"]:
     """Attends to those blocks of the cache that some live node can see."""
-    (rows, nodes, kv_heads, _, dim), capacity = queries.shape, cache.keys.shape[1]
-    slots, size = start[:, None] + jnp.arange(nodes), min(block_size, capacity)
+    (rows, nodes, kv_heads, _, dim), capacity = queries.shape, cache.keys.shape[-2]
+    for_tpu = cache.keys.ndim == 3
+    slots, size = start[:, None] + jnp.arange(nodes), min(TPU_BLOCK if for_tpu else BLOCK, capacity)
+
+    def block_of(stored: Array, first: Array) -> Array:
+        block = jax.lax.dynamic_slice_in_dim(stored, first, size, stored.ndim - 2)
+        return block.reshape(rows, size, kv_heads, dim).swapaxes(1, 2) if for_tpu else block
 
     def read_block(block: Array | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         """A step of the online softmax (Milakov and Gimelshein, 2018)."""
         peak, total, mixed = carry
         first = jnp.minimum(block * size, capacity - size)  # the last block may overlap the one before
-        keys, values = (
-            jax.lax.dynamic_slice_in_dim(stored, first, size, 1).reshape(rows, size, kv_heads, dim)
-            for stored in (cache.keys, cache.values)
-        )
+        keys, values = block_of(cache.keys, first), block_of(cache.values, first)
         slot = first + jnp.arange(size)
         age = slots[:, None, :, None, None] - slot
         visible = (slot >= block * size) & (age >= 0) & (age < (window or capacity))
-        scores = jnp.where(visible, _product("bnhgd,bshd->bhngs", queries, keys) * dim**-0.5, -1e30)
+        scores = jnp.where(visible, _product("bnhgd,bhsd->bhngs", queries, keys) * dim**-0.5, -1e30)
         higher = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
         weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
         total = total * fade + weights.sum(-1, keepdims=True)
-        return higher, total, mixed * fade + _product("bhngs,bshd->bhngd", weights, values)
+        return higher, total, mixed * fade + _product("bhngs,bhsd->bhngd", weights, values)
 
     mixed = jnp.zeros_like(queries).swapaxes(1, 2)
     carry = mixed[..., :1] - 1e29, mixed[..., :1], mixed

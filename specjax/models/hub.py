@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,8 +28,10 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name, self._online = name, False
-        self.folder = Path(name).expanduser()
-        self._is_local = self.folder.is_dir()
+        self.folder = Path(os.path.expanduser(name))
+        self._is_local = os.path.isdir(self.folder)
+        if os.path.isfile(self.folder):
+            raise SpecjaxError("it is a file; give the folder that holds config.json and the weights")
         if not self._is_local:
             with self._hub_errors():
                 self.folder = self._fetch_small_files()

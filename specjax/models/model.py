@@ -30,9 +30,7 @@ class LanguageModel:
     ) -> None:
         self.config, self.dtype, self.ops = config, jnp.dtype(dtype), ops
         self.vocabulary, self.split = config.vocabulary, split
-        # XLA's CPU backend would widen a bfloat16 cache, whole, at every write.
-        widened = ops is xla and mesh.devices.flat[0].platform == "cpu"
-        self._cache_dtype = jnp.float32 if widened else self.dtype
+        self._platform = mesh.devices.flat[0].platform
         self._sources = axis_sources(config, mesh.shape["model"] if split else 1)
         sizes = {axis: len(sources) for axis, sources in self._sources.items()}
         self.logit_width, self._kv_heads = sizes["vocabulary"], sizes["kv_heads"] // config.head_dim
@@ -86,9 +84,9 @@ class LanguageModel:
         return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self._axes]))
 
     def init_cache(self, rows: int, capacity: int) -> list[KeyValues]:
-        empty = jnp.zeros(
-            self.ops.cache_shape(rows, self._kv_heads, capacity, self.config.head_dim), self._cache_dtype
-        )
+        shape = self.ops.cache_shape(rows, self._kv_heads, capacity, self.config.head_dim, self._platform)
+        # XLA's CPU backend would widen a bfloat16 cache, whole, at every write.
+        empty = jnp.zeros(shape, jnp.float32 if self.ops is xla and self._platform == "cpu" else self.dtype)
         return [KeyValues(empty, empty, self.split) for _ in self.config.windows]
 
     def forward(

@@ -91,6 +91,11 @@ class StoredWeights:
             if not np.array_equal(self.read(name)[:64], self.read("embed_tokens.weight")[:64]):
                 raise SpecjaxError("lm_head differs from the embedding; set tie_word_embeddings to false")
 
+    def sample(self) -> list[bytes]:
+        """A little of some weights: enough to tell a model from its fine-tuned copy."""
+        names = sorted(self._stored)
+        return [self.read(name).flat[:64].tobytes() for name in names[:: len(names) // 32 + 1]]
+
     def read(self, name: str) -> np.ndarray:
         """A view of the file: only the parts that are touched take memory, and only while it is held."""
         tensor, third = self._stored[name]

@@ -1,0 +1,27 @@
+"""The cores and memory that this process may use, which in a container are less than the machine's."""
+
+import math
+import os
+from pathlib import Path
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def _limit(*names: str) -> list[int]:
+    """The numbers in a control group's files. None at all if they are missing or set no limit."""
+    try:
+        words = [word for name in names for word in (CGROUP / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
+
+
+def cores() -> int:
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _limit("cpu.max") or _limit("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    return min(visible, math.ceil(quota[0] / quota[1])) if quota else visible
+
+
+def memory_bytes() -> int:
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])

@@ -62,7 +62,7 @@ class Engine:
         row.length[0], row.limit[0] = len(request.prompt), len(request.prompt) + request.budget
         row.active[0], row.seed[0] = True, request.seed
         row.is_end[0, list(request.end_tokens)] = row.seen[0, request.prompt] = True
-        settings = {
+        settings: dict[str, Any] = {
             name: np.array([request.settings[name]], blank.dtype)
             for name, blank in vars(row.settings).items()
         }

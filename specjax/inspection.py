@@ -51,7 +51,7 @@ def _in_loops(computations: dict[str, list[Instruction]]) -> Iterator[Instructio
     pending = [each for body in computations.values() for each in body if each.operation == "while"]
     if not pending:
         raise ValueError("no loop was found in the program's text")
-    visited = set()
+    visited: set[str] = set()
     while pending:
         for name in computations.keys() & set(pending.pop().mentions) - visited:
             visited.add(name)

@@ -82,7 +82,7 @@ def keep_compiled_programs() -> None:
     """
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         try:
             jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

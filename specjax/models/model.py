@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,7 @@ class LanguageModel:
                 cpu.arrange(read(name), panels[name])
                 return jax.device_put(panels[name], sharding(blank.sharding.mesh, ()), may_alias=True)
 
-            def shard(index: tuple[slice, ...]) -> np.ndarray:
+            def shard(index: Any) -> np.ndarray:
                 wanted = [
                     self._sources[axis][part] for axis, part in zip(self._axes[name], index, strict=True)
                 ]
@@ -81,7 +82,9 @@ class LanguageModel:
             self.params = dict(zip(self.params, pool.map(place, self.params), strict=True))
 
     def _module(self, params: Weights) -> Transformer:
-        return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self._axes]))
+        return nnx.merge(
+            self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self._axes])
+        )
 
     def init_cache(self, rows: int, capacity: int) -> list[KeyValues]:
         shape = self.ops.cache_shape(rows, self._kv_heads, capacity, self.config.head_dim, self._platform)

@@ -8,8 +8,9 @@ READY := $(VENV)/.installed
 demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
 
+# Most of the time goes on compiling tiny models, so this turns LLVM's optimiser off. test-all leaves it on.
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 --dist worksteal
 
 test-all: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m ""

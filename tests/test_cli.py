@@ -1,5 +1,4 @@
 import json
-import logging
 import signal
 import subprocess
 
@@ -14,9 +13,7 @@ SHOWN = tiny.PARROT_SAYS.replace("\x1b", "\\x1b")
 @pytest.fixture
 def generate(parrot, capsys):
     def run(*arguments):
-        level = logging.getLogger("specjax").level
         status = main(["generate", "--target", str(parrot), "--mesh", "model=1", *map(str, arguments)])
-        logging.getLogger("specjax").setLevel(level)
         return status, *capsys.readouterr()
 
     return run

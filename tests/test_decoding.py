@@ -146,6 +146,7 @@ def test_a_cache_that_fills_grows_without_changing_the_text(talker):
 def test_new_settings_and_prompts_compile_nothing(caplog):
     each = batched()
     each.generate(random_prompts(3, 4, 5, 6, 7), 5)
+    caplog.clear()
     with jax.log_compiles():
         results = each.generate(
             random_prompts(90, 1, 30, 40, 2), 33, temperature=0.7, top_k=5, top_p=0.9, min_p=0.1, seed=9

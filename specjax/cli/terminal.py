@@ -36,12 +36,14 @@ class Terminal(logging.Handler):
         self._console, self._mid_line = Console(stderr=True), False
         self._status: Status | None = None
         logging.getLogger("specjax").addHandler(self)
+        self._outer_level = logging.getLogger("specjax").level
         logging.getLogger("specjax").setLevel(logging.INFO)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop_spinner()
         logging.getLogger("specjax").removeHandler(self)
+        logging.getLogger("specjax").setLevel(self._outer_level)
 
     def hide_native_output(self) -> None:
         """Keeps standard output for Python alone, as gloo reports every connection there."""

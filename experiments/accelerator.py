@@ -22,17 +22,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from experiments.common import machine, save_json
+from experiments.common import machine, save_json, without_draft
 from specjax import SpecjaxError, memory
 from specjax.cli.options import mesh_sizes
-from specjax.drafters.none import NoDrafter
 from specjax.engine import Engine, blank_rows
 from specjax.loading import Setup
+from specjax.loop import Loop
 from specjax.models.config import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.shapes import Shape
 from specjax.protocols import Span, Tree
-from specjax.verifiers import VERIFIERS
 
 DEADLINE_SECONDS = 280
 REPEATS = 3
@@ -80,8 +79,8 @@ class Bench:
         rows.length[:], rows.limit[:], rows.active[:] = self.context, capacity, True
         return engine.start(rows)
 
-    def round_seconds(self, **changes: Any) -> float:
-        engine = Engine(replace(self.engine.loop, **changes), self.engine.mesh, self.engine.context)
+    def round_seconds(self, loop: Loop) -> float:
+        engine = Engine(loop, self.engine.mesh, self.engine.context)
         state, seconds = self._state(engine), []
         for _ in range(1 + REPEATS):
             started = time.perf_counter()
@@ -130,14 +129,14 @@ def measurements(bench: Bench, models: list[LanguageModel], gammas: list[int], r
             "floors": seconds / floor,
         }
 
-    plain = bench.round_seconds(drafter=NoDrafter(), verifier=VERIFIERS["coupled"], width=0)
+    plain = bench.round_seconds(without_draft(bench.engine.loop))
     yield row("plain step", 0, plain, target_floor)
     draft = bench.pass_seconds(models[1], 1)
     yield row("draft pass", 0, draft, draft_floor)
     for gamma in gammas:
         verify = bench.pass_seconds(models[0], gamma + 1)
         yield row("verify pass", gamma, verify, target_floor)
-        whole = bench.round_seconds(width=gamma)
+        whole = bench.round_seconds(replace(bench.engine.loop, width=gamma))
         outside = {"outside the models": 1 - (verify + gamma * draft) / whole}
         yield row("round", gamma, whole, target_floor + gamma * draft_floor) | outside
 

@@ -4,14 +4,23 @@ import json
 import os
 import platform
 import re
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from specjax.cli.options import DEFAULT_DRAFT as DRAFT
 from specjax.cli.options import DEFAULT_TARGET as TARGET
+from specjax.drafters.none import NoDrafter
+from specjax.loop import Loop
+from specjax.verifiers import VERIFIERS
 
-__all__ = ["DRAFT", "TARGET", "machine", "save_json"]
+__all__ = ["DRAFT", "TARGET", "machine", "save_json", "without_draft"]
+
+
+def without_draft(loop: Loop) -> Loop:
+    """The loop that `load(target)` gives, without a second copy of the weights."""
+    return replace(loop, drafter=NoDrafter(), verifier=VERIFIERS["coupled"], width=0)
 
 
 def machine() -> dict[str, Any]:

@@ -107,7 +107,6 @@ class LlamaCpp:
         flash_attention: bool = True,  # Measured faster on prompts and no slower at generation.
         share_weights: bool = False,  # With other servers, so that many fit in memory.
     ) -> None:
-        self.drafted = self.accepted = 0  # Draft tokens, summed over all runs.
         options = {"model": target_gguf, "threads": threads, "threads-batch": threads, "device": "none"}
         options |= {"parallel": 1, "ctx-size": 2048, "flash-attn": "on" if flash_attention else "off"}
         options |= {"cache-ram": 0, "ctx-checkpoints": 0}
@@ -149,8 +148,6 @@ class LlamaCpp:
         tokens, timings = reply["tokens"], reply["timings"]
         if reply["truncated"] or (timings["prompt_n"], timings["predicted_n"]) != (len(prompt), len(tokens)):
             raise self._failure(f"ran out of context or timed other tokens than it was given: {timings}")
-        self.drafted += timings.get("draft_n", 0)
-        self.accepted += timings.get("draft_n_accepted", 0)
         # prompt_ms ends, and predicted_ms starts, once the first token is sampled, even with a draft.
         return Timing(tokens, len(tokens) - 1, timings["prompt_ms"] / 1e3, timings["predicted_ms"] / 1e3)
 

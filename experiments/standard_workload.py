@@ -14,22 +14,20 @@ import json
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import specjax
-from experiments.common import DRAFT, TARGET, machine, save_json
+from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
 from experiments.peers import LlamaCpp, Timing, Transformers
 from experiments.standard_tables import tables
 from specjax.decoder import requests_for
-from specjax.drafters.none import NoDrafter
 from specjax.engine import Engine
 from specjax.kernels.build import thread_count
 from specjax.models.checkpoint import Checkpoint
 from specjax.prompt_files import read_prompts
-from specjax.verifiers import VERIFIERS
 
 TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_TASK, NEW_TOKENS = 4, 128
@@ -82,9 +80,8 @@ def _speed(runs: Iterable[Timing]) -> float:
 
 def our_systems(gamma: int) -> dict[str, System]:
     speculative = specjax.load(TARGET, DRAFT, gamma=gamma, batch_size=1)
-    # What `load(TARGET)` gives, without a second copy of the weights.
     engine = speculative._engine
-    loop = replace(engine.loop, drafter=NoDrafter(), verifier=VERIFIERS["coupled"], width=0)
+    loop = without_draft(engine.loop)
     plain = specjax.Decoder(Engine(loop, engine.mesh, engine.context), speculative._target, 1)
 
     def run(decoder: specjax.Decoder, prompt: list[int], budget: int) -> Timing:

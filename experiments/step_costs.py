@@ -16,12 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import specjax
-from experiments.common import DRAFT, TARGET, machine, save_json
+from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
 from specjax.decoder import requests_for
 from specjax.engine import Engine
 from specjax.kernels.build import thread_count
 from specjax.protocols import Tree
-from specjax.verifiers import VERIFIERS
 
 ROUNDS = 3  # in one turn
 
@@ -66,7 +65,7 @@ def main() -> None:
     decoder = specjax.load(args.target, args.draft)
     engine = decoder._engine
     free = replace(engine.loop, drafter=FreeDrafter())
-    loops = {"plain step": replace(free, width=0, verifier=VERIFIERS["coupled"])}
+    loops = {"plain step": without_draft(engine.loop)}
     loops |= {f"verify {tokens}": replace(free, width=tokens - 1) for tokens in (2, 4, 5, 6, 8, 12)}
     loops[f"round at gamma {engine.loop.width}"] = engine.loop
     engines = {name: Engine(loop, engine.mesh, engine.context) for name, loop in loops.items()}

@@ -73,8 +73,10 @@ def cache_copies(program: jax.stages.Compiled, layout: Tree) -> list[str]:
         )
 
     def is_in_place(instruction: Instruction) -> bool:
-        if instruction.operation in ("copy-start", "copy-done"):
-            return "T(" in instruction.text  # a TPU stages a small array in on-chip memory this way
+        if instruction.operation == "copy-start":
+            return "S(1)" in instruction.text  # to or from a TPU's on-chip memory
+        if instruction.operation == "copy-done":
+            return True  # judged at its start
         if instruction.operation != "fusion":
             return instruction.operation in _WRITES | _PASSES_ON
         parts = [each for name in instruction.mentions for each in computations.get(name, ())]

@@ -1,10 +1,11 @@
 """The loop's compiled programs, and the device state that they pass on to each other."""
 
+import copy
 import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -26,17 +27,35 @@ SMALLEST_CAPACITY = 1024
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 512  # prompt tokens in one prefill call
 
 
+@dataclass
+class _Shared:
+    """What does not depend on the verifier or the width."""
+
+    programs: dict[tuple, jax.stages.Compiled] = field(default_factory=dict)
+    compile_seconds: float = 0.0
+    spare: State | None = None  # a one-row state to prefill into: fresh memory is slow to touch
+
+
 class Engine:
     """Each program is compiled once for each number of rows and capacity, and the time is kept apart."""
 
     def __init__(self, loop: Loop, mesh: Mesh, context: int) -> None:
         self.loop, self.mesh, self.context = loop, mesh, context
-        self.compile_seconds = 0.0
         self._everywhere = sharding(mesh, ())
         self.params = Params(*jax.tree.map(self._on_mesh, (loop.target.params, loop.drafter.params)))
         self._chunk = CPU_CHUNK if mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
-        self._programs: dict[tuple, jax.stages.Compiled] = {}
-        self._spare: State | None = None  # a one-row state to prefill into: fresh memory is slow to touch
+        self._shared = _Shared()
+        self._loops: dict[tuple, jax.stages.Compiled] = {}
+
+    def variant(self, **changes: Any) -> "Engine":
+        """With another `verifier`, `width` or `watch`. It shares this one's clock, and can run its states."""
+        other = copy.copy(self)
+        other.loop, other._loops = replace(self.loop, **changes), {}
+        return other
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._shared.compile_seconds
 
     def _on_mesh(self, weight: Any) -> Any:
         placed = getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh
@@ -112,34 +131,43 @@ class Engine:
 
     def _call(self, function: Callable, shape: tuple[int, int], *args: Tree, **options: Any) -> Any:
         key = (function.__name__, shape, _shape(args[0]))
-        if key not in self._programs:
+        programs = self._loops if function == self.decode else self._shared.programs
+        if key not in programs:
             log.info("Compiling %s for %d row(s) of %d tokens", function.__name__.lstrip("_"), *shape)
             started = time.perf_counter()
-            if function in (self.loop.init, self._grow):  # the programs that make a new state
-                held = self.params, self.layout(*shape), args[0] if function == self._grow else None
-                memory.require_room_for_caches(held, self.mesh, *shape)
-            self._programs[key] = self.lower(function, shape, *args, **options).compile()
+            programs[key] = self.lower(function, shape, *args, **options).compile()
             hosts.wait_for_all()
-            self.compile_seconds += time.perf_counter() - started
-        return self._programs[key](*args)
+            self._shared.compile_seconds += time.perf_counter() - started
+        return programs[key](*args)
+
+    def _allocate(self, function: Callable, *args: Tree, beside: State | None = None) -> State:
+        """Runs a program that makes a new state, shaped like its last argument."""
+        shape = _shape(args[-1])
+        memory.require_room_for_caches((self.params, self.layout(*shape), beside), self.mesh, *shape)
+        return self._call(function, shape, *args, donate=False)
+
+    def bytes_in_use(self, state: State) -> int:
+        """On each device while `state` decodes: weights, caches and the loop's temporaries."""
+        analysis: Any = self._loops["decode", _shape(state), _shape(state)].memory_analysis()
+        return memory.bytes_per_device((self.params, state)) + getattr(analysis, "temp_size_in_bytes", 0)
 
     def clock(self) -> float:
         """Seconds on a clock that stands still during compilation."""
         return time.perf_counter() - self.compile_seconds
 
     def start(self, rows: Rows) -> State:
-        return self._call(self.loop.init, _shape(rows), rows, donate=False)
+        return self._allocate(self.loop.init, rows)
 
     def empty(self, rows: int, capacity: int) -> State:
         return self.start(self._blank_rows(rows, capacity))
 
     def grow(self, state: State, capacity: int) -> State:
         blank = self._blank_rows(_shape(state)[0], capacity)
-        return self._call(self._grow, _shape(blank), state, blank, donate=False)
+        return self._allocate(self._grow, state, blank, beside=state)
 
     def prefilled(self, request: Request, capacity: int) -> State:
         """A one-row state that has read all of the prompt but its last token."""
-        state, self._spare = self._spare, None
+        state, self._shared.spare = self._shared.spare, None
         if state is None or _shape(state) != (1, capacity):
             state = self.empty(1, capacity)
         state = self._call(self._begin, (1, capacity), state, self._row_of(request, capacity))
@@ -169,11 +197,11 @@ class Engine:
     def release(self, state: State) -> None:
         """Offers a state that is no longer needed for reuse."""
         if _shape(state)[0] == 1:
-            self._spare = state
+            self._shared.spare = state
 
     def drop_spare(self) -> None:
         """After a failure: a masked slot that is not finite would still spoil the next request."""
-        self._spare = None
+        self._shared.spare = None
 
     def run(self, state: State, max_rounds: int) -> tuple[State, Round, int]:
         state, *report = self._call(

@@ -113,21 +113,27 @@ class Setup:
         return Engine(loop, self.mesh, self.target.config.context)
 
     def load(self) -> Decoder:
+        return Decoder(self.engine(self.filled_models({})), self.target, self.batch_size)
+
+    def filled_models(self, loaded: dict[Checkpoint, LanguageModel]) -> list[LanguageModel]:
+        """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
         models, checkpoints = self.blank_models(choose_kernels(self.mesh)), (self.target, self.draft)
-        memory.require_room(models, self.mesh, memory.room_on_each_device(self.mesh))
+        # Every file is checked before any is read, and the draft's first, as its download is the shorter.
+        pairs = [pair for pair in zip(checkpoints, models, strict=False) if pair[0] not in loaded][::-1]
+        held = [*loaded.values(), *(model for _, model in pairs[::-1])]
+        memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
         configs = [(model.config, model.dtype, model.split) for model in models]
         options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
         hosts.require_agreement("models or options", configs, options, self.mesh.shape)
-        # Every file is checked before any is read, and the draft's first, as its download is the shorter.
-        pairs = list(zip(checkpoints, models, strict=False))[::-1]
         stored = [checkpoint.weights(model.stored_shapes()) for checkpoint, model in pairs]
         hosts.require_agreement("weights", [weights.sample() for weights in stored])
         for (checkpoint, model), weights in zip(pairs, stored, strict=True):
             log.info("Loading %s", checkpoint.name)
             with memory.explained_exhaustion():
                 model.fill(weights.read)
+            loaded[checkpoint] = model
         hosts.wait_for_all()
-        return Decoder(self.engine(models), self.target, self.batch_size)
+        return [loaded[checkpoint] for checkpoint in checkpoints[: len(models)]]
 
 
 def choose_kernels(mesh: Mesh) -> ModuleType:

@@ -4,6 +4,7 @@ Between rounds, the target's cache holds every committed token but the last. Wha
 never attended to, so discarding a rejected draft takes no work.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ from specjax.errors import SpecjaxError
 from specjax.protocols import Context, Draft, Drafter, Model, Span, Tree, Verdict, Verifier
 
 TRACE_ROUNDS = 64  # the most rounds in one call of `run`
+
+# Takes notes on a round, for the trace, from the completed draft and the target's distributions.
+Watch = Callable[[Draft, Float32[Array, "B N V"]], Tree]
 
 
 class Params(NamedTuple):
@@ -52,13 +56,15 @@ class State:
 
 @struct.dataclass
 class Round:
-    """What a round did. Nothing past a row's end is counted."""
+    """What a round did. Nothing past a row's end is counted, except in `scored`."""
 
     tokens: Int[Array, "B N"]
     count: Int[Array, " B"]
     proposed: Int[Array, " B"]
     accepted: Int[Array, " B"]
+    scored: Int[Array, " B"]  # nodes that the target read
     failed: Bool[Array, " B"]  # the target's logits were not finite
+    notes: Tree = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class Loop:
     drafter: Drafter
     verifier: Verifier
     width: int
+    watch: Watch = lambda draft, logp: None
 
     def round(self, params: Params, state: State) -> tuple[State, Round]:
         rows = state.rows
@@ -90,7 +97,8 @@ class Loop:
         # 5. Commit: each row advances by its own count, and `run` repeats.
         rows, record = _commit(rows, draft, proposed, verdict, finite)
         committed = Span(record.tokens, start=state.rows.length, count=record.count)
-        return State(rows, cache, self.drafter.observe(params.drafter, drafter_state, committed)), record
+        drafter_state = self.drafter.observe(params.drafter, drafter_state, committed)
+        return State(rows, cache, drafter_state), replace(record, notes=self.watch(draft, logp))
 
     def run(
         self, params: Params, state: State, max_rounds: Int[Array, ""]
@@ -112,10 +120,15 @@ class Loop:
             state, record = self.round(params, state)
             return state, jax.tree.map(lambda past, new: past.at[done].set(new), trace, record), done + 1
 
-        counts = jnp.zeros((TRACE_ROUNDS, rows), jnp.int32)
-        tokens = jnp.zeros((TRACE_ROUNDS, rows, self.width + 1), jnp.int32)
-        trace = Round(tokens, counts, counts, counts, counts.astype(bool))
+        blank = jax.eval_shape(lambda: self._blank_round(rows))
+        trace = jax.tree.map(lambda field: jnp.zeros((TRACE_ROUNDS, *field.shape), field.dtype), blank)
         return jax.lax.while_loop(unfinished, step, (state, trace, jnp.int32(0)))
+
+    def _blank_round(self, rows: int) -> Round:
+        count, nodes = jnp.zeros(rows, jnp.int32), jnp.zeros((rows, self.width + 1), jnp.int32)
+        logp = sampling.certain(nodes, self.target.logit_width)
+        notes = self.watch(Draft(nodes[:, 1:], nodes[:, 1:] > 0, logp[:, 1:]), logp)
+        return Round(nodes, count, count, count, count, count > 0, notes)
 
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
         _, cache = self.target.forward(params.target, state.cache, chunk)
@@ -189,6 +202,7 @@ def _commit(
     count = kept.sum(1, dtype=jnp.int32)
     ended, failed = (kept & is_last).any(1), (kept & ~finite).any(1)
 
+    scored = jnp.where(rows.active, 1 + proposed, 0)
     written = sampling.one_hot(jnp.where(kept, positions, -1), rows.tokens.shape[1])
     rows = replace(
         rows,
@@ -198,4 +212,4 @@ def _commit(
         seen=rows.seen | sampling.one_hot(jnp.where(kept, tokens, -1), rows.seen.shape[1]).any(1),
     )
     proposed = jnp.where(ended, jnp.minimum(proposed, count), proposed)
-    return rows, Round(tokens, count, proposed, jnp.minimum(accepted, count), failed)
+    return rows, Round(tokens, count, proposed, jnp.minimum(accepted, count), scored, failed)

@@ -1,6 +1,7 @@
 """Continuous batching: prompts queue, and take rows as they free up."""
 
 import contextlib
+import operator
 from collections import deque
 from collections.abc import Iterator, Sequence
 
@@ -9,12 +10,79 @@ import jax
 from specjax import memory
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.loop import TRACE_ROUNDS, State
+from specjax.loop import TRACE_ROUNDS, Round, State
 from specjax.transcript import Transcript
 
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
 WATCHED_SECONDS, UNWATCHED_SECONDS = 0.03, 0.5
 HEADROOM = 128  # a cache starts with room for at least this many new tokens, and doubles when it fills
+
+
+class Batch:
+    """Rows that requests take and leave. At most `seats` of them are used."""
+
+    def __init__(self, engine: Engine, seats: int, watched: bool) -> None:
+        self.engine, self._seats, self._watched = engine, seats, watched
+        self._rows = engine.rows_for(seats, seats)
+        self.seated: dict[int, Transcript] = {}
+        self.state: State | None = None
+        self._max_rounds = 1
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.seated) < self._seats
+
+    def admit(self, transcript: Transcript) -> None:
+        engine, request = self.engine, transcript.request
+        row = next(row for row in range(self._seats) if row not in self.seated)
+        started, needed = engine.clock(), engine.capacity_for(len(request.prompt) + HEADROOM)
+        with _charged(engine, [transcript]):
+            if self._rows == 1:
+                self.close()
+                self.state = engine.prefilled(request, needed)
+            else:
+                self.state = engine.admit(self._with_capacity(needed), row, request)
+        transcript.stats.prefill_seconds = engine.clock() - started
+        self.seated[row], self._max_rounds = transcript, 1  # a first token is shown at once
+
+    def _with_capacity(self, needed: int) -> State:
+        if self.state is None:
+            return self.engine.empty(self._rows, needed)
+        return (
+            self.engine.grow(self.state, needed) if needed > self.state.rows.tokens.shape[1] else self.state
+        )
+
+    def advance(self, max_rounds: int | None = None) -> list[Transcript]:
+        """Runs some rounds, and gives the transcripts that finished or failed in them."""
+        engine, seated = self.engine, dict(self.seated)
+        with _charged(engine, list(seated.values())):
+            needed = engine.capacity_for(max(len(t.request.prompt) + len(t.tokens) for t in seated.values()))
+            started = engine.clock()
+            self.state, trace, rounds = engine.run(
+                self._with_capacity(needed), max_rounds or self._max_rounds
+            )
+            round_seconds = (engine.clock() - started) / rounds
+
+        for row, transcript in seated.items():
+            for done in range(rounds):
+                record = jax.tree.map(operator.itemgetter((done, row)), trace)
+                _transcribe(transcript, record, seconds=round_seconds, rows=len(seated))
+                if transcript.finish_reason or transcript.failure:
+                    del self.seated[row]
+                    break
+        self.state = engine.retire(
+            self.state, [row for row, t in seated.items() if t.finish_reason == "stop"]
+        )
+        if any(transcript.failure for transcript in seated.values()):
+            engine.drop_spare()
+            self.state = None if self._rows == 1 else self.state
+        self._max_rounds = _pace(round_seconds, self._watched)
+        return [transcript for row, transcript in seated.items() if row not in self.seated]
+
+    def close(self) -> None:
+        if self.state is not None:
+            self.engine.release(self.state)
+        self.state = None
 
 
 def serve(
@@ -25,65 +93,23 @@ def serve(
     if not queue:
         return
     watched = streaming or any(transcript.request.stop for transcript in queue)
-    seats: list[Transcript | None] = [None] * engine.rows_for(len(queue), batch_size)
-    state: State | None = None
-    capacity, max_rounds = 0, 1
-
-    while queue or any(seats):
-        for row in range(min(len(seats), batch_size)):
-            if seats[row] is None and queue:
-                seats[row] = newcomer = queue.popleft()
-                with _charged(engine, [newcomer]):
-                    state, capacity = _seat(engine, state, capacity, len(seats), row, newcomer)
-        seated = {row: transcript for row, transcript in enumerate(seats) if transcript}
-        assert state is not None
-
-        with _charged(engine, list(seated.values())):
-            needed = engine.capacity_for(max(len(t.request.prompt) + len(t.tokens) for t in seated.values()))
-            started = engine.clock()
-            if needed > capacity:
-                state, capacity = engine.grow(state, needed), needed
-            state, trace, rounds = engine.run(state, max_rounds)
-            round_seconds = (engine.clock() - started) / rounds
-
-        for row, transcript in seated.items():
-            for done in range(rounds):
-                if trace.failed[done, row]:
-                    engine.drop_spare()
-                    raise SpecjaxError(
-                        f"prompt {transcripts.index(transcript) + 1}: the target's logits are not finite; "
-                        "check its weights for NaN or infinity"
-                    )
-                tokens = trace.tokens[done, row, : trace.count[done, row]].tolist()
-                transcript.add_round(tokens, int(trace.proposed[done, row]), int(trace.accepted[done, row]))
-                transcript.stats.decode_seconds += round_seconds
-                if transcript.finish_reason:
-                    seats[row] = None
-                    break
-        state = engine.retire(state, [row for row, t in seated.items() if t.finish_reason == "stop"])
-        max_rounds = _pace(round_seconds, watched)
+    batch = Batch(engine, min(batch_size, engine.rows_for(len(queue), batch_size)), watched)
+    while queue or batch.seated:
+        while queue and batch.has_room:
+            batch.admit(queue.popleft())
+        for transcript in batch.advance():
+            if transcript.failure:
+                raise SpecjaxError(f"prompt {transcripts.index(transcript) + 1}: {transcript.failure}")
         yield
-    assert state is not None
-    engine.release(state)
+    batch.close()
 
 
-def _seat(
-    engine: Engine, state: State | None, capacity: int, rows: int, row: int, transcript: Transcript
-) -> tuple[State, int]:
-    started = engine.clock()
-    needed = engine.capacity_for(len(transcript.request.prompt) + HEADROOM)
-    if rows == 1:
-        if state is not None:
-            engine.release(state)
-        state, capacity = engine.prefilled(transcript.request, needed), needed
-    else:
-        if state is None:
-            state, capacity = engine.empty(rows, needed), needed
-        elif needed > capacity:
-            state, capacity = engine.grow(state, needed), needed
-        state = engine.admit(state, row, transcript.request)
-    transcript.stats.prefill_seconds = engine.clock() - started
-    return state, capacity
+def _transcribe(transcript: Transcript, record: Round, **measured: float) -> None:
+    if record.failed:
+        transcript.failure = "the target's logits are not finite; check its weights for NaN or infinity"
+        return
+    tokens, counts = record.tokens[: record.count].tolist(), (int(record.proposed), int(record.accepted))
+    transcript.add_round(tokens, *counts, scored=int(record.scored), notes=record.notes, **measured)
 
 
 @contextlib.contextmanager

@@ -14,10 +14,22 @@ class Piece(NamedTuple):
     origin: Origin  # of the token that completed it
 
 
+class RoundRecord(NamedTuple):
+    tokens: int
+    proposed: int
+    accepted: int
+    scored: int = 0
+    seconds: float = 0.0
+    rows: int = 1  # the requests that shared it
+    notes: Any = None  # from the loop's `watch`
+
+
 class Transcript:
     def __init__(self, request: Request, tokenizer: Any) -> None:
         self.request, self.tokenizer = request, tokenizer
         self.tokens: list[int] = []
+        self.rounds: list[RoundRecord] = []
+        self.failure: str | None = None
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = None if request.budget else "length"
         # Special tokens are left out of the text, so a stop string that is one is found by its id.
@@ -29,13 +41,16 @@ class Transcript:
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
         self._context = self._decoded = 0  # tokens[_context:_decoded] gave the latest piece
 
-    def add_round(self, tokens: list[int], proposed: int, accepted: int) -> None:
+    def add_round(self, tokens: list[int], proposed: int, accepted: int, **measured: Any) -> None:
+        before = len(self.tokens)
         last: Origin = "plain" if not proposed else "bonus" if accepted == proposed else "resampled"
         for count, token in enumerate(tokens, 1):
             self._add_token(token, "accepted" if count <= accepted else last)
             if self.finish_reason:
                 proposed, accepted = min(proposed, count), min(accepted, count)
                 break
+        self.rounds.append(RoundRecord(len(self.tokens) - before, proposed, accepted, **measured))
+        self.stats.decode_seconds += self.rounds[-1].seconds
         self.stats.rounds += 1
         self.stats.proposed += proposed
         self.stats.accepted += accepted

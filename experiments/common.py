@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from specjax.cli.options import DEFAULT_DRAFT as DRAFT
-from specjax.cli.options import DEFAULT_TARGET as TARGET
+from specjax.defaults import DEFAULT_DRAFT as DRAFT
+from specjax.defaults import DEFAULT_TARGET as TARGET
 from specjax.drafters.none import NoDrafter
 from specjax.loop import Loop
 from specjax.verifiers import VERIFIERS

@@ -1,6 +1,7 @@
 """Exact speculative decoding in one compiled JAX loop.
 
-The names in `__all__` are the public interface. The modules behind them are free to change.
+The names in `__all__`, here and in `specjax.study`, are the public interface. The modules behind them are
+free to change.
 """
 
 import importlib
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from specjax.decoder import Decoder
     from specjax.loading import load
     from specjax.protocols import Context, Draft, Drafter, Span, Verdict, Verifier
+    from specjax.study.runs import Run, load_run
 
 __all__ = [
     "Context",
@@ -21,12 +23,14 @@ __all__ = [
     "Draft",
     "Drafter",
     "Result",
+    "Run",
     "Span",
     "SpecjaxError",
     "Stats",
     "Verdict",
     "Verifier",
     "load",
+    "load_run",
 ]
 
 # We use transformers for tokenizers and configs, so its advice to install PyTorch would mislead.
@@ -37,8 +41,8 @@ def __getattr__(name: str) -> Any:
     """Imports JAX on first use, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
-    module = {"load": "loading", "Decoder": "decoder"}.get(name, "protocols")
-    return getattr(importlib.import_module(f"specjax.{module}"), name)
+    homes = {"load": "loading", "Decoder": "decoder", "load_run": "study.runs", "Run": "study.runs"}
+    return getattr(importlib.import_module(f"specjax.{homes.get(name, 'protocols')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,8 @@
 """The one exception that means "the user can fix this"."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class SpecjaxError(Exception):
     """A mistake in what was asked for. The message is one line: the cause, then the remedy."""
@@ -8,3 +11,10 @@ class SpecjaxError(Exception):
 def brief(error: BaseException) -> str:
     """A library's error as one short line, to quote inside our own."""
     return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+def suggestion(given: str, known: Iterable[str]) -> str:
+    """The remedy for a name that is not known."""
+    names = list(known)
+    close = difflib.get_close_matches(given.lower(), names, 1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"

@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -25,3 +27,14 @@ def cores() -> int:
 def memory_bytes() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])
+
+
+def describe() -> dict[str, object]:
+    cpuinfo = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"model name\s*: (.*)", cpuinfo)
+    return {
+        "processor": name[1] if name else platform.machine(),
+        "vectors": [flag for flag in ("avx2", "avx512f", "avx512_bf16", "asimd") if f" {flag} " in cpuinfo],
+        "cores": cores(),
+        "memory_gib": round(memory_bytes() / 2**30),
+    }

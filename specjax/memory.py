@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import resource
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -32,6 +33,12 @@ def room_on_each_device(mesh: Mesh) -> float:
     if devices[0].platform == "cpu":
         return machine.memory_bytes() / len(devices)
     return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
+
+
+def peak_bytes(mesh: Mesh) -> int:
+    """The most that any device has held so far. On a CPU, the most that the process has."""
+    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in mesh.local_devices]
+    return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def require_room(models: Sequence[LanguageModel], mesh: Mesh, room: float) -> None:

@@ -31,6 +31,7 @@ class FilePrompt:
     prompt: str | list[dict[str, str]] | list[int]
     where: str
     category: str | None = None
+    follow_ups: tuple[str, ...] = ()  # the user's later turns, each of which waits for an answer
 
 
 def read_prompts(path: str | Path) -> list[FilePrompt]:
@@ -45,8 +46,9 @@ def read_prompts(path: str | Path) -> list[FilePrompt]:
         is_json = named_json or _looks_like_json([line for _, line in lines[:20]])
         for place, record in _json_records(text) if is_json else lines:
             where = f"{place}: "
-            category = record.get("category") if isinstance(record, dict) else None
-            prompts.append(FilePrompt(_prompt(record), place, _optional_text(category, "category") or None))
+            fields = record if isinstance(record, dict) else {}
+            category = _optional_text(fields.get("category"), "category").strip() or None
+            prompts.append(FilePrompt(_prompt(record), place, category, _follow_ups(fields.get("turns"))))
     except SpecjaxError as error:
         raise SpecjaxError(f"{str(path)!r}: {where}{error}") from None
     return prompts
@@ -171,6 +173,16 @@ def _prompt(record: Any) -> str | list[dict[str, str]] | list[int]:
     if not record or not all(type(token) is int and 0 <= token < 2**31 for token in record):
         raise SpecjaxError("the list is neither a chat nor token ids; give messages or integers from 0 up")
     return record
+
+
+def _follow_ups(turns: Any) -> tuple[str, ...]:
+    texts = []
+    for number, turn in enumerate(turns[1:] if isinstance(turns, list) else [], 2):
+        if _is_turn(turn):
+            is_user = _ROLES.get(str(turn.get("role", turn.get("from"))).strip().lower()) == "user"
+            turn = turn.get("content", turn.get("value")) if is_user else None
+        texts.append(_optional_text(turn, f"turn {number}"))
+    return tuple(filter(None, texts))
 
 
 def _instruction(record: dict[str, Any]) -> str:

@@ -49,14 +49,14 @@ def _as_list(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else None
 
 
-def checked_number(name: str, value: Any) -> Any:
-    whole, least, most = _RANGES[name]
+def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | None = None) -> Any:
+    whole, least, most = limits or _RANGES[name]
     is_number = (
         _is_integer(value) if whole else isinstance(value, numbers.Real) and not isinstance(value, bool)
     )
     if not is_number or not least <= value <= most:
-        limits = f"from {least:g} " + ("up" if most == math.inf else f"to {most:,.0f}")
-        raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number {limits}")
+        span = f"from {least:g} " + ("up" if most == math.inf else f"to {most:,.0f}")
+        raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number {span}")
     return int(value) if whole else float(value)
 
 

@@ -15,9 +15,10 @@ from specjax.drafters.none import NoDrafter
 from specjax.loading import choose_kernels
 from specjax.loop import Loop
 from specjax.models.sharding import make_mesh
+from specjax.study.simulation import TableModel, fixed_table
 from specjax.verifiers import VERIFIERS
 from tests import tiny, toy, wrong
-from tests.toy import CAUGHT, FALSE_ALARM, TableModel, fit, fixed_table, random_table
+from tests.toy import CAUGHT, FALSE_ALARM, fit, random_table
 
 TARGET, DRAFT, PROMPT = random_table(0), random_table(1), [0, 1, 2, 0, 1]
 SETTINGS = [

@@ -12,33 +12,22 @@ import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import specjax
 from specjax.kernels import xla
+from specjax.models import toy
 from specjax.models.checkpoint import Checkpoint
-from specjax.models.config import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
+from specjax.models.toy import END, write_tokenizer
 from specjax.protocols import Span
 
 REFERENCE = Path(__file__).parent / "reference"
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "gpt2")
 LLAMA, QWEN = REFERENCE / "llama", REFERENCE / "qwen3"
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-END = 256  # the byte tokenizer's one special token
 PARROT_SAYS = "Hi 🙂\x1b[é!"  # no byte comes twice
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": END + 1,
-    "hidden_size": 48,
-    "intermediate_size": 56,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 128,
-    "eos_token_id": END,
-}
+CONFIG = toy.CONFIG | {"max_position_embeddings": 128}
 
 on_cpu_only = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs the CPU backend")
 
@@ -83,28 +72,13 @@ def logits_of(model, texts, params=None):
     return forward(params or model.params)
 
 
-def write_tokenizer(folder, order=range(256)):
-    """Token i is byte i."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    letters = [chr(byte if byte in printable else 256 + others.index(byte)) for byte in order]
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}>"
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-
-
 def write_model(folder, seed=0, tokenizer=False, **changes):
     folder.mkdir(exist_ok=True)
     config, random = CONFIG | changes, np.random.default_rng(seed)
     if config["vocab_size"] <= END:
         config["eos_token_id"] = None
     (folder / "config.json").write_text(json.dumps(config))
-    shapes = LanguageModel(parse_config(config), "float32", make_mesh({})).stored_shapes()
+    shapes = toy.stored_shapes(config)
     weights = {name: random.normal(len(shape) == 1, 0.3, shape).astype("f") for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors")
     if tokenizer:

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from specjax.cli import generate, plan
+from specjax import config_files
+from specjax.cli import audit, check, generate, plan, report, run
 from specjax.cli.terminal import Terminal
 from specjax.errors import SpecjaxError, brief
 
-COMMANDS = {"generate": generate, "plan": plan}
+COMMANDS = {"generate": generate, "check": check, "audit": audit, "run": run, "report": report, "plan": plan}
 FAILED, USER_ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
@@ -37,9 +38,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> None:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    takes_config = bool(argv) and COMMANDS.get(argv[0]) in (check, audit, run)
+    others, overrides = config_files.split_overrides(argv) if takes_config else (argv, {})
+    args = _parser().parse_args(others)
+    args.overrides = {key: config_files.parse_value(text) for key, text in overrides.items()}
+    return args
+
+
+def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> int:
     """Works on another thread, as Python cannot act on Ctrl-C while its main thread is inside XLA."""
-    outcome: Future[None] = Future()
+    outcome: Future[int | None] = Future()
 
     def work() -> None:
         try:
@@ -51,7 +60,7 @@ def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> None:
     worker.start()
     while worker.is_alive():
         worker.join(0.2)
-    outcome.result()
+    return outcome.result() or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     with Terminal() as terminal:
         try:
-            _run_interruptibly(_parser().parse_args(argv), terminal)
+            return _run_interruptibly(_parse(sys.argv[1:] if argv is None else argv), terminal)
         except BrokenPipeError:
             os._exit(BROKEN_PIPE)
         except KeyboardInterrupt:
@@ -78,4 +87,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             else:
                 traceback.print_exc()
             os._exit(FAILED)
-    return 0

@@ -6,13 +6,14 @@ import os
 import re
 
 from specjax.cli.terminal import Terminal
+from specjax.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.errors import brief
 from specjax.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEGATIVE, UNDECIDED = 3, 4  # exit statuses of a command that worked, and whose answer is not yes
+_MODEL_OPTIONS = ("target", "draft", "gamma", "verifier", "dtype", "mesh", "batch_size", "shard_draft")
 
 
 def mesh_sizes(text: str) -> dict[str, int]:
@@ -23,7 +24,7 @@ def mesh_sizes(text: str) -> dict[str, int]:
     return sizes
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--target", metavar="MODEL", help=f"hub id or folder (default: {DEFAULT_TARGET})")
     add(
@@ -36,9 +37,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", metavar="TYPE", help="bfloat16 or float32 (default: bfloat16)")
     add("--mesh", type=mesh_sizes, metavar="data=D,model=M", help="default: all devices, on model")
     add(
-        "--shard-draft", action="store_true", help="split the draft too, instead of copying it to each device"
+        "--shard-draft",
+        action="store_true",
+        default=None,
+        help="split the draft too, instead of copying it to each device",
     )
-    add("--batch-size", type=int, metavar="N", help="prompts decoded at once (default: 8)")
+    add("--batch-size", type=int, metavar="N", help=f"prompts decoded at once (default: {batch_size})")
 
 
 def given(args: argparse.Namespace, *names: str) -> dict:
@@ -48,8 +52,25 @@ def given(args: argparse.Namespace, *names: str) -> dict:
 
 def model_arguments(args: argparse.Namespace) -> dict:
     defaults = {"target": DEFAULT_TARGET, "draft": DEFAULT_DRAFT} if args.target is None else {}
-    names = ("target", "draft", "gamma", "verifier", "dtype", "mesh", "batch_size", "shard_draft")
-    return defaults | given(args, *names)
+    return defaults | given(args, *_MODEL_OPTIONS)
+
+
+def add_config_argument(parser: argparse.ArgumentParser, required: bool) -> None:
+    help = "a Python file with get_config(); --config.KEY=VALUE overrides one of its keys"
+    parser.add_argument("config", nargs=None if required else "?", metavar="CONFIG", help=help)
+
+
+def add_study_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_argument(parser, required=False)
+    add_model_arguments(parser, batch_size=1)
+    add = parser.add_argument_group("workload (a config has more keys)").add_argument
+    add("--prompts", metavar="FILE", help="default: the built-in set")
+    add("--temperature", type=float, metavar="T")
+    add("--seed", type=int, metavar="N")
+
+
+def study_arguments(args: argparse.Namespace) -> dict:
+    return args.overrides | given(args, *_MODEL_OPTIONS, "prompts", "temperature", "seed")
 
 
 def add_host_arguments(parser: argparse.ArgumentParser) -> None:

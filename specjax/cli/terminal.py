@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+import time
 from typing import Self
 
 from rich.console import Console
@@ -13,6 +14,7 @@ from rich.text import Text
 # Control characters other than tab and newline, and the marks that reorder text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 COLOURS = {"accepted": 32, "resampled": 31, "bonus": 34}
+LOG_SECONDS = 30
 
 
 def harmless(text: str) -> str:
@@ -31,6 +33,7 @@ class Terminal(logging.Handler):
     """
 
     process, has_peers = 0, False
+    _next_line = -float("inf")  # when lasting progress may next be written to a file
 
     def __enter__(self) -> Self:
         self._console, self._mid_line = Console(stderr=True), False
@@ -56,6 +59,10 @@ class Terminal(logging.Handler):
         # The hub draws its own bar under a download's line.
         if record.levelno >= logging.WARNING or getattr(record, "download", False):
             self.note(record.getMessage())
+        elif getattr(record, "lasting", False) and not sys.stderr.isatty():
+            if time.monotonic() >= self._next_line:
+                self._next_line = time.monotonic() + LOG_SECONDS
+                self.note(record.getMessage())
         else:
             self.progress(record.getMessage())
 

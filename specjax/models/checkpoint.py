@@ -60,6 +60,10 @@ class Checkpoint:
         with self._named_errors():
             return StoredWeights(self._files.weight_files(), self.config.family, expected)
 
+    def revision(self) -> str:
+        with self._named_errors():
+            return self._files.revision()
+
     def require_same_tokenizer(self, draft: "Checkpoint") -> None:
         """Ids must mean the same to both. One of them may have added tokens at the end."""
         if self.tokenizer is None or draft.tokenizer is None:

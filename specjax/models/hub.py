@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import hashlib
 import json
 import logging
 import os
@@ -23,6 +24,13 @@ MAX_JSON_BYTES = 2**26  # the largest published shard index is under a quarter o
 _SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+
+
+def _read(path: Path, offset: int, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
 
 
 class ModelFiles:
@@ -84,16 +92,27 @@ class ModelFiles:
     def in_plain_utf8(self) -> Iterator[Path]:
         """A folder of the small files without byte-order marks, which transformers cannot read."""
         paths = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()}
-        contents = {path.name: path.read_bytes() for path in paths}
-        marked = [name for name, content in contents.items() if content.startswith(_MARKS)]
+        marked = {path for path in paths if _read(path, 0, 4).startswith(_MARKS)}
         if not marked:
             yield self.folder
             return
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in contents.items():
-                plain = content.decode(json.detect_encoding(content)).encode() if name in marked else content
-                Path(folder, name).write_bytes(plain)
+            for path in paths:
+                content = path.read_bytes()
+                plain = content.decode(json.detect_encoding(content)).encode() if path in marked else content
+                Path(folder, path.name).write_bytes(plain)
             yield Path(folder)
+
+    def revision(self) -> str:
+        """The hub's commit, or for a folder a hash of its config and of samples from all over its weights."""
+        if not self._is_local:
+            return self.folder.name
+        digest = hashlib.sha256(repr(self.read_json("config.json")).encode())
+        for path in self.weight_files():
+            size = path.stat().st_size
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                digest.update(_read(path, offset, _SAMPLE_BYTES))
+        return f"sha256:{digest.hexdigest()}"
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""

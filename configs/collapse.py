@@ -1,0 +1,18 @@
+"""How badly can speculation lose? Ordinary, hard and misleading prompts, and a draft with random weights.
+
+    specjax run configs/collapse.py --out runs/collapse
+
+TIME_COLLAPSE
+"""
+
+from ml_collections import ConfigDict
+
+from specjax.study import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.prompts = "builtin:collapse"
+    config.draft = (config.draft, "lookup", f"random:{config.draft}")
+    config.max_new_tokens = 32
+    return config

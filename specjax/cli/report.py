@@ -1,0 +1,30 @@
+"""Prints the tables of runs, side by side, and writes a page with their plots."""
+
+import argparse
+from pathlib import Path
+
+from specjax.cli.terminal import Terminal
+from specjax.errors import SpecjaxError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", metavar="DIR")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="default: DIR/report.html, or comparison.html for several runs",
+    )
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> None:
+    if args.out and args.out.suffix.lower() not in (".html", ".htm"):
+        raise SpecjaxError(f"--out is {str(args.out)!r}; give a file name that ends in .html")
+    terminal.progress("Reading")
+    from specjax.study import folders, report, runs, tables
+
+    loaded = [runs.load_run(folder) for folder in args.folders]
+    path = args.out or (Path("comparison.html") if loaded[1:] else loaded[0].folder / folders.REPORT)
+    terminal.write(tables.overview(loaded))
+    report.write_report(loaded, path)
+    terminal.note(f"Report: {path}")

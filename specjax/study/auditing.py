@@ -1,0 +1,220 @@
+"""Is the output really the target's? docs/checks.md explains each test."""
+
+import itertools
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float32
+from scipy import special
+
+from specjax.drafters.model import ModelDrafter
+from specjax.kernels import cpu
+from specjax.loading import choose_kernels
+from specjax.loop import Loop
+from specjax.protocols import Draft, Verifier
+from specjax.requests import Request, checked_number
+from specjax.study import evidence, metrics
+from specjax.study.bench import Bench
+from specjax.study.cells import PLAIN, Cell
+from specjax.study.config import read_experiment
+from specjax.study.evidence import Evidence, Reader
+from specjax.study.simulation import Sampler, TableModel
+from specjax.study.verdicts import Finding, rows_of
+from specjax.verifiers import VERIFIERS
+
+log = logging.getLogger(__name__)
+
+LEVEL, TOKENS = 0.01, 384
+ANSWER_TOKENS = 64
+FILTERED = {"temperature": 1.2, "top_k": 4, "top_p": 0.95}  # some faults show only under a filter
+_UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+# XLA orders sums by shape, so two right passes can disagree by this much in a logit.
+ROUNDING = {"float32": 1e-3, "bfloat16": 0.25}
+CUT_OFF_SHARE = 0.02  # of tokens that such rounding may put on the wrong side of a filter's cut
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: dict[str, list[Finding]]  # by what was audited
+    level: float
+
+    @property
+    def passed(self) -> bool:
+        return all(each.passed is not False for findings in self.findings.values() for each in findings)
+
+    def __repr__(self) -> str:
+        lines = [line for name, found in self.findings.items() for line in (name, *(f"  {f}" for f in found))]
+        ending = "Passed" if self.passed else "FAILED: the output is not the target's"
+        return "\n".join(
+            [*lines, f"{ending}. Exact decoding fails about {self.level:.2%} of audits by chance."]
+        )
+
+
+def audit(config: Any = None, *, tokens: int = TOKENS, level: float = LEVEL, **changes: Any) -> Audit:
+    """As `specjax audit`. `tokens` are sampled for each drafter and verifier; `level` is the false-alarm rate."""
+    tokens = checked_number("tokens", tokens, (True, 1, 10**9))
+    level = checked_number("level", level, (False, 1e-9, 1))
+    bench = Bench(read_experiment(config, changes))
+    largest = {(cell.draft, cell.verifier): cell for cell in sorted(bench.experiment.cells)}
+    auditor, findings = Auditor(bench), {}
+    for cell in largest.values():
+        requests = itertools.islice(
+            bench.first_turns(cell, temperature=0, **auditor.short), -(-tokens // 128)
+        )
+        sampled = auditor.sampled(cell, tokens, level / len(largest), bench.experiment["seed"][0])
+        name = f"{bench.target.name} with {cell.draft}, {cell.verifier}, gamma {cell.gamma}"
+        findings[name] = [auditor.greedy(cell, list(requests)), *sampled]
+    return Audit(findings, level)
+
+
+def audit_results(bench: Bench, cell: Cell, requests: pd.DataFrame) -> list[Finding]:
+    """For a run's verdict: its own outputs if they are greedy, and otherwise the tests of sampled output."""
+    auditor = Auditor(bench)
+    if cell.temperature:
+        workloads = len({each.baseline for each in bench.experiment.cells})
+        return auditor.sampled(cell, TOKENS, LEVEL / workloads, bench.experiment["seed"][0])
+    conversations, compared = {each.prompt_id: each for each in bench.conversations}, []
+    for (seed, prompt_id), turns in rows_of(metrics.paired(requests), cell).groupby(["seed", "prompt_id"]):
+        answers: list[str] = []
+        for row in turns.sort_values("turn").itertuples():
+            request = bench.request(cell, seed, conversations[prompt_id], answers)
+            compared.append((request, row.plain_tokens, row.tokens))
+            answers.append(row.text)
+            if not row.same_tokens:  # later turns were asked different things
+                break
+    return [auditor.compare(cell, compared)]
+
+
+def draft_evidence(draft: Draft, logp: Float32[Array, "B N V"]) -> Evidence:
+    return evidence.weigh(draft.logq, draft.tokens, draft.valid)
+
+
+class VerifierTest:
+    """Random tables give a verifier far more tokens than a real target could."""
+
+    SIZE, ROWS, LENGTH = 16, 4096, 32
+
+    def __init__(self, verifier: Verifier, gamma: int) -> None:
+        random = np.random.default_rng(0)
+        self._logits = random.normal(size=(1, self.SIZE, self.SIZE)).astype("f")
+        draft = TableModel(self._logits + random.normal(0, 0.7, self._logits.shape).astype("f"))
+        self._sample = Sampler(Loop(TableModel(self._logits), ModelDrafter(draft), verifier, gamma))
+
+    def p_value(self, seed: int, rows: int = ROWS) -> float:
+        capacity, counts, distributions = self.LENGTH + self._sample.loop.width + 4, [], []
+        for top_k in (self.SIZE, 4):
+            answers, _ = self._sample(
+                [0, 0], self.LENGTH, rows, None, capacity, 2 * seed + (top_k == 4), top_k=top_k
+            )
+            texts = np.pad(answers, ((0, 0), (1, 0)))
+            if texts.min() < 0 or texts.max() >= self.SIZE:
+                return 0.0
+            steps = np.bincount((texts[:, :-1] * self.SIZE + texts[:, 1:]).ravel(), minlength=self.SIZE**2)
+            counts.append(steps.reshape(self.SIZE, -1))
+            logits = self._logits[0].astype(float)
+            kept = logits >= np.sort(logits)[:, -top_k, None]
+            distributions.append(special.softmax(np.where(kept, logits, -np.inf), 1))
+        return evidence.transition_p_value(np.concatenate(counts), np.concatenate(distributions))
+
+
+class Auditor:
+    def __init__(self, bench: Bench) -> None:
+        self.bench = bench
+        self.short = {"max_new_tokens": min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])}
+        self._is_bit_exact = choose_kernels(bench.setups[PLAIN].mesh) is cpu
+        self._readers: dict[Any, Reader] = {}
+        self._verifier_tests: dict[tuple, VerifierTest] = {}
+
+    def _reader(self, cell: Cell, model: Any) -> Reader:
+        return self._readers.setdefault(model, Reader(self.bench.engine(cell), model))
+
+    def greedy(self, cell: Cell, requests: list[Request]) -> Finding:
+        log.info("Comparing greedy output with plain decoding's")
+        plain, ours = (
+            [t.tokens for t in self.bench.answer(side, requests)] for side in (cell.baseline, cell)
+        )
+        return self.compare(cell, list(zip(requests, plain, ours, strict=True)))
+
+    def compare(self, cell: Cell, answers: list[tuple[Request, list[int], list[int]]]) -> Finding:
+        """`answers` holds each request with its plain tokens and its speculative ones."""
+        parted = [self._divergence(cell, *each) for each in answers if each[1] != each[2]]
+        if not parted:
+            tokens = sum(len(plain) for _, plain, _ in answers)
+            text = (
+                f"greedy output equals plain decoding's in {len(answers)} answers of {tokens:,} tokens in all"
+            )
+            return Finding(True if answers else None, text)
+        rounding = -1 if self._is_bit_exact else ROUNDING[self.bench.experiment["dtype"]]
+        faults = [text for margin, text in parted if not margin <= rounding]
+        text = f"greedy output differs in {len(parted)} of {len(answers)} answers"
+        text += f", first {faults[0]}" if faults else f", each time at a near tie, first {parted[0][1]}"
+        return Finding(not faults, text)
+
+    def _divergence(
+        self, cell: Cell, request: Request, plain: list[int], ours: list[int]
+    ) -> tuple[float, str]:
+        at = next(i for i, (a, b) in enumerate(zip(plain, ours, strict=False)) if a != b)
+        target, tokenizer = self.bench.engine(cell).loop.target, self.bench.target.tokenizer
+        if not 0 <= ours[at] < target.vocabulary:
+            return np.inf, f"at token {at + 1}, where {ours[at]} is no token id"
+        unfiltered = replace(request, settings={**request.settings, **_UNFILTERED})
+        *_, (scores, index) = self._reader(cell, target).distributions(unfiltered, plain[: at + 1])
+        margin = abs(float(np.diff(np.asarray(scores)[index == at][0, [plain[at], ours[at]]])[0]))
+        wanted, got = (repr(tokenizer.decode([t]) if tokenizer else t) for t in (plain[at], ours[at]))
+        return margin, f"at token {at + 1}: {got} in place of {wanted}, at a logit margin of {margin:.3g}"
+
+    def sampled(self, cell: Cell, tokens: int, level: float, seed: int) -> list[Finding]:
+        """The tests share `level` equally."""
+        verifier, key = self.bench.experiment.verifiers[cell.verifier], (cell.verifier, cell.gamma)
+        output, drafts = self._gather(cell, tokens, seed)
+        log.info("Testing the verifier on table models")
+        if key not in self._verifier_tests:
+            self._verifier_tests[key] = VerifierTest(verifier, cell.gamma)
+        table_tokens = 2 * VerifierTest.ROWS * VerifierTest.LENGTH
+        tests = {
+            f"{output.tokens:,.0f} sampled tokens against the target's probabilities": self._p_value(output),
+            f"{table_tokens:,} tokens from the verifier against table models'": self._verifier_tests[
+                key
+            ].p_value(seed),
+        }
+        # The coupled verifier never reads q, and a fixed guess has nothing to test.
+        if verifier is not VERIFIERS["coupled"] and drafts.covariance.any():
+            tests[f"{drafts.tokens:,.0f} drafts against the probabilities that came with them"] = (
+                drafts.p_value()
+            )
+        findings = [Finding(p >= level / len(tests), f"{name} (p = {p:.2g})") for name, p in tests.items()]
+        if output.impossible:
+            note = f"; {output.impossible:.0f} had no probability at all"
+            findings[0] = findings[0]._replace(text=findings[0].text + note)
+        return findings
+
+    def _p_value(self, output: Evidence) -> float:
+        excused = 0 if self._is_bit_exact else np.ceil(CUT_OFF_SHARE * output.tokens)
+        return 0.0 if output.impossible > excused else output.p_value()
+
+    def _gather(self, cell: Cell, tokens: int, seed: int) -> tuple[Evidence, Evidence]:
+        """Evidence on the output and on the drafts. Answers alternate between the config's settings and ours."""
+        bench, loop = self.bench, self.bench.engine(cell).loop
+        own = bench.first_turns(cell, seed, temperature=cell.temperature or 1.0, **self.short)
+        strict = bench.first_turns(cell, seed, **FILTERED, **self.short)
+        requests = (pair[number % 2] for number, pair in enumerate(zip(own, strict, strict=True)))
+        models = [loop.target, *([loop.drafter.model] if isinstance(loop.drafter, ModelDrafter) else [])]
+        output, drafts, done = [], [], 0
+        while done < tokens:
+            log.info("Sampled %d of %d tokens", done, tokens)
+            for transcript in bench.answer(
+                cell, list(itertools.islice(requests, cell.batch_size)), draft_evidence
+            ):
+                answer = np.clip(transcript.tokens, 0, loop.target.vocabulary - 1)
+                drafts += [record.notes for record in transcript.rounds]
+                chunks = [
+                    self._reader(cell, m).distributions(transcript.request, answer.tolist()) for m in models
+                ]
+                for (logp, index), *others in zip(*chunks, strict=True):
+                    logq = others[0][0] if others else None
+                    output.append(evidence.weigh(logp, answer[index], index >= 0, logq))
+                done += len(answer)
+        return evidence.total(output), evidence.total(drafts)

@@ -1,0 +1,116 @@
+"""An experiment's models and prompts. Each model loads once, however many cells use it."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32
+
+from specjax.decoder import requests_for
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.loading import Setup
+from specjax.loop import Watch
+from specjax.models.checkpoint import Checkpoint
+from specjax.models.model import LanguageModel
+from specjax.models.toy import open_model
+from specjax.protocols import Draft
+from specjax.requests import Request
+from specjax.scheduler import serve
+from specjax.study.cells import PLAIN, Cell
+from specjax.study.config import Experiment
+from specjax.study.prompt_sets import Conversation, choose_conversations
+from specjax.transcript import RoundRecord, Transcript
+
+log = logging.getLogger(__name__)
+
+
+def overlap(draft: Draft, logp: Float32[Array, "B N V"]) -> Float32[Array, "B W"]:
+    """Σ min(p, q) at each draft: the chance that one token drawn there can be accepted."""
+    assert draft.logq is not None
+    return jnp.minimum(jax.nn.softmax(logp[:, :-1]), jax.nn.softmax(draft.logq)).sum(-1)
+
+
+def reached(record: RoundRecord) -> int:
+    """Drafts with no rejection before them. Later ones follow a text that never came to be."""
+    return min(record.proposed, record.accepted + 1)
+
+
+class Bench:
+    """Making one finds every mistake that can be found without weights."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        if jax.process_count() > 1:
+            raise SpecjaxError("experiments run on one host; start a single process")
+        self.experiment, self.conversations = experiment, choose_conversations(experiment)
+        shared = {key: experiment[key] for key in ("target", "dtype", "mesh", "shard_draft")}
+        shared["open_model"] = functools.cache(open_model)
+        self.setups = {
+            name: Setup.with_defaults(draft=draft, **shared)
+            for name, draft in {PLAIN: None, **experiment.drafts}.items()
+        }
+        self.target: Checkpoint = self.setups[PLAIN].target
+        self._engines: dict[str, Engine] = {}
+        self._variants: dict[tuple, Engine] = {}
+        self._check_prompts()
+
+    def _check_prompts(self) -> None:
+        requests_for(self.target, [], **self.experiment.decoding)
+        longest = max(self.conversations, key=lambda each: len(each.turns))
+        if len(longest.turns) > 1 and not getattr(self.target.tokenizer, "chat_template", None):
+            raise SpecjaxError(f"{self.target.name!r} has no chat template for later turns; set turns to 1")
+        next(self.first_turns(self.experiment.cells[0]))
+
+    def request(
+        self, cell: Cell, seed: int, each: Conversation, answers: list[str], **changes: Any
+    ) -> Request:
+        """A turn has the same seed in every cell."""
+        stream = np.random.SeedSequence(seed, spawn_key=(each.prompt_id, len(answers)))
+        options = {"temperature": cell.temperature, "seed": [int(stream.generate_state(1, np.uint64)[0])]}
+        label = f"prompt {each.prompt_id}, turn {len(answers) + 1}"
+        options = self.experiment.decoding | options | changes
+        return requests_for(self.target, [each.prompt_after(answers)], [label], **options)[0]
+
+    def first_turns(self, cell: Cell, first_seed: int | None = None, **changes: Any) -> Iterator[Request]:
+        """Without end: every usable prompt, and then every one again with the next seed."""
+        seed = self.experiment["seed"][0] if first_seed is None else first_seed
+        while True:
+            errors = []
+            for each in self.conversations:
+                try:
+                    yield self.request(cell, seed, each, [], **changes)
+                except SpecjaxError as error:
+                    errors.append(error)
+            if len(errors) == len(self.conversations):
+                raise errors[0]
+            seed += 1
+
+    def load(self) -> None:
+        if not self._engines:
+            loaded: dict[Checkpoint, LanguageModel] = {}
+            self._engines = {name: s.engine(s.filled_models(loaded)) for name, s in self.setups.items()}
+
+    def engine(self, cell: Cell, watch: Watch = overlap) -> Engine:
+        self.load()
+        if not cell.gamma:
+            return self._engines[PLAIN]
+        key = cell.draft, cell.verifier, cell.gamma, watch
+        if key not in self._variants:
+            verifier = self.experiment.verifiers[cell.verifier]
+            self._variants[key] = self._engines[cell.draft].variant(
+                verifier=verifier, width=cell.gamma, watch=watch
+            )
+        return self._variants[key]
+
+    def transcript(self, request: Request) -> Transcript:
+        return Transcript(request, self.target.tokenizer)
+
+    def answer(self, cell: Cell, requests: list[Request], watch: Watch = overlap) -> list[Transcript]:
+        transcripts = [self.transcript(request) for request in requests]
+        for _ in serve(self.engine(cell, watch), transcripts, cell.batch_size):
+            pass
+        return transcripts

@@ -1,0 +1,199 @@
+"""Is this pair worth using, and at which gamma? A short measurement, and a prediction from it."""
+
+import itertools
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.loop import Rows
+from specjax.protocols import Tree
+from specjax.requests import Request, checked_number
+from specjax.scheduler import WATCHED_SECONDS, Batch
+from specjax.study import theory
+from specjax.study.bench import Bench, reached
+from specjax.study.cells import Cell
+from specjax.study.config import read_experiment
+from specjax.study.intervals import Estimate, bootstrap
+from specjax.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+SECONDS, GAMMAS = 35.0, (2, 4, 6)
+ANSWER_TOKENS = 64
+LEAST_CYCLES, MOST_ANSWERS = 4, 200  # past that many answers, more would change nothing
+WORTHWHILE = 1.05  # a smaller gain does not pay for the draft's memory and prefill
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For one drafter, verifier, temperature and batch size. Costs are in plain steps."""
+
+    title: str
+    tokenizers: str
+    alpha: Estimate
+    answers: int
+    tokens: int
+    plain_seconds: float
+    draft_cost: float
+    by_gamma: pd.DataFrame
+
+    @property
+    def recommendation(self) -> str:
+        best = self.by_gamma.loc[self.by_gamma.speedup.idxmax()]
+        gain = f"{best.speedup:.2f} times plain decoding's speed"
+        if best.speedup < WORTHWHILE:
+            return f"Do not speculate: the best gamma tried gives {gain}."
+        if not best.low > 1:
+            return (
+                f"Unclear: gamma {best.gamma:.0f} may give {gain}, or lose. Measure longer, with --seconds."
+            )
+        is_edge = len(self.by_gamma) > 1 and best.gamma == self.by_gamma.gamma.max()
+        return (
+            f"Speculate with gamma {best.gamma:.0f}, for about {gain}."
+            + " A longer draft may be better." * int(is_edge)
+        )
+
+    def __repr__(self) -> str:
+        lines = [
+            self.title,
+            f"Tokenizers   {self.tokenizers}",
+            f"alpha        {str(self.alpha) or 'nothing was drafted'}, from {self.tokens:,} tokens in {self.answers} answers",
+            f"Plain step   {self.plain_seconds * 1e3:.3g} ms",
+            f"Draft step   {self.draft_cost:.2f} plain steps",
+            "",
+            "gamma   verify cost   round cost   tokens per round   predicted speed-up [95% interval]",
+        ]
+        for row in self.by_gamma.itertuples():
+            costs = f"{row.verify_cost:11.2f}   {row.round_cost:10.2f}   {row.tokens_per_round:16.2f}"
+            lines.append(f"{row.gamma:5}   {costs}   {Estimate(row.speedup, row.low, row.high)}")
+        return "\n".join([*lines, "", self.recommendation])
+
+
+def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> list[Prediction]:
+    """As `specjax check`. It decodes for `seconds` with each drafter, verifier, temperature and batch size."""
+    seconds = checked_number("seconds", seconds, (False, 0, 1e6))
+    bench = Bench(read_experiment(config, changes))
+    gammas = {cell.gamma for cell in bench.experiment.cells}
+    gammas |= set(GAMMAS if len(gammas) == 1 else ())
+    cells = (cell._replace(gamma=1, concurrency=cell.batch_size, rate=0.0) for cell in bench.experiment.cells)
+    return [_Trial(bench, cell, sorted(gammas)).predict(seconds) for cell in dict.fromkeys(cells)]
+
+
+class _Trial:
+    """The widths take turns on the same texts, with a plain step between, so that drift falls on all alike."""
+
+    def __init__(self, bench: Bench, cell: Cell, gammas: list[int]) -> None:
+        self.bench, self.cell = bench, cell
+        self.engines = {gamma: bench.engine(cell._replace(gamma=gamma)) for gamma in gammas}
+        self.plain = Batch(bench.engine(cell.baseline), cell.batch_size, watched=True)
+        self.batch = Batch(self.engines[gammas[-1]], cell.batch_size, watched=True)
+        budget = min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])
+        self.requests = bench.first_turns(cell, max_new_tokens=budget)
+        self.endless = bench.first_turns(cell, max_new_tokens=10**9, eos_token_ids=[], stop=())
+        self.widths: dict[Transcript, list[int]] = defaultdict(list)  # of each of its rounds
+
+    def _step(self, batch: Batch, requests: Iterator[Request], rounds: int) -> float:
+        """Seconds for a round of a full batch."""
+        while batch.has_room:
+            batch.admit(self.bench.transcript(next(requests)))
+        seated = list(batch.seated.values())
+        if failed := [each.failure for each in batch.advance(rounds) if each.failure]:
+            raise SpecjaxError(failed[0])
+        for each in seated if batch is self.batch else ():
+            self.widths[each] += [batch.engine.loop.width] * (len(each.rounds) - len(self.widths[each]))
+        return seated[0].rounds[-1].seconds
+
+    def _cycle(self, rounds: int) -> list[float]:
+        seconds = [self._step(self.plain, self.endless, rounds)]
+        for self.batch.engine in self.engines.values():
+            seconds.append(self._step(self.batch, self.requests, rounds))
+        return seconds
+
+    def predict(self, seconds: float) -> Prediction:
+        rounds = max(1, min(4, int(WATCHED_SECONDS / self._cycle(1)[0])))  # this cycle warms up
+        cycles: list[list[float]] = []
+        clock = self.batch.engine.clock
+        end = clock() + seconds
+        while len(cycles) < LEAST_CYCLES or (clock() < end and len(self.widths) < MOST_ANSWERS):
+            log.info("Measuring: %.0f s left", max(end - clock(), 0))
+            cycles.append(self._cycle(rounds))
+        plain_seconds, *round_seconds = np.mean(cycles, 0)
+        draft_cost, counts = self._draft_cost(), np.array([_counts(*each) for each in self.widths.items()])
+
+        rows = []
+        for gamma, cost in zip(self.engines, round_seconds / plain_seconds, strict=True):
+            tokens = bootstrap(counts, _tokens_per_round(gamma))
+            rows.append([gamma, cost - gamma * draft_cost, cost, tokens.value, *(x / cost for x in tokens)])
+        names = ["gamma", "verify_cost", "round_cost", "tokens_per_round", "speedup", "low", "high"]
+        drafted, cell = counts[counts[:, 5] > 0], self.cell
+        return Prediction(
+            title=f"{self.bench.target.name} with {cell.draft}, {cell.verifier}, "
+            f"temperature {cell.temperature:g}, batch {cell.batch_size}",
+            tokenizers=self._tokenizers(),
+            alpha=bootstrap(drafted, lambda samples: samples[..., 4].sum(1) / samples[..., 5].sum(1)),
+            answers=len(counts),
+            tokens=sum(len(each.tokens) for each in self.widths),
+            plain_seconds=plain_seconds,
+            draft_cost=draft_cost,
+            by_gamma=pd.DataFrame(rows, columns=names),
+        )
+
+    def _draft_cost(self) -> float:
+        """Times `propose` alone. That spoils the drafter's state, so it comes last."""
+        engine, state = self.batch.engine, self.batch.state
+        assert state is not None
+        rows, drafter_state, ratios = replace(state.rows, active=state.rows.length > 0), state.drafter, []
+        propose = _proposer(engine)
+        for _ in range(1 + LEAST_CYCLES):
+            started = time.perf_counter()
+            _, drafter_state = jax.block_until_ready(propose(engine.params.drafter, drafter_state, rows))
+            ratios.append((time.perf_counter() - started) / self._step(self.plain, self.endless, 1))
+        return float(np.median(ratios[1:])) / engine.loop.width
+
+    def _tokenizers(self) -> str:
+        draft, target = self.bench.setups[self.cell.draft].draft, self.bench.target
+        if not hasattr(draft, "tokenizer"):
+            return "the drafter has none of its own"
+        if draft.tokenizer is None or target.tokenizer is None:
+            return "not compared, as a model has none"
+        return f"compatible: {min(len(draft.tokenizer), len(target.tokenizer)):,} ids mean the same to both"
+
+
+def _proposer(engine: Engine) -> Callable:
+    loop = engine.loop
+
+    def propose(params: Tree, state: Tree, rows: Rows) -> Tree:
+        keys = jax.random.split(jax.random.key(0), (len(rows.length), loop.width + 1))
+        return loop.drafter.propose(params, state, rows.context(keys, loop.target.vocabulary), loop.width)
+
+    return jax.jit(propose, donate_argnums=1)
+
+
+def _counts(transcript: Transcript, widths: list[int]) -> list[float]:
+    """First drafts accepted and possible, later ones accepted and possible, and the two sums of alpha."""
+    records = transcript.rounds
+    accepted = np.array([record.accepted for record in records])
+    possible = np.minimum(widths, [record.tokens for record in records])  # an answer's end rejects nothing
+    overlaps = list(itertools.chain.from_iterable(record.notes[: reached(record)] for record in records))
+    first, later = np.minimum(accepted, 1).sum(), np.maximum(accepted - 1, 0).sum()
+    return [first, len(records), later, (possible - 1).sum(), sum(overlaps), len(overlaps)]
+
+
+def _tokens_per_round(gamma: int) -> Callable[[Float[np.ndarray, "samples P 6"]], np.ndarray]:
+    """A round's first draft mostly follows a rejection, and fares worse than the rest. So there are two rates."""
+
+    def statistic(samples: np.ndarray) -> np.ndarray:
+        first, rounds, later, later_possible = samples.sum(1).T[:4]
+        return 1 + first / rounds * theory.tokens_per_round(later / np.maximum(later_possible, 1), gamma - 1)
+
+    return statistic

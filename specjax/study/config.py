@@ -1,0 +1,202 @@
+"""An experiment's config, checked and frozen. docs/experiments.md explains each key."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from specjax import config_files
+from specjax.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
+from specjax.errors import SpecjaxError, suggestion
+from specjax.protocols import Drafter, Verifier
+from specjax.requests import checked_number
+from specjax.study.cells import PLAIN, Cell
+from specjax.study.metrics import MEASURES
+from specjax.study.verdicts import Thresholds
+from specjax.verifiers import VERIFIERS
+
+MAX_CELLS = 10_000  # with each seed counted
+_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_DEFAULTS: dict[str, Any] = {
+    "target": DEFAULT_TARGET,
+    "dtype": "bfloat16",
+    "mesh": None,
+    "shard_draft": False,
+    # Each of these may be a list, and every combination runs.
+    "draft": DEFAULT_DRAFT,
+    "verifier": "block",
+    "gamma": 4,
+    "temperature": 0.0,
+    "batch_size": 1,
+    "seed": 0,
+    "concurrency": None,
+    "rate": None,
+    #
+    "prompts": "builtin:tasks",
+    "categories": None,
+    "rename": None,
+    "per_category": None,
+    "turns": None,
+    "raw": False,
+    "max_new_tokens": 128,
+    **_FILTERS,
+    "stop": (),
+    "eos_token_ids": None,
+    "hourly_price": None,
+    "verdict": vars(Thresholds()),
+}
+_COUNT, _POSITIVE = (True, 1, math.inf), (False, 1e-9, 1e9)
+
+
+def default_config() -> ConfigDict:
+    """Every key with its default. A config's `get_config` changes some, and returns it."""
+    return ConfigDict(_DEFAULTS, type_safe=False)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    resolved: dict[str, Any]  # the whole config in JSON's terms: what a run folder is known by
+    drafts: dict[str, Any]  # by name: the same name, or a Drafter
+    verifiers: dict[str, Verifier]
+    cells: list[Cell]  # without their baselines
+    thresholds: Thresholds
+    folder: Path  # the config's
+
+    def __getitem__(self, key: str) -> Any:
+        return self.resolved[key]
+
+    @property
+    def decoding(self) -> dict[str, Any]:
+        """Arguments of `generate` that no cell changes."""
+        return {key: self[key] for key in (*_FILTERS, "max_new_tokens", "stop", "eos_token_ids", "raw")}
+
+
+def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
+    """`config` is a config file's name, a ConfigDict or None."""
+    folder, given = Path(), {}
+    if isinstance(config, str | os.PathLike):
+        folder, given = Path(config).expanduser().parent, config_files.read_config(os.fspath(config))
+    elif config is not None:
+        given = config_files.as_dict(config)
+    values = config_files.resolve(_DEFAULTS, given, changes)
+    if values["target"] != DEFAULT_TARGET and "draft" not in {*given, *changes}:
+        raise SpecjaxError("there is a target but no draft; name one from the target's family, or 'lookup'")
+
+    drafts = _parts("draft", values["draft"], Drafter, folder, lambda name: name)
+    verifiers = _parts("verifier", values["verifier"], Verifier, folder, _built_in_verifier)
+    values |= {"draft": list(drafts), "verifier": list(verifiers)}
+    values |= _checked_sweeps(values) | _checked_options(values)
+    thresholds = _checked_thresholds(values["verdict"])
+    values["verdict"] = vars(thresholds)
+    drafts.pop(PLAIN, None)
+    return Experiment(values, drafts, verifiers, _cells(values), thresholds, folder)
+
+
+def _listed(key: str, value: Any) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
+    if not 1 <= len(items) <= MAX_CELLS:
+        raise SpecjaxError(f"{key} has {len(items):,} values; give from 1 to {MAX_CELLS:,}")
+    return items
+
+
+def _text(key: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise SpecjaxError(f"{key} is {value!r:.80}; give a name as text")
+    return os.fspath(value)
+
+
+def _flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SpecjaxError(f"{key} is {value!r:.80}; give True or False")
+    return value
+
+
+def _optional(key: str, value: Any, limits: tuple[bool, float, float]) -> Any:
+    return None if value is None else checked_number(key, value, limits)
+
+
+def _built_in_verifier(name: str) -> Verifier:
+    if name not in VERIFIERS:
+        raise SpecjaxError(f"verifier is {name!r}; {suggestion(name, [*VERIFIERS, 'FILE.py:NAME'])}")
+    return VERIFIERS[name]
+
+
+def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[str], Any]) -> dict[str, Any]:
+    """Drafters or verifiers, by the names that results give them."""
+    parts: dict[str, Any] = {}
+    for item in _listed(key, value):
+        if isinstance(item, kind):
+            twins = sum(type(part).__name__ == type(item).__name__ for part in parts.values())
+            parts[type(item).__name__ + (f" {twins + 1}" if twins else "")] = item
+        elif isinstance(item, type):
+            raise SpecjaxError(f"{key} is the class {item.__name__}; give an instance, {item.__name__}()")
+        elif config_files.names_code(name := _text(key, PLAIN if item is None else item)):
+            parts[name] = config_files.import_instance(name, kind, folder)
+        else:
+            parts[name] = built_in(name)
+    return parts
+
+
+def _checked_sweeps(values: dict[str, Any]) -> dict[str, list[Any]]:
+    limits = {"concurrency": (True, 1, 2**16), "rate": _POSITIVE, "seed": (True, 0, 2**63 - 1)}
+    sweeps = {}
+    for key in ("gamma", "temperature", "batch_size", "seed", "concurrency", "rate"):
+        is_off = _DEFAULTS[key] is None and (values[key] is None or np.size(values[key]) == 0)
+        items = [] if is_off else _listed(key, values[key])
+        sweeps[key] = list(dict.fromkeys(checked_number(key, item, limits.get(key)) for item in items))
+    return sweeps
+
+
+def _checked_options(values: dict[str, Any]) -> dict[str, Any]:
+    """The mesh, the stop strings and the end tokens are checked against the devices and the target."""
+    checked: dict[str, Any] = {key: checked_number(key, values[key]) for key in _FILTERS}
+    checked |= {key: _text(key, values[key]) for key in ("target", "prompts", "dtype")}
+    checked |= {key: _flag(key, values[key]) for key in ("raw", "shard_draft")}
+    checked |= {key: _optional(key, values[key], _COUNT) for key in ("per_category", "turns")}
+    checked["max_new_tokens"] = checked_number("max_new_tokens", values["max_new_tokens"], _COUNT)
+    checked["hourly_price"] = _optional("hourly_price", values["hourly_price"], (False, 0, 1e9))
+    if values["categories"] is not None:
+        checked["categories"] = [_text("categories", x) for x in _listed("categories", values["categories"])]
+    for key, example in (("rename", "{'writing': 'conversation'}"), ("mesh", "{'data': 1, 'model': 4}")):
+        if not isinstance(values[key], Mapping | None):
+            raise SpecjaxError(f"{key} is {values[key]!r:.80}; give a dict like {example}")
+    checked["rename"] = {_text("rename", k): _text("rename", v) for k, v in (values["rename"] or {}).items()}
+    for key in ("stop", "eos_token_ids"):
+        checked[key] = np.asarray(values[key], object).tolist()
+    return checked
+
+
+def _checked_thresholds(given: dict[str, Any]) -> Thresholds:
+    numbers = ("least_speedup", "least_category_speedup", "most_p95_ratio", "most_p95_seconds")
+    if given["measure"] not in list(MEASURES):
+        remedy = suggestion(str(given["measure"]), MEASURES)
+        raise SpecjaxError(f"verdict.measure is {given['measure']!r:.80}; {remedy}")
+    share = checked_number("verdict.confirmation", given["confirmation"], (False, 0, 1))
+    return Thresholds(
+        **{key: _optional(f"verdict.{key}", given[key], _POSITIVE) for key in numbers},
+        exact=_flag("verdict.exact", given["exact"]),
+        measure=given["measure"],
+        confirmation=share,
+    )
+
+
+def _cells(values: dict[str, Any]) -> list[Cell]:
+    loads = [(clients, 0.0) for clients in values["concurrency"]] + [(0, rate) for rate in values["rate"]]
+    axes = [values[key] for key in ("draft", "verifier", "gamma", "temperature", "batch_size")]
+    if (size := math.prod(map(len, [*axes, values["seed"]])) * max(len(loads), 1)) > MAX_CELLS:
+        raise SpecjaxError(f"the sweep has {size:,} cells; sweep fewer values, up to {MAX_CELLS:,} cells")
+    cells = [
+        Cell(*point, *load)  # type: ignore[call-arg]
+        for point in itertools.product(*axes)
+        for load in loads or [(point[-1], 0.0)]
+        if point[0] != PLAIN and point[2] > 0
+    ]
+    if not cells:
+        raise SpecjaxError("nothing drafts, so there is nothing to compare; give a draft and a gamma above 0")
+    return cells

@@ -1,0 +1,92 @@
+"""The run folder's format, and its one writer. docs/experiments.md describes the files."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from specjax import files
+from specjax.errors import SpecjaxError
+from specjax.study.cells import CELL, REQUEST
+
+log = logging.getLogger(__name__)
+
+FORMAT, VERSION = "specjax-run", 1
+MANIFEST, PROMPTS, RESULTS, ROUNDS = "manifest.json", "prompts.jsonl", "results.jsonl", "rounds.jsonl"
+VERDICT, REPORT = "verdict.json", "report.html"
+KEY = CELL + REQUEST
+_INPUTS = {"revisions": "other weights or code for a part", "tokenizer_hash": "another tokenizer"}
+_INPUTS |= {"prompts_hash": "other prompts"}
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise SpecjaxError(f"{str(folder)!r} has no {MANIFEST}; give a folder that `specjax run` wrote")
+    manifest = files.read_json(folder / MANIFEST)
+    if manifest.get("format") != FORMAT or not isinstance(manifest.get("config"), dict):
+        raise SpecjaxError(f"{str(folder)!r} holds something other than a run; give another folder")
+    if (version := manifest.get("format_version")) not in range(1, VERSION + 1):
+        raise SpecjaxError(
+            f"{str(folder)!r} is in run format {version!r:.40}, and this release reads up to {VERSION}; "
+            "upgrade specjax"
+        )
+    return manifest
+
+
+def read_rows(path: Path, fields: list[str]) -> Iterator[dict[str, Any]]:
+    for number, row in files.read_records(path):
+        if missing := [field for field in fields if field not in row]:
+            raise SpecjaxError(
+                f"{str(path)!r}: line {number} has no {missing[0]!r}; mend or delete that line"
+            )
+        yield row
+
+
+def key_of(row: dict[str, Any]) -> tuple:
+    return tuple(row[field] for field in KEY)
+
+
+class RunWriter:
+    """Starts a run or takes it up again. The caller holds the folder's lock."""
+
+    def __init__(self, folder: Path, inputs: dict, circumstances: dict, prompts: list[dict]) -> None:
+        self.folder = folder
+        inputs, circumstances = json.loads(json.dumps([inputs, circumstances], default=int))
+        manifest = {"format": FORMAT, "format_version": VERSION} | inputs | circumstances | {"resumed": []}
+        stored = read_manifest(folder) if (folder / MANIFEST).exists() else None
+        if stored is None and any((folder / name).exists() for name in (PROMPTS, RESULTS, ROUNDS, REPORT)):
+            raise SpecjaxError(f"{str(folder)!r} holds files that a run would replace; choose another --out")
+        # What each finished request answered, which its next turn needs. None stands for a failure.
+        self.answers: dict[tuple, str | None] = {
+            key_of(row): None if row["error"] else row["text"]
+            for row in read_rows(folder / RESULTS, [*KEY, "error", "text"])
+        }
+        if stored is not None and self.answers:  # a run that never got a result is nothing to protect
+            self._require_same(stored, inputs)
+            if (folder / VERDICT).exists():
+                return
+            if any(stored.get(key) != circumstances[key] for key in ("code", "packages", "hardware")):
+                log.warning("The code, packages or hardware have changed since this run began")
+            manifest = stored | {"resumed": [*stored.get("resumed", []), circumstances]}
+        files.write_json(folder / MANIFEST, manifest)
+        files.write_atomically(folder / PROMPTS, "".join(map(files.as_line, prompts)))
+        for name in (RESULTS, ROUNDS):
+            files.mend_ending(folder / name)
+
+    def _require_same(self, stored: dict[str, Any], inputs: dict[str, Any]) -> None:
+        old, new = stored["config"], inputs["config"]
+        causes = [
+            f"{key} = {old[key]!r:.80}, not {new[key]!r:.80}"
+            for key in new
+            if old.get(key, new[key]) != new[key]
+        ]
+        causes += [cause for key, cause in _INPUTS.items() if stored.get(key) != inputs[key]]
+        if causes:
+            raise SpecjaxError(f"{str(self.folder)!r} holds a run with {causes[0]}; choose another --out")
+
+    def add(self, result: dict[str, Any], rounds: dict[str, list]) -> None:
+        """A request counts as finished once its result is written, so that comes last."""
+        files.append_record(self.folder / ROUNDS, {field: result[field] for field in KEY} | rounds)
+        files.append_record(self.folder / RESULTS, result)
+        self.answers[key_of(result)] = None if result["error"] else result["text"]

@@ -1,0 +1,55 @@
+"""Bootstrap intervals. What is resampled is the prompt, with all its turns, seeds and both its decodings."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy import stats
+
+LEVEL, RESAMPLES = 0.95, 2000
+_BATCH_VALUES = 2**21  # resampled at once, so that memory grows only with the data
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float = math.nan
+    high: float = math.nan
+
+    def __str__(self) -> str:
+        if math.isnan(self.value):
+            return ""
+        return f"{self.value:.2f}" + ("" if math.isnan(self.low) else f" [{self.low:.2f}, {self.high:.2f}]")
+
+
+def bootstrap(
+    prompts: Float[np.ndarray, "P *fields"],
+    statistic: Callable[[np.ndarray], np.ndarray],
+    level: float = LEVEL,
+) -> Estimate:
+    """`statistic` takes samples stacked as [samples, P, *fields], and gives a number for each.
+
+    Percentile intervals are too narrow for few prompts, so the level is raised as Student's t would raise it
+    (Hesterberg's expanded percentile interval, 2015).
+    """
+    count = len(prompts)
+    if count < 2:
+        return Estimate(float(statistic(prompts[None])[0]) if count else math.nan)
+    expanded = stats.norm.cdf(stats.t.ppf(0.5 + level / 2, count - 1) * math.sqrt(count / (count - 1)))
+    random, batch = np.random.default_rng(0), min(RESAMPLES, max(1, _BATCH_VALUES // prompts.size))
+    draws = [
+        statistic(prompts[random.integers(count, size=(batch, count))]) for _ in range(0, RESAMPLES, batch)
+    ]
+    low, high = np.quantile(np.concatenate(draws), [1 - expanded, expanded])
+    return Estimate(float(statistic(prompts[None])[0]), float(low), float(high))
+
+
+def ratio_of_rates(prompts: Float[np.ndarray, "P 4"], level: float = LEVEL) -> Estimate:
+    """(Σa / Σb) / (Σc / Σd), for the columns a, b, c and d."""
+
+    def statistic(samples: np.ndarray) -> np.ndarray:
+        a, b, c, d = samples.sum(1).T
+        return a / b / (c / d)
+
+    return bootstrap(prompts, statistic, level)

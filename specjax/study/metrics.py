@@ -1,0 +1,133 @@
+"""From requests and rounds to figures. Each is a ratio of sums, never a mean of ratios."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from specjax.study.cells import CHOICE, REQUEST, WORKLOAD
+from specjax.study.intervals import LEVEL, Estimate, ratio_of_rates
+
+MEASURES = {"decode": "decode_seconds", "end_to_end": "latency_seconds"}
+PERCENTILES = (50, 95, 99)
+DEFINITIONS = {
+    "speedup": "new tokens over decode seconds, over the same for plain decoding of the same requests",
+    "end_to_end_speedup": "the same with latency for decode seconds, so that queueing and prefill count",
+    "tokens_per_second": "new tokens over decode seconds, as one request sees them",
+    "tokens_per_round": "new tokens over target passes after prefill",
+    "acceptance": "accepted drafts over proposed drafts",
+    "alpha": "Σ min(p, q), averaged over drafts with no rejection before them in their round",
+    "conditional": "rounds that accepted draft i, over rounds that proposed it and accepted all before it",
+    "cumulative": "rounds that accepted draft i, over all rounds",
+    "wasted_work": "positions that the target scored and that gave no token, over all it scored after prefill",
+    "first_token": "seconds from a request's arrival to its first token; percentiles are over requests",
+    "per_token": "seconds from its first token to its last, over its tokens after the first",
+    "latency": "seconds from its arrival to its last token",
+    "throughput": "new tokens over the seconds that the decoder was busy; requests share a round equally",
+    "cost_per_million": "the hourly price of those busy seconds, over millions of new tokens",
+    "memory_bytes": "the most that a device held for this cell: weights, caches and the loop's temporaries",
+    "process_peak_bytes": "the measured peak so far of the process (or a device), with every cell's models",
+    "failures": "requests that gave an error, out of `requests`; they are in no other figure",
+    "same_tokens": "requests with the tokens of their plain twin, over all that have a twin",
+}
+
+
+def paired(requests: pd.DataFrame) -> pd.DataFrame:
+    """Speculative requests with their plain twins, whose columns start with `plain_`. Both succeeded."""
+    answered, keys = requests[requests.error.isna()], WORKLOAD + REQUEST
+    fields = ["new_tokens", "tokens", *MEASURES.values()]
+    twins = answered[answered.gamma == 0][keys + fields].rename(columns={f: f"plain_{f}" for f in fields})
+    pairs = answered[answered.gamma > 0].merge(twins, on=keys)
+    plain_speed = pairs.plain_new_tokens / pairs.plain_decode_seconds
+    return pairs.assign(
+        speedup=pairs.new_tokens / pairs.decode_seconds / plain_speed,
+        same_tokens=pairs.tokens == pairs.plain_tokens,
+    )
+
+
+def speedup(pairs: pd.DataFrame, measure: str, level: float = LEVEL) -> Estimate:
+    columns = [f"{side}{name}" for side in ("", "plain_") for name in ("new_tokens", MEASURES[measure])]
+    return ratio_of_rates(pairs.groupby("prompt_id")[columns].sum().to_numpy(), level)
+
+
+def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | None) -> pd.DataFrame:
+    answered = requests[requests.error.isna()]
+    later_tokens = (answered.new_tokens - 1).where(answered.new_tokens > 1)
+    answered = answered.assign(
+        per_token_seconds=(answered.latency_seconds - answered.first_token_seconds) / later_tokens
+    )
+    by_group = answered.groupby(groups)
+    total = by_group.sum(numeric_only=True)
+    throughput = total.new_tokens / total.busy_seconds
+    price = math.nan if hourly_price is None else hourly_price
+    figures = {
+        "new_tokens": total.new_tokens,
+        "tokens_per_second": total.new_tokens / total.decode_seconds,
+        "tokens_per_round": total.new_tokens / total.rounds,
+        "acceptance": total.accepted / total.proposed,
+        "alpha": total.overlap / total.reached,
+        "wasted_work": 1 - total.new_tokens / total.scored,
+        **{
+            f"{name}_p{percent}": by_group[f"{name}_seconds"].quantile(percent / 100)
+            for name in ("first_token", "per_token", "latency")
+            for percent in PERCENTILES
+        },
+        "throughput": throughput,
+        "cost_per_million": price / 3600 / throughput * 1e6,
+        "memory_bytes": by_group.memory_bytes.max(),
+        "process_peak_bytes": by_group.process_peak_bytes.max(),
+    }
+    counts = requests.groupby(groups).error.agg(requests="size", failures="count")
+    table = counts.join(_gains(paired(requests), groups)).join(pd.DataFrame(figures)).reset_index()
+    order = table.assign(later=table.split != "selection", drafts=table.gamma > 0)
+    extra = groups[1 + len(CHOICE + WORKLOAD) :]
+    ranked = order.sort_values(["later", "rate", *WORKLOAD[:-1], "drafts", *CHOICE, *extra]).index
+    return table.loc[ranked].reset_index(drop=True)
+
+
+def _gains(pairs: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
+    by_group = pairs.groupby(groups)
+    names = [f"{name}{end}" for name in ("speedup", "end_to_end_speedup") for end in ("", "_low", "_high")]
+    rows = [[number for measure in MEASURES for number in speedup(group, measure)] for _, group in by_group]
+    same = by_group.same_tokens.mean()
+    return pd.DataFrame(rows, same.index, names, float).assign(same_tokens=same)
+
+
+def acceptance_by_position(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
+    rows = []
+    for key, group in rounds[rounds.gamma > 0].groupby(groups):
+        for position in range(1, group.gamma.iloc[0] + 1):
+            reached = int(((group.proposed >= position) & (group.accepted >= position - 1)).sum())
+            accepted = int((group.accepted >= position).sum())
+            conditional = accepted / reached if reached else math.nan
+            rows.append([*key, position, len(group), reached, accepted, conditional, accepted / len(group)])
+    counts = ["position", "rounds", "reached", "accepted", "conditional", "cumulative"]
+    return pd.DataFrame(rows, columns=groups + counts)
+
+
+def load_series(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """Rows that differ only in `concurrency`, or only in `rate`. A batch may grow with its concurrency."""
+    series, speculative = [], summary[(summary.gamma > 0) & summary.speedup.notna()]
+    for load in ("concurrency", "rate"):
+        rows, keys = speculative[speculative[load] > 0], ["split", *CHOICE, "temperature"]
+        keys += ["batch_size"] * bool(rows.duplicated([*keys, load]).any())
+        series += [(load, group.sort_values(load)) for _, group in rows.groupby(keys) if len(group) > 1]
+    return series
+
+
+def break_even(summary: pd.DataFrame) -> pd.DataFrame:
+    """`pays_up_to` is the last load before the speed-up first falls to 1, and `loses_at` is the next."""
+    rows = []
+    for load, series in load_series(summary):
+        for measure, column in zip(MEASURES, ("speedup", "end_to_end_speedup"), strict=True):
+            loads, gains = series[load].to_numpy(float), series[column].to_numpy()
+            first = int(np.argmax(gains <= 1)) if (gains <= 1).any() else len(gains)
+            before, after = np.concatenate([[math.nan], loads, [math.nan]])[first : first + 2]
+            crossing: Any = math.nan
+            if 0 < first < len(gains):
+                crossing = np.interp(1, gains[[first, first - 1]], [after, before])
+            about = series.iloc[0][["split", *CHOICE, "temperature"]].tolist()
+            rows.append([*about, series.batch_size.max(), load, measure, before, after, crossing])
+    names = ["batch_size", "load", "measure", "pays_up_to", "loses_at", "crossing"]
+    return pd.DataFrame(rows, columns=["split", *CHOICE, "temperature", *names])

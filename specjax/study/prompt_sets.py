@@ -1,0 +1,83 @@
+"""Chooses an experiment's prompts from a file, and sets some aside for confirmation."""
+
+import hashlib
+import itertools
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specjax.config_files import locate
+from specjax.errors import SpecjaxError, suggestion
+from specjax.prompt_files import FilePrompt, read_prompts
+from specjax.study.cells import CONFIRMATION, SELECTION
+from specjax.study.config import Experiment
+
+BUILT_IN = {f"builtin:{path.stem}": path for path in sorted(Path(__file__).parent.glob("prompts/*.jsonl"))}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    prompt_id: int  # counts the file's prompts from 1
+    category: str
+    split: str
+    turns: list[Any]  # a prompt, and then the user's later messages
+
+    def prompt_after(self, answers: list[str]) -> Any:
+        """The prompt of the turn that follows these answers."""
+        if not answers:
+            return self.turns[0]
+        chat = [{"role": "user", "content": self.turns[0]}]
+        for answer, question in zip(answers, self.turns[1:], strict=False):
+            chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
+        return chat
+
+
+def digest(value: Any) -> str:
+    return f"sha256:{hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()}"
+
+
+def choose_conversations(experiment: Experiment) -> list[Conversation]:
+    """The categories take turns, so that any stretch of the list is a fair mix."""
+    groups = _by_category(experiment)
+    held_out: set[str] = set()
+    for category, rows in groups.items():
+        count = min(experiment["per_category"] or len(rows), len(rows))
+        groups[category] = rows = [rows[len(rows) * i // count] for i in range(count)]
+        # By content, so that a prompt and its duplicates fall on one side.
+        distinct = sorted({digest(row.prompt) for _, row in rows})
+        held_out.update(distinct[: round(len(distinct) * experiment.thresholds.confirmation)])
+
+    columns = [
+        [
+            Conversation(
+                number,
+                category,
+                CONFIRMATION if digest(row.prompt) in held_out else SELECTION,
+                [row.prompt, *row.follow_ups][: experiment["turns"]],
+            )
+            for number, row in rows
+        ]
+        for category, rows in groups.items()
+    ]
+    chosen = [each for mixed in itertools.zip_longest(*columns) for each in mixed if each]
+    if experiment.thresholds.confirmation and len({each.split for each in chosen}) < 2:
+        raise SpecjaxError(
+            "verdict.confirmation leaves one split with no prompts; use more in each category, or 0.5"
+        )
+    return chosen
+
+
+def _by_category(experiment: Experiment) -> dict[str, list[tuple[int, FilePrompt]]]:
+    name = experiment["prompts"]
+    if name.startswith("builtin:") and name not in BUILT_IN:
+        raise SpecjaxError(f"there is no prompt set {name!r}; {suggestion(name, BUILT_IN)}")
+    groups = defaultdict(list)
+    for number, row in enumerate(read_prompts(BUILT_IN.get(name) or locate(name, experiment.folder)), 1):
+        category = row.category or "uncategorised"
+        groups[experiment["rename"].get(category, category)].append((number, row))
+    for wanted in experiment["categories"] or ():
+        if wanted not in groups:
+            raise SpecjaxError(f"{name!r} has no category {wanted!r}; {suggestion(wanted, groups):.300}")
+    return {category: groups[category] for category in experiment["categories"] or groups}

@@ -1,0 +1,102 @@
+"""What a run's manifest says about its inputs, its code and its hardware."""
+
+import hashlib
+import inspect
+import json
+import os
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax import machine
+from specjax.kernels import build
+from specjax.loading import choose_kernels
+from specjax.models.checkpoint import Checkpoint
+from specjax.study.bench import Bench
+from specjax.study.cells import PLAIN
+from specjax.study.prompt_sets import digest
+from specjax.verifiers import VERIFIERS
+
+PACKAGE = Path(__file__).parents[1]
+_PACKAGES = {
+    "specjax",
+    "jax",
+    "jaxlib",
+    "libtpu",
+    "flax",
+    "numpy",
+    "scipy",
+    "pandas",
+    "transformers",
+    "tokenizers",
+}
+
+
+def inputs(bench: Bench) -> dict[str, Any]:
+    """A run resumes only if none of this has changed."""
+    experiment, tokenizer = bench.experiment, bench.target.tokenizer
+    drafts = {name: bench.setups[name].draft for name in experiment.drafts if name != "lookup"}
+    verifiers = {name: part for name, part in experiment.verifiers.items() if name not in VERIFIERS}
+    parts = {experiment["target"]: bench.target} | drafts | verifiers
+    return {
+        "config": experiment.resolved,
+        "revisions": {name: _revision(part) for name, part in parts.items()},
+        "tokenizer_hash": tokenizer and digest([tokenizer.get_vocab(), tokenizer.chat_template]),
+        "prompts_hash": digest([vars(each) for each in bench.conversations]),
+    }
+
+
+def _revision(part: Any) -> str:
+    """A user's drafter or verifier is known by its source file, its plain attributes and its weights."""
+    if isinstance(part, Checkpoint):
+        return part.revision()
+    try:
+        source = Path(inspect.getfile(type(part))).read_text(errors="replace")
+    except (OSError, TypeError):  # defined in a notebook
+        source = type(part).__qualname__
+    plain = {name: value for name, value in vars(part).items() if isinstance(value, str | int | float)}
+    weights = [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(getattr(part, "params", None))]
+    return digest([source, plain, [hashlib.sha256(leaf).hexdigest() for leaf in weights]])
+
+
+def circumstances(bench: Bench) -> dict[str, Any]:
+    mesh = bench.setups[PLAIN].mesh
+    installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "code": _code(),
+        "packages": {"python": platform.python_version()}
+        | {name: installed[name] for name in sorted(_PACKAGES & installed.keys())},
+        "hardware": machine.describe()
+        | {
+            "device": mesh.devices.flat[0].device_kind,
+            "mesh": dict(mesh.shape),
+            "kernels": choose_kernels(mesh).__name__.rpartition(".")[2],
+            "threads": build.thread_count(),
+        },
+    }
+
+
+def _code() -> dict[str, Any]:
+    def git(*arguments: str) -> str:
+        return subprocess.check_output(
+            ["git", "-C", PACKAGE, *arguments], text=True, stderr=subprocess.DEVNULL
+        )
+
+    sources = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cc"))
+    code: dict[str, Any] = {"source_hash": digest([path.read_text() for path in sources])}
+    try:
+        git("ls-files", "--error-unmatch", "__init__.py")  # or it is installed inside some other repository
+        return code | {
+            "commit": git("rev-parse", "HEAD").strip(),
+            "changed": bool(git("status", "-s", os.curdir)),
+        }
+    except (OSError, subprocess.CalledProcessError):
+        origin = json.loads(metadata.distribution("specjax").read_text("direct_url.json") or "{}")
+        return code | {"commit": origin.get("vcs_info", {}).get("commit_id"), "changed": None}

@@ -1,0 +1,92 @@
+"""One HTML page for one run or several. It holds no script, and fetches nothing."""
+
+import base64
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+
+from specjax import files
+from specjax.study import metrics, plots, tables
+from specjax.study.runs import Run
+
+MOST_ROWS = 2000  # of a table
+WORST, EXAMPLES, PROMPT_CHARACTERS = 10, 30, 1200  # for each run
+_ORIGINS = {"a": "accepted", "r": "resampled", "b": "bonus"}
+
+
+def write_report(runs: Sequence[Run], path: Path) -> None:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
+    summary = tables.stacked(runs, Run.summary)
+    by_category = tables.stacked(runs, lambda run: run.summary("category"))
+    positions = (
+        tables.stacked(runs, Run.acceptance),
+        tables.stacked(runs, lambda run: run.acceptance("category")),
+    )
+    text = page.render(
+        runs=[_about(run, name) for run, name in zip(runs, tables.run_names(runs), strict=True)],
+        **{
+            table.__name__: [table(summary), table(by_category)]
+            for table in (tables.speed, tables.latency, tables.resources)
+        },
+        acceptance=[tables.acceptance(each) for each in positions],
+        worst=tables.requests(tables.stacked(runs, lambda run: run.worst(WORST))),
+        failures=tables.requests(tables.stacked(runs, lambda run: run.requests[run.requests.error.notna()])),
+        break_even=tables.break_even(tables.stacked(runs, Run.break_even)),
+        images=dict(_images(runs)),
+        definitions=metrics.DEFINITIONS,
+        most_rows=MOST_ROWS,
+    )
+    files.write_atomically(path, text)
+
+
+def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+    for plot in (plots.speedups, plots.categories, plots.gamma, plots.load, plots.acceptance, plots.latency):
+        with contextlib.suppress(plots.NothingToPlot):
+            yield plot.__name__, base64.b64encode(plot(*runs)._repr_png_()).decode()
+
+
+def _about(run: Run, name: str) -> dict[str, Any]:
+    manifest = run.manifest
+    later = [each for each in manifest.get("resumed") or () if isinstance(each, dict)]
+    return {
+        "name": name,
+        "target": manifest["config"].get("target"),
+        "drafts": sorted(run.requests[run.requests.gamma > 0].draft.unique()),
+        "verdict": tables.verdict(run),
+        "changed": [
+            key
+            for key in ("code", "packages", "hardware")
+            if any(e.get(key) != manifest.get(key) for e in later)
+        ],
+        "manifest": json.dumps(manifest, indent=1, ensure_ascii=False),
+        "examples": list(_examples(run)),
+    }
+
+
+def _examples(run: Run) -> Iterator[dict[str, Any]]:
+    """The worst requests, and then the best of each category."""
+    ranked = run.worst(None)
+    ranked = ranked.assign(label=tables.labels(ranked))
+    shown = pd.concat([ranked.iloc[:WORST], ranked.iloc[WORST:].groupby("category").tail(1)]).iloc[:EXAMPLES]
+    turns = dict(zip(run.prompts.prompt_id, run.prompts.turns, strict=True))
+    for row in shown.itertuples():
+        asked = turns.get(row.prompt_id, [])[row.turn - 1 : row.turn]
+        prompt = "".join(
+            each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in asked
+        )
+        cuts = itertools.pairwise([0, *itertools.accumulate(row.piece_lengths)])
+        yield {
+            "title": f"{row.speedup:.2f} times: {row.category}, prompt {row.prompt_id}, turn {row.turn} ({row.label})",
+            "prompt": prompt[:PROMPT_CHARACTERS] + " …" * (len(prompt) > PROMPT_CHARACTERS),
+            "pieces": [
+                (row.text[start:end], _ORIGINS.get(origin, "plain"))
+                for (start, end), origin in zip(cuts, row.piece_origins, strict=False)
+            ],
+        }

@@ -1,0 +1,195 @@
+"""Runs every cell of an experiment beside its baseline, and ends with the verdict and the report."""
+
+import logging
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from specjax import files, memory
+from specjax.errors import SpecjaxError
+from specjax.scheduler import Batch
+from specjax.study import auditing, folders, provenance, traffic, verdicts
+from specjax.study.bench import Bench, reached
+from specjax.study.cells import CONFIRMATION, SELECTION, Cell
+from specjax.study.config import read_experiment
+from specjax.study.prompt_sets import Conversation
+from specjax.study.report import write_report
+from specjax.study.runs import Run, load_run
+from specjax.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+# Conversations for each client, and for each row under a rate, before the next cell takes its turn.
+# Fewer would leave a batch half empty for much of the time, and a queue no time to build up.
+WAVE_PER_CLIENT, WAVE_PER_ROW = 4, 16
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Conversations that one cell serves without a break."""
+
+    cell: Cell
+    seed: int
+    conversations: list[Conversation]
+
+    def key(self, each: Conversation, turn: int) -> tuple:
+        return (*self.cell, self.seed, each.prompt_id, turn)
+
+    @property
+    def keys(self) -> list[tuple]:
+        return [self.key(each, turn + 1) for each in self.conversations for turn in range(len(each.turns))]
+
+
+def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
+    """As `specjax run`. `config` is a config file's name, a ConfigDict or None, and keywords override it."""
+    bench, folder = Bench(read_experiment(config, changes)), Path(out).expanduser()
+    experiment, inputs = bench.experiment, provenance.inputs(bench)
+    with files.sole_writer(folder):
+        prompts = [vars(each) for each in bench.conversations]
+        writer = folders.RunWriter(folder, inputs, provenance.circumstances(bench), prompts)
+        if not (folder / folders.VERDICT).exists():
+            runner, chosen = _Runner(bench, writer), experiment.cells
+            # Which cells will be confirmed is not known yet, but how many is.
+            stand_ins = list({cell.baseline: cell for cell in chosen}.values())
+            runner.play(plan(bench, chosen, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))
+            chosen = verdicts.select(load_run(folder).requests, experiment.thresholds)
+            runner.play(plan(bench, chosen, CONFIRMATION), later=[])
+            requests, exact = load_run(folder).requests, experiment.thresholds.exact
+            findings = {cell: auditing.audit_results(bench, cell, requests) for cell in chosen if exact}
+            verdict = verdicts.judge(requests, experiment.thresholds, chosen, findings)
+            files.write_json(folder / folders.VERDICT, verdict)
+        finished = load_run(folder)
+        log.info("Writing the report")
+        write_report([finished], folder / folders.REPORT)
+    return finished
+
+
+def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
+    """A workload's cells serve the same conversations one after another, and take turns at going first."""
+    conversations = [each for each in bench.conversations if each.split == split]
+    rivals = defaultdict(list)
+    for cell in cells:
+        rivals[cell.baseline].append(cell)
+    waves = []
+    for baseline, others in rivals.items() if conversations else ():
+        size = WAVE_PER_CLIENT * baseline.concurrency or WAVE_PER_ROW * baseline.batch_size
+        count = len(conversations) if baseline.concurrency == 1 else max(1, len(conversations) // size)
+        order = [baseline, *others]
+        for seed in bench.experiment["seed"]:
+            for index in range(count):
+                part = conversations[
+                    len(conversations) * index // count : len(conversations) * (index + 1) // count
+                ]
+                waves += [((index + 0.5) / count, Wave(cell, seed, part)) for cell in order]
+                order = order[1:] + order[:1]
+    return [wave for _, wave in sorted(waves, key=lambda pair: pair[0])]
+
+
+class _Runner:
+    def __init__(self, bench: Bench, writer: folders.RunWriter) -> None:
+        self.bench, self.writer = bench, writer
+        self._warm: set[tuple] = set()
+        self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
+
+    def _missing(self, wave: Wave) -> int:
+        return sum(key not in self.writer.answers for key in wave.keys)
+
+    def play(self, waves: list[Wave], later: list[Wave]) -> None:
+        self._left = sum(map(self._missing, waves + later))
+        for wave in filter(self._missing, waves):
+            cell, conversations = wave.cell, wave.conversations
+            batch = Batch(self.bench.engine(cell), cell.seats, watched=True)
+            self._warm_up(batch, cell)
+            arrivals = [0.0] * cell.concurrency
+            if cell.rate:
+                arrivals = traffic.poisson_arrivals(
+                    cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
+                )
+            self._tick = batch.engine.clock()
+            traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+
+    def _warm_up(self, batch: Batch, cell: Cell) -> None:
+        """A program's first calls are slow. Compilation that comes later stops the engine's clock."""
+        if (key := (batch.engine, cell.seats, cell.temperature > 0)) not in self._warm:
+            self._warm.add(key)
+            request = next(self.bench.first_turns(cell))
+            short = replace(request, prompt=request.prompt[:4], budget=min(request.budget, 3), end_tokens=())
+            batch.admit(self.bench.transcript(short))
+            while batch.seated:
+                batch.advance()
+
+    def _client(self, wave: Wave, each: Conversation, batch: Batch) -> traffic.Client:
+        answers: list[Any] = []
+        for turn in range(1, len(each.turns) + 1):
+            key, outcome = wave.key(each, turn), {}
+            is_new = key not in self.writer.answers
+            # After a kill, a finished request runs again as load on the others, and keeps its first result.
+            if is_new or wave.cell.concurrency != 1:
+                try:
+                    if None in answers:
+                        raise SpecjaxError("an earlier turn failed")
+                    transcript = self.bench.transcript(
+                        self.bench.request(wave.cell, wave.seed, each, answers)
+                    )
+                except SpecjaxError as error:
+                    outcome, rounds = {"error": str(error), "text": ""}, {}
+                else:
+                    times = yield transcript
+                    outcome, rounds = _outcome(transcript, times, batch)
+            if is_new:
+                about = dict(zip(folders.KEY, key, strict=True)) | {
+                    "category": each.category,
+                    "split": each.split,
+                }
+                self.writer.add(about | outcome, rounds)
+                self._show_progress(batch)
+            answers.append(self.writer.answers[key])
+
+    def _show_progress(self, batch: Batch) -> None:
+        now = batch.engine.clock()
+        self._served, self._left = self._served + 1, max(self._left - 1, 0)
+        self._seconds, self._tick = self._seconds + now - self._tick, now
+        seconds, done = self._seconds / self._served * self._left, len(self.writer.answers)
+        left = f"{int(seconds // 3600)}:{time.strftime('%M:%S', time.gmtime(seconds))}"
+        log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
+
+
+def _outcome(transcript: Transcript, times: traffic.Times, batch: Batch) -> tuple[dict, dict[str, list]]:
+    """A row of results, and its rounds."""
+    if transcript.failure:
+        return {"error": transcript.failure, "text": ""}, {}
+    result, records, pieces = transcript.result(), transcript.rounds, transcript.take_pieces()
+    overlaps = [
+        [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
+    ]
+    assert batch.state is not None
+    seconds = {
+        "queue": times.admitted - times.arrived,
+        "first_token": times.first_token - times.arrived,
+        "latency": times.finished - times.arrived,
+        "prefill": result.stats.prefill_seconds,
+        "decode": result.stats.decode_seconds,
+        "busy": result.stats.prefill_seconds + sum(record.seconds / record.rows for record in records),
+        "compile": result.stats.compile_seconds,
+    }
+    row = {"error": None, "finish_reason": result.finish_reason, "new_tokens": len(result.tokens)}
+    row |= vars(result.stats) | {f"{name}_seconds": round(value, 7) for name, value in seconds.items()}
+    row |= {
+        "scored": sum(record.scored for record in records),
+        "reached": sum(map(len, overlaps)),
+        "overlap": round(sum(map(sum, overlaps)), 4),
+        "memory_bytes": batch.engine.bytes_in_use(batch.state),
+        "process_peak_bytes": memory.peak_bytes(batch.engine.mesh),
+        "text": result.text,
+        "tokens": result.tokens,
+        "piece_lengths": [len(piece.text) for piece in pieces],
+        "piece_origins": "".join(piece.origin[0] for piece in pieces),
+    }
+    rounds = {
+        name: [getattr(r, name) for r in records]
+        for name in ("tokens", "proposed", "accepted", "scored", "rows")
+    }
+    return row, rounds | {"seconds": [round(record.seconds, 6) for record in records], "overlap": overlaps}

@@ -1,0 +1,172 @@
+"""Runs as tables of text, for a terminal or a page. Several runs get a `run` column."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from specjax.study.cells import CELL, CHOICE
+from specjax.study.intervals import Estimate
+from specjax.study.metrics import PERCENTILES
+from specjax.study.runs import Run
+
+_WORDS = {
+    "run": "{}",
+    "split": "{}",
+    "draft": "{}",
+    "verifier": "{}",
+    "gamma": "gamma {}",
+    "temperature": "T {:g}",
+    "batch_size": "batch {}",
+    "concurrency": "{} at once",
+    "rate": "{:g}/s",
+}
+
+
+def run_names(runs: Sequence[Run]) -> list[str]:
+    names = [run.name for run in runs]
+    return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
+
+
+def stacked(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+    frames = [frame_of(run).assign(run=name) for run, name in zip(runs, run_names(runs), strict=True)]
+    return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+
+
+def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
+    """Names each row's cell by what differs between the cells."""
+    speculative = frame[frame.gamma > 0]
+    varying = [name for name in _WORDS if name in frame and speculative[name].nunique() > 1]
+    if "concurrency" in varying and (speculative.concurrency == speculative.batch_size).all():
+        without = [*without, "batch_size" if "concurrency" in without else "concurrency"]
+    shown = [name for name in varying if name not in without]
+    last_parts = {name: name.rstrip("/").rpartition("/")[2] for name in speculative.draft.unique()}
+    short = last_parts if len(set(last_parts.values())) == len(last_parts) else {}
+
+    def label(row: dict[str, Any]) -> str:
+        draft = row["draft"]
+        row["draft"] = "random weights" if draft.startswith("random:") and short else short.get(draft, draft)
+        names = [n for n in shown if (row["gamma"] or n not in CHOICE) and (row[n] or n == "temperature")]
+        words = [_WORDS[name].format(row[name]) for name in names] + ["plain"] * (not row["gamma"])
+        return " ".join(", ".join(words).split()) or "speculative"
+
+    return [
+        label(row) for row in frame[[n for n in ("run", "split", *CELL) if n in frame]].to_dict("records")
+    ]
+
+
+def _text(values: pd.Series, form: str) -> list[str]:
+    return ["" if pd.isna(value) else format(value, form) for value in values]
+
+
+def _seconds(values: pd.Series) -> list[str]:
+    return ["" if pd.isna(value) else format(value, ".3g" if value < 100 else ",.0f") for value in values]
+
+
+def _estimates(frame: pd.DataFrame, name: str) -> list[str]:
+    return [str(Estimate(*row)) for row in frame[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
+
+
+def _table(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
+    lead = {"Cell": labels(frame)}
+    if "category" in frame:
+        lead["Category"] = [" ".join(name.split()) for name in frame.category]
+    return pd.DataFrame(lead | {name: list(column) for name, column in columns.items() if any(column)})
+
+
+def speed(summary: pd.DataFrame) -> pd.DataFrame:
+    columns = {
+        "Requests": _text(summary.requests, "d"),
+        "Failures": [str(count) if summary.failures.any() else "" for count in summary.failures],
+        "Tokens/s": _text(summary.tokens_per_second, ",.1f"),
+        "Speed-up": _estimates(summary, "speedup"),
+        "End to end": _estimates(summary, "end_to_end_speedup"),
+        "Tokens/round": _text(summary.tokens_per_round, ".2f"),
+        "Accepted": _text(summary.acceptance, ".0%"),
+        "alpha": _text(summary.alpha, ".2f"),
+        "Same tokens": _text(summary.same_tokens, ".0%"),
+    }
+    return _table(summary, columns)
+
+
+def latency(summary: pd.DataFrame) -> pd.DataFrame:
+    names = {"first_token": "First token", "per_token": "Per token", "latency": "Latency"}
+    return _table(
+        summary,
+        {f"{names[name]} p{p}": _seconds(summary[f"{name}_p{p}"]) for name in names for p in PERCENTILES},
+    )
+
+
+def resources(summary: pd.DataFrame) -> pd.DataFrame:
+    columns = {
+        "Throughput, tokens/s": _text(summary.throughput, ",.1f"),
+        "Cost per million tokens": _seconds(summary.cost_per_million),
+        "Wasted target work": _text(summary.wasted_work, ".0%"),
+        "Memory, GB": _text(summary.memory_bytes / 1e9, ".2f"),
+        "Process peak, GB": _text(summary.process_peak_bytes / 1e9, ".2f"),
+    }
+    return _table(summary, columns)
+
+
+def acceptance(by_position: pd.DataFrame) -> pd.DataFrame:
+    columns = {name.capitalize(): _text(by_position[name], "d") for name in ("position", "rounds", "reached")}
+    rates = {name.capitalize(): _text(by_position[name], ".0%") for name in ("conditional", "cumulative")}
+    return _table(by_position, columns | rates)
+
+
+def requests(rows: pd.DataFrame) -> pd.DataFrame:
+    """Of `Run.worst`, or of failures."""
+    columns = {
+        name: _text(rows[key], "d")
+        for name, key in (("Prompt", "prompt_id"), ("Turn", "turn"), ("Seed", "seed"))
+    }
+    if "speedup" not in rows:
+        return _table(rows, columns | {"Error": rows.error})
+    columns |= {
+        "Tokens": _text(rows.new_tokens, ".0f"),
+        "Tokens/round": _text(rows.new_tokens / rows.rounds, ".2f"),
+        "Speed-up": _text(rows.speedup, ".2f"),
+    }
+    return _table(rows, columns)
+
+
+def break_even(crossings: pd.DataFrame) -> list[str]:
+    sentences = []
+    for row, label in zip(crossings.itertuples(), labels(crossings), strict=True):
+        load = "a concurrency of {:.3g}" if row.load == "concurrency" else "{:.3g} arrivals a second"
+        if pd.isna(row.loses_at):
+            finding = f"pays at every load tried, up to {load.format(row.pays_up_to)}"
+        elif pd.isna(row.pays_up_to):
+            finding = f"loses already at {load.format(row.loses_at)}"
+        else:
+            finding = f"stops paying at about {load.format(row.crossing)}"
+            finding += f" (between {row.pays_up_to:g} and {row.loses_at:g})"
+        which = "" if label == "speculative" else f" ({label})"
+        sentences.append(f"By {row.measure.replace('_', '-')} speed, speculation{which} {finding}.")
+    return sentences
+
+
+def verdict(run: Run) -> list[str]:
+    """Its headline, and then its reasons."""
+    if run.verdict is None:
+        return ["No verdict: the run has not ended. The same command resumes it."]
+    outcome, reasons = run.verdict.get("outcome"), run.verdict.get("reasons")
+    reasons = [" ".join(str(reason).split()) for reason in reasons] if isinstance(reasons, list) else []
+    return [f"Verdict: {outcome}", *reasons] if outcome else ["No verdict: the config states no thresholds."]
+
+
+def overview(runs: Sequence[Run]) -> str:
+    """What the command line prints."""
+    summary, parts = stacked(runs, Run.summary), []
+    if len(summary):
+        parts.append(speed(summary).to_string(index=False))
+        by_category = stacked(runs, lambda run: run.summary("category"))
+        if by_category.category.nunique() > 1 and (by_category.gamma > 0).any():
+            parts.append(speed(by_category[by_category.gamma > 0]).to_string(index=False))
+    if len(worst := stacked(runs, lambda run: run.worst(5))):
+        parts.append("Worst requests\n" + requests(worst).to_string(index=False))
+    if sentences := break_even(stacked(runs, Run.break_even)):
+        parts.append("\n".join(sentences))
+    for run, name in zip(runs, run_names(runs), strict=True):
+        parts.append(f"{name}: " * (len(runs) > 1) + "\n  ".join(verdict(run)))
+    return "\n\n".join(parts) + "\n"

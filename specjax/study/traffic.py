@@ -1,0 +1,77 @@
+"""Plays clients against the continuously batched decoder, and times what each of them sees."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from specjax.scheduler import Batch
+from specjax.transcript import Transcript
+
+
+@dataclass
+class Times:
+    """Seconds since the first client could have come."""
+
+    arrived: float
+    admitted: float = math.nan
+    first_token: float = math.nan
+    finished: float = math.nan
+
+
+# Gives its requests one at a time, and is sent the times of each when that is answered.
+Client = Generator[Transcript, Times, None]
+
+
+def poisson_arrivals(rate: float, count: int, *seed: int) -> list[float]:
+    return np.random.default_rng(seed).exponential(1 / rate, count).cumsum().tolist()
+
+
+def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> None:
+    """The first clients come at `arrivals`. Each of the others comes when one leaves.
+
+    The clock skips the time when nobody is there, and stops while a client does its own work.
+    """
+    clock, outside = batch.engine.clock, deque(clients[len(arrivals) :])
+    queue: list[tuple[float, int, Transcript]] = []
+    open_requests: dict[Transcript, tuple[Client, Times]] = {}
+    asked = 0
+
+    def ask(client: Client, now: float, answered: Times | None = None) -> None:
+        nonlocal asked
+        while True:
+            try:
+                transcript = next(client) if answered is None else client.send(answered)
+                break
+            except StopIteration:
+                if not outside:
+                    return
+                client, answered = outside.popleft(), None
+        asked += 1
+        open_requests[transcript] = client, Times(now)
+        heapq.heappush(queue, (now, asked, transcript))
+
+    for client, arrival in zip(clients, arrivals, strict=False):
+        ask(client, arrival)
+    now = 0.0
+    while open_requests:
+        now = now if batch.seated else max(now, queue[0][0])
+        origin = clock() - now
+        while queue and queue[0][0] <= now and batch.has_room:
+            transcript = heapq.heappop(queue)[2]
+            open_requests[transcript][1].admitted = now
+            batch.admit(transcript)
+            now = clock() - origin
+        seated, finished = list(batch.seated.values()), batch.advance()
+        now = clock() - origin
+        for transcript in seated:
+            if math.isnan((times := open_requests[transcript][1]).first_token):
+                times.first_token = now
+        for transcript in finished:
+            client, times = open_requests.pop(transcript)
+            times.finished = now
+            ask(client, now, times)
+    batch.close()

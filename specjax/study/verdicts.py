@@ -1,0 +1,138 @@
+"""Holds a run to the thresholds that its config stated beforehand."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from specjax.study import metrics
+from specjax.study.cells import CELL, CONFIRMATION, SELECTION, Cell
+from specjax.study.intervals import LEVEL, Estimate, bootstrap
+
+ADOPT, REJECT, INCONCLUSIVE = "adopt", "reject", "inconclusive"
+LEAST_PROMPTS, LEAST_FOR_P95 = 5, 20  # with fewer, a bootstrap interval cannot keep its level
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    least_speedup: float | None = None
+    least_category_speedup: float | None = None
+    most_p95_ratio: float | None = None
+    most_p95_seconds: float | None = None
+    exact: bool = False
+    measure: str = "decode"
+    confirmation: float = 0.0
+
+    @property
+    def are_stated(self) -> bool:
+        limits = self.least_speedup, self.least_category_speedup, self.most_p95_ratio, self.most_p95_seconds
+        return self.exact or any(limits)
+
+
+class Finding(NamedTuple):
+    passed: bool | None  # None: the evidence does not settle it
+    text: str
+
+    def __str__(self) -> str:
+        return f"{ {True: 'pass', False: 'FAIL', None: 'open'}[self.passed] }: {self.text}"
+
+
+class _Criterion(NamedTuple):
+    name: str
+    estimate: Estimate
+    limit: float
+    sign: int  # 1 for a least value, -1 for a most
+    prompts: int
+    needed: int
+
+    def finding(self) -> Finding:
+        value, low, high = self.estimate
+        text = f"{self.name} is {str(self.estimate) or 'unknown'}"
+        text += f", and must be at {'least' if self.sign > 0 else 'most'} {self.limit:g}"
+        if self.prompts < self.needed or math.isnan(value):
+            return Finding(None, f"{text}; {self.prompts} prompt(s) are too few, as it takes {self.needed}")
+        worst, best = sorted(self.sign * (bound - self.limit) for bound in (low, high))
+        if worst < 0 <= best:
+            return Finding(None, f"{text}; the interval holds the threshold")
+        return Finding(worst >= 0, text)
+
+
+def rows_of(frame: pd.DataFrame, cell: Cell) -> pd.DataFrame:
+    return frame[(frame[CELL] == list(cell)).all(axis=1)]
+
+
+def _p95(pairs: pd.DataFrame, relative: bool, level: float) -> Estimate:
+    columns = ["latency_seconds", "plain_latency_seconds"]
+    slots = pairs.assign(slot=pairs.groupby("prompt_id").cumcount())
+    sides = [slots.pivot(index="prompt_id", columns="slot", values=column).to_numpy() for column in columns]
+
+    def statistic(samples: np.ndarray) -> np.ndarray:
+        ours, plain = np.nanquantile(samples, 0.95, axis=(1, 2)).T
+        return ours / plain if relative else ours
+
+    return bootstrap(np.stack(sides, -1), statistic, level)
+
+
+def _criteria(pairs: pd.DataFrame, categories: Any, limits: Thresholds, level: float) -> Iterator[_Criterion]:
+    name, prompts = f"the {limits.measure.replace('_', '-')} speed-up", pairs.prompt_id.nunique()
+    if limits.least_speedup:
+        gain = metrics.speedup(pairs, limits.measure, level)
+        yield _Criterion(name, gain, limits.least_speedup, 1, prompts, LEAST_PROMPTS)
+    for category in categories if limits.least_category_speedup else ():
+        own = pairs[pairs.category == category]
+        gain, least = metrics.speedup(own, limits.measure, level), limits.least_category_speedup or 0
+        yield _Criterion(f"{name} on {category!r}", gain, least, 1, own.prompt_id.nunique(), LEAST_PROMPTS)
+    for relative, most in ((True, limits.most_p95_ratio), (False, limits.most_p95_seconds)):
+        if most:
+            name = "p95 latency " + ("over plain decoding's" if relative else "in seconds")
+            yield _Criterion(name, _p95(pairs, relative, level), most, -1, prompts, LEAST_FOR_P95)
+
+
+def _cells(requests: pd.DataFrame) -> list[Cell]:
+    distinct = requests[requests.gamma > 0][CELL].drop_duplicates()
+    return [Cell(*row) for row in sorted(distinct.itertuples(index=False, name=None))]
+
+
+def select(requests: pd.DataFrame, limits: Thresholds) -> list[Cell]:
+    """For each workload, the fastest cell on the selection split, of those that meet every threshold there."""
+    seen = requests[requests.split == SELECTION]
+    all_pairs = metrics.paired(seen)
+    best: dict[Cell, tuple[tuple[bool, float], Cell]] = {}
+    for cell in _cells(seen):
+        pairs = rows_of(all_pairs, cell)
+        criteria = _criteria(pairs, pairs.category.unique(), limits, LEVEL)
+        meets = all(each.sign * (each.estimate.value - each.limit) >= 0 for each in criteria)
+        merit = meets, np.nan_to_num(metrics.speedup(pairs, limits.measure).value)
+        best[cell.baseline] = max(best.get(cell.baseline, (merit, cell)), (merit, cell))
+    return [cell for _, cell in best.values()]
+
+
+def judge(
+    requests: pd.DataFrame, limits: Thresholds, chosen: list[Cell], audits: dict[Cell, list[Finding]]
+) -> dict[str, Any]:
+    """What verdict.json holds. Every workload must pass."""
+    split = CONFIRMATION if limits.confirmation else SELECTION
+    judged = requests[requests.split == split]
+    all_pairs, reasons, results = metrics.paired(judged), [], []
+    for cell in chosen if limits.are_stated else ():
+        # Judged on the prompts that chose it, the best of several looks better than it is (Bonferroni).
+        rivals = sum(other.baseline == cell.baseline for other in _cells(judged))
+        level, pairs = 1 - (1 - LEVEL) / rivals, rows_of(all_pairs, cell)
+        findings = [each.finding() for each in _criteria(pairs, requests.category.unique(), limits, level)]
+        failed, plain_failed = (rows_of(judged, side).error.count() for side in (cell, cell.baseline))
+        if failed > plain_failed:
+            findings.append(
+                Finding(False, f"{failed} request(s) failed, and {plain_failed} with plain decoding")
+            )
+        findings += audits.get(cell, [])
+        results += [finding.passed for finding in findings]
+        reasons += [f"{cell}, on the {split} split, with {level:.1%} intervals:", *map(str, findings)]
+    outcome = REJECT if False in results else INCONCLUSIVE if None in results else ADOPT
+    return {
+        "outcome": outcome if results else None,
+        "reasons": reasons or ["The config states no thresholds."],
+        "chosen": [cell._asdict() for cell in chosen],
+    }

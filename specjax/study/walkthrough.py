@@ -1,0 +1,87 @@
+"""One answer from the real loop, with a table for each stage of its rounds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from jaxtyping import Array, Float32
+
+from specjax.decoder import requests_for
+from specjax.protocols import Draft
+from specjax.requests import Prompt
+from specjax.sampling import value_at
+from specjax.study.bench import Bench
+from specjax.study.config import read_experiment
+
+CANDIDATES = 3
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Frames that are indexed by round, from 1."""
+
+    text: str
+    draft: pd.DataFrame
+    verify: pd.DataFrame
+    accept: pd.DataFrame
+    resample: pd.DataFrame
+    repeat: pd.DataFrame
+
+
+def _notes(draft: Draft, logp: Float32[Array, "B N V"]) -> dict[str, Any]:
+    assert draft.logq is not None and draft.valid is not None
+    p, q = jax.nn.softmax(logp), jax.nn.softmax(draft.logq) * draft.valid[..., None]
+    residual = jnp.maximum(p - jnp.pad(q, ((0, 0), (0, 1), (0, 0))), 0)
+    return {
+        "tokens": draft.tokens,
+        "p": value_at(p[:, :-1], draft.tokens),
+        "q": value_at(q, draft.tokens),
+        "favourites": jax.lax.top_k(p, CANDIDATES),
+        "residual": jax.lax.top_k(residual / residual.sum(-1, keepdims=True), CANDIDATES),
+    }
+
+
+def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
+    """Decodes with a config's first cell, under the token verifier, whose rule can be followed by hand."""
+    bench = Bench(read_experiment(config, changes | {"verifier": "token"}))
+    experiment, tokenizer = bench.experiment, bench.target.tokenizer
+    cell = experiment.cells[0]
+    options = experiment.decoding | {"temperature": cell.temperature, "seed": experiment["seed"][0]}
+    (transcript,) = bench.answer(cell, requests_for(bench.target, [prompt], **options), _notes)
+
+    def spelt(*tokens: Any) -> str:
+        return repr(tokenizer.decode(list(map(int, tokens)))) if tokenizer else " ".join(map(str, tokens))
+
+    def listed(top: Any, node: int) -> str:
+        return ", ".join(
+            f"{spelt(t)} {x:.2f}" for x, t in zip(top[0][node], top[1][node], strict=True) if x > 0
+        )
+
+    drafts, draws, rounds, done = [], [], [], 0
+    for number, record in enumerate(transcript.rounds, 1):
+        notes, kept = record.notes, transcript.tokens[done : (done := done + record.tokens)]
+        for at in range(record.proposed):
+            p, q = notes["p"][at], notes["q"][at]
+            fate = ("accepted", "rejected", "discarded")[np.sign(at - record.accepted) + 1]
+            favourites = listed(notes["favourites"], at)
+            drafts.append([number, at + 1, spelt(notes["tokens"][at]), q, p, favourites, min(1, p / q), fate])
+        if record.tokens > record.accepted:
+            source = "max(p - q, 0)" if record.accepted < record.proposed else "p"
+            draws.append([number, source, listed(notes["residual"], record.accepted), spelt(kept[-1])])
+        rounds.append([number, record.accepted, record.tokens, spelt(*kept)])
+
+    def frame(rows: list[list], *columns: str) -> pd.DataFrame:
+        return pd.DataFrame(rows, columns=["round", *columns]).set_index("round")
+
+    table = frame(drafts, "position", "token", "q", "p", "target's favourites", "chance", "fate")
+    return Walk(
+        text=transcript.result().text,
+        draft=table[["position", "token", "q"]],
+        verify=table[["position", "token", "p", "target's favourites"]],
+        accept=table[["position", "token", "p", "q", "chance", "fate"]],
+        resample=frame(draws, "drawn from", "likeliest there", "token"),
+        repeat=frame(rounds, "accepted", "tokens", "text"),
+    )

@@ -10,6 +10,8 @@ template <class T> constexpr int kPasses = kPaired<T> ? 1 : kParts<T>;  // multi
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+constexpr int abreast(int64_t rows) { return std::clamp<int64_t>(kRows / rows, 1, kAbreast); }
+
 // Per-thread working memory that only grows.
 template <class T, int Name = 0> T* scratch(size_t count) {
   thread_local std::vector<T> memory;
@@ -47,10 +49,9 @@ __attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t w
   const int64_t steps = ceil_div(width, kParts<T>), stride = gap * steps * kPanel * kParts<T>;
   Vec sum[P][R][kVectors] = {};
   for (int64_t step = steps; step > 0; step--, panel += kPanel * kParts<T>) {
-    // With few rows the core runs ahead by itself, and asking for every line only gets in its way.
     UNROLL for (int line = 0; line < kPanel / 16; line++, ahead += pace)
       UNROLL for (int p = 0; p < P; p++)
-        if (line == 0 || R > 3) __builtin_prefetch(ahead + p * stride * sizeof(T), 0, P > 1 ? 3 : 2);
+        __builtin_prefetch(ahead + p * stride * sizeof(T), 0, P > 1 ? 3 : 2);
     UNROLL for (int pass = 0; pass < kPasses<T>; pass++, x += R) {
       UNROLL for (int p = 0; p < P; p++) {
         Vec weights[kVectors];
@@ -112,20 +113,20 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
 
   // A task is one panel. It stays in the core's cache while every group of rows passes over it,
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
-  // With few rows, a product's first `gap` tasks take kAbreast panels each.
+  // With few rows, a product's first `gap` tasks take several panels each.
   const int64_t panel_bytes = ceil_div(width, kParts<T>) * kPanel * 4;
   const int64_t lead = groups > 1 ? panel_bytes : 6144;
-  const bool few = kAbreast > 1 && count * kAbreast <= kRows;
-  auto gap_of = [&](const Product<T>& product) { return few ? product.columns / kPanel / kAbreast : 0; };
+  const int64_t wide = abreast(count);
+  auto gap_of = [&](const Product<T>& product) { return wide > 1 ? product.columns / kPanel / wide : 0; };
   auto tasks_of = [&](const Product<T>& product) {
-    return ceil_div(product.columns, kPanel) - gap_of(product) * (kAbreast - 1);
+    return ceil_div(product.columns, kPanel) - gap_of(product) * (wide - 1);
   };
   int64_t tasks = 0;
   for (auto& product : products) tasks += tasks_of(product);
   team.run(tasks, [&](int64_t task) {
     const Product<T>* product = products.data();
     for (; task >= tasks_of(*product); product++) task -= tasks_of(*product);
-    const int64_t gap = gap_of(*product), index = task < gap ? task : task + gap * (kAbreast - 1);
+    const int64_t gap = gap_of(*product), index = task < gap ? task : task + gap * (wide - 1);
     const char* bytes = reinterpret_cast<const char*>(product->panels) + index * panel_bytes;
     const T* panel = reinterpret_cast<const T*>(bytes);
     for (int64_t group = 0; group < groups; group++) {
@@ -135,8 +136,8 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
       const int64_t column = index * kPanel, columns = product->columns;
       const char* ahead = bytes + lead + panel_bytes * group / groups;
       if (task < gap)
-        with_rows<kRows / kAbreast>(size, [&](auto R) {
-          tile<T, R(), kAbreast>(packed, panel, width, out, column, columns, bytes + 1024, 64, gap);
+        with_rows<kRows / 2>(size, [&](auto R) {
+          tile<T, R(), abreast(R())>(packed, panel, width, out, column, columns, bytes + 1024, 64, gap);
         });
       else
         with_rows<kRows>(size, [&](auto R) {

@@ -15,9 +15,9 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 // A tile of kRows x kVectors accumulators has to fit in the vector registers.
-// With one or two rows, AVX2 reads memory an eighth faster by walking kAbreast distant panels at once.
+// With few rows, a core reads memory faster by walking up to kAbreast distant panels at once.
 #if defined(__AVX512F__)
-constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1;
+constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 4;
 #elif defined(__AVX2__) && defined(__FMA__)
 constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3;
 #elif defined(__aarch64__)

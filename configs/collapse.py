@@ -1,4 +1,4 @@
-"""How badly can speculation lose? Ordinary, hard and misleading prompts, and a draft with random weights.
+"""How badly can speculation lose? Ordinary, hard and misleading prompts, and a useless draft.
 
     specjax run configs/collapse.py --out runs/collapse
 

@@ -14,6 +14,6 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.batch_size = 8
     config.concurrency = (1, 2, 4, 8)
-    config.per_category, config.turns = 2, 1
-    config.max_new_tokens = 48
+    config.per_category, config.turns = 4, 1
+    config.max_new_tokens = 32
     return config

@@ -5,7 +5,7 @@ whole benchmark, add --config.per_category=None --config.turns=None.
 
     specjax run configs/spec_bench.py --out runs/spec_bench --config.prompts=PATH/question.jsonl
 
-TIME_SPEC
+About 50 minutes on two cores.
 """
 
 from ml_collections import ConfigDict

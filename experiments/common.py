@@ -1,21 +1,21 @@
 """What the experiment scripts share."""
 
-import json
-import os
-import platform
-import re
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from specjax import files
 from specjax.defaults import DEFAULT_DRAFT as DRAFT
 from specjax.defaults import DEFAULT_TARGET as TARGET
 from specjax.drafters.none import NoDrafter
 from specjax.loop import Loop
+from specjax.machine import describe
 from specjax.verifiers import VERIFIERS
 
-__all__ = ["DRAFT", "TARGET", "machine", "save_json", "without_draft"]
+__all__ = ["DRAFT", "RESULTS", "TARGET", "machine", "save_json", "without_draft"]
+
+RESULTS = Path(__file__).parent / "results"
 
 
 def without_draft(loop: Loop) -> Loop:
@@ -24,18 +24,9 @@ def without_draft(loop: Loop) -> Loop:
 
 
 def machine() -> dict[str, Any]:
-    cpuinfo = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
-    name = re.search(r"model name\s*: (.*)", cpuinfo)
-    return {
-        "processor": name[1] if name else platform.processor(),
-        "cores": os.cpu_count(),
-        "avx512_bf16": "avx512_bf16" in cpuinfo,
-        "jax": version("jax"),
-    }
+    return describe() | {"jax": version("jax")}
 
 
 def save_json(path: Path, value: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(json.dumps(value, indent=1) + "\n")
-    partial.replace(path)
+    files.write_json(path, value)

@@ -124,7 +124,7 @@ def parse_value(text: str) -> Any:
         return text
     if re.fullmatch(r"\w+=[^,=]+(,\s*\w+=[^,=]+)*", text):
         return {key: parse_value(value) for key, value in re.findall(r"(\w+)=([^,]+)", text)}
-    if "," in text:
+    if "," in text and text.strip(", "):
         return [parse_value(item.strip()) for item in text.strip("()[] ").split(",") if item.strip()]
     return {"true": True, "false": False}.get(text.lower(), text)
 

@@ -4,6 +4,7 @@ import contextlib
 import operator
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 
@@ -104,11 +105,13 @@ def serve(
     batch.close()
 
 
-def _transcribe(transcript: Transcript, record: Round, **measured: float) -> None:
+def _transcribe(transcript: Transcript, record: Round, **measured: Any) -> None:
     if record.failed:
         transcript.failure = "the target's logits are not finite; check its weights for NaN or infinity"
         return
     tokens, counts = record.tokens[: record.count].tolist(), (int(record.proposed), int(record.accepted))
+    if min(tokens, default=0) < 0:
+        raise SpecjaxError(f"the verifier gave the token id {min(tokens)}; mend `verify`")
     transcript.add_round(tokens, *counts, scored=int(record.scored), notes=record.notes, **measured)
 
 

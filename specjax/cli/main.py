@@ -41,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     takes_config = bool(argv) and COMMANDS.get(argv[0]) in (check, audit, run)
     others, overrides = config_files.split_overrides(argv) if takes_config else (argv, {})
+    if misplaced := overrides.keys() & {"config", "out"}:
+        raise SpecjaxError(f"the config has no key {min(misplaced)!r}; see `specjax {argv[0]} --help`")
     args = _parser().parse_args(others)
     args.overrides = {key: config_files.parse_value(text) for key, text in overrides.items()}
     return args

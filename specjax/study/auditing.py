@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,7 +24,6 @@ from specjax.study.config import read_experiment
 from specjax.study.evidence import Evidence, Reader
 from specjax.study.simulation import Sampler, TableModel
 from specjax.study.verdicts import Finding, rows_of
-from specjax.verifiers import VERIFIERS
 
 log = logging.getLogger(__name__)
 
@@ -54,19 +54,16 @@ class Audit:
 
 
 def audit(config: Any = None, *, tokens: int = TOKENS, level: float = LEVEL, **changes: Any) -> Audit:
-    """As `specjax audit`. `tokens` are sampled for each drafter and verifier; `level` is the false-alarm rate."""
+    """As `specjax audit`. Each drafter and verifier samples `tokens`. `level` is the false-alarm rate."""
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
     bench = Bench(read_experiment(config, changes))
     largest = {(cell.draft, cell.verifier): cell for cell in sorted(bench.experiment.cells)}
     auditor, findings = Auditor(bench), {}
     for cell in largest.values():
-        requests = itertools.islice(
-            bench.first_turns(cell, temperature=0, **auditor.short), -(-tokens // 128)
-        )
         sampled = auditor.sampled(cell, tokens, level / len(largest), bench.experiment["seed"][0])
         name = f"{bench.target.name} with {cell.draft}, {cell.verifier}, gamma {cell.gamma}"
-        findings[name] = [auditor.greedy(cell, list(requests)), *sampled]
+        findings[name] = [auditor.greedy(cell, math.ceil(tokens / 2 / ANSWER_TOKENS)), *sampled]
     return Audit(findings, level)
 
 
@@ -123,20 +120,22 @@ class VerifierTest:
 class Auditor:
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
-        self.short = {"max_new_tokens": min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])}
+        self._short = {"max_new_tokens": min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])}
         self._is_bit_exact = choose_kernels(bench.setups[PLAIN].mesh) is cpu
         self._readers: dict[Any, Reader] = {}
         self._verifier_tests: dict[tuple, VerifierTest] = {}
+        self._plain_answers: list[list[int]] = []
 
     def _reader(self, cell: Cell, model: Any) -> Reader:
         return self._readers.setdefault(model, Reader(self.bench.engine(cell), model))
 
-    def greedy(self, cell: Cell, requests: list[Request]) -> Finding:
+    def greedy(self, cell: Cell, answers: int) -> Finding:
         log.info("Comparing greedy output with plain decoding's")
-        plain, ours = (
-            [t.tokens for t in self.bench.answer(side, requests)] for side in (cell.baseline, cell)
-        )
-        return self.compare(cell, list(zip(requests, plain, ours, strict=True)))
+        requests = list(itertools.islice(self.bench.first_turns(cell, temperature=0, **self._short), answers))
+        if len(self._plain_answers) != answers:
+            self._plain_answers = [each.tokens for each in self.bench.answer(cell.baseline, requests)]
+        ours = [each.tokens for each in self.bench.answer(cell, requests)]
+        return self.compare(cell, list(zip(requests, self._plain_answers, ours, strict=True)))
 
     def compare(self, cell: Cell, answers: list[tuple[Request, list[int], list[int]]]) -> Finding:
         """`answers` holds each request with its plain tokens and its speculative ones."""
@@ -168,38 +167,36 @@ class Auditor:
 
     def sampled(self, cell: Cell, tokens: int, level: float, seed: int) -> list[Finding]:
         """The tests share `level` equally."""
+        tests = self.p_values(cell, tokens, seed)
+        return [Finding(p >= level / len(tests), f"{name} (p = {p:.2g})") for name, p in tests.items()]
+
+    def p_values(self, cell: Cell, tokens: int, seed: int) -> dict[str, float]:
         verifier, key = self.bench.experiment.verifiers[cell.verifier], (cell.verifier, cell.gamma)
         output, drafts = self._gather(cell, tokens, seed)
+        name = f"{output.tokens:,.0f} sampled tokens against the target's probabilities"
+        name += f", {output.impossible:.0f} of them with none at all" if output.impossible else ""
+        tests = {name: self._p_value(output)}
+
         log.info("Testing the verifier on table models")
         if key not in self._verifier_tests:
             self._verifier_tests[key] = VerifierTest(verifier, cell.gamma)
-        table_tokens = 2 * VerifierTest.ROWS * VerifierTest.LENGTH
-        tests = {
-            f"{output.tokens:,.0f} sampled tokens against the target's probabilities": self._p_value(output),
-            f"{table_tokens:,} tokens from the verifier against table models'": self._verifier_tests[
-                key
-            ].p_value(seed),
-        }
-        # The coupled verifier never reads q, and a fixed guess has nothing to test.
-        if verifier is not VERIFIERS["coupled"] and drafts.covariance.any():
-            tests[f"{drafts.tokens:,.0f} drafts against the probabilities that came with them"] = (
-                drafts.p_value()
-            )
-        findings = [Finding(p >= level / len(tests), f"{name} (p = {p:.2g})") for name, p in tests.items()]
-        if output.impossible:
-            note = f"; {output.impossible:.0f} had no probability at all"
-            findings[0] = findings[0]._replace(text=findings[0].text + note)
-        return findings
+        name = f"{2 * VerifierTest.ROWS * VerifierTest.LENGTH:,} tokens from the verifier on table models"
+        tests[name] = self._verifier_tests[key].p_value(seed)
+
+        # Shared noise comes back after a rejection, so drafts are not fresh draws. Nor is a fixed guess.
+        if not verifier.shares_noise and drafts.covariance.any():
+            tests[f"{drafts.tokens:,.0f} drafts against their own `logq`"] = drafts.p_value()
+        return tests
 
     def _p_value(self, output: Evidence) -> float:
         excused = 0 if self._is_bit_exact else np.ceil(CUT_OFF_SHARE * output.tokens)
         return 0.0 if output.impossible > excused else output.p_value()
 
     def _gather(self, cell: Cell, tokens: int, seed: int) -> tuple[Evidence, Evidence]:
-        """Evidence on the output and on the drafts. Answers alternate between the config's settings and ours."""
+        """Evidence on the output and on the drafts. Every second answer has our filters."""
         bench, loop = self.bench, self.bench.engine(cell).loop
-        own = bench.first_turns(cell, seed, temperature=cell.temperature or 1.0, **self.short)
-        strict = bench.first_turns(cell, seed, **FILTERED, **self.short)
+        own = bench.first_turns(cell, seed, temperature=cell.temperature or 1.0, **self._short)
+        strict = bench.first_turns(cell, seed, **FILTERED, **self._short)
         requests = (pair[number % 2] for number, pair in enumerate(zip(own, strict, strict=True)))
         models = [loop.target, *([loop.drafter.model] if isinstance(loop.drafter, ModelDrafter) else [])]
         output, drafts, done = [], [], 0

@@ -1,7 +1,6 @@
 """An experiment's models and prompts. Each model loads once, however many cells use it."""
 
 import functools
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,8 +24,6 @@ from specjax.study.cells import PLAIN, Cell
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.transcript import RoundRecord, Transcript
-
-log = logging.getLogger(__name__)
 
 
 def overlap(draft: Draft, logp: Float32[Array, "B N V"]) -> Float32[Array, "B W"]:
@@ -56,14 +53,7 @@ class Bench:
         self.target: Checkpoint = self.setups[PLAIN].target
         self._engines: dict[str, Engine] = {}
         self._variants: dict[tuple, Engine] = {}
-        self._check_prompts()
-
-    def _check_prompts(self) -> None:
-        requests_for(self.target, [], **self.experiment.decoding)
-        longest = max(self.conversations, key=lambda each: len(each.turns))
-        if len(longest.turns) > 1 and not getattr(self.target.tokenizer, "chat_template", None):
-            raise SpecjaxError(f"{self.target.name!r} has no chat template for later turns; set turns to 1")
-        next(self.first_turns(self.experiment.cells[0]))
+        next(self.first_turns(experiment.cells[0]))
 
     def request(
         self, cell: Cell, seed: int, each: Conversation, answers: list[str], **changes: Any

@@ -4,20 +4,21 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.loop import Rows
+from specjax.loop import Rows, State
 from specjax.protocols import Tree
-from specjax.requests import Request, checked_number
+from specjax.requests import checked_number
 from specjax.scheduler import WATCHED_SECONDS, Batch
 from specjax.study import theory
 from specjax.study.bench import Bench, reached
@@ -51,9 +52,9 @@ class Prediction:
     def recommendation(self) -> str:
         best = self.by_gamma.loc[self.by_gamma.speedup.idxmax()]
         gain = f"{best.speedup:.2f} times plain decoding's speed"
-        if best.speedup < WORTHWHILE:
+        if self.by_gamma[["speedup", "high"]].max(axis=None) < WORTHWHILE:
             return f"Do not speculate: the best gamma tried gives {gain}."
-        if not best.low > 1:
+        if not best.low > 1 or best.speedup < WORTHWHILE:
             return (
                 f"Unclear: gamma {best.gamma:.0f} may give {gain}, or lose. Measure longer, with --seconds."
             )
@@ -67,7 +68,8 @@ class Prediction:
         lines = [
             self.title,
             f"Tokenizers   {self.tokenizers}",
-            f"alpha        {str(self.alpha) or 'nothing was drafted'}, from {self.tokens:,} tokens in {self.answers} answers",
+            f"Sample       {self.tokens:,} tokens in {self.answers} answers",
+            f"alpha        {str(self.alpha) or 'nothing was drafted'}",
             f"Plain step   {self.plain_seconds * 1e3:.3g} ms",
             f"Draft step   {self.draft_cost:.2f} plain steps",
             "",
@@ -80,7 +82,7 @@ class Prediction:
 
 
 def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> list[Prediction]:
-    """As `specjax check`. It decodes for `seconds` with each drafter, verifier, temperature and batch size."""
+    """As `specjax check`. Each drafter, verifier, temperature and batch size decodes for `seconds`."""
     seconds = checked_number("seconds", seconds, (False, 0, 1e6))
     bench = Bench(read_experiment(config, changes))
     gammas = {cell.gamma for cell in bench.experiment.cells}
@@ -90,34 +92,44 @@ def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> li
 
 
 class _Trial:
-    """The widths take turns on the same texts, with a plain step between, so that drift falls on all alike."""
+    """The widths take turns on the same texts, with a plain step between, so drift falls on all alike."""
 
     def __init__(self, bench: Bench, cell: Cell, gammas: list[int]) -> None:
         self.bench, self.cell = bench, cell
         self.engines = {gamma: bench.engine(cell._replace(gamma=gamma)) for gamma in gammas}
-        self.plain = Batch(bench.engine(cell.baseline), cell.batch_size, watched=True)
+        self.plain = bench.engine(cell.baseline)
         self.batch = Batch(self.engines[gammas[-1]], cell.batch_size, watched=True)
         budget = min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])
         self.requests = bench.first_turns(cell, max_new_tokens=budget)
-        self.endless = bench.first_turns(cell, max_new_tokens=10**9, eos_token_ids=[], stop=())
         self.widths: dict[Transcript, list[int]] = defaultdict(list)  # of each of its rounds
 
-    def _step(self, batch: Batch, requests: Iterator[Request], rounds: int) -> float:
-        """Seconds for a round of a full batch."""
-        while batch.has_room:
-            batch.admit(self.bench.transcript(next(requests)))
-        seated = list(batch.seated.values())
-        if failed := [each.failure for each in batch.advance(rounds) if each.failure]:
+    def _filled(self) -> State:
+        while self.batch.has_room:
+            self.batch.admit(self.bench.transcript(next(self.requests)))
+        assert self.batch.state is not None
+        return self.batch.state
+
+    def _plain_step(self, rounds: int) -> float:
+        """Seconds for one, on the same texts. It writes only slots past their ends, and is then forgotten."""
+        state = self._filled()
+        borrowed = jax.block_until_ready(State(jax.tree.map(jnp.copy, state.rows), state.cache, None))
+        started = self.plain.clock()
+        borrowed, _, rounds = self.plain.run(borrowed, rounds)
+        self.batch.state = replace(state, cache=borrowed.cache)
+        return (self.plain.clock() - started) / rounds
+
+    def _round(self, gamma: int, rounds: int) -> float:
+        """Seconds for one."""
+        self._filled()
+        self.batch.engine, seated = self.engines[gamma], list(self.batch.seated.values())
+        if failed := [each.failure for each in self.batch.advance(rounds) if each.failure]:
             raise SpecjaxError(failed[0])
-        for each in seated if batch is self.batch else ():
-            self.widths[each] += [batch.engine.loop.width] * (len(each.rounds) - len(self.widths[each]))
+        for each in seated:
+            self.widths[each] += [gamma] * (len(each.rounds) - len(self.widths[each]))
         return seated[0].rounds[-1].seconds
 
     def _cycle(self, rounds: int) -> list[float]:
-        seconds = [self._step(self.plain, self.endless, rounds)]
-        for self.batch.engine in self.engines.values():
-            seconds.append(self._step(self.batch, self.requests, rounds))
-        return seconds
+        return [self._plain_step(rounds), *(self._round(gamma, rounds) for gamma in self.engines)]
 
     def predict(self, seconds: float) -> Prediction:
         rounds = max(1, min(4, int(WATCHED_SECONDS / self._cycle(1)[0])))  # this cycle warms up
@@ -150,14 +162,13 @@ class _Trial:
 
     def _draft_cost(self) -> float:
         """Times `propose` alone. That spoils the drafter's state, so it comes last."""
-        engine, state = self.batch.engine, self.batch.state
-        assert state is not None
-        rows, drafter_state, ratios = replace(state.rows, active=state.rows.length > 0), state.drafter, []
+        engine, state = self.batch.engine, self._filled()
+        rows, drafter_state, ratios = state.rows, state.drafter, []
         propose = _proposer(engine)
         for _ in range(1 + LEAST_CYCLES):
             started = time.perf_counter()
             _, drafter_state = jax.block_until_ready(propose(engine.params.drafter, drafter_state, rows))
-            ratios.append((time.perf_counter() - started) / self._step(self.plain, self.endless, 1))
+            ratios.append((time.perf_counter() - started) / self._plain_step(1))
         return float(np.median(ratios[1:])) / engine.loop.width
 
     def _tokenizers(self) -> str:
@@ -190,7 +201,7 @@ def _counts(transcript: Transcript, widths: list[int]) -> list[float]:
 
 
 def _tokens_per_round(gamma: int) -> Callable[[Float[np.ndarray, "samples P 6"]], np.ndarray]:
-    """A round's first draft mostly follows a rejection, and fares worse than the rest. So there are two rates."""
+    """From two rates: a round's first draft mostly follows a rejection, and fares worse than the rest."""
 
     def statistic(samples: np.ndarray) -> np.ndarray:
         first, rounds, later, later_possible = samples.sum(1).T[:4]

@@ -34,6 +34,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
+def changes_since_start(manifest: dict[str, Any]) -> list[str]:
+    later = [each for each in manifest.get("resumed") or () if isinstance(each, dict)]
+    keys = "code", "packages", "hardware"
+    return [key for key in keys if any(each.get(key) != manifest.get(key) for each in later)]
+
+
 def read_rows(path: Path, fields: list[str]) -> Iterator[dict[str, Any]]:
     for number, row in files.read_records(path):
         if missing := [field for field in fields if field not in row]:
@@ -48,31 +54,39 @@ def key_of(row: dict[str, Any]) -> tuple:
 
 
 class RunWriter:
-    """Starts a run or takes it up again. The caller holds the folder's lock."""
+    """Starts a run or takes it up again. It changes nothing before its first result.
+
+    The caller holds the folder's lock.
+    """
 
     def __init__(self, folder: Path, inputs: dict, circumstances: dict, prompts: list[dict]) -> None:
-        self.folder = folder
+        self.folder, self._prompts, self._has_begun = folder, prompts, False
         inputs, circumstances = json.loads(json.dumps([inputs, circumstances], default=int))
-        manifest = {"format": FORMAT, "format_version": VERSION} | inputs | circumstances | {"resumed": []}
+        self._manifest = {"format": FORMAT, "format_version": VERSION} | inputs | circumstances
+        self._manifest["resumed"] = []
         stored = read_manifest(folder) if (folder / MANIFEST).exists() else None
-        if stored is None and any((folder / name).exists() for name in (PROMPTS, RESULTS, ROUNDS, REPORT)):
+        others = PROMPTS, RESULTS, ROUNDS, VERDICT, REPORT
+        if stored is None and any((folder / name).exists() for name in others):
             raise SpecjaxError(f"{str(folder)!r} holds files that a run would replace; choose another --out")
         # What each finished request answered, which its next turn needs. None stands for a failure.
         self.answers: dict[tuple, str | None] = {
             key_of(row): None if row["error"] else row["text"]
             for row in read_rows(folder / RESULTS, [*KEY, "error", "text"])
         }
-        if stored is not None and self.answers:  # a run that never got a result is nothing to protect
+        if stored is not None:
             self._require_same(stored, inputs)
-            if (folder / VERDICT).exists():
-                return
-            if any(stored.get(key) != circumstances[key] for key in ("code", "packages", "hardware")):
-                log.warning("The code, packages or hardware have changed since this run began")
-            manifest = stored | {"resumed": [*stored.get("resumed", []), circumstances]}
-        files.write_json(folder / MANIFEST, manifest)
-        files.write_atomically(folder / PROMPTS, "".join(map(files.as_line, prompts)))
+            self._manifest = stored | {"resumed": [*stored.get("resumed", []), circumstances]}
+
+    def _begin(self) -> None:
+        if changed := changes_since_start(self._manifest):
+            log.warning("This run began with other %s", " and ".join(changed))
+        with files.explained_writing(self.folder):
+            (self.folder / VERDICT).unlink(missing_ok=True)  # someone deleted results that it rested on
+        files.write_json(self.folder / MANIFEST, self._manifest)
+        files.write_atomically(self.folder / PROMPTS, "".join(map(files.as_line, self._prompts)))
         for name in (RESULTS, ROUNDS):
-            files.mend_ending(folder / name)
+            files.mend_ending(self.folder / name)
+        self._has_begun = True
 
     def _require_same(self, stored: dict[str, Any], inputs: dict[str, Any]) -> None:
         old, new = stored["config"], inputs["config"]
@@ -87,6 +101,8 @@ class RunWriter:
 
     def add(self, result: dict[str, Any], rounds: dict[str, list]) -> None:
         """A request counts as finished once its result is written, so that comes last."""
+        if not self._has_begun:
+            self._begin()
         files.append_record(self.folder / ROUNDS, {field: result[field] for field in KEY} | rounds)
         files.append_record(self.folder / RESULTS, result)
         self.answers[key_of(result)] = None if result["error"] else result["text"]

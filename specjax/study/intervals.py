@@ -31,18 +31,20 @@ def bootstrap(
     """`statistic` takes samples stacked as [samples, P, *fields], and gives a number for each.
 
     Percentile intervals are too narrow for few prompts, so the level is raised as Student's t would raise it
-    (Hesterberg's expanded percentile interval, 2015).
+    (Hesterberg's expanded percentile interval, 2015). A higher `level` stretches that interval by the same
+    rule, as the resamples do not reach far enough into the tails.
     """
     count = len(prompts)
     if count < 2:
         return Estimate(float(statistic(prompts[None])[0]) if count else math.nan)
-    expanded = stats.norm.cdf(stats.t.ppf(0.5 + level / 2, count - 1) * math.sqrt(count / (count - 1)))
+    usual, wanted = stats.t.ppf([0.5 + LEVEL / 2, 0.5 + level / 2], count - 1)
+    expanded = stats.norm.cdf(usual * math.sqrt(count / (count - 1)))
     random, batch = np.random.default_rng(0), min(RESAMPLES, max(1, _BATCH_VALUES // prompts.size))
     draws = [
         statistic(prompts[random.integers(count, size=(batch, count))]) for _ in range(0, RESAMPLES, batch)
     ]
-    low, high = np.quantile(np.concatenate(draws), [1 - expanded, expanded])
-    return Estimate(float(statistic(prompts[None])[0]), float(low), float(high))
+    value, ends = statistic(prompts[None])[0], np.quantile(np.concatenate(draws), [1 - expanded, expanded])
+    return Estimate(float(value), *(value + (ends - value) * wanted / usual).tolist())
 
 
 def ratio_of_rates(prompts: Float[np.ndarray, "P 4"], level: float = LEVEL) -> Estimate:

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from specjax.errors import SpecjaxError, suggestion
 from specjax.prompt_files import FilePrompt, read_prompts
 from specjax.study.cells import CONFIRMATION, SELECTION
 from specjax.study.config import Experiment
+
+log = logging.getLogger(__name__)
 
 BUILT_IN = {f"builtin:{path.stem}": path for path in sorted(Path(__file__).parent.glob("prompts/*.jsonl"))}
 
@@ -73,10 +76,13 @@ def _by_category(experiment: Experiment) -> dict[str, list[tuple[int, FilePrompt
     name = experiment["prompts"]
     if name.startswith("builtin:") and name not in BUILT_IN:
         raise SpecjaxError(f"there is no prompt set {name!r}; {suggestion(name, BUILT_IN)}")
-    groups = defaultdict(list)
+    groups, unused = defaultdict(list), set(experiment["rename"])
     for number, row in enumerate(read_prompts(BUILT_IN.get(name) or locate(name, experiment.folder)), 1):
         category = row.category or "uncategorised"
         groups[experiment["rename"].get(category, category)].append((number, row))
+        unused.discard(category)
+    if unused:
+        log.warning("%r has no category %r to rename", name, min(unused))
     for wanted in experiment["categories"] or ():
         if wanted not in groups:
             raise SpecjaxError(f"{name!r} has no category {wanted!r}; {suggestion(wanted, groups):.300}")

@@ -9,6 +9,7 @@ import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import jax
@@ -18,24 +19,15 @@ from specjax import machine
 from specjax.kernels import build
 from specjax.loading import choose_kernels
 from specjax.models.checkpoint import Checkpoint
+from specjax.protocols import Drafter, Verifier
 from specjax.study.bench import Bench
 from specjax.study.cells import PLAIN
 from specjax.study.prompt_sets import digest
 from specjax.verifiers import VERIFIERS
 
 PACKAGE = Path(__file__).parents[1]
-_PACKAGES = {
-    "specjax",
-    "jax",
-    "jaxlib",
-    "libtpu",
-    "flax",
-    "numpy",
-    "scipy",
-    "pandas",
-    "transformers",
-    "tokenizers",
-}
+_PACKAGES = {"specjax", "jax", "jaxlib", "libtpu", "flax", "numpy", "scipy", "pandas"}
+_PACKAGES |= {"transformers", "tokenizers"}
 
 
 def inputs(bench: Bench) -> dict[str, Any]:
@@ -53,16 +45,34 @@ def inputs(bench: Bench) -> dict[str, Any]:
 
 
 def _revision(part: Any) -> str:
-    """A user's drafter or verifier is known by its source file, its plain attributes and its weights."""
+    """A user's drafter or verifier is known by its code, and the numbers, text and arrays that it holds."""
     if isinstance(part, Checkpoint):
         return part.revision()
+    classes = [each for each in type(part).__mro__ if each not in (*Drafter.__mro__, Verifier)]
+    held = [
+        (jax.tree_util.keystr(path), hashlib.sha256(np.asarray(leaf).tobytes()).hexdigest())
+        for path, leaf in jax.tree.leaves_with_path({"params": getattr(part, "params", None)} | vars(part))
+        if isinstance(leaf, str | int | float | np.generic | np.ndarray | jax.Array)
+    ]
+    return digest([list(map(_source, classes)), held])
+
+
+def _source(kind: type) -> Any:
     try:
-        source = Path(inspect.getfile(type(part))).read_text(errors="replace")
+        return Path(inspect.getfile(kind)).read_text(errors="replace")
     except (OSError, TypeError):  # defined in a notebook
-        source = type(part).__qualname__
-    plain = {name: value for name, value in vars(part).items() if isinstance(value, str | int | float)}
-    weights = [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(getattr(part, "params", None))]
-    return digest([source, plain, [hashlib.sha256(leaf).hexdigest() for leaf in weights]])
+        members = {name: getattr(member, "__code__", member) for name, member in vars(kind).items()}
+        return {
+            name: _instructions(member)
+            for name, member in members.items()
+            if isinstance(member, CodeType | int | float | tuple) and name != "__firstlineno__"
+        }
+
+
+def _instructions(code: Any) -> Any:
+    if not isinstance(code, CodeType):
+        return sorted(map(repr, code)) if isinstance(code, frozenset) else code
+    return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]
 
 
 def circumstances(bench: Bench) -> dict[str, Any]:

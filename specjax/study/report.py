@@ -12,7 +12,7 @@ import jinja2
 import pandas as pd
 
 from specjax import files
-from specjax.study import metrics, plots, tables
+from specjax.study import folders, metrics, plots, tables
 from specjax.study.runs import Run
 
 MOST_ROWS = 2000  # of a table
@@ -36,8 +36,10 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
             for table in (tables.speed, tables.latency, tables.resources)
         },
         acceptance=[tables.acceptance(each) for each in positions],
-        worst=tables.requests(tables.stacked(runs, lambda run: run.worst(WORST))),
-        failures=tables.requests(tables.stacked(runs, lambda run: run.requests[run.requests.error.notna()])),
+        worst=tables.requests(tables.stacked(runs, lambda run: run.worst(WORST)), summary),
+        failures=tables.requests(
+            tables.stacked(runs, lambda run: run.requests[run.requests.error.notna()]), summary
+        ),
         break_even=tables.break_even(tables.stacked(runs, Run.break_even)),
         images=dict(_images(runs)),
         definitions=metrics.DEFINITIONS,
@@ -54,17 +56,12 @@ def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
 
 def _about(run: Run, name: str) -> dict[str, Any]:
     manifest = run.manifest
-    later = [each for each in manifest.get("resumed") or () if isinstance(each, dict)]
     return {
         "name": name,
         "target": manifest["config"].get("target"),
         "drafts": sorted(run.requests[run.requests.gamma > 0].draft.unique()),
         "verdict": tables.verdict(run),
-        "changed": [
-            key
-            for key in ("code", "packages", "hardware")
-            if any(e.get(key) != manifest.get(key) for e in later)
-        ],
+        "changed": folders.changes_since_start(manifest),
         "manifest": json.dumps(manifest, indent=1, ensure_ascii=False),
         "examples": list(_examples(run)),
     }
@@ -82,8 +79,9 @@ def _examples(run: Run) -> Iterator[dict[str, Any]]:
             each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in asked
         )
         cuts = itertools.pairwise([0, *itertools.accumulate(row.piece_lengths)])
+        which = f"{row.category}, prompt {row.prompt_id}, turn {row.turn}"
         yield {
-            "title": f"{row.speedup:.2f} times: {row.category}, prompt {row.prompt_id}, turn {row.turn} ({row.label})",
+            "title": f"{row.speedup:.2f} times: {which} ({row.label})",
             "prompt": prompt[:PROMPT_CHARACTERS] + " …" * (len(prompt) > PROMPT_CHARACTERS),
             "pieces": [
                 (row.text[start:end], _ORIGINS.get(origin, "plain"))

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,8 @@ from specjax.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
-# Conversations for each client, and for each row under a rate, before the next cell takes its turn.
-# Fewer would leave a batch half empty for much of the time, and a queue no time to build up.
-WAVE_PER_CLIENT, WAVE_PER_ROW = 4, 16
+# Conversations for each client before the next cell takes its turn. Fewer would leave a batch half empty.
+WAVE_PER_CLIENT = 4
 
 
 @dataclass(frozen=True)
@@ -47,16 +46,16 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     """As `specjax run`. `config` is a config file's name, a ConfigDict or None, and keywords override it."""
     bench, folder = Bench(read_experiment(config, changes)), Path(out).expanduser()
     experiment, inputs = bench.experiment, provenance.inputs(bench)
+    _check_prompts(bench)
     with files.sole_writer(folder):
         prompts = [vars(each) for each in bench.conversations]
-        writer = folders.RunWriter(folder, inputs, provenance.circumstances(bench), prompts)
+        runner = _Runner(bench, folders.RunWriter(folder, inputs, provenance.circumstances(bench), prompts))
+        # Which cells will be confirmed is not known yet, but how many is.
+        stand_ins = list({cell.baseline: cell for cell in experiment.cells}.values())
+        runner.play(plan(bench, experiment.cells, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))
+        chosen = verdicts.select(load_run(folder).requests, experiment.thresholds)
+        runner.play(plan(bench, chosen, CONFIRMATION), later=[])
         if not (folder / folders.VERDICT).exists():
-            runner, chosen = _Runner(bench, writer), experiment.cells
-            # Which cells will be confirmed is not known yet, but how many is.
-            stand_ins = list({cell.baseline: cell for cell in chosen}.values())
-            runner.play(plan(bench, chosen, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))
-            chosen = verdicts.select(load_run(folder).requests, experiment.thresholds)
-            runner.play(plan(bench, chosen, CONFIRMATION), later=[])
             requests, exact = load_run(folder).requests, experiment.thresholds.exact
             findings = {cell: auditing.audit_results(bench, cell, requests) for cell in chosen if exact}
             verdict = verdicts.judge(requests, experiment.thresholds, chosen, findings)
@@ -67,6 +66,23 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     return finished
 
 
+def _check_prompts(bench: Bench) -> None:
+    """Says at the start what the prompts will not be able to show."""
+    experiment, conversations = bench.experiment, bench.conversations
+    is_chat = getattr(bench.target.tokenizer, "chat_template", None) and not experiment["raw"]
+    if not is_chat and any(each.turns[1:] for each in conversations):
+        raise SpecjaxError("some prompts have later turns, which need a chat template; set turns to 1")
+    fewest = min(Counter(each.split for each in conversations).values())
+    if (most := max(cell.concurrency for cell in experiment.cells)) > fewest:
+        log.warning("%d prompt(s) cannot make a concurrency of %d; use more", fewest, most)
+    deciding = dict.fromkeys((each.category for each in conversations), 0)
+    for each in conversations:
+        deciding[each.category] += each.split == experiment.thresholds.deciding_split
+    if not experiment.thresholds.can_be_met(list(deciding.values())):
+        needs = verdicts.LEAST_PROMPTS, verdicts.LEAST_FOR_P95
+        log.warning("Too few prompts will be judged to adopt: a speed-up takes %d, and p95 takes %d", *needs)
+
+
 def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
     """A workload's cells serve the same conversations one after another, and take turns at going first."""
     conversations = [each for each in bench.conversations if each.split == split]
@@ -75,14 +91,15 @@ def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
         rivals[cell.baseline].append(cell)
     waves = []
     for baseline, others in rivals.items() if conversations else ():
-        size = WAVE_PER_CLIENT * baseline.concurrency or WAVE_PER_ROW * baseline.batch_size
-        count = len(conversations) if baseline.concurrency == 1 else max(1, len(conversations) // size)
+        size = len(conversations)
+        # Under a rate there is one wave, as a break would empty the queue and hide an overload.
+        count = (
+            {0: 1, 1: size}.get(baseline.concurrency) or size // (WAVE_PER_CLIENT * baseline.concurrency) or 1
+        )
         order = [baseline, *others]
         for seed in bench.experiment["seed"]:
             for index in range(count):
-                part = conversations[
-                    len(conversations) * index // count : len(conversations) * (index + 1) // count
-                ]
+                part = conversations[size * index // count : size * (index + 1) // count]
                 waves += [((index + 0.5) / count, Wave(cell, seed, part)) for cell in order]
                 order = order[1:] + order[:1]
     return [wave for _, wave in sorted(waves, key=lambda pair: pair[0])]
@@ -91,7 +108,6 @@ def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
 class _Runner:
     def __init__(self, bench: Bench, writer: folders.RunWriter) -> None:
         self.bench, self.writer = bench, writer
-        self._warm: set[tuple] = set()
         self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
 
     def _missing(self, wave: Wave) -> int:
@@ -99,10 +115,12 @@ class _Runner:
 
     def play(self, waves: list[Wave], later: list[Wave]) -> None:
         self._left = sum(map(self._missing, waves + later))
-        for wave in filter(self._missing, waves):
+        waves = list(filter(self._missing, waves))
+        for cell in dict.fromkeys(wave.cell for wave in waves):
+            self._warm_up(cell)
+        for wave in waves:
             cell, conversations = wave.cell, wave.conversations
             batch = Batch(self.bench.engine(cell), cell.seats, watched=True)
-            self._warm_up(batch, cell)
             arrivals = [0.0] * cell.concurrency
             if cell.rate:
                 arrivals = traffic.poisson_arrivals(
@@ -111,20 +129,23 @@ class _Runner:
             self._tick = batch.engine.clock()
             traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
 
-    def _warm_up(self, batch: Batch, cell: Cell) -> None:
-        """A program's first calls are slow. Compilation that comes later stops the engine's clock."""
-        if (key := (batch.engine, cell.seats, cell.temperature > 0)) not in self._warm:
-            self._warm.add(key)
-            request = next(self.bench.first_turns(cell))
-            short = replace(request, prompt=request.prompt[:4], budget=min(request.budget, 3), end_tokens=())
-            batch.admit(self.bench.transcript(short))
-            while batch.seated:
-                batch.advance()
+    def _warm_up(self, cell: Cell) -> None:
+        """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
+        batch, request = (
+            Batch(self.bench.engine(cell), cell.seats, watched=True),
+            next(self.bench.first_turns(cell)),
+        )
+        short = replace(request, prompt=request.prompt[:4], budget=min(request.budget, 3), end_tokens=())
+        batch.admit(self.bench.transcript(short))
+        while batch.seated:
+            batch.advance()
+        batch.close()
 
     def _client(self, wave: Wave, each: Conversation, batch: Batch) -> traffic.Client:
         answers: list[Any] = []
         for turn in range(1, len(each.turns) + 1):
-            key, outcome = wave.key(each, turn), {}
+            key = wave.key(each, turn)
+            outcome: tuple[dict, dict[str, list]]
             is_new = key not in self.writer.answers
             # After a kill, a finished request runs again as load on the others, and keeps its first result.
             if is_new or wave.cell.concurrency != 1:
@@ -135,16 +156,13 @@ class _Runner:
                         self.bench.request(wave.cell, wave.seed, each, answers)
                     )
                 except SpecjaxError as error:
-                    outcome, rounds = {"error": str(error), "text": ""}, {}
+                    outcome = {"error": str(error), "text": ""}, {}
                 else:
                     times = yield transcript
-                    outcome, rounds = _outcome(transcript, times, batch)
+                    outcome = _outcome(transcript, times, batch)
             if is_new:
-                about = dict(zip(folders.KEY, key, strict=True)) | {
-                    "category": each.category,
-                    "split": each.split,
-                }
-                self.writer.add(about | outcome, rounds)
+                about = dict(zip(folders.KEY, key, strict=True), category=each.category, split=each.split)
+                self.writer.add(about | outcome[0], outcome[1])
                 self._show_progress(batch)
             answers.append(self.writer.answers[key])
 
@@ -175,7 +193,11 @@ def _outcome(transcript: Transcript, times: traffic.Times, batch: Batch) -> tupl
         "busy": result.stats.prefill_seconds + sum(record.seconds / record.rows for record in records),
         "compile": result.stats.compile_seconds,
     }
-    row = {"error": None, "finish_reason": result.finish_reason, "new_tokens": len(result.tokens)}
+    row: dict[str, Any] = {
+        "error": None,
+        "finish_reason": result.finish_reason,
+        "new_tokens": len(result.tokens),
+    }
     row |= vars(result.stats) | {f"{name}_seconds": round(value, 7) for name, value in seconds.items()}
     row |= {
         "scored": sum(record.scored for record in records),

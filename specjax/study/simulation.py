@@ -1,4 +1,4 @@
-"""The real loop on models that are tables: their distributions are known, and a token costs almost nothing."""
+"""The real loop on models that are tables: their distributions are known, and tokens are cheap."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -40,12 +40,14 @@ def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     if "concurrency" in varying and (speculative.concurrency == speculative.batch_size).all():
         without = [*without, "batch_size" if "concurrency" in without else "concurrency"]
     shown = [name for name in varying if name not in without]
-    last_parts = {name: name.rstrip("/").rpartition("/")[2] for name in speculative.draft.unique()}
+    last_parts = {
+        name: "random weights" if name.startswith("random:") else name.rstrip("/").rpartition("/")[2]
+        for name in speculative.draft.unique()
+    }
     short = last_parts if len(set(last_parts.values())) == len(last_parts) else {}
 
     def label(row: dict[str, Any]) -> str:
-        draft = row["draft"]
-        row["draft"] = "random weights" if draft.startswith("random:") and short else short.get(draft, draft)
+        row["draft"] = short.get(row["draft"], row["draft"])
         names = [n for n in shown if (row["gamma"] or n not in CHOICE) and (row[n] or n == "temperature")]
         words = [_WORDS[name].format(row[name]) for name in names] + ["plain"] * (not row["gamma"])
         return " ".join(", ".join(words).split()) or "speculative"
@@ -67,8 +69,8 @@ def _estimates(frame: pd.DataFrame, name: str) -> list[str]:
     return [str(Estimate(*row)) for row in frame[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
 
 
-def _table(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
-    lead = {"Cell": labels(frame)}
+def _table(frame: pd.DataFrame, columns: dict[str, Any], among: pd.DataFrame | None = None) -> pd.DataFrame:
+    lead = {"Cell": labels(pd.concat([frame, among]))[: len(frame)]}
     if "category" in frame:
         lead["Category"] = [" ".join(name.split()) for name in frame.category]
     return pd.DataFrame(lead | {name: list(column) for name, column in columns.items() if any(column)})
@@ -78,6 +80,7 @@ def speed(summary: pd.DataFrame) -> pd.DataFrame:
     columns = {
         "Requests": _text(summary.requests, "d"),
         "Failures": [str(count) if summary.failures.any() else "" for count in summary.failures],
+        "Mean batch": _text(summary.mean_batch.where(summary.batch_size > 1), ".1f"),
         "Tokens/s": _text(summary.tokens_per_second, ",.1f"),
         "Speed-up": _estimates(summary, "speedup"),
         "End to end": _estimates(summary, "end_to_end_speedup"),
@@ -114,20 +117,20 @@ def acceptance(by_position: pd.DataFrame) -> pd.DataFrame:
     return _table(by_position, columns | rates)
 
 
-def requests(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of `Run.worst`, or of failures."""
+def requests(rows: pd.DataFrame, summary: pd.DataFrame) -> pd.DataFrame:
+    """Of `Run.worst`, or of failures. Their cells are named as in the summary."""
     columns = {
         name: _text(rows[key], "d")
         for name, key in (("Prompt", "prompt_id"), ("Turn", "turn"), ("Seed", "seed"))
     }
     if "speedup" not in rows:
-        return _table(rows, columns | {"Error": rows.error})
+        return _table(rows, columns | {"Error": rows.error}, summary)
     columns |= {
         "Tokens": _text(rows.new_tokens, ".0f"),
         "Tokens/round": _text(rows.new_tokens / rows.rounds, ".2f"),
         "Speed-up": _text(rows.speedup, ".2f"),
     }
-    return _table(rows, columns)
+    return _table(rows, columns, summary)
 
 
 def break_even(crossings: pd.DataFrame) -> list[str]:
@@ -164,7 +167,7 @@ def overview(runs: Sequence[Run]) -> str:
         if by_category.category.nunique() > 1 and (by_category.gamma > 0).any():
             parts.append(speed(by_category[by_category.gamma > 0]).to_string(index=False))
     if len(worst := stacked(runs, lambda run: run.worst(5))):
-        parts.append("Worst requests\n" + requests(worst).to_string(index=False))
+        parts.append("Worst requests\n" + requests(worst, summary).to_string(index=False))
     if sentences := break_even(stacked(runs, Run.break_even)):
         parts.append("\n".join(sentences))
     for run, name in zip(runs, run_names(runs), strict=True):

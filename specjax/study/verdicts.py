@@ -13,7 +13,8 @@ from specjax.study.cells import CELL, CONFIRMATION, SELECTION, Cell
 from specjax.study.intervals import LEVEL, Estimate, bootstrap
 
 ADOPT, REJECT, INCONCLUSIVE = "adopt", "reject", "inconclusive"
-LEAST_PROMPTS, LEAST_FOR_P95 = 5, 20  # with fewer, a bootstrap interval cannot keep its level
+LEAST_PROMPTS = 5  # with fewer, a bootstrap interval cannot keep its level
+LEAST_FOR_P95 = 72  # with fewer, even the slowest prompt is below the true p95 more than 2.5% of the time
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,18 @@ class Thresholds:
         limits = self.least_speedup, self.least_category_speedup, self.most_p95_ratio, self.most_p95_seconds
         return self.exact or any(limits)
 
+    @property
+    def deciding_split(self) -> str:
+        return CONFIRMATION if self.confirmation else SELECTION
+
+    def can_be_met(self, prompts_by_category: list[int]) -> bool:
+        needs = (
+            (self.least_speedup, sum(prompts_by_category), LEAST_PROMPTS),
+            (self.least_category_speedup, min(prompts_by_category), LEAST_PROMPTS),
+            (self.most_p95_ratio or self.most_p95_seconds, sum(prompts_by_category), LEAST_FOR_P95),
+        )
+        return all(prompts >= needed for is_stated, prompts, needed in needs if is_stated)
+
 
 class Finding(NamedTuple):
     passed: bool | None  # None: the evidence does not settle it
@@ -46,15 +59,15 @@ class _Criterion(NamedTuple):
     limit: float
     sign: int  # 1 for a least value, -1 for a most
     prompts: int
-    needed: int
+    needed: int  # to pass
 
     def finding(self) -> Finding:
         value, low, high = self.estimate
         text = f"{self.name} is {str(self.estimate) or 'unknown'}"
         text += f", and must be at {'least' if self.sign > 0 else 'most'} {self.limit:g}"
-        if self.prompts < self.needed or math.isnan(value):
-            return Finding(None, f"{text}; {self.prompts} prompt(s) are too few, as it takes {self.needed}")
         worst, best = sorted(self.sign * (bound - self.limit) for bound in (low, high))
+        if self.prompts < (LEAST_PROMPTS if best < 0 else self.needed) or math.isnan(value):
+            return Finding(None, f"{text}; {self.prompts} prompt(s) are too few, as it takes {self.needed}")
         if worst < 0 <= best:
             return Finding(None, f"{text}; the interval holds the threshold")
         return Finding(worst >= 0, text)
@@ -96,8 +109,12 @@ def _cells(requests: pd.DataFrame) -> list[Cell]:
     return [Cell(*row) for row in sorted(distinct.itertuples(index=False, name=None))]
 
 
+def _failures(requests: pd.DataFrame, cell: Cell) -> int:
+    return rows_of(requests, cell).error.count()
+
+
 def select(requests: pd.DataFrame, limits: Thresholds) -> list[Cell]:
-    """For each workload, the fastest cell on the selection split, of those that meet every threshold there."""
+    """For each workload, the fastest cell that meets every threshold on the selection split."""
     seen = requests[requests.split == SELECTION]
     all_pairs = metrics.paired(seen)
     best: dict[Cell, tuple[tuple[bool, float], Cell]] = {}
@@ -105,6 +122,9 @@ def select(requests: pd.DataFrame, limits: Thresholds) -> list[Cell]:
         pairs = rows_of(all_pairs, cell)
         criteria = _criteria(pairs, pairs.category.unique(), limits, LEVEL)
         meets = all(each.sign * (each.estimate.value - each.limit) >= 0 for each in criteria)
+        meets &= _failures(seen, cell) <= _failures(seen, cell.baseline)
+        if limits.exact and not cell.temperature:
+            meets &= pairs.same_tokens.all()
         merit = meets, np.nan_to_num(metrics.speedup(pairs, limits.measure).value)
         best[cell.baseline] = max(best.get(cell.baseline, (merit, cell)), (merit, cell))
     return [cell for _, cell in best.values()]
@@ -114,7 +134,7 @@ def judge(
     requests: pd.DataFrame, limits: Thresholds, chosen: list[Cell], audits: dict[Cell, list[Finding]]
 ) -> dict[str, Any]:
     """What verdict.json holds. Every workload must pass."""
-    split = CONFIRMATION if limits.confirmation else SELECTION
+    split = limits.deciding_split
     judged = requests[requests.split == split]
     all_pairs, reasons, results = metrics.paired(judged), [], []
     for cell in chosen if limits.are_stated else ():
@@ -122,7 +142,7 @@ def judge(
         rivals = sum(other.baseline == cell.baseline for other in _cells(judged))
         level, pairs = 1 - (1 - LEVEL) / rivals, rows_of(all_pairs, cell)
         findings = [each.finding() for each in _criteria(pairs, requests.category.unique(), limits, level)]
-        failed, plain_failed = (rows_of(judged, side).error.count() for side in (cell, cell.baseline))
+        failed, plain_failed = _failures(judged, cell), _failures(judged, cell.baseline)
         if failed > plain_failed:
             findings.append(
                 Finding(False, f"{failed} request(s) failed, and {plain_failed} with plain decoding")

@@ -49,7 +49,10 @@ def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
     bench = Bench(read_experiment(config, changes | {"verifier": "token"}))
     experiment, tokenizer = bench.experiment, bench.target.tokenizer
     cell = experiment.cells[0]
-    options = experiment.decoding | {"temperature": cell.temperature, "seed": experiment["seed"][0]}
+    options: dict[str, Any] = experiment.decoding | {
+        "temperature": cell.temperature,
+        "seed": experiment["seed"][0],
+    }
     (transcript,) = bench.answer(cell, requests_for(bench.target, [prompt], **options), _notes)
 
     def spelt(*tokens: Any) -> str:

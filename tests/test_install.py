@@ -18,6 +18,8 @@ def test_a_wheel_runs_outside_the_checkout_with_the_cpu_kernels(parrot, tmp_path
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
 
+    for data in ("report.html", "prompts/tasks.jsonl"):
+        assert (site / "specjax" / "study" / data).exists()
     script = (
         "import specjax.cli.main as cli, specjax.kernels.build as build;"
         f"cli.main(['generate', 'a', '--max-new-tokens', '2', '--target', {str(parrot)!r}]);"

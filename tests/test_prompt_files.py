@@ -70,6 +70,10 @@ def test_each_record_shape_reads_in_each_container(read, record, expected, name)
             assert read(json.dumps(document, indent=indent), name) == [FilePrompt(expected, "item 1")]
 
 
+def test_later_turns_are_kept(read):
+    assert read('{"turns": ["Hi", "More", "Bye"]}')[0].follow_ups == ("More", "Bye")
+
+
 def test_category_is_kept(read):
     assert read('{"category": "qa", "turns": ["Hi"]}') == [FilePrompt("Hi", "line 1", "qa")]
 

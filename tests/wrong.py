@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from specjax import Draft, Drafter, Verdict, sampling
+from specjax import Context, Draft, Drafter, Verdict, sampling
 from specjax.drafters.model import ModelDrafter
 from specjax.verifiers import BlockVerifier, TokenVerifier
 
@@ -66,12 +66,21 @@ class ArgmaxScoredAsSampled(ModelDrafter):
         return replace(draft, tokens=draft.logq.argmax(-1)), state
 
 
-class ScoredBeforeFiltering(ModelDrafter):
-    """For a fixed table."""
+class _Unfiltered(Context):
+    def draw(self, logits, step, drafts=None):
+        return super().draw(logits, step, drafts)[0], logits
 
+
+class ScoredBeforeFiltering(ModelDrafter):
     def propose(self, params, state, context, width):
-        draft, state = super().propose(params, state, context, width)
-        return replace(draft, logq=jnp.broadcast_to(params[0, 0], draft.logq.shape)), state
+        return super().propose(params, state, _Unfiltered(**vars(context)), width)
+
+
+class KeepsFirstDraft(TokenVerifier):
+    """Wrong even when greedy."""
+
+    def verify(self, draft, logp, keys):
+        return super().verify(draft, logp.at[:, 0].set(draft.logq[:, 0]), keys)
 
 
 class DropsUnsureDrafts(ModelDrafter):

@@ -1,0 +1,76 @@
+import json
+import os
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+
+from specjax.cli.main import main
+from tests.frames import STORED
+
+MARKUP = "</pre></td><script>document.body.remove()</script><b id=injected>$x^$ &amp; \x1b[2J"
+BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def change_rows(path, **changes):
+    rows = [json.loads(line) | changes for line in path.read_text().splitlines()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+@pytest.fixture
+def page(tmp_path, capsys):
+    """Two runs side by side. One has markup in its prompts, answers and categories."""
+    run = shutil.copytree(STORED, tmp_path / "<i>run")
+    answer = {"text": f"A{MARKUP}", "piece_lengths": [1, len(MARKUP)], "piece_origins": "ra"}
+    change_rows(run / "results.jsonl", category=f"C{MARKUP}", **answer)
+    change_rows(run / "prompts.jsonl", turns=[f"P{MARKUP}"] * 2)
+    assert main(["report", str(run), str(STORED), "--out", str(tmp_path / "both.html")]) == 0
+    printed = capsys.readouterr().out
+    assert "\x1b" not in printed and "<i>run" in printed and STORED.name in printed
+    return tmp_path / "both.html"
+
+
+def require_only_text(html):
+    page = Page(html)
+    assert all(f"{kind}{MARKUP}" in page.text for kind in "APC")
+    assert not [tag for tag, attributes in page.tags if tag in ("script", "i") or "id" in attributes]
+    links = [each[key] for _, each in page.tags for key in ("src", "href") if key in each]
+    assert len(links) == 4 and all(link.startswith("data:image/png") for link in links)
+    assert ("span", {"class": "resampled"}) in page.tags
+
+
+def test_markup_stays_text_and_nothing_is_fetched(page):
+    require_only_text(page.read_text())
+
+
+@pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
+def test_markup_stays_text_in_a_browser(page, tmp_path):
+    quiet = "gpu quic background-networking component-update sync"
+    flags = ["--headless", "--no-first-run", *(f"--disable-{name}" for name in quiet.split())]
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
+    command = [BROWSER, *flags, "--dump-dom", page.as_uri()]
+    require_only_text(subprocess.check_output(command, text=True, timeout=120))
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+def test_a_run_that_has_only_begun_has_a_report(kept, tmp_path, capsys):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    (run / "verdict.json").unlink()
+    lines = (run / "results.jsonl").read_text().splitlines(keepends=True)
+    (run / "results.jsonl").write_text("".join(lines[:kept]))
+    assert main(["report", str(run)]) == 0
+    assert "has not ended" in capsys.readouterr().out and "has not ended" in (run / "report.html").read_text()

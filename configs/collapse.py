@@ -2,7 +2,7 @@
 
     specjax run configs/collapse.py --out runs/collapse
 
-TIME_COLLAPSE
+About 7 minutes on two cores.
 """
 
 from ml_collections import ConfigDict

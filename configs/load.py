@@ -2,7 +2,7 @@
 
     specjax run configs/load.py --out runs/load
 
-TIME_LOAD
+About 15 minutes on two cores.
 """
 
 from ml_collections import ConfigDict

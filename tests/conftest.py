@@ -33,3 +33,9 @@ def parrot(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_parrot(tmp_path_factory.mktemp("parrot"))
+
+
+@pytest.fixture
+def small_tables(monkeypatch):
+    """Shortens the audit's test of a verifier."""
+    monkeypatch.setattr("specjax.study.auditing.VerifierTest.ROWS", 256)

@@ -12,7 +12,8 @@ def test_a_perfect_draft_fills_every_round_and_a_useless_one_does_not():
     drafts = ("toy:target", "random:toy:draft")
     options = {"target": "toy:target", "draft": drafts, "mesh": {}, "gamma": (2, 4), "eos_token_ids": []}
     perfect, useless = study.check(**options, seconds=0)
-    assert perfect.alpha.value == 1 and perfect.by_gamma.tokens_per_round.tolist() == [3, 5]
+    assert perfect.alpha.value == 1
+    assert perfect.by_gamma.tokens_per_round.tolist() == pytest.approx([128 / 43, 128 / 26])
     assert useless.alpha.value < 0.2 and useless.by_gamma.tokens_per_round.max() < 1.3
     assert "compatible: 257 ids" in str(perfect)
 

@@ -1,6 +1,7 @@
 """Runs of toy models, from a config to a folder."""
 
 import json
+import os
 import shutil
 import subprocess
 import time
@@ -72,7 +73,9 @@ def test_a_killed_run_resumes_loses_nothing_and_then_refuses_another_config(tmp_
     out, results = tmp_path / "run", tmp_path / "run" / "results.jsonl"
     arguments = ["run", str(SMOKE), "--out", str(out), "--config.mesh.model=1", "--config.per_category=6"]
     arguments += ["--config.verdict.confirmation=0.5", "--config.verdict.least_speedup=1000"]
-    with subprocess.Popen(tiny.command(*arguments), stderr=subprocess.DEVNULL) as process:
+    arguments += ["--config.temperature=0"]
+    same_programs = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}
+    with subprocess.Popen(tiny.command(*arguments), env=same_programs, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and (not results.exists() or results.read_bytes().count(b"\n") < 3):
             time.sleep(0.005)
         process.kill()
@@ -83,7 +86,7 @@ def test_a_killed_run_resumes_loses_nothing_and_then_refuses_another_config(tmp_
     assert main(arguments) == 3
     run = specjax.load_run(out)
     assert results.read_bytes().startswith(kept) and len(run.manifest["resumed"]) == 1
-    assert len(run.requests) == 4 * sum(map(len, run.prompts.turns))
+    assert len(run.requests) == 2 * sum(map(len, run.prompts.turns))
     assert run.rounds.groupby(KEY).size().sum() == run.requests.rounds.sum()
     printed = capsys.readouterr()
     assert "Verdict: reject" in printed.out and " left" in printed.err

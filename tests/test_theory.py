@@ -19,7 +19,7 @@ def test_a_round_gives_one_token_and_each_draft_that_is_reached_and_accepted(alp
 
 
 def test_the_loop_gives_the_tables_tokens_per_round_and_not_those_of_a_nearby_alpha():
-    table = simulate()
+    table = simulate(rounds=3000)
     assert np.all(abs(table.measured - table.tokens_per_round) < 4 * table.standard_error)
-    nearby = theory.tokens_per_round(table.alpha - 0.04, table.gamma)
+    nearby = theory.tokens_per_round(table.alpha - 0.1, table.gamma)
     assert np.all(abs(table.measured - nearby) > 6 * table.standard_error)

@@ -8,7 +8,7 @@ from specjax.cli.terminal import Terminal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_study_arguments(parser)
-    parser.add_argument("--seconds", type=float, metavar="S", help="how long to decode (default: 35)")
+    parser.add_argument("--seconds", type=float, metavar="S", help="how long to decode (default: 40)")
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:

@@ -100,11 +100,11 @@ class VerifierTest:
         draft = TableModel(self._logits + random.normal(0, 0.7, self._logits.shape).astype("f"))
         self._sample = Sampler(Loop(TableModel(self._logits), ModelDrafter(draft), verifier, gamma))
 
-    def p_value(self, seed: int, rows: int = ROWS) -> float:
+    def p_value(self, seed: int) -> float:
         capacity, counts, distributions = self.LENGTH + self._sample.loop.width + 4, [], []
         for top_k in (self.SIZE, 4):
             answers, _ = self._sample(
-                [0, 0], self.LENGTH, rows, None, capacity, 2 * seed + (top_k == 4), top_k=top_k
+                [0, 0], self.LENGTH, self.ROWS, None, capacity, 2 * seed + (top_k == 4), top_k=top_k
             )
             texts = np.pad(answers, ((0, 0), (1, 0)))
             if texts.min() < 0 or texts.max() >= self.SIZE:

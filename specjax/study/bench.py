@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -78,6 +79,10 @@ class Bench:
             if len(errors) == len(self.conversations):
                 raise errors[0]
             seed += 1
+
+    def warm_up_request(self, cell: Cell, budget: int) -> Request:
+        request = next(self.first_turns(cell))
+        return replace(request, prompt=request.prompt[:4], budget=min(request.budget, budget), end_tokens=())
 
     def load(self) -> None:
         if not self._engines:

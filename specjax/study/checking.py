@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +18,8 @@ from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.loop import Rows, State
 from specjax.protocols import Tree
-from specjax.requests import checked_number
+from specjax.requests import Request, checked_number
 from specjax.scheduler import WATCHED_SECONDS, Batch
-from specjax.study import theory
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import Cell
 from specjax.study.config import read_experiment
@@ -29,8 +28,9 @@ from specjax.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
-SECONDS, GAMMAS = 35.0, (2, 4, 6)
-ANSWER_TOKENS = 64
+SECONDS, GAMMAS = 40.0, (2, 4, 6)
+OVERTIME = 1.5  # times the seconds asked for, to reach every category
+SHORTEST_ANSWER, LONGEST_ANSWER, USUAL_TOKENS_PER_ROUND = 16, 256, 3
 LEAST_CYCLES, MOST_ANSWERS = 4, 200  # past that many answers, more would change nothing
 WORTHWHILE = 1.05  # a smaller gain does not pay for the draft's memory and prefill
 
@@ -99,8 +99,8 @@ class _Trial:
         self.engines = {gamma: bench.engine(cell._replace(gamma=gamma)) for gamma in gammas}
         self.plain = bench.engine(cell.baseline)
         self.batch = Batch(self.engines[gammas[-1]], cell.batch_size, watched=True)
-        budget = min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])
-        self.requests = bench.first_turns(cell, max_new_tokens=budget)
+        self.requests: Iterator[Request] = itertools.repeat(bench.warm_up_request(cell, 1))
+        self.full_length = min(LONGEST_ANSWER, bench.experiment["max_new_tokens"])
         self.widths: dict[Transcript, list[int]] = defaultdict(list)  # of each of its rounds
 
     def _filled(self) -> State:
@@ -131,19 +131,38 @@ class _Trial:
     def _cycle(self, rounds: int) -> list[float]:
         return [self._plain_step(rounds), *(self._round(gamma, rounds) for gamma in self.engines)]
 
-    def predict(self, seconds: float) -> Prediction:
-        rounds = max(1, min(4, int(WATCHED_SECONDS / self._cycle(1)[0])))  # this cycle warms up
+    def _measure(self, seconds: float) -> tuple[Float[np.ndarray, " widths"], list[Transcript]]:
+        """Seconds for a plain step and for a round of each width, and the answers that count.
+
+        Categories differ so much that each must have its turn. So answers are cut to a length at which
+        all should fit, and a last turn that only some have had is left out.
+        """
+        self._plain_step(1)
+        warm, clock = self._cycle(1), self.plain.clock
+        self.widths.clear()
+        categories = len({each.category for each in self.bench.conversations})
+        tokens = seconds / sum(warm) * len(self.engines) * self.cell.batch_size * USUAL_TOKENS_PER_ROUND
+        budget = min(max(int(tokens / categories), SHORTEST_ANSWER), self.full_length)
+        self.requests = self.bench.first_turns(self.cell, max_new_tokens=budget)
+
+        rounds, started = max(1, min(4, int(WATCHED_SECONDS / warm[0]))), clock()
         cycles: list[list[float]] = []
-        clock = self.batch.engine.clock
-        end = clock() + seconds
-        while len(cycles) < LEAST_CYCLES or (clock() < end and len(self.widths) < MOST_ANSWERS):
-            log.info("Measuring: %.0f s left", max(end - clock(), 0))
+        while True:
             cycles.append(self._cycle(rounds))
-        plain_seconds, *round_seconds = np.mean(cycles, 0)
-        draft_cost, counts = self._draft_cost(), np.array([_counts(*each) for each in self.widths.items()])
+            ended = list(itertools.takewhile(lambda each: each.finish_reason, self.widths))
+            whole_turns = ended[: len(ended) // categories * categories]
+            left = seconds * (1 if whole_turns else OVERTIME) - (clock() - started)
+            if len(cycles) >= LEAST_CYCLES and (left < 0 or len(whole_turns) >= MOST_ANSWERS):
+                return np.mean(cycles, 0), whole_turns or ended or list(self.widths)
+            log.info("Measuring: at most %.0f s left", max(left, 0))
+
+    def predict(self, seconds: float) -> Prediction:
+        (plain_seconds, *round_seconds), answers = self._measure(seconds)
+        counts = np.array([_counts(each, self.widths[each], self.full_length) for each in answers])
+        draft_cost = self._draft_cost()
 
         rows = []
-        for gamma, cost in zip(self.engines, round_seconds / plain_seconds, strict=True):
+        for gamma, cost in zip(self.engines, np.divide(round_seconds, plain_seconds), strict=True):
             tokens = bootstrap(counts, _tokens_per_round(gamma))
             rows.append([gamma, cost - gamma * draft_cost, cost, tokens.value, *(x / cost for x in tokens)])
         names = ["gamma", "verify_cost", "round_cost", "tokens_per_round", "speedup", "low", "high"]
@@ -154,7 +173,7 @@ class _Trial:
             tokenizers=self._tokenizers(),
             alpha=bootstrap(drafted, lambda samples: samples[..., 4].sum(1) / samples[..., 5].sum(1)),
             answers=len(counts),
-            tokens=sum(len(each.tokens) for each in self.widths),
+            tokens=sum(len(each.tokens) for each in answers),
             plain_seconds=plain_seconds,
             draft_cost=draft_cost,
             by_gamma=pd.DataFrame(rows, columns=names),
@@ -190,21 +209,30 @@ def _proposer(engine: Engine) -> Callable:
     return jax.jit(propose, donate_argnums=1)
 
 
-def _counts(transcript: Transcript, widths: list[int]) -> list[float]:
-    """First drafts accepted and possible, later ones accepted and possible, and the two sums of alpha."""
-    records = transcript.rounds
+def _counts(transcript: Transcript, widths: list[int], full_length: int) -> list[float]:
+    """First drafts accepted and possible, later ones likewise, the two sums of alpha, and the length.
+
+    An answer that was cut short stands for one of full length.
+    """
+    records, seen = transcript.rounds, len(transcript.tokens)
     accepted = np.array([record.accepted for record in records])
     possible = np.minimum(widths, [record.tokens for record in records])  # an answer's end rejects nothing
     overlaps = list(itertools.chain.from_iterable(record.notes[: reached(record)] for record in records))
     first, later = np.minimum(accepted, 1).sum(), np.maximum(accepted - 1, 0).sum()
-    return [first, len(records), later, (possible - 1).sum(), sum(overlaps), len(overlaps)]
+    length = seen if transcript.finish_reason in ("eos", "stop") else full_length
+    sums = first, len(records), later, (possible - 1).sum(), sum(overlaps), len(overlaps), seen
+    return [each * length / seen for each in sums]
 
 
-def _tokens_per_round(gamma: int) -> Callable[[Float[np.ndarray, "samples P 6"]], np.ndarray]:
+def _tokens_per_round(gamma: int) -> Callable[[Float[np.ndarray, "samples P 7"]], np.ndarray]:
     """From two rates: a round's first draft mostly follows a rejection, and fares worse than the rest."""
 
     def statistic(samples: np.ndarray) -> np.ndarray:
-        first, rounds, later, later_possible = samples.sum(1).T[:4]
-        return 1 + first / rounds * theory.tokens_per_round(later / np.maximum(later_possible, 1), gamma - 1)
+        first, rounds, later, later_possible, _, _, length = samples.mean(1).T
+        position = np.arange(1, gamma + 1)[:, None]
+        kept = first / rounds * (later / np.maximum(later_possible, 1e-9)) ** (position - 1)
+        endless = 1 + kept.sum(0)
+        overshoot = (position * kept).sum(0) / endless  # what the last round would add past an answer's end
+        return endless * length / (length + overshoot)
 
     return statistic

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -131,12 +131,8 @@ class _Runner:
 
     def _warm_up(self, cell: Cell) -> None:
         """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
-        batch, request = (
-            Batch(self.bench.engine(cell), cell.seats, watched=True),
-            next(self.bench.first_turns(cell)),
-        )
-        short = replace(request, prompt=request.prompt[:4], budget=min(request.budget, 3), end_tokens=())
-        batch.admit(self.bench.transcript(short))
+        batch = Batch(self.bench.engine(cell), cell.seats, watched=True)
+        batch.admit(self.bench.transcript(self.bench.warm_up_request(cell, 3)))
         while batch.seated:
             batch.advance()
         batch.close()

@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-all lint install
+.PHONY: demo test test-all lint notebooks install
 
 demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
@@ -20,11 +21,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# On the real models, storing the outputs. The tests run the same notebooks on toy models.
+notebooks: $(READY)
+	PYTHONWARNINGS="ignore:IProgress not found" $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
+
 install: $(READY)
 
 $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("specjax needs Python 3.11 or later; try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation -e .
+	$(INSTALL) -r requirements.txt
+	$(INSTALL) --no-deps --no-build-isolation -e .
 	@touch $@

@@ -2,7 +2,7 @@
 
     specjax run configs/smoke.py --out runs/smoke
 
-Under 30 seconds on two cores.
+About 10 seconds on two cores, or 25 the first time, when the kernels are compiled.
 """
 
 from ml_collections import ConfigDict

@@ -1,5 +1,6 @@
-"""The Python in the README, the docs and the notebook runs, with a tiny model in place of the real ones."""
+"""The Python in the README, the docs and the notebooks runs, with a tiny model in place of the real ones."""
 
+import ast
 import json
 import re
 from pathlib import Path
@@ -10,6 +11,8 @@ import specjax
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
+SMALL = {"target": "toy:target", "draft": "toy:draft", "mesh": {}, "max_new_tokens": 16, "rounds": 100}
+SMALL |= {"points": [(0.6, 2)]}
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/extending.md", "notebooks/first_steps.ipynb"])
@@ -17,11 +20,30 @@ def test_the_example_runs(name, parrot, monkeypatch, capsys):
     text = (ROOT / name).read_text()
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     if name.endswith(".ipynb"):
-        blocks = [
-            "".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"
-        ]
+        blocks = ["".join(cell["source"]) for cell in code_cells(ROOT / name)]
     load = specjax.load
     monkeypatch.setattr(specjax, "load", lambda *names, **options: load(*names, **options, mesh={}))
     monkeypatch.chdir((ROOT / name).parent)
     exec(re.sub(r"HuggingFaceTB/[\w.-]+", str(parrot), "\n".join(blocks)), {})
     assert tiny.PARROT_SAYS in capsys.readouterr().out
+
+
+def code_cells(path):
+    return [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+
+
+@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", "own_drafter"])
+def test_the_notebook_runs_at_small_size_and_is_stored_with_its_outputs(name, monkeypatch, small_tables):
+    cells, names, shown = code_cells(ROOT / "notebooks" / f"{name}.ipynb"), {}, []
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    monkeypatch.chdir(ROOT / "notebooks")
+    for cell in cells:
+        *statements, last = ast.parse("".join(cell["source"])).body
+        is_shown = any(output["output_type"] == "execute_result" for output in cell["outputs"])
+        exec(compile(ast.Module(statements + [last] * (not is_shown), []), name, "exec"), names)
+        if is_shown:
+            value = eval(compile(ast.Expression(last.value), name, "eval"), names)
+            shown.append(value._repr_png_() if hasattr(value, "_repr_png_") else repr(value))
+        if "parameters" in cell["metadata"].get("tags", ()):
+            names["SETTINGS"] |= {key: value for key, value in SMALL.items() if key in names["SETTINGS"]}
+    assert len(shown) >= 3 and all(shown)

@@ -25,6 +25,7 @@ _STYLE: Any = {
     "text.parse_math": False,  # a category may be called "$x$"
     "text.usetex": False,
     "font.size": 9,
+    "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -57,11 +58,12 @@ def _panels(count: int, height: float = 3.4, **options: Any) -> Iterator[tuple[F
             legend = figure.legend(series.values(), ["x"] * len(series), loc="outside right upper")
             for text, label in zip(legend.get_texts(), series, strict=True):
                 text.set_text(_short(label))
+            figure.set_figwidth(max(9, 7.5 + 0.07 * max(len(_short(label)) for label in series)))
 
 
 def _short(label: str) -> str:
     label = "".join(c if c.isprintable() else " " for c in label)
-    return label if len(label) <= 56 else label[:55] + "…"
+    return label if len(label) <= 72 else label[:71] + "…"
 
 
 def _speculative(runs: Sequence[Run], by: str | None = None) -> pd.DataFrame:
@@ -128,8 +130,8 @@ def categories(*runs: Run) -> Figure:
 
 def acceptance(*runs: Run) -> Figure:
     """Acceptance at each position of the draft."""
-    _speculative(runs)
-    frame = tables.stacked(runs, Run.acceptance)
+    cells = _speculative(runs)[["run", "split", *CELL]]  # in this order, colours match the other plots'
+    frame = cells.merge(tables.stacked(runs, Run.acceptance))
     with _panels(2, sharey=True) as (figure, axes):
         for ax, name, title in zip(
             axes, ("conditional", "cumulative"), ("rounds that reached it", "all rounds"), strict=True

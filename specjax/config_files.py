@@ -74,7 +74,7 @@ def import_instance(name: str, kind: type, beside: Path) -> Any:
             source = str(locate(source, beside))
         module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
         if not hasattr(module, attribute):
-            public = [key for key in vars(module) if not key.startswith("_")]
+            public = [k for k, v in vars(module).items() if k[0] != "_" and not isinstance(v, ModuleType)]
             raise SpecjaxError(f"{source!r} does not define {attribute}; {suggestion(attribute, public)}")
         found = getattr(module, attribute)
         found = found() if callable(found) and not isinstance(found, kind) else found

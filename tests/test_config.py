@@ -30,6 +30,9 @@ CONFIGS = Path(__file__).parents[1] / "configs"
         ("gamma=[]", "gamma has 0 values"),
         ("temperature=hot", "temperature is 'hot'"),
         ("rate=0", "rate is 0"),
+        ("rate=1,[2,3]", "rate is [2, 3]"),
+        ("draft=lookpu", "did you mean 'lookup'"),
+        ("draft=mine.py", "mine.py:NAME"),
         ("raw=yes", "give True or False"),
         ("draft=none", "nothing to compare"),
         ("draft=nowhere.py:Mine", "there is no file"),
@@ -100,3 +103,9 @@ def test_a_prompt_and_its_duplicates_fall_on_one_side_of_the_split(tmp_path):
     sides = {(each.turns[0], each.category, each.split) for each in choose_conversations(experiment)}
     assert len(sides) == 8
     assert sorted(category for _, category, split in sides if split == "confirmation") == list("aabb")
+
+
+def test_copies_of_a_prompt_are_not_evidence_for_a_verdict(tmp_path):
+    (tmp_path / "p.txt").write_text("one\ntwo\n" * 4)
+    experiment = read_experiment(None, {"prompts": tmp_path / "p.txt", "verdict.least_speedup": 1})
+    assert [each.prompt_id for each in choose_conversations(experiment)] == [1, 2]

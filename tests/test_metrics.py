@@ -72,6 +72,14 @@ def test_intervals_are_paired_and_more_seeds_are_not_more_prompts():
     ],
 )
 def test_the_load_at_which_speculation_stops_paying(gains, finding):
-    loads = {CELL._replace(batch_size=4, concurrency=n): [g] for n, g in zip((1, 2, 4), gains, strict=True)}
+    loads = {
+        CELL._replace(batch_size=4, concurrency=n): [g, g] for n, g in zip((1, 2, 4), gains, strict=True)
+    }
     crossings = metrics.break_even(metrics.summarise(results(loads), GROUPS, None))
     assert tables.break_even(crossings)[0] == f"By decode speed, speculation {finding}."
+
+
+def test_a_crossing_that_the_intervals_leave_open_is_said_to_be():
+    loads = {CELL: [0.9, 1.6], CELL._replace(concurrency=2): [0.5, 0.6]}
+    crossings = metrics.break_even(metrics.summarise(results(loads), GROUPS, None))
+    assert "do not settle" in tables.break_even(crossings)[0]

@@ -40,6 +40,7 @@ def page(tmp_path, capsys):
     change_rows(run / "prompts.jsonl", turns=[f"P{MARKUP}"] * 2)
     assert main(["report", str(run), str(STORED), "--out", str(tmp_path / "both.html")]) == 0
     printed = capsys.readouterr().out
+    assert "2 request(s) failed. The first: prompt 3" in printed
     assert "\x1b" not in printed and "<i>run" in printed and STORED.name in printed
     return tmp_path / "both.html"
 

@@ -45,6 +45,8 @@ def test_a_run_that_an_editor_saved_reads_the_same(copy):
         ("results.jsonl", '"gamma"', "gamma", "line 1 cannot be read"),
         ("results.jsonl", '"gamma"', '"length"', "line 1 has no 'gamma'"),
         ("results.jsonl", '"gamma":0', '"gamma":"four"', "has been changed"),
+        ("results.jsonl", '"temperature":1.0', '"temperature":null', "has no temperature 'nan'"),
+        ("results.jsonl", '"block"', '"Block"', "has no verifier 'Block'"),
         ("results.jsonl", '"decode_seconds"', '"other"', "lacks some of its figures"),
     ],
     ids=lambda text: text[:20],

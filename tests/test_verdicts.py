@@ -62,6 +62,12 @@ def test_a_failed_audit_or_request_rejects():
     assert verdict(frame, least_speedup=1.1)["outcome"] == "reject"
 
 
+def test_a_category_that_fails_on_both_sides_leaves_the_verdict_open():
+    frame = pd.concat([results({CELL: STEADY}), results({CELL: [2]}, 100, category="long", error="too long")])
+    found = verdict(frame, least_speedup=1.1)
+    assert found["outcome"] == "inconclusive" and "1 of 73 requests failed" in found["reasons"][-1]
+
+
 def test_selection_never_sees_the_confirmation_split_and_the_verdict_sees_nothing_else():
     rival = CELL._replace(gamma=2)
     seen = results({CELL: STEADY, rival: STEADY - 0.3})

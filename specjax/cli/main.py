@@ -43,7 +43,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     others, overrides = config_files.split_overrides(argv) if takes_config else (argv, {})
     if misplaced := overrides.keys() & {"config", "out"}:
         raise SpecjaxError(f"the config has no key {min(misplaced)!r}; see `specjax {argv[0]} --help`")
-    args = _parser().parse_args(others)
+    args, unknown = _parser().parse_known_args(others)
+    if unknown:
+        remedy = "set a config's key with --config.KEY=VALUE" if takes_config else "see `specjax --help`"
+        raise SpecjaxError(f"unrecognized arguments: {' '.join(unknown)}; {remedy}")
     args.overrides = {key: config_files.parse_value(text) for key, text in overrides.items()}
     return args
 

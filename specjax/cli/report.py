@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     if args.out and args.out.suffix.lower() not in (".html", ".htm"):
         raise SpecjaxError(f"--out is {str(args.out)!r}; give a file name that ends in .html")
+    if args.out and not args.out.parent.is_dir():
+        raise SpecjaxError(f"there is no folder {str(args.out.parent)!r}; make it, or choose another --out")
     terminal.progress("Reading")
     from specjax.study import folders, report, runs, tables
 

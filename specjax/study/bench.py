@@ -1,6 +1,7 @@
 """An experiment's models and prompts. Each model loads once, however many cells use it."""
 
 import functools
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,8 @@ from specjax.study.cells import PLAIN, Cell
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.transcript import RoundRecord, Transcript
+
+log = logging.getLogger(__name__)
 
 
 def overlap(draft: Draft, logp: Float32[Array, "B N V"]) -> Float32[Array, "B W"]:
@@ -54,6 +57,7 @@ class Bench:
         self.target: Checkpoint = self.setups[PLAIN].target
         self._engines: dict[str, Engine] = {}
         self._variants: dict[tuple, Engine] = {}
+        self._has_warned = False
         next(self.first_turns(experiment.cells[0]))
 
     def request(
@@ -73,9 +77,14 @@ class Bench:
             errors = []
             for each in self.conversations:
                 try:
-                    yield self.request(cell, seed, each, [], **changes)
+                    request = self.request(cell, seed, each, [], **changes)
                 except SpecjaxError as error:
                     errors.append(error)
+                    continue
+                if errors and not self._has_warned:
+                    log.warning("Some prompts cannot be used. The first: %s", errors[0])
+                    self._has_warned = True
+                yield request
             if len(errors) == len(self.conversations):
                 raise errors[0]
             seed += 1

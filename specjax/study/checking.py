@@ -32,6 +32,7 @@ SECONDS, GAMMAS = 40.0, (2, 4, 6)
 OVERTIME = 1.5  # times the seconds asked for, to reach every category
 SHORTEST_ANSWER, LONGEST_ANSWER, USUAL_TOKENS_PER_ROUND = 16, 256, 3
 LEAST_CYCLES, MOST_ANSWERS = 4, 200  # past that many answers, more would change nothing
+LEAST_VERIFY_COST = 0.8
 WORTHWHILE = 1.05  # a smaller gain does not pay for the draft's memory and prefill
 
 
@@ -42,7 +43,7 @@ class Prediction:
     title: str
     tokenizers: str
     alpha: Estimate
-    answers: int
+    prompts: int
     tokens: int
     plain_seconds: float
     draft_cost: float
@@ -55,9 +56,7 @@ class Prediction:
         if self.by_gamma[["speedup", "high"]].max(axis=None) < WORTHWHILE:
             return f"Do not speculate: the best gamma tried gives {gain}."
         if not best.low > 1 or best.speedup < WORTHWHILE:
-            return (
-                f"Unclear: gamma {best.gamma:.0f} may give {gain}, or lose. Measure longer, with --seconds."
-            )
+            return f"Unclear: gamma {best.gamma:.0f} may give {gain}, or lose. Try more prompts or --seconds."
         is_edge = len(self.by_gamma) > 1 and best.gamma == self.by_gamma.gamma.max()
         return (
             f"Speculate with gamma {best.gamma:.0f}, for about {gain}."
@@ -68,7 +67,7 @@ class Prediction:
         lines = [
             self.title,
             f"Tokenizers   {self.tokenizers}",
-            f"Sample       {self.tokens:,} tokens in {self.answers} answers",
+            f"Sample       {self.tokens:,} tokens, from {self.prompts} prompt(s)",
             f"alpha        {str(self.alpha) or 'nothing was drafted'}",
             f"Plain step   {self.plain_seconds * 1e3:.3g} ms",
             f"Draft step   {self.draft_cost:.2f} plain steps",
@@ -78,6 +77,8 @@ class Prediction:
         for row in self.by_gamma.itertuples():
             costs = f"{row.verify_cost:11.2f}   {row.round_cost:10.2f}   {row.tokens_per_round:16.2f}"
             lines.append(f"{row.gamma:5}   {costs}   {Estimate(row.speedup, row.low, row.high)}")
+        if self.by_gamma.verify_cost.min() < LEAST_VERIFY_COST:
+            lines.append("Verifying cannot cost so little: the timings are noisy. Is the machine busy?")
         return "\n".join([*lines, "", self.recommendation])
 
 
@@ -158,7 +159,10 @@ class _Trial:
 
     def predict(self, seconds: float) -> Prediction:
         (plain_seconds, *round_seconds), answers = self._measure(seconds)
-        counts = np.array([_counts(each, self.widths[each], self.full_length) for each in answers])
+        by_prompt = defaultdict(list)  # another answer to a prompt is not another prompt
+        for each in answers:
+            by_prompt[tuple(each.request.prompt)].append(_counts(each, self.widths[each], self.full_length))
+        counts = np.array([np.mean(own, 0) for own in by_prompt.values()])
         draft_cost = self._draft_cost()
 
         rows = []
@@ -172,7 +176,7 @@ class _Trial:
             f"temperature {cell.temperature:g}, batch {cell.batch_size}",
             tokenizers=self._tokenizers(),
             alpha=bootstrap(drafted, lambda samples: samples[..., 4].sum(1) / samples[..., 5].sum(1)),
-            answers=len(counts),
+            prompts=len(counts),
             tokens=sum(len(each.tokens) for each in answers),
             plain_seconds=plain_seconds,
             draft_cost=draft_cost,

@@ -1,5 +1,6 @@
 """An experiment's config, checked and frozen. docs/experiments.md explains each key."""
 
+import difflib
 import itertools
 import math
 import os
@@ -88,7 +89,7 @@ def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
     if values["target"] != DEFAULT_TARGET and "draft" not in {*given, *changes}:
         raise SpecjaxError("there is a target but no draft; name one from the target's family, or 'lookup'")
 
-    drafts = _parts("draft", values["draft"], Drafter, folder, lambda name: name)
+    drafts = _parts("draft", values["draft"], Drafter, folder, _model_name)
     verifiers = _parts("verifier", values["verifier"], Verifier, folder, _built_in_verifier)
     values |= {"draft": list(drafts), "verifier": list(verifiers)}
     values |= _checked_sweeps(values) | _checked_options(values)
@@ -118,7 +119,17 @@ def _flag(key: str, value: Any) -> bool:
 
 
 def _optional(key: str, value: Any, limits: tuple[bool, float, float]) -> Any:
-    return None if value is None else checked_number(key, value, limits)
+    return None if str(value).lower() in ("none", "all") else checked_number(key, value, limits)
+
+
+def _model_name(name: str) -> str:
+    if (
+        name != "lookup"
+        and difflib.get_close_matches(name, ["lookup"], cutoff=0.8)
+        and not os.path.exists(name)
+    ):
+        raise SpecjaxError(f"draft is {name!r}; did you mean 'lookup'?")
+    return name
 
 
 def _built_in_verifier(name: str) -> Verifier:
@@ -136,7 +147,9 @@ def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[s
             parts[type(item).__name__ + (f" {twins + 1}" if twins else "")] = item
         elif isinstance(item, type):
             raise SpecjaxError(f"{key} is the class {item.__name__}; give an instance, {item.__name__}()")
-        elif config_files.names_code(name := _text(key, PLAIN if item is None else item)):
+        elif (name := _text(key, PLAIN if item is None else item)).endswith(".py"):
+            raise SpecjaxError(f"{key} is the file {name!r}; name the class in it too, as {name}:NAME")
+        elif config_files.names_code(name):
             parts[name] = config_files.import_instance(name, kind, folder)
         else:
             parts[name] = built_in(name)
@@ -147,7 +160,7 @@ def _checked_sweeps(values: dict[str, Any]) -> dict[str, list[Any]]:
     limits = {"concurrency": (True, 1, 2**16), "rate": _POSITIVE, "seed": (True, 0, 2**63 - 1)}
     sweeps = {}
     for key in ("gamma", "temperature", "batch_size", "seed", "concurrency", "rate"):
-        is_off = _DEFAULTS[key] is None and (values[key] is None or np.size(values[key]) == 0)
+        is_off = _DEFAULTS[key] is None and repr(values[key]) in ("None", "[]", "()")
         items = [] if is_off else _listed(key, values[key])
         sweeps[key] = list(dict.fromkeys(checked_number(key, item, limits.get(key)) for item in items))
     return sweeps
@@ -162,7 +175,7 @@ def _checked_options(values: dict[str, Any]) -> dict[str, Any]:
     checked["max_new_tokens"] = checked_number("max_new_tokens", values["max_new_tokens"], _COUNT)
     checked["hourly_price"] = _optional("hourly_price", values["hourly_price"], (False, 0, 1e9))
     if values["categories"] is not None:
-        checked["categories"] = [_text("categories", x) for x in _listed("categories", values["categories"])]
+        checked["categories"] = [str(x) for x in _listed("categories", values["categories"])]
     for key, example in (("rename", "{'writing': 'conversation'}"), ("mesh", "{'data': 1, 'model': 4}")):
         if not isinstance(values[key], Mapping | None):
             raise SpecjaxError(f"{key} is {values[key]!r:.80}; give a dict like {example}")

@@ -24,11 +24,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         raise SpecjaxError(f"{str(folder)!r} has no {MANIFEST}; give a folder that `specjax run` wrote")
     manifest = files.read_json(folder / MANIFEST)
-    if manifest.get("format") != FORMAT or not isinstance(manifest.get("config"), dict):
+    config, version = manifest.get("config"), manifest.get("format_version")
+    if manifest.get("format") != FORMAT or not isinstance(config, dict) or not isinstance(version, int):
         raise SpecjaxError(f"{str(folder)!r} holds something other than a run; give another folder")
-    if (version := manifest.get("format_version")) not in range(1, VERSION + 1):
+    if version > VERSION:
         raise SpecjaxError(
-            f"{str(folder)!r} is in run format {version!r:.40}, and this release reads up to {VERSION}; "
+            f"{str(folder)!r} is in run format {version}, and this release reads up to {VERSION}; "
             "upgrade specjax"
         )
     return manifest

@@ -129,7 +129,9 @@ def break_even(summary: pd.DataFrame) -> pd.DataFrame:
             crossing: Any = math.nan
             if 0 < first < len(gains):
                 crossing = np.interp(1, gains[[first, first - 1]], [after, before])
+            low, high = (series[f"{column}_{end}"].to_numpy() for end in ("low", "high"))
+            settled = (low[:first][-1:] > 1).all() and (high[first:][:1] < 1).all()
             about = series.iloc[0][["split", *CHOICE, "temperature"]].tolist()
-            rows.append([*about, series.batch_size.max(), load, measure, before, after, crossing])
-    names = ["batch_size", "load", "measure", "pays_up_to", "loses_at", "crossing"]
+            rows.append([*about, series.batch_size.max(), load, measure, before, after, crossing, settled])
+    names = ["batch_size", "load", "measure", "pays_up_to", "loses_at", "crossing", "settled"]
     return pd.DataFrame(rows, columns=["split", *CHOICE, "temperature", *names])

@@ -46,6 +46,8 @@ def choose_conversations(experiment: Experiment) -> list[Conversation]:
     groups = _by_category(experiment)
     held_out: set[str] = set()
     for category, rows in groups.items():
+        if experiment.thresholds.are_stated:
+            rows = _distinct(rows)
         count = min(experiment["per_category"] or len(rows), len(rows))
         groups[category] = rows = [rows[len(rows) * i // count] for i in range(count)]
         # By content, so that a prompt and its duplicates fall on one side.
@@ -67,9 +69,19 @@ def choose_conversations(experiment: Experiment) -> list[Conversation]:
     chosen = [each for mixed in itertools.zip_longest(*columns) for each in mixed if each]
     if experiment.thresholds.confirmation and len({each.split for each in chosen}) < 2:
         raise SpecjaxError(
-            "verdict.confirmation leaves one split with no prompts; use more in each category, or 0.5"
+            "verdict.confirmation leaves one split with no prompts; use more in each category (per_category)"
         )
     return chosen
+
+
+def _distinct(rows: list[tuple[int, FilePrompt]]) -> list[tuple[int, FilePrompt]]:
+    """A verdict's intervals would take copies for fresh evidence."""
+    first: dict[str, tuple[int, FilePrompt]] = {}
+    for number, row in rows:
+        first.setdefault(digest([row.prompt, row.follow_ups]), (number, row))
+    if len(first) < len(rows):
+        log.warning("Leaving out %d repeated prompt(s)", len(rows) - len(first))
+    return list(first.values())
 
 
 def _by_category(experiment: Experiment) -> dict[str, list[tuple[int, FilePrompt]]]:

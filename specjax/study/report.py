@@ -12,7 +12,7 @@ import jinja2
 import pandas as pd
 
 from specjax import files
-from specjax.study import folders, metrics, plots, tables
+from specjax.study import metrics, plots, tables
 from specjax.study.runs import Run
 
 MOST_ROWS = 2000  # of a table
@@ -61,7 +61,7 @@ def _about(run: Run, name: str) -> dict[str, Any]:
         "target": manifest["config"].get("target"),
         "drafts": sorted(run.requests[run.requests.gamma > 0].draft.unique()),
         "verdict": tables.verdict(run),
-        "changed": folders.changes_since_start(manifest),
+        "warnings": tables.warnings(run),
         "manifest": json.dumps(manifest, indent=1, ensure_ascii=False),
         "examples": list(_examples(run)),
     }

@@ -5,12 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from specjax import files
 from specjax.errors import SpecjaxError, brief
 from specjax.study import folders, metrics
-from specjax.study.cells import CELL
+from specjax.study.cells import CELL, PLAIN
 
 _COUNTS = ["new_tokens", "prompt_tokens", "rounds", "proposed", "accepted", "scored", "reached"]
 _SECONDS = ["queue", "first_token", "latency", "prefill", "decode", "busy", "compile"]
@@ -60,6 +61,10 @@ class Run:
             raise self._damaged(folders.RESULTS, brief(error)) from None
         if frame[frame.error.isna()][[*_MEASURED, *_ANSWER]].isna().any(axis=None):
             raise self._damaged(folders.RESULTS, "a request lacks some of its figures")
+        for name in ("draft", "verifier", "gamma", "temperature", "batch_size", "seed"):
+            swept = np.array(self.manifest["config"].get(name), object).ravel().tolist()
+            if len(strays := frame[name][~frame[name].isin([*swept, PLAIN, 0])]):
+                raise self._damaged(folders.RESULTS, f"the config has no {name} {str(strays.iloc[0])!r:.80}")
         if frame.duplicated(folders.KEY).any():
             raise self._damaged(folders.RESULTS, "a request is there twice")
         return frame

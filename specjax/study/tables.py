@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from specjax.study.cells import CELL, CHOICE
+from specjax.study.folders import changes_since_start
 from specjax.study.intervals import Estimate
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
@@ -142,8 +143,9 @@ def break_even(crossings: pd.DataFrame) -> list[str]:
         elif pd.isna(row.pays_up_to):
             finding = f"loses already at {load.format(row.loses_at)}"
         else:
-            finding = f"stops paying at about {load.format(row.crossing)}"
+            finding = f"stops paying at about {load.format(float(f'{row.crossing:.2g}'))}"
             finding += f" (between {row.pays_up_to:g} and {row.loses_at:g})"
+        finding += "" if row.settled else ", though the intervals do not settle that"
         which = "" if label == "speculative" else f" ({label})"
         sentences.append(f"By {row.measure.replace('_', '-')} speed, speculation{which} {finding}.")
     return sentences
@@ -156,6 +158,17 @@ def verdict(run: Run) -> list[str]:
     outcome, reasons = run.verdict.get("outcome"), run.verdict.get("reasons")
     reasons = [" ".join(str(reason).split()) for reason in reasons] if isinstance(reasons, list) else []
     return [f"Verdict: {outcome}", *reasons] if outcome else ["No verdict: the config states no thresholds."]
+
+
+def warnings(run: Run) -> list[str]:
+    errors, greedy, found = run.requests.error.dropna(), run.worst(None).query("temperature == 0"), []
+    if len(errors):
+        found.append(f"{len(errors)} request(s) failed. The first: {' '.join(str(errors.iloc[0]).split())}")
+    if differing := (~greedy.same_tokens).sum():
+        found.append(f"{differing} greedy answer(s) differ from plain decoding's; run `specjax audit`.")
+    if changed := changes_since_start(run.manifest):
+        found.append(f"The run was resumed with other {' and '.join(changed)}.")
+    return found
 
 
 def overview(runs: Sequence[Run]) -> str:
@@ -171,5 +184,6 @@ def overview(runs: Sequence[Run]) -> str:
     if sentences := break_even(stacked(runs, Run.break_even)):
         parts.append("\n".join(sentences))
     for run, name in zip(runs, run_names(runs), strict=True):
-        parts.append(f"{name}: " * (len(runs) > 1) + "\n  ".join(verdict(run)))
+        lead = f"{name}: " * (len(runs) > 1)
+        parts += [lead + warning for warning in warnings(run)] + [lead + "\n  ".join(verdict(run))]
     return "\n\n".join(parts) + "\n"

@@ -113,6 +113,22 @@ def _failures(requests: pd.DataFrame, cell: Cell) -> int:
     return rows_of(requests, cell).error.count()
 
 
+def _on_failures(judged: pd.DataFrame, cell: Cell) -> Iterator[Finding]:
+    """Those that plain decoding shares are not the cell's fault, but they leave less to judge it by."""
+    own, failed, plain_failed = (
+        rows_of(judged, cell),
+        _failures(judged, cell),
+        _failures(judged, cell.baseline),
+    )
+    text = f"{failed} of {len(own)} requests failed, and {plain_failed} with plain decoding"
+    if failed > plain_failed:
+        yield Finding(False, text)
+    elif lost := set(own.category) - set(own[own.error.isna()].category):
+        yield Finding(None, f"{text}; none is left of {min(lost)!r}")
+    elif failed:
+        yield Finding(True if 2 * failed < len(own) else None, text)
+
+
 def select(requests: pd.DataFrame, limits: Thresholds) -> list[Cell]:
     """For each workload, the fastest cell that meets every threshold on the selection split."""
     seen = requests[requests.split == SELECTION]
@@ -142,11 +158,7 @@ def judge(
         rivals = sum(other.baseline == cell.baseline for other in _cells(judged))
         level, pairs = 1 - (1 - LEVEL) / rivals, rows_of(all_pairs, cell)
         findings = [each.finding() for each in _criteria(pairs, requests.category.unique(), limits, level)]
-        failed, plain_failed = _failures(judged, cell), _failures(judged, cell.baseline)
-        if failed > plain_failed:
-            findings.append(
-                Finding(False, f"{failed} request(s) failed, and {plain_failed} with plain decoding")
-            )
+        findings += _on_failures(judged, cell)
         findings += audits.get(cell, [])
         results += [finding.passed for finding in findings]
         reasons += [f"{cell}, on the {split} split, with {level:.1%} intervals:", *map(str, findings)]

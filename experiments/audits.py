@@ -8,10 +8,9 @@ The same command resumes a stopped run.
 import argparse
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from experiments.common import DRAFT, machine, save_json
 from specjax import study
@@ -35,17 +34,18 @@ def scored_before_filtering() -> dict[str, Any]:
     return audited(draft=wrong.ScoredBeforeFiltering(model))
 
 
-def false_alarms(seeds: int) -> dict[str, Any]:
+def least_levels(seeds: range) -> Iterator[float]:
+    """For each seed, the level above which an audit of the toy pair would fail."""
     bench = Bench(read_experiment(None, {"target": "toy:target", "draft": "toy:draft"}))
     auditor, (cell,) = Auditor(bench), bench.experiment.cells
-    p_values = np.array([list(auditor.p_values(cell, TOKENS, seed).values()) for seed in range(seeds)])
-    least = p_values.min(1) * p_values.shape[1]
-    return {"seeds": seeds, "failed at level": {level: int((least < level).sum()) for level in LEVELS}}
+    for seed in seeds:
+        p_values = auditor.p_values(cell, TOKENS, seed).values()
+        yield round(min(1, min(p_values) * len(p_values)), 5)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=500)
+    parser.add_argument("--seeds", type=int, default=200)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
 
@@ -54,7 +54,6 @@ def main() -> None:
         "no residual": functools.partial(audited, verifier=wrong.NoResidual()),
         "lenient acceptance": functools.partial(audited, verifier=wrong.Lenient()),
         "q scored before filtering": scored_before_filtering,
-        "false alarms": functools.partial(false_alarms, args.seeds),
     }
     record = json.loads(args.out.read_text()) if args.out.exists() else {"machine": machine()}
     for name, case in cases.items():
@@ -62,6 +61,13 @@ def main() -> None:
             record[name] = case()
             save_json(args.out, record)
         print(name, json.dumps(record[name], indent=1), flush=True)
+
+    found = record.setdefault("least level by seed", [])
+    for level in least_levels(range(len(found), args.seeds)):
+        found.append(level)
+        save_json(args.out, record)
+    for level in LEVELS:
+        print(f"At level {level}, {sum(each < level for each in found)} of {len(found)} audits failed")
 
 
 if __name__ == "__main__":

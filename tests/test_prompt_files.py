@@ -41,7 +41,7 @@ def prompts_of(found):
         ("Hi", "Hi"),
         ([5, 0, 7], [5, 0, 7]),
         ([SYSTEM, HI, ANSWER], [SYSTEM, HI]),
-        ({"turns": ["Hi", "More"]}, "Hi"),
+        ({"turns": ["Hi"]}, "Hi"),
         ({"Prompt": " Hi\n"}, " Hi\n"),
         ({"prompt": [HI]}, [HI]),
         ({"prompt": [1, 2]}, [1, 2]),
@@ -71,7 +71,7 @@ def test_each_record_shape_reads_in_each_container(read, record, expected, name)
 
 
 def test_later_turns_are_kept(read):
-    assert read('{"turns": ["Hi", "More", "Bye"]}')[0].follow_ups == ("More", "Bye")
+    assert read('{"turns": ["Hi", "More", "Bye"]}') == [FilePrompt("Hi", "line 1", None, ("More", "Bye"))]
 
 
 def test_category_is_kept(read):

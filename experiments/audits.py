@@ -45,7 +45,7 @@ def least_levels(seeds: range) -> Iterator[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=1100)
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
 

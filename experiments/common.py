@@ -13,9 +13,7 @@ from specjax.loop import Loop
 from specjax.machine import describe
 from specjax.verifiers import VERIFIERS
 
-__all__ = ["DRAFT", "RESULTS", "TARGET", "machine", "save_json", "without_draft"]
-
-RESULTS = Path(__file__).parent / "results"
+__all__ = ["DRAFT", "TARGET", "machine", "save_json", "without_draft"]
 
 
 def without_draft(loop: Loop) -> Loop:

@@ -83,6 +83,14 @@ def _check_prompts(bench: Bench) -> None:
         log.warning("Too few prompts will be judged to adopt: a speed-up takes %d, and p95 takes %d", *needs)
 
 
+def _wave_count(cell: Cell, conversations: int) -> int:
+    if cell.rate:  # a break would empty the queue, and hide an overload
+        return 1
+    if cell.concurrency == 1:
+        return conversations
+    return max(1, conversations // (WAVE_PER_CLIENT * cell.concurrency))
+
+
 def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
     """A workload's cells serve the same conversations one after another, and take turns at going first."""
     conversations = [each for each in bench.conversations if each.split == split]
@@ -91,11 +99,7 @@ def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
         rivals[cell.baseline].append(cell)
     waves = []
     for baseline, others in rivals.items() if conversations else ():
-        size = len(conversations)
-        # Under a rate there is one wave, as a break would empty the queue and hide an overload.
-        count = (
-            {0: 1, 1: size}.get(baseline.concurrency) or size // (WAVE_PER_CLIENT * baseline.concurrency) or 1
-        )
+        size, count = len(conversations), _wave_count(baseline, len(conversations))
         order = [baseline, *others]
         for seed in bench.experiment["seed"]:
             for index in range(count):

@@ -95,7 +95,7 @@ class Bench:
         @functools.partial(jax.jit, donate_argnums=1)
         def passes(params: Tree, cache: Tree, span: Span) -> Tree:
             def one(_: int, carry: tuple[Tree, Span]) -> tuple[Tree, Span]:
-                hidden, cache = model.forward(params, *carry)
+                hidden, _, cache = model.forward(params, *carry)
                 never = model.unembed(params, hidden, span.live).max(-1) > 1e30  # so that nothing is skipped
                 return cache, replace(span, tokens=carry[1].tokens + never)
 

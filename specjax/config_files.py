@@ -107,6 +107,13 @@ def read_config(name: str) -> dict[str, Any]:
     return as_dict(config)
 
 
+def folder_and_values(config: Any) -> tuple[Path, dict[str, Any]]:
+    """`config` is a config file's name, a ConfigDict or None."""
+    if isinstance(config, str | os.PathLike):
+        return Path(config).expanduser().parent, read_config(os.fspath(config))
+    return Path(), {} if config is None else as_dict(config)
+
+
 def as_dict(config: Any) -> dict[str, Any]:
     values = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(values, Mapping):

@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,10 +42,14 @@ class Engine:
     def __init__(self, loop: Loop, mesh: Mesh, context: int) -> None:
         self.loop, self.mesh, self.context = loop, mesh, context
         self._everywhere = sharding(mesh, ())
-        self.params = Params(*jax.tree.map(self._on_mesh, (loop.target.params, loop.drafter.params)))
+        self.use(loop.target.params, loop.drafter.params)
         self._chunk = CPU_CHUNK if mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
         self._shared = _Shared()
         self._loops: dict[tuple, jax.stages.Compiled] = {}
+
+    def use(self, target: Tree, drafter: Tree) -> None:
+        """Other weights of the same shapes need no other programs."""
+        self.params = Params(*jax.tree.map(self._on_mesh, (target, drafter)))
 
     def variant(self, **changes: Any) -> "Engine":
         """With another `verifier`, `width` or `watch`. It shares this one's clock, and can run its states."""
@@ -173,9 +177,27 @@ class Engine:
         state = self._call(self._begin, (1, capacity), state, self._row_of(request, capacity))
         for start in range(0, len(request.prompt) - 1, self._chunk):
             chunk = self.chunk(request.prompt[:-1], start)
-            # Waiting for each chunk keeps Ctrl-C prompt.
-            state = jax.block_until_ready(self._call(self.prefill, (1, capacity), state, self.params, chunk))
+            state = self._read(state, chunk)
         return state
+
+    def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
+        """As `prefilled`, for all the rows of a new state at once."""
+        each = [self._row_of(request, capacity) for request in requests]
+        joined = jax.tree.map(
+            lambda *parts: np.concatenate(parts), *each, self._blank_rows(rows - len(each), capacity)
+        )
+        state, prompts = (
+            self.start(joined),
+            [request.prompt[:-1] for request in requests] + [[]] * (rows - len(each)),
+        )
+        for start in range(0, max(map(len, prompts)), self._chunk):
+            chunks = [self.chunk(prompt, start) for prompt in prompts]
+            state = self._read(state, jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
+        return state
+
+    def _read(self, state: State, chunk: Span) -> State:
+        # Waiting for each chunk keeps Ctrl-C prompt.
+        return jax.block_until_ready(self._call(self.prefill, _shape(state), state, self.params, chunk))
 
     def chunk(self, prompt: list[int], start: int) -> Span:
         tokens = prompt[start : start + self._chunk]

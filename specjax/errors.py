@@ -8,6 +8,10 @@ class SpecjaxError(Exception):
     """A mistake in what was asked for. The message is one line: the cause, then the remedy."""
 
 
+class ContextError(SpecjaxError):
+    """A prompt is too long for the model."""
+
+
 def brief(error: BaseException) -> str:
     """A library's error as one short line, to quote inside our own."""
     return " ".join(str(error).split())[:200] or type(error).__name__

@@ -1,6 +1,7 @@
 """Writing that survives a kill, and reading that forgives editors."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -26,7 +27,7 @@ def explained_writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def sole_writer(folder: Path, option: str = "--out") -> Iterator[None]:
     """The system lifts the lock when its holder dies."""
     lock = FileLock(folder / LOCK, timeout=0)
     with explained_writing(folder):
@@ -35,7 +36,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
             lock.acquire()
         except Timeout:
             raise SpecjaxError(
-                f"another process is writing to {str(folder)!r}; wait for it, or choose another --out"
+                f"another process is writing to {str(folder)!r}; wait for it, or choose another {option}"
             ) from None
     try:
         yield
@@ -43,18 +44,18 @@ def sole_writer(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _write(path: Path, text: str, mode: str) -> None:
-    with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
-        file.write(text)
+def _write(path: Path, content: str | bytes, mode: str) -> None:
+    with path.open(mode) as file:
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with explained_writing(path):
         try:
-            _write(partial, text, "w")
+            _write(partial, content, "wb")
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -73,13 +74,17 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def digest(value: Any) -> str:
+    return f"sha256:{hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()}"
+
+
 def as_line(record: dict[str, Any]) -> str:
     return json.dumps(without_nan(record), separators=(",", ":")) + "\n"
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
     with explained_writing(path):
-        _write(path, as_line(record), "a")
+        _write(path, as_line(record), "ab")
 
 
 def _parse(raw: bytes) -> dict[str, Any]:
@@ -136,3 +141,17 @@ def mend_ending(path: Path) -> None:
             file.truncate(file.tell() - len(last))
         else:
             file.write(b"\n")
+
+
+def require_format(path: Path, ours: dict[str, Any]) -> dict[str, Any]:
+    """A JSON file whose `format` and `version` this release can read."""
+    found = read_json(path)
+    if found.get("format") != ours["format"] or type(found.get("format_version")) is not int:
+        raise SpecjaxError(
+            f"{str(path)!r} does not describe a {ours['format']} folder; choose another folder"
+        )
+    if found["format_version"] > ours["format_version"]:
+        raise SpecjaxError(
+            f"{str(path)!r} is in format {found['format_version']}; upgrade specjax to read it"
+        )
+    return found

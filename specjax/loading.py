@@ -1,5 +1,6 @@
 """From names to a decoder, in two steps, so that mistakes are found before any weights are fetched."""
 
+import difflib
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from jax.sharding import Mesh
 
 from specjax import hosts, memory
 from specjax.decoder import Decoder, defaults_of
+from specjax.drafters.eagle import HeadDrafter
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.none import NoDrafter
@@ -19,8 +21,13 @@ from specjax.errors import SpecjaxError
 from specjax.kernels import build, cpu, xla
 from specjax.loop import Loop
 from specjax.models.checkpoint import Checkpoint
+from specjax.models.config import ModelConfig
+from specjax.models.head import HeadModel
+from specjax.models.head_config import HeadConfig
 from specjax.models.model import LanguageModel
+from specjax.models.network import Network
 from specjax.models.sharding import make_mesh
+from specjax.models.weights import StoredWeights
 from specjax.protocols import Drafter, Verifier
 from specjax.requests import checked_number
 from specjax.verifiers import VERIFIERS
@@ -45,7 +52,7 @@ def load(
 
     Args:
         target: A hub id or a folder.
-        draft: A hub id, a folder, "lookup", a `Drafter`, or None for plain decoding.
+        draft: A model or an EAGLE-3 head by hub id or folder, "lookup", a `Drafter`, or None (plain).
         gamma: Tokens drafted in each round.
         verifier: "token", "block", "coupled" or a `Verifier`.
         dtype: "bfloat16" or "float32", for weights and caches.
@@ -84,6 +91,10 @@ class Setup:
         self.mesh = make_mesh(mesh, devices)
 
         self.target = open_model(target)
+        if isinstance(self.target.config, HeadConfig):
+            raise SpecjaxError(
+                f"{self.target.name!r} is an EAGLE-3 head; give it as the draft of its own target"
+            )
         self.draft: Any  # a Drafter, or a model like the target
         if draft is None or draft == "none" or self.gamma == 0:
             # With the coupled verifier and nothing to verify, a round is one seeded draw from the target.
@@ -92,32 +103,45 @@ class Setup:
             self.draft = LookupDrafter()
         elif isinstance(draft, Drafter):
             self.draft = draft
+        elif difflib.get_close_matches(str(draft), ["lookup"], cutoff=0.8) and not os.path.exists(draft):
+            raise SpecjaxError(f"draft is {draft!r}; did you mean 'lookup'?")
         else:
             self.draft = open_model(draft)
             self.target.require_same_tokenizer(self.draft)
+            self.draft_config = self.draft.config
+            if isinstance(self.draft.config, HeadConfig):
+                self.draft_config = self.draft.config.fitted_to(self.target.config, self.draft.name)
 
     @classmethod
     def with_defaults(cls, **arguments: Any) -> "Setup":
         return cls(**defaults_of(load) | arguments)
 
-    def blank_models(self, ops: ModuleType = xla) -> list[LanguageModel]:
+    def blank_models(self, ops: ModuleType = xla) -> list[Any]:
         """The target and any draft model, as shapes."""
-        models = [LanguageModel(self.target.config, self.dtype, self.mesh, ops)]
+        models: list[Network] = [LanguageModel(self.target.config, self.dtype, self.mesh, ops)]
         if not isinstance(self.draft, Drafter):
-            models.append(LanguageModel(self.draft.config, self.dtype, self.mesh, ops, self.shard_draft))
+            models.append(network(self.draft_config, self.dtype, self.mesh, ops, self.shard_draft))
         return models
 
-    def engine(self, models: list[LanguageModel]) -> Engine:
-        drafter = ModelDrafter(models[1]) if models[1:] else self.draft
+    def engine(self, models: list[Any]) -> Engine:
+        drafter = drafter_for(models[1]) if models[1:] else self.draft
         loop = Loop(models[0], drafter, self.verifier, self.gamma)
         return Engine(loop, self.mesh, self.target.config.context)
 
     def load(self) -> Decoder:
         return Decoder(self.engine(self.filled_models({})), self.target, self.batch_size)
 
-    def filled_models(self, loaded: dict[Checkpoint, LanguageModel]) -> list[LanguageModel]:
+    def stored_weights(self, checkpoint: Checkpoint, model: Network) -> StoredWeights:
+        """A head that comes with no embedding uses the target's."""
+
+        def of_target() -> StoredWeights:
+            return self.target.weights(self.blank_models()[0].stored_shapes())
+
+        return checkpoint.weights(model.stored_shapes(), of_target if isinstance(model, HeadModel) else None)
+
+    def filled_models(self, loaded: dict[Checkpoint, Any], ops: ModuleType | None = None) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        models, checkpoints = self.blank_models(choose_kernels(self.mesh)), (self.target, self.draft)
+        models, checkpoints = self.blank_models(ops or choose_kernels(self.mesh)), (self.target, self.draft)
         # Every file is checked before any is read, and the draft's first, as its download is the shorter.
         pairs = [pair for pair in zip(checkpoints, models, strict=False) if pair[0] not in loaded][::-1]
         held = [*loaded.values(), *(model for _, model in pairs[::-1])]
@@ -125,7 +149,7 @@ class Setup:
         configs = [(model.config, model.dtype, model.split) for model in models]
         options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
         hosts.require_agreement("models or options", configs, options, self.mesh.shape)
-        stored = [checkpoint.weights(model.stored_shapes()) for checkpoint, model in pairs]
+        stored = [self.stored_weights(*pair) for pair in pairs]
         hosts.require_agreement("weights", [weights.sample() for weights in stored])
         for (checkpoint, model), weights in zip(pairs, stored, strict=True):
             log.info("Loading %s", checkpoint.name)
@@ -134,6 +158,14 @@ class Setup:
             loaded[checkpoint] = model
         hosts.wait_for_all()
         return [loaded[checkpoint] for checkpoint in checkpoints[: len(models)]]
+
+
+def network(config: ModelConfig, dtype: str, mesh: Mesh, ops: ModuleType, split: bool) -> Network:
+    return (HeadModel if isinstance(config, HeadConfig) else LanguageModel)(config, dtype, mesh, ops, split)
+
+
+def drafter_for(model: Any) -> Drafter:
+    return HeadDrafter(model) if isinstance(model, HeadModel) else ModelDrafter(model)
 
 
 def choose_kernels(mesh: Mesh) -> ModuleType:

@@ -88,7 +88,7 @@ class Loop:
         # 2. Verify: one pass of the target scores the last committed token and every draft.
         nodes = jnp.concatenate([context.last(1), draft.tokens], axis=1)
         span = Span(nodes, start=rows.length - 1, count=jnp.where(rows.active, 1 + proposed, 0))
-        hidden, cache = self.target.forward(params.target, state.cache, span)
+        hidden, features, cache = self.target.forward(params.target, state.cache, span, self.drafter.taps)
         logp, finite = _distributions(self.target.unembed(params.target, hidden, span.live), nodes, rows)
 
         # 3. Accept a prefix of the drafts, and 4. resample the token after it.
@@ -97,6 +97,7 @@ class Loop:
         # 5. Commit: each row advances by its own count, and `run` repeats.
         rows, record = _commit(rows, draft, proposed, verdict, finite)
         committed = Span(record.tokens, start=state.rows.length, count=record.count)
+        drafter_state = self._show(params, drafter_state, replace(span, count=record.count), features)
         drafter_state = self.drafter.observe(params.drafter, drafter_state, committed)
         return State(rows, cache, drafter_state), replace(record, notes=self.watch(draft, logp))
 
@@ -131,8 +132,16 @@ class Loop:
         return Round(nodes, count, count, count, count, count > 0, notes)
 
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
-        _, cache = self.target.forward(params.target, state.cache, chunk)
-        return State(state.rows, cache, self.drafter.prefill(params.drafter, state.drafter, chunk))
+        _, features, cache = self.target.forward(params.target, state.cache, chunk, self.drafter.taps)
+        drafter_state = self._show(params, state.drafter, chunk, features)
+        return State(state.rows, cache, self.drafter.prefill(params.drafter, drafter_state, chunk))
+
+    def _show(
+        self, params: Params, state: Tree, span: Span, features: Float32[Array, "B N F"] | None
+    ) -> Tree:
+        return (
+            state if features is None else self.drafter.read_features(params.drafter, state, span, features)
+        )
 
     def init(self, rows: Rows) -> State:
         shape = rows.tokens.shape

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from specjax import machine
 from specjax.errors import SpecjaxError, brief
-from specjax.models.model import LanguageModel
+from specjax.models.network import Network
 from specjax.protocols import Tree
 
 _HEADROOM = 0.85  # the share of a device that advice lets weights take; caches need the rest
@@ -21,7 +21,7 @@ def bytes_per_device(arrays: Tree) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def bytes_read_by_a_pass(model: LanguageModel) -> int:
+def bytes_read_by_a_pass(model: Network) -> int:
     """Weights, on each device. A table that is only looked up in does not count."""
     tables = {"embed_positions.weight"} | (set() if model.config.tied else {"embed_tokens.weight"})
     return bytes_per_device([weight for name, weight in model.params.items() if name not in tables])
@@ -41,7 +41,7 @@ def peak_bytes(mesh: Mesh) -> int:
     return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def require_room(models: Sequence[LanguageModel], mesh: Mesh, room: float) -> None:
+def require_room(models: Sequence[Network], mesh: Mesh, room: float) -> None:
     split, whole = (bytes_per_device([m.params for m in models if m.split == kind]) for kind in (True, False))
     if split + whole <= room:
         return
@@ -70,11 +70,12 @@ def require_room_for_caches(held: Tree, mesh: Mesh, rows: int, capacity: int) ->
 
 
 @contextlib.contextmanager
-def explained_exhaustion() -> Iterator[None]:
+def explained_exhaustion(
+    remedy: str = "use a smaller batch, shorter texts or more devices",
+) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error) and not isinstance(error, MemoryError):
             raise
-        remedy = "use a smaller batch, shorter texts or more devices"
         raise SpecjaxError(f"a device ran out of memory ({brief(error)}); {remedy}") from None

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ MAX_FILE_BYTES = 2**30  # The whole ShareGPT dump is about two thirds of this.
 MAX_NESTING = 64  # A wrapped batch-API request with text parts needs 8.
 
 _OTHER_FORMATS = {".csv", ".tsv", ".parquet", ".arrow", ".xls", ".xlsx", ".yaml", ".yml", ".toml", ".xml"}
-_PROMPT_KEYS = ("turns", "messages", "conversations", "prompt", "question", "instruction")  # By priority.
+PROMPT_KEYS = ("turns", "messages", "conversations", "prompt", "question", "instruction")  # By priority.
 _WRAPPER_KEYS = {"data", "prompts", "questions", "items", "records", "rows", "examples"}
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -36,6 +37,17 @@ class FilePrompt:
 
 def read_prompts(path: str | Path) -> list[FilePrompt]:
     """Every prompt in the file, in order. Whatever cannot be read for certain raises SpecjaxError."""
+
+    def interpret(record: Any, place: str) -> FilePrompt:
+        fields = record if isinstance(record, dict) else {}
+        category = _optional_text(fields.get("category"), "category").strip() or None
+        return FilePrompt(prompt_of(record), place, category, _follow_ups(fields.get("turns")))
+
+    return read_each(path, interpret)
+
+
+def read_each(path: str | Path, interpret: Callable[[Any, str], Any]) -> list[Any]:
+    """`interpret` gets each line or JSON record, and its place in the file."""
     where, prompts = "", []
     try:
         text = _read_text(Path(path).expanduser())
@@ -46,9 +58,7 @@ def read_prompts(path: str | Path) -> list[FilePrompt]:
         is_json = named_json or _looks_like_json([line for _, line in lines[:20]])
         for place, record in _json_records(text) if is_json else lines:
             where = f"{place}: "
-            fields = record if isinstance(record, dict) else {}
-            category = _optional_text(fields.get("category"), "category").strip() or None
-            prompts.append(FilePrompt(_prompt(record), place, category, _follow_ups(fields.get("turns"))))
+            prompts.append(interpret(record, place))
     except SpecjaxError as error:
         raise SpecjaxError(f"{str(path)!r}: {where}{error}") from None
     return prompts
@@ -99,7 +109,7 @@ def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for spelling, value in pairs:
         key = spelling.strip().lower()
-        if record.setdefault(key, value) is not value and key in (*_PROMPT_KEYS, "role", "content", "input"):
+        if record.setdefault(key, value) is not value and key in (*PROMPT_KEYS, "role", "content", "input"):
             raise ValueError(f"{key!r} appears twice in one object")
     return record
 
@@ -135,7 +145,7 @@ def _check_nesting(value: Any, depth: int = 1) -> None:
 
 def _listed_records(value: Any) -> list[Any] | None:
     """The records of an array or of an object that wraps one; None when the value is itself a record."""
-    if isinstance(value, dict) and not value.keys() & _PROMPT_KEYS:
+    if isinstance(value, dict) and not value.keys() & PROMPT_KEYS:
         keys = [key for key in value if isinstance(value[key], list)]
         # Beside other fields, a list with any other name may be only a record's tags or choices.
         keys = [key for key in keys if key in _WRAPPER_KEYS or len(value) == 1]
@@ -150,26 +160,26 @@ def _is_turn(value: Any) -> bool:
     )
 
 
-def _prompt(record: Any) -> str | list[dict[str, str]] | list[int]:
+def prompt_of(record: Any, keep_answers: bool = False) -> str | list[dict[str, str]] | list[int]:
     if isinstance(record, dict):
         record = record["body"] if isinstance(record.get("body"), dict) else record
         # Tables exported as JSON fill the columns that a row does not use with null.
-        key = next((key for key in _PROMPT_KEYS if record.get(key) is not None), None)
+        key = next((key for key in PROMPT_KEYS if record.get(key) is not None), None)
         if key is None:
             found = repr(list(record))[:100]
-            raise SpecjaxError(f"no prompt in the fields {found}; use one of {', '.join(_PROMPT_KEYS)}")
+            raise SpecjaxError(f"no prompt in the fields {found}; use one of {', '.join(PROMPT_KEYS)}")
         value = record[key]
         if key == "instruction":
             return _instruction(record)
         if key == "turns" and isinstance(value, list) and value:
-            return _text(value[0].get("content") if _is_turn(value[0]) else value[0], "the first turn")
+            return checked_text(value[0].get("content") if _is_turn(value[0]) else value[0], "the first turn")
         if key in ("messages", "conversations"):
-            return _chat(value, _optional_text(record.get("system"), "system"))
-        return _text(value, key) if isinstance(value, dict) else _prompt(value)
+            return _chat(value, keep_answers, _optional_text(record.get("system"), "system"))
+        return checked_text(value, key) if isinstance(value, dict) else prompt_of(value, keep_answers)
     if not isinstance(record, list):
-        return _text(record, "the prompt")
+        return checked_text(record, "the prompt")
     if record and isinstance(record[0], dict):
-        return _chat(record)
+        return _chat(record, keep_answers)
     if not record or not all(type(token) is int and 0 <= token < 2**31 for token in record):
         raise SpecjaxError("the list is neither a chat nor token ids; give messages or integers from 0 up")
     return record
@@ -190,11 +200,14 @@ def _instruction(record: dict[str, Any]) -> str:
     if not isinstance(instances, list) or not isinstance(instances[0], dict):
         raise SpecjaxError('instances is not a list of objects; write it as [{"input": "..."}]')
     inputs = (record.get("input"), record.get("context"), instances[0].get("input"))
-    parts = [_text(record["instruction"], "instruction"), *(_optional_text(x, "the input") for x in inputs)]
+    parts = [
+        checked_text(record["instruction"], "instruction"),
+        *(_optional_text(x, "the input") for x in inputs),
+    ]
     return "\n\n".join(part for part in parts if part)
 
 
-def _chat(turns: Any, system: str = "") -> list[dict[str, str]]:
+def _chat(turns: Any, keep_answers: bool, system: str = "") -> list[dict[str, str]]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise SpecjaxError('the chat is not a list of messages; write each as {"role": ..., "content": ...}')
     roles = [str(turn.get("role", turn.get("from"))).strip().lower() for turn in turns]
@@ -203,26 +216,28 @@ def _chat(turns: Any, system: str = "") -> list[dict[str, str]]:
     roles = [_ROLES[role] for role in roles]
     if "user" not in roles:
         raise SpecjaxError("the chat has no user turn; add one or remove the record")
-    while roles[-1] == "assistant":  # The recorded answer is what the model is to write.
+    while roles[-1] == "assistant" and not keep_answers:  # The recorded answer is what the model is to write.
         roles.pop()
     chat = [{"role": "system", "content": system}] if system else []
     for number, (role, turn) in enumerate(zip(roles, turns, strict=False), 1):
         content, name = turn.get("content", turn.get("value")), f"message {number}"
         if isinstance(content, list):
             texts = (part.get("text") if isinstance(part, dict) else part for part in content)
-            content = "\n".join(_text(text, f"a part of {name}", may_be_empty=True) for text in texts)
-        chat.append({"role": role, "content": _text(content, name, may_be_empty=role != "user")})
+            content = "\n".join(checked_text(text, f"a part of {name}", may_be_empty=True) for text in texts)
+        chat.append({"role": role, "content": checked_text(content, name, may_be_empty=role != "user")})
     return chat
 
 
 def _optional_text(value: Any, name: str) -> str:
     text = (
-        "" if value is None else _text(str(value) if type(value) is int else value, name, may_be_empty=True)
+        ""
+        if value is None
+        else checked_text(str(value) if type(value) is int else value, name, may_be_empty=True)
     )
     return text if text.strip() else ""
 
 
-def _text(value: Any, name: str, may_be_empty: bool = False) -> str:
+def checked_text(value: Any, name: str, may_be_empty: bool = False) -> str:
     if not isinstance(value, str):
         raise SpecjaxError(f"{name} is not text; give a string or remove the record")
     if not may_be_empty and not value.strip():

@@ -97,6 +97,8 @@ class Drafter(ABC):
 
     #: Weights. They reach the methods as an argument, so that they are not compiled in as constants.
     params: Tree = None
+    #: Layers of the target whose inputs `read_features` gets. One past the last layer names its output.
+    taps: tuple[int, ...] = ()
 
     def init(self, rows: int, capacity: int) -> Tree:
         """The state for rows that hold no text. Every array in it has one leading entry per row."""
@@ -112,6 +114,13 @@ class Drafter(ABC):
 
     def observe(self, params: Tree, state: Tree, committed: Span) -> Tree:
         """Sees what the round added to the text."""
+        return state
+
+    def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
+        """Gets the target's `taps`, side by side, at each token that it has read and that stands.
+
+        Those are a prompt's chunks, and after a round node 0 and the accepted drafts.
+        """
         return state
 
 
@@ -143,7 +152,10 @@ class Model(Protocol):
 
     def init_cache(self, rows: int, capacity: int) -> Tree: ...
 
-    def forward(self, params: Tree, cache: Tree, span: Span) -> tuple[Float32[Array, "B N H"], Tree]: ...
+    def forward(
+        self, params: Tree, cache: Tree, span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, Tree]:
+        """The hidden states that `unembed` takes, the features at any `taps`, and the cache."""
 
     def unembed(
         self, params: Tree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.errors import SpecjaxError, brief
+from specjax.errors import ContextError, SpecjaxError, brief
 from specjax.models.checkpoint import Checkpoint
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -122,7 +122,7 @@ def _encode(prompt: Any, model: Checkpoint, raw: bool) -> list[int]:
         items = [{"role": "user", "content": prompt}]
     text = prompt if items is None else _chat_text(items, model)
     if len(text) > context * _CHARACTERS_PER_TOKEN:
-        raise SpecjaxError(
+        raise ContextError(
             f"its {len(text):,} characters are beyond the context of {context:,} tokens; shorten it"
         )
     try:
@@ -163,12 +163,12 @@ def make_requests(
             prompt = _encode(item, model, raw)
             room = model.config.context - len(prompt)
             if room < 1:
-                raise SpecjaxError(
+                raise ContextError(
                     f"its {len(prompt):,} tokens leave no room in the context of {model.config.context:,}; "
                     "shorten it"
                 )
         except SpecjaxError as error:
-            raise SpecjaxError(f"{labels[index] if labels else f'prompt {index + 1}'}: {error}") from None
+            raise type(error)(f"{labels[index] if labels else f'prompt {index + 1}'}: {error}") from None
         stream = np.random.SeedSequence(seeds[index], spawn_key=(index if one_seed else 0,))
         settings = {name: column[index] for name, column in columns.items()}
         seed = tuple(stream.generate_state(2).tolist())

@@ -18,6 +18,7 @@ CONFIGS = Path(__file__).parents[1] / "configs"
     "override, message",
     [
         ("gama=2", "did you mean 'gamma'"),
+        ("verdict.least_speedup=all", "give a number"),
         ("out=elsewhere", "has no key 'out'"),
         ("least_speedup=2", "did you mean 'verdict.least_speedup'"),
         ("verdict.exakt=true", "did you mean 'verdict.exact'"),
@@ -89,7 +90,9 @@ def test_overrides_need_no_quotes(text, value):
     assert config_files.parse_value(text) == value
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(set(CONFIGS.glob("*.py")) - set(CONFIGS.glob("distill_*"))), ids=lambda path: path.stem
+)
 def test_each_shipped_config_is_valid_and_states_its_command_and_time(path):
     experiment, text = read_experiment(path, {}), path.read_text()
     assert f"specjax run configs/{path.name} --out" in text and " on two cores" in text

@@ -66,7 +66,7 @@ def logits_of(model, texts, params=None):
 
     @jax.jit
     def forward(params):
-        hidden, _ = model.forward(params, model.init_cache(len(texts), -(-texts.shape[1] // 32) * 32), span)
+        hidden, *_ = model.forward(params, model.init_cache(len(texts), -(-texts.shape[1] // 32) * 32), span)
         return model.unembed(params, hidden, span.live)
 
     return forward(params or model.params)

@@ -16,7 +16,7 @@ class ModelDrafter(Drafter):
         return self.model.init_cache(rows, capacity)
 
     def prefill(self, params: Tree, state: Tree, chunk: Span) -> Tree:
-        return self.model.forward(params, state, chunk)[1]
+        return self.model.forward(params, state, chunk)[-1]
 
     def propose(self, params: Tree, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
         # After a fully accepted round the model has read neither its last draft nor the bonus token.
@@ -27,7 +27,7 @@ class ModelDrafter(Drafter):
 
         def step(carry: tuple[Tree, Span, Array], index: Array) -> tuple[tuple[Tree, Span, Array], Array]:
             cache, span, drafts = carry
-            hidden, cache = self.model.forward(params, cache, span)
+            hidden, _, cache = self.model.forward(params, cache, span)
             last = jnp.where(span.count[:, None, None] == 2, hidden[:, 1:], hidden[:, :1])
             logits = self.model.unembed(params, last, context.active[:, None])
             token, logq = context.draw(logits[:, 0], index, drafts)

@@ -16,7 +16,7 @@ from specjax.kernels.cache import KeyValues, Rotation
 BLOCK, TPU_BLOCK = 1024, 512
 
 
-def _product(pattern: str, x: Array, stored: Array) -> Array:
+def product(pattern: str, x: Array, stored: Array) -> Array:
     # Accelerators multiply float32 at lower precision unless asked not to.
     precision = "highest" if stored.dtype == jnp.float32 else None
     return jnp.einsum(
@@ -37,7 +37,7 @@ def linear(
     """x through [out, in] matrices, which have `widths` outputs. Dead nodes may give anything."""
 
     def products(x: Array) -> list[Array]:
-        return [_product("bnk,ok->bno", x, matrix) for matrix in matrices]
+        return [product("bnk,ok->bno", x, matrix) for matrix in matrices]
 
     def as_two_rows(x: Array) -> list[Array]:
         return [out[:, :1] for out in products(jnp.pad(x, ((0, 0), (0, 1), (0, 0))))]
@@ -62,7 +62,7 @@ def activate(x: Float32[Array, "... K"], gain: Float32[Array, "... K"] | None) -
     return jax.nn.gelu(x, approximate=True) if gain is None else jax.nn.silu(x) * gain
 
 
-def _rotate(x: Float32[Array, "B N H D"], rotation: Rotation) -> Float32[Array, "B N H D"]:
+def rotate(x: Float32[Array, "B N H D"], rotation: Rotation) -> Float32[Array, "B N H D"]:
     cos, sin = (part[:, :, None] for part in rotation)
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
@@ -101,7 +101,7 @@ def attend(
     A node sees the last `window` slots up to its own, or all of them when `window` is 0.
     """
     if rotation is not None:
-        q, k = _rotate(q, rotation), _rotate(k, rotation)
+        q, k = rotate(q, rotation), rotate(k, rotation)
     node = jnp.arange(q.shape[1])
     targets = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[-2]) + node
     cache = KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
@@ -133,11 +133,11 @@ def _read(
         slot = first + jnp.arange(size)
         age = slots[:, None, :, None, None] - slot
         visible = (slot >= block * size) & (age >= 0) & (age < (window or capacity))
-        scores = jnp.where(visible, _product("bnhgd,bhsd->bhngs", queries, keys) * dim**-0.5, -1e30)
+        scores = jnp.where(visible, product("bnhgd,bhsd->bhngs", queries, keys) * dim**-0.5, -1e30)
         higher = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
         weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
         total = total * fade + weights.sum(-1, keepdims=True)
-        return higher, total, mixed * fade + _product("bhngs,bhsd->bhngd", weights, values)
+        return higher, total, mixed * fade + product("bhngs,bhsd->bhngd", weights, values)
 
     mixed = jnp.zeros_like(queries).swapaxes(1, 2)
     carry = mixed[..., :1] - 1e29, mixed[..., :1], mixed

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from specjax.errors import SpecjaxError, brief
-from specjax.models.config import parse_config
-from specjax.models.hub import ModelFiles
+from specjax.models.head_config import parse_model_or_head
+from specjax.models.hub import ModelFiles, small_files
 from specjax.models.weights import StoredWeights
 
 
@@ -23,7 +23,7 @@ class Checkpoint:
             raw = self._files.read_json("config.json")
             if raw is None:
                 raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
-            self.config = parse_config(raw)
+            self.raw, self.config = raw, parse_model_or_head(raw)
             self.tokenizer = self._read_tokenizer()
             self.end_tokens = self._read_end_tokens(raw)
 
@@ -56,9 +56,18 @@ class Checkpoint:
             raise SpecjaxError(f"eos_token_id is {ids!r:.80}; make it an id or a list of ids")
         return tuple(token for token in ids if 0 <= token < self.config.vocabulary)
 
-    def weights(self, expected: dict[str, tuple[int, ...]]) -> StoredWeights:
+    def weights(
+        self, expected: dict[str, tuple[int, ...]], lender: Callable[[], StoredWeights] | None = None
+    ) -> StoredWeights:
         with self._named_errors():
-            return StoredWeights(self._files.weight_files(), self.config.family, expected)
+            return StoredWeights(self._files.weight_files(), self.config.family, expected, lender)
+
+    def companion_files(self) -> dict[str, bytes]:
+        """The tokenizer and the generation config."""
+        with self._files.in_plain_utf8() as folder:
+            return {
+                path.name: path.read_bytes() for path in small_files(folder) if path.name != "config.json"
+            }
 
     def revision(self) -> str:
         with self._named_errors():

@@ -69,16 +69,16 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in ARCHITECTURES:
         raise SpecjaxError(f"model_type {family!r} is not supported; use one of {', '.join(ARCHITECTURES)}")
-    _require("architectures", raw.get("architectures"), ([ARCHITECTURES[family]],))
+    require_setting("architectures", raw.get("architectures"), ([ARCHITECTURES[family]],))
     for key, allowed in _FIXED.items():
-        _require(key, raw.get(key), allowed)
+        require_setting(key, raw.get(key), allowed)
     try:
         # transformers supplies each family's defaults, and updates older spellings.
         given = AutoConfig.for_model(**raw).to_dict()
         defined = AutoConfig.for_model(family).to_dict().keys() | _HONOURED_EXTRAS | _FIXED.keys()
         for key in sorted(given.keys() - defined):
             if given[key] and not key.startswith("_") and _ARITHMETIC.search(key):
-                _require(key, given[key], ())
+                require_setting(key, given[key], ())
         return _gpt2(given) if family == "gpt2" else _llama_like(given)
     except SpecjaxError:
         raise
@@ -86,13 +86,13 @@ def parse_config(raw: dict[str, Any]) -> ModelConfig:
         raise SpecjaxError(f"the config is not valid ({brief(error)}); mend config.json") from None
 
 
-def _require(key: str, value: Any, allowed: tuple[Any, ...]) -> None:
+def require_setting(key: str, value: Any, allowed: tuple[Any, ...]) -> None:
     if value is not None and value not in allowed:
         remedy = f"has {' or '.join(map(repr, allowed))}" if allowed else "does without it"
         raise SpecjaxError(f"the setting {key}={value!r:.80} is not supported; use a model that {remedy}")
 
 
-def _size(given: dict[str, Any], key: str, default: int | None = None) -> int:
+def read_size(given: dict[str, Any], key: str, default: int | None = None) -> int:
     value = default if given.get(key) is None else given[key]
     if type(value) is not int or value < 1:
         raise ValueError(f"{key} is {value!r}, not a positive integer")
@@ -100,17 +100,17 @@ def _size(given: dict[str, Any], key: str, default: int | None = None) -> int:
 
 
 def _gpt2(given: dict[str, Any]) -> ModelConfig:
-    hidden, heads = _size(given, "n_embd"), _size(given, "n_head")
+    hidden, heads = read_size(given, "n_embd"), read_size(given, "n_head")
     return ModelConfig(
         family="gpt2",
-        vocabulary=_size(given, "vocab_size"),
-        context=_size(given, "n_positions"),
+        vocabulary=read_size(given, "vocab_size"),
+        context=read_size(given, "n_positions"),
         hidden=hidden,
-        mlp=_size(given, "n_inner", 4 * hidden),
+        mlp=read_size(given, "n_inner", 4 * hidden),
         heads=heads,
         kv_heads=heads,
         head_dim=hidden // heads,
-        windows=(0,) * _size(given, "n_layer"),
+        windows=(0,) * read_size(given, "n_layer"),
         epsilon=float(given["layer_norm_epsilon"]),
         tied=given["tie_word_embeddings"],
         frequencies=None,
@@ -125,22 +125,25 @@ def _gpt2(given: dict[str, Any]) -> ModelConfig:
 def _llama_like(given: dict[str, Any]) -> ModelConfig:
     family, hidden, heads = (
         given["model_type"],
-        _size(given, "hidden_size"),
-        _size(given, "num_attention_heads"),
+        read_size(given, "hidden_size"),
+        read_size(given, "num_attention_heads"),
     )
-    kv_heads, head_dim = _size(given, "num_key_value_heads", heads), _size(given, "head_dim", hidden // heads)
+    kv_heads, head_dim = (
+        read_size(given, "num_key_value_heads", heads),
+        read_size(given, "head_dim", hidden // heads),
+    )
     if heads % kv_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
-    kinds = given.get("layer_types") or ["sliding_attention"] * _size(given, "num_hidden_layers")
+    kinds = given.get("layer_types") or ["sliding_attention"] * read_size(given, "num_hidden_layers")
     for kind in kinds:
-        _require("layer_types", kind, ("full_attention", "sliding_attention"))
-    window = _size(given, "sliding_window") if given.get("sliding_window") else 0
+        require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
+    window = read_size(given, "sliding_window") if given.get("sliding_window") else 0
     return ModelConfig(
         family=family,
-        vocabulary=_size(given, "vocab_size"),
-        context=_size(given, "max_position_embeddings"),
+        vocabulary=read_size(given, "vocab_size"),
+        context=read_size(given, "max_position_embeddings"),
         hidden=hidden,
-        mlp=_size(given, "intermediate_size"),
+        mlp=read_size(given, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -157,9 +160,9 @@ def _llama_like(given: dict[str, Any]) -> ModelConfig:
 
 def _frequencies(rope: dict[str, Any], head_dim: int) -> Float32[np.ndarray, " half"]:
     kind = rope["rope_type"]
-    _require("rope_type", kind, tuple(_ROPE_KEYS))
+    require_setting("rope_type", kind, tuple(_ROPE_KEYS))
     for key in sorted(rope.keys() - _ROPE_KEYS[kind] - {"rope_type", "type", "rope_theta"}):
-        _require(f"rope_parameters.{key}", rope[key], _FIXED.get(key, ()))
+        require_setting(f"rope_parameters.{key}", rope[key], _FIXED.get(key, ()))
     plain = 1 / np.float32(rope["rope_theta"]) ** (np.arange(0, head_dim, 2, dtype=np.float32) / head_dim)
     if kind != "llama3":
         return plain / rope.get("factor", 1)

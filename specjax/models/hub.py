@@ -33,6 +33,10 @@ def _read(path: Path, offset: int, size: int) -> bytes:
         return file.read(size)
 
 
+def small_files(folder: Path) -> set[Path]:
+    return {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+
+
 class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name, self._online = name, False
@@ -91,7 +95,7 @@ class ModelFiles:
     @contextlib.contextmanager
     def in_plain_utf8(self) -> Iterator[Path]:
         """A folder of the small files without byte-order marks, which transformers cannot read."""
-        paths = {path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file()}
+        paths = small_files(self.folder)
         marked = {path for path in paths if _read(path, 0, 4).startswith(_MARKS)}
         if not marked:
             yield self.folder

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from specjax.errors import SpecjaxError
-from specjax.models.config import parse_config
+from specjax.models.head_config import parse_model_or_head
 from specjax.models.hub import ModelFiles
 
 
@@ -42,7 +42,7 @@ class Shape:
             self.raw = known.get(short) or ModelFiles(self.name).read_json("config.json")
             if self.raw is None:
                 raise SpecjaxError("config.json is missing")
-            self.config = parse_config(self.raw)
+            self.config = parse_model_or_head(self.raw)
         except SpecjaxError as error:
             raise SpecjaxError(f"{self.name!r}: {error}; built in are {', '.join(BUILT_IN)}") from None
 

@@ -12,9 +12,12 @@ from jaxtyping import Int
 
 from specjax.errors import SpecjaxError
 from specjax.models.config import ModelConfig
+from specjax.models.head_config import HeadConfig
 
 # The whole of the parallelism. Axes that are not named here are replicated.
-RULES = {"rows": "data", "heads": "model", "kv_heads": "model", "mlp": "model", "vocabulary": "model"}
+RULES = {"rows": "data"} | dict.fromkeys(
+    ("heads", "kv_heads", "mlp", "vocabulary", "draft_vocabulary"), "model"
+)
 MESH_AXES = ("data", "model")
 
 
@@ -67,7 +70,7 @@ def axis_sources(config: ModelConfig, ways: int) -> dict[str, Int[np.ndarray, " 
     copies = per_device * ways // config.kv_heads
     groups = np.arange(config.heads).reshape(config.kv_heads, -1)
     queries = padded(groups.T, copies).T.reshape(config.kv_heads * copies, -1)
-    return {
+    sources = {
         "heads": per_dimension(padded(queries, ways)),
         "kv_heads": per_dimension(padded(np.arange(config.kv_heads).repeat(copies), ways)),
         "mlp": padded(np.arange(config.mlp), ways),
@@ -76,3 +79,11 @@ def axis_sources(config: ModelConfig, ways: int) -> dict[str, Int[np.ndarray, " 
         "head_dim": np.arange(config.head_dim),
         "context": np.arange(config.context if config.frequencies is None else 0),
     }
+    if isinstance(config, HeadConfig):
+        sources |= {
+            "draft_vocabulary": padded(np.arange(config.draft_vocabulary), ways),
+            "pair": np.arange(2 * config.hidden),
+            "feature": np.arange(config.target_hidden),
+            "features": np.arange(config.target_hidden * len(config.taps)),
+        }
+    return sources

@@ -49,6 +49,13 @@ def project(
     ]
 
 
+def rotation_at(config: ModelConfig, span: Span) -> Rotation | None:
+    if config.frequencies is None:
+        return None
+    angles = span.positions[..., None] * jnp.array(config.frequencies, jnp.float32)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
 class Norm(nnx.Module):
     def __init__(self, config: ModelConfig, axis: str = "hidden") -> None:
         self.weight: nnx.Param = nnx.Param(Blank((axis,)))
@@ -61,10 +68,10 @@ class Norm(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, sizes: Sizes, window: int) -> None:
-        self.q_proj = Linear(sizes, "heads", "hidden", config.qkv_bias)
-        self.k_proj = Linear(sizes, "kv_heads", "hidden", config.qkv_bias)
-        self.v_proj = Linear(sizes, "kv_heads", "hidden", config.qkv_bias)
+    def __init__(self, config: ModelConfig, sizes: Sizes, window: int, inputs: str = "hidden") -> None:
+        self.q_proj = Linear(sizes, "heads", inputs, config.qkv_bias)
+        self.k_proj = Linear(sizes, "kv_heads", inputs, config.qkv_bias)
+        self.v_proj = Linear(sizes, "kv_heads", inputs, config.qkv_bias)
         self.o_proj = Linear(sizes, "hidden", "heads", config.out_bias)
         self.q_norm = Norm(config, "head_dim") if config.head_norm else None
         self.k_norm = Norm(config, "head_dim") if config.head_norm else None
@@ -133,19 +140,25 @@ class Transformer(nnx.Module):
         self.config = config
 
     def __call__(
-        self, ops: ModuleType, caches: Sequence[KeyValues], span: Span
-    ) -> tuple[Float32[Array, "B N H"], list[KeyValues]]:
-        x, rotation = self.embed_tokens.rows(ops, span.tokens), None
+        self,
+        ops: ModuleType,
+        caches: Sequence[KeyValues],
+        span: Span,
+        taps: tuple[int, ...] = (),
+        remat: bool = False,
+    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[KeyValues]]:
+        """With `remat`, a gradient computes each layer's insides again instead of keeping them."""
+        x, rotation = self.embed_tokens.rows(ops, span.tokens), rotation_at(self.config, span)
         if self.embed_positions is not None:
             x = x + self.embed_positions.rows(ops, span.positions)
-        else:
-            angles = span.positions[..., None] * jnp.array(self.config.frequencies, jnp.float32)
-            rotation = jnp.cos(angles), jnp.sin(angles)
-        updated = []
+        apply = jax.checkpoint(Block.__call__, static_argnums=1) if remat else Block.__call__
+        updated, stream = [], [x]
         for layer, cache in zip(self.layers, caches, strict=True):
-            x, cache = layer(ops, x, cache, span, rotation)
+            x, cache = apply(layer, ops, x, cache, span, rotation)
             updated.append(cache)
-        return self.norm(ops, x), updated
+            stream.append(x)
+        features = jnp.concatenate([stream[tap] for tap in taps], -1) if taps else None
+        return self.norm(ops, x), features, updated
 
     def unembed(
         self, ops: ModuleType, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,10 @@ from safetensors import SafetensorError, safe_open
 from specjax.errors import SpecjaxError, brief
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$")  # buffers that old files hold
+_INTEGERS = {"I64": "int64", "I32": "int32"}  # for a head's `d2t` alone
+# Buffers that old files hold, and what a head needs only in training.
+_NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^t2d$|^verifier_")
+EMBEDDING = "embed_tokens.weight"
 _GPT2_NAMES = {
     "wte.": "embed_tokens.",
     "wpe.": "embed_positions.",
@@ -51,10 +54,16 @@ def _tensors(path: Path) -> Iterator[tuple[str, _Tensor]]:
         if _NOT_WEIGHTS.search(key):
             continue
         entry = header[key]
-        if entry["dtype"] not in _DTYPES:
+        dtypes = _INTEGERS if key == "d2t" else _DTYPES
+        if entry["dtype"] not in dtypes:
             raise SpecjaxError(f"the weight {key!r} is {entry['dtype']}; use an unquantised model")
-        offset, dtype = data_start + entry["data_offsets"][0], jnp.dtype(_DTYPES[entry["dtype"]])
-        yield re.sub(r"^(model|transformer)\.", "", key), _Tensor(path, offset, dtype, tuple(entry["shape"]))
+        offset, dtype = data_start + entry["data_offsets"][0], jnp.dtype(dtypes[entry["dtype"]])
+        name = re.sub(r"^(model|transformer)\.", "", key).replace("midlayer.", "layers.0.")
+        yield name, _Tensor(path, offset, dtype, tuple(entry["shape"]))
+
+
+def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
+    return {name: tensor.mapped() for name, tensor in _tensors(path)}
 
 
 def _from_gpt2(name: str) -> dict[str, int | None]:
@@ -67,10 +76,36 @@ def _from_gpt2(name: str) -> dict[str, int | None]:
     return {name.replace("attn.c_attn.", f"self_attn.{part}_proj."): i for i, part in enumerate("qkv")}
 
 
-class StoredWeights:
-    """Checks every name, shape and type from the files' headers, before any weight is read."""
+def published(weights: dict[str, np.ndarray], family: str) -> dict[str, np.ndarray]:
+    """A language model's weights under the names, and in the order of axes, that transformers expects."""
+    if family != "gpt2":
+        return {"model." * (name != "lm_head.weight") + name: value for name, value in weights.items()}
+    renamed = {}
+    for name, value in weights.items():
+        if ".q_proj." in name:
+            value = np.concatenate([weights[name.replace("q_proj", f"{part}_proj")] for part in "qkv"])
+        elif re.search(r"\.[kv]_proj\.", name):
+            continue
+        value = value.T if name.startswith("layers.") else value
+        for theirs, ours in (_GPT2_NAMES | {"attn.c_attn.": "self_attn.q_proj.", "h.": "layers."}).items():
+            name = re.sub(rf"\b{re.escape(ours)}", theirs, name)
+        renamed["transformer." * (name != "lm_head.weight") + name] = value
+    return renamed
 
-    def __init__(self, paths: Sequence[Path], family: str, expected: dict[str, tuple[int, ...]]) -> None:
+
+class StoredWeights:
+    """Checks every name, shape and type from the files' headers, before any weight is read.
+
+    `lender` gives the weights whose embedding stands in for a missing one.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        family: str,
+        expected: dict[str, tuple[int, ...]],
+        lender: Callable[[], "StoredWeights"] | None = None,
+    ) -> None:
         self._is_gpt2 = family == "gpt2"
         self._stored = {
             ours: (tensor, third)
@@ -78,17 +113,18 @@ class StoredWeights:
             for name, tensor in _tensors(path)
             for ours, third in (_from_gpt2(name) if self._is_gpt2 else {name: None}).items()
         }
+        self._lender = lender() if lender and EMBEDDING not in self._stored else None
         remedy = "check that config.json and the weights belong together"
         for name, shape in expected.items():
-            if name not in self._stored:
+            if name not in self._stored and not (self._lender and name == EMBEDDING):
                 raise SpecjaxError(f"the weight {name} is missing; {remedy}")
             if (found := self.read(name).shape) != shape:
                 raise SpecjaxError(f"the weight {name} has shape {found}, not {shape}; {remedy}")
-        for name in sorted(self._stored.keys() - expected.keys()):
+        for name in sorted(self._stored.keys() - expected.keys() - {"d2t"}):
             if name != "lm_head.weight":
                 raise SpecjaxError(f"the config has no place for the weight {name!r}; {remedy}")
             # Some tied models store the matrix twice. Its first rows tell a copy from a head of its own.
-            if not np.array_equal(self.read(name)[:64], self.read("embed_tokens.weight")[:64]):
+            if not np.array_equal(self.read(name)[:64], self.read(EMBEDDING)[:64]):
                 raise SpecjaxError("lm_head differs from the embedding; set tie_word_embeddings to false")
 
     def sample(self) -> list[bytes]:
@@ -98,6 +134,8 @@ class StoredWeights:
 
     def read(self, name: str) -> np.ndarray:
         """A view of the file: only the parts that are touched take memory, and only while it is held."""
+        if self._lender and name == EMBEDDING:
+            return self._lender.read(name)
         tensor, third = self._stored[name]
         values = tensor.mapped()
         if self._is_gpt2 and name.startswith("layers."):

@@ -1,9 +1,7 @@
 """An experiment's config, checked and frozen. docs/experiments.md explains each key."""
 
-import difflib
 import itertools
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,17 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from specjax import config_files
+from specjax.config_values import (
+    COUNT,
+    POSITIVE,
+    count_or_all,
+    flag,
+    listed,
+    mesh_sizes,
+    optional,
+    renaming,
+    text,
+)
 from specjax.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.errors import SpecjaxError, suggestion
 from specjax.protocols import Drafter, Verifier
@@ -52,7 +61,6 @@ _DEFAULTS: dict[str, Any] = {
     "hourly_price": None,
     "verdict": vars(Thresholds()),
 }
-_COUNT, _POSITIVE = (True, 1, math.inf), (False, 1e-9, 1e9)
 
 
 def default_config() -> ConfigDict:
@@ -80,16 +88,12 @@ class Experiment:
 
 def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
     """`config` is a config file's name, a ConfigDict or None."""
-    folder, given = Path(), {}
-    if isinstance(config, str | os.PathLike):
-        folder, given = Path(config).expanduser().parent, config_files.read_config(os.fspath(config))
-    elif config is not None:
-        given = config_files.as_dict(config)
+    folder, given = config_files.folder_and_values(config)
     values = config_files.resolve(_DEFAULTS, given, changes)
     if values["target"] != DEFAULT_TARGET and "draft" not in {*given, *changes}:
         raise SpecjaxError("there is a target but no draft; name one from the target's family, or 'lookup'")
 
-    drafts = _parts("draft", values["draft"], Drafter, folder, _model_name)
+    drafts = _parts("draft", values["draft"], Drafter, folder, str)
     verifiers = _parts("verifier", values["verifier"], Verifier, folder, _built_in_verifier)
     values |= {"draft": list(drafts), "verifier": list(verifiers)}
     values |= _checked_sweeps(values) | _checked_options(values)
@@ -97,39 +101,6 @@ def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
     values["verdict"] = vars(thresholds)
     drafts.pop(PLAIN, None)
     return Experiment(values, drafts, verifiers, _cells(values), thresholds, folder)
-
-
-def _listed(key: str, value: Any) -> list[Any]:
-    items = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
-    if not 1 <= len(items) <= MAX_CELLS:
-        raise SpecjaxError(f"{key} has {len(items):,} values; give from 1 to {MAX_CELLS:,}")
-    return items
-
-
-def _text(key: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise SpecjaxError(f"{key} is {value!r:.80}; give a name as text")
-    return os.fspath(value)
-
-
-def _flag(key: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise SpecjaxError(f"{key} is {value!r:.80}; give True or False")
-    return value
-
-
-def _optional(key: str, value: Any, limits: tuple[bool, float, float]) -> Any:
-    return None if str(value).lower() in ("none", "all") else checked_number(key, value, limits)
-
-
-def _model_name(name: str) -> str:
-    if (
-        name != "lookup"
-        and difflib.get_close_matches(name, ["lookup"], cutoff=0.8)
-        and not os.path.exists(name)
-    ):
-        raise SpecjaxError(f"draft is {name!r}; did you mean 'lookup'?")
-    return name
 
 
 def _built_in_verifier(name: str) -> Verifier:
@@ -141,13 +112,13 @@ def _built_in_verifier(name: str) -> Verifier:
 def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[str], Any]) -> dict[str, Any]:
     """Drafters or verifiers, by the names that results give them."""
     parts: dict[str, Any] = {}
-    for item in _listed(key, value):
+    for item in listed(key, value):
         if isinstance(item, kind):
             twins = sum(type(part).__name__ == type(item).__name__ for part in parts.values())
             parts[type(item).__name__ + (f" {twins + 1}" if twins else "")] = item
         elif isinstance(item, type):
             raise SpecjaxError(f"{key} is the class {item.__name__}; give an instance, {item.__name__}()")
-        elif (name := _text(key, PLAIN if item is None else item)).endswith(".py"):
+        elif (name := text(key, PLAIN if item is None else item)).endswith(".py"):
             raise SpecjaxError(f"{key} is the file {name!r}; name the class in it too, as {name}:NAME")
         elif config_files.names_code(name):
             parts[name] = config_files.import_instance(name, kind, folder)
@@ -157,11 +128,11 @@ def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[s
 
 
 def _checked_sweeps(values: dict[str, Any]) -> dict[str, list[Any]]:
-    limits = {"concurrency": (True, 1, 2**16), "rate": _POSITIVE, "seed": (True, 0, 2**63 - 1)}
+    limits = {"concurrency": (True, 1, 2**16), "rate": POSITIVE, "seed": (True, 0, 2**63 - 1)}
     sweeps = {}
     for key in ("gamma", "temperature", "batch_size", "seed", "concurrency", "rate"):
         is_off = _DEFAULTS[key] is None and repr(values[key]) in ("None", "[]", "()")
-        items = [] if is_off else _listed(key, values[key])
+        items = [] if is_off else listed(key, values[key])
         sweeps[key] = list(dict.fromkeys(checked_number(key, item, limits.get(key)) for item in items))
     return sweeps
 
@@ -169,17 +140,14 @@ def _checked_sweeps(values: dict[str, Any]) -> dict[str, list[Any]]:
 def _checked_options(values: dict[str, Any]) -> dict[str, Any]:
     """The mesh, the stop strings and the end tokens are checked against the devices and the target."""
     checked: dict[str, Any] = {key: checked_number(key, values[key]) for key in _FILTERS}
-    checked |= {key: _text(key, values[key]) for key in ("target", "prompts", "dtype")}
-    checked |= {key: _flag(key, values[key]) for key in ("raw", "shard_draft")}
-    checked |= {key: _optional(key, values[key], _COUNT) for key in ("per_category", "turns")}
-    checked["max_new_tokens"] = checked_number("max_new_tokens", values["max_new_tokens"], _COUNT)
-    checked["hourly_price"] = _optional("hourly_price", values["hourly_price"], (False, 0, 1e9))
+    checked |= {key: text(key, values[key]) for key in ("target", "prompts", "dtype")}
+    checked |= {key: flag(key, values[key]) for key in ("raw", "shard_draft")}
+    checked |= {key: count_or_all(key, values[key]) for key in ("per_category", "turns")}
+    checked["max_new_tokens"] = checked_number("max_new_tokens", values["max_new_tokens"], COUNT)
+    checked["hourly_price"] = optional("hourly_price", values["hourly_price"], (False, 0, 1e9))
     if values["categories"] is not None:
-        checked["categories"] = [str(x) for x in _listed("categories", values["categories"])]
-    for key, example in (("rename", "{'writing': 'conversation'}"), ("mesh", "{'data': 1, 'model': 4}")):
-        if not isinstance(values[key], Mapping | None):
-            raise SpecjaxError(f"{key} is {values[key]!r:.80}; give a dict like {example}")
-    checked["rename"] = {_text("rename", k): _text("rename", v) for k, v in (values["rename"] or {}).items()}
+        checked["categories"] = [str(x) for x in listed("categories", values["categories"])]
+    checked |= {"rename": renaming("rename", values["rename"]), "mesh": mesh_sizes("mesh", values["mesh"])}
     for key in ("stop", "eos_token_ids"):
         checked[key] = np.asarray(values[key], object).tolist()
     return checked
@@ -192,8 +160,8 @@ def _checked_thresholds(given: dict[str, Any]) -> Thresholds:
         raise SpecjaxError(f"verdict.measure is {given['measure']!r:.80}; {remedy}")
     share = checked_number("verdict.confirmation", given["confirmation"], (False, 0, 1))
     return Thresholds(
-        **{key: _optional(f"verdict.{key}", given[key], _POSITIVE) for key in numbers},
-        exact=_flag("verdict.exact", given["exact"]),
+        **{key: optional(f"verdict.{key}", given[key], POSITIVE) for key in numbers},
+        exact=flag("verdict.exact", given["exact"]),
         measure=given["measure"],
         confirmation=share,
     )

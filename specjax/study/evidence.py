@@ -82,7 +82,7 @@ class Reader:
         self._read = jax.jit(self._forward, donate_argnums=1)
 
     def _forward(self, params: Tree, cache: Tree, span: Span, wanted: Array) -> tuple[Array, Tree]:
-        hidden, cache = self._model.forward(params, cache, span)
+        hidden, _, cache = self._model.forward(params, cache, span)
         return self._model.unembed(params, hidden, wanted)[0], cache
 
     def logits(

@@ -1,8 +1,6 @@
 """Chooses an experiment's prompts from a file, and sets some aside for confirmation."""
 
-import hashlib
 import itertools
-import json
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from typing import Any
 
 from specjax.config_files import locate
 from specjax.errors import SpecjaxError, suggestion
+from specjax.files import digest
 from specjax.prompt_files import FilePrompt, read_prompts
 from specjax.study.cells import CONFIRMATION, SELECTION
 from specjax.study.config import Experiment
@@ -37,19 +36,15 @@ class Conversation:
         return chat
 
 
-def digest(value: Any) -> str:
-    return f"sha256:{hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()}"
-
-
 def choose_conversations(experiment: Experiment) -> list[Conversation]:
     """The categories take turns, so that any stretch of the list is a fair mix."""
-    groups = _by_category(experiment)
+    name, rename, wanted = (experiment[key] for key in ("prompts", "rename", "categories"))
+    groups = by_category(name, experiment.folder, rename, wanted)
     held_out: set[str] = set()
     for category, rows in groups.items():
         if experiment.thresholds.are_stated:
             rows = _distinct(rows)
-        count = min(experiment["per_category"] or len(rows), len(rows))
-        groups[category] = rows = [rows[len(rows) * i // count] for i in range(count)]
+        groups[category] = rows = evenly_spaced(rows, experiment["per_category"])
         # By content, so that a prompt and its duplicates fall on one side.
         distinct = sorted({digest(row.prompt) for _, row in rows})
         held_out.update(distinct[: round(len(distinct) * experiment.thresholds.confirmation)])
@@ -84,18 +79,25 @@ def _distinct(rows: list[tuple[int, FilePrompt]]) -> list[tuple[int, FilePrompt]
     return list(first.values())
 
 
-def _by_category(experiment: Experiment) -> dict[str, list[tuple[int, FilePrompt]]]:
-    name = experiment["prompts"]
+def evenly_spaced(rows: list[Any], most: int | None) -> list[Any]:
+    count = min(most or len(rows), len(rows))
+    return [rows[len(rows) * i // count] for i in range(count)]
+
+
+def by_category(
+    name: str, beside: Path, rename: dict[str, str], categories: list[str] | None = None
+) -> dict[str, list[tuple[int, FilePrompt]]]:
+    """A file's prompts, with their numbers."""
     if name.startswith("builtin:") and name not in BUILT_IN:
         raise SpecjaxError(f"there is no prompt set {name!r}; {suggestion(name, BUILT_IN)}")
-    groups, unused = defaultdict(list), set(experiment["rename"])
-    for number, row in enumerate(read_prompts(BUILT_IN.get(name) or locate(name, experiment.folder)), 1):
+    groups, unused = defaultdict(list), set(rename)
+    for number, row in enumerate(read_prompts(BUILT_IN.get(name) or locate(name, beside)), 1):
         category = row.category or "uncategorised"
-        groups[experiment["rename"].get(category, category)].append((number, row))
+        groups[rename.get(category, category)].append((number, row))
         unused.discard(category)
     if unused:
         log.warning("%r has no category %r to rename", name, min(unused))
-    for wanted in experiment["categories"] or ():
+    for wanted in categories or ():
         if wanted not in groups:
             raise SpecjaxError(f"{name!r} has no category {wanted!r}; {suggestion(wanted, groups):.300}")
-    return {category: groups[category] for category in experiment["categories"] or groups}
+    return {category: groups[category] for category in categories or groups}

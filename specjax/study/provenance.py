@@ -14,15 +14,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from specjax import machine
+from specjax.files import digest
 from specjax.kernels import build
 from specjax.loading import choose_kernels
 from specjax.models.checkpoint import Checkpoint
 from specjax.protocols import Drafter, Verifier
 from specjax.study.bench import Bench
-from specjax.study.cells import PLAIN
-from specjax.study.prompt_sets import digest
 from specjax.verifiers import VERIFIERS
 
 PACKAGE = Path(__file__).parents[1]
@@ -75,8 +75,7 @@ def _instructions(code: Any) -> Any:
     return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]
 
 
-def circumstances(bench: Bench) -> dict[str, Any]:
-    mesh = bench.setups[PLAIN].mesh
+def circumstances(mesh: Mesh) -> dict[str, Any]:
     installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -13,7 +13,7 @@ from specjax.errors import SpecjaxError
 from specjax.scheduler import Batch
 from specjax.study import auditing, folders, provenance, traffic, verdicts
 from specjax.study.bench import Bench, reached
-from specjax.study.cells import CONFIRMATION, SELECTION, Cell
+from specjax.study.cells import CONFIRMATION, PLAIN, SELECTION, Cell
 from specjax.study.config import read_experiment
 from specjax.study.prompt_sets import Conversation
 from specjax.study.report import write_report
@@ -49,7 +49,10 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     _check_prompts(bench)
     with files.sole_writer(folder):
         prompts = [vars(each) for each in bench.conversations]
-        runner = _Runner(bench, folders.RunWriter(folder, inputs, provenance.circumstances(bench), prompts))
+        runner = _Runner(
+            bench,
+            folders.RunWriter(folder, inputs, provenance.circumstances(bench.setups[PLAIN].mesh), prompts),
+        )
         # Which cells will be confirmed is not known yet, but how many is.
         stand_ins = list({cell.baseline: cell for cell in experiment.cells}.values())
         runner.play(plan(bench, experiment.cells, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))

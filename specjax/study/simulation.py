@@ -29,11 +29,14 @@ class TableModel:
     def init_cache(self, rows: int, capacity: int) -> Int[Array, "B S"]:
         return jnp.zeros((rows, capacity), jnp.int32)
 
-    def forward(self, params: Array, cache: Array, span: Span) -> tuple[Float[Array, "B N V"], Array]:
+    def forward(
+        self, params: Array, cache: Array, span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float[Array, "B N V"], Float[Array, "B N F"] | None, Array]:
         slots = jnp.where(span.live, span.positions, cache.shape[1])
         cache = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(cache, slots, span.tokens)
         before = jnp.take_along_axis(cache, span.positions - 1, 1, mode="clip")
-        return params.at[before, span.tokens].get(mode="clip"), cache
+        logits = params.at[before, span.tokens].get(mode="clip")
+        return logits, jnp.tile(logits, len(taps)) if taps else None, cache
 
     def unembed(self, params: Array, hidden: Float[Array, "B N V"], live: Array) -> Float[Array, "B N V"]:
         return hidden

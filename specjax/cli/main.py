@@ -11,12 +11,15 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from specjax import config_files
-from specjax.cli import audit, check, generate, plan, report, run
+from specjax import config_files, termination
+from specjax.cli import audit, check, distill, generate, plan, report, run
 from specjax.cli.terminal import Terminal
 from specjax.errors import SpecjaxError, brief
 
-COMMANDS = {"generate": generate, "check": check, "audit": audit, "run": run, "report": report, "plan": plan}
+COMMANDS = {
+    command.__name__.rpartition(".")[2]: command
+    for command in (generate, check, audit, run, report, distill, plan)
+}
 FAILED, USER_ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
 
@@ -39,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    takes_config = bool(argv) and COMMANDS.get(argv[0]) in (check, audit, run)
+    takes_config = bool(argv) and COMMANDS.get(argv[0]) in (check, audit, run, distill)
     others, overrides = config_files.split_overrides(argv) if takes_config else (argv, {})
     if misplaced := overrides.keys() & {"config", "out"}:
         raise SpecjaxError(f"the config has no key {min(misplaced)!r}; see `specjax {argv[0]} --help`")
@@ -71,11 +74,14 @@ def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with Terminal() as terminal:
+    with Terminal() as terminal, termination.listening():
         try:
             return _run_interruptibly(_parse(sys.argv[1:] if argv is None else argv), terminal)
         except BrokenPipeError:
             os._exit(BROKEN_PIPE)
+        except termination.Terminated:
+            terminal.note("specjax: terminated, with the work saved; the same command resumes it")
+            raise
         except KeyboardInterrupt:
             terminal.note("specjax: interrupted")
             os._exit(INTERRUPTED)  # an orderly exit would wait for the device

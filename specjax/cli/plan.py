@@ -33,6 +33,13 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         raise SpecjaxError("it does not fit; use a smaller batch, a shorter context or more chips")
 
 
+def memory_lines(needs: dict[str, int], fits: bool, room: float) -> Iterator[str]:
+    yield "\nMemory per chip"
+    for name, size in (needs | {"total": sum(needs.values())}).items():
+        yield f"  {name:16}{size / 2**30:7.2f} GiB"
+    yield f"  {'fits' if fits else 'does not fit'} in {room / 2**30:.0f} GiB"
+
+
 def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     setup = plan.setup
     draft = getattr(setup.draft, "name", "lookup" if setup.gamma else "none")
@@ -40,10 +47,7 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
     yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {setup.gamma}, {setup.dtype}"
 
-    yield "\nMemory per chip"
-    for name, size in (plan.needs | {"total": sum(plan.needs.values())}).items():
-        yield f"  {name:16}{size / 2**30:7.2f} GiB"
-    yield f"  {'fits' if plan.fits else 'does not fit'} in {plan.chip.memory / 2**30:.0f} GiB"
+    yield from memory_lines(plan.needs, plan.fits, plan.chip.memory)
 
     groups = defaultdict(list)
     for each in plan.collectives:

@@ -15,6 +15,7 @@ from rich.text import Text
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 COLOURS = {"accepted": 32, "resampled": 31, "bonus": 34}
 LOG_SECONDS = 30
+_LOG = logging.getLogger("specjax")
 
 
 def harmless(text: str) -> str:
@@ -38,15 +39,17 @@ class Terminal(logging.Handler):
     def __enter__(self) -> Self:
         self._console, self._mid_line = Console(stderr=True), False
         self._status: Status | None = None
-        logging.getLogger("specjax").addHandler(self)
-        self._outer_level = logging.getLogger("specjax").level
-        logging.getLogger("specjax").setLevel(logging.INFO)
+        self._outer = _LOG.level, _LOG.propagate
+        _LOG.addHandler(self)
+        _LOG.setLevel(logging.INFO)
+        _LOG.propagate = False  # Orbax gives the root logger a handler, which would repeat every line
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stop_spinner()
-        logging.getLogger("specjax").removeHandler(self)
-        logging.getLogger("specjax").setLevel(self._outer_level)
+        _LOG.removeHandler(self)
+        _LOG.setLevel(self._outer[0])
+        _LOG.propagate = self._outer[1]
 
     def hide_native_output(self) -> None:
         """Keeps standard output for Python alone, as gloo reports every connection there."""

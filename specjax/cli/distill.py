@@ -1,0 +1,33 @@
+"""Trains a draft for a target, or resumes that, and measures the gain."""
+
+import argparse
+
+from specjax.cli import options
+from specjax.cli.plan import memory_lines
+from specjax.cli.terminal import Terminal
+from specjax.errors import SpecjaxError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config_argument(parser, required=False)
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--out", metavar="DIR", help="the run's folder; DIR/draft is then a valid --draft")
+    add("--topology", metavar="SLICE", help="only compile the training step, for a TPU slice such as v5e:2x4")
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> None:
+    terminal.progress("Starting")
+    if args.topology is not None:
+        from specjax.distill.planning import make_plan
+
+        plan = make_plan(args.config, args.topology, args.overrides)
+        terminal.write("\n".join([plan.title, *memory_lines(plan.needs, plan.fits, plan.room)]) + "\n")
+        if not plan.fits:
+            raise SpecjaxError("it does not fit; use fewer train.rows, a shorter train.length or more chips")
+        return
+    from specjax.distill import runner
+
+    options.keep_compiled_programs()
+    finished = runner.run(args.config, args.out, **args.overrides)
+    terminal.write(f"{finished}\n")
+    terminal.note(f"Draft: {finished.draft}")

@@ -1,0 +1,97 @@
+"""Has a model answer prompts, in batches, and stores each answer as it ends."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Float32
+
+from specjax.distill.store import Store
+from specjax.drafters.none import NoDrafter
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.loop import Loop
+from specjax.models.model import LanguageModel
+from specjax.protocols import Span, Tree
+from specjax.requests import Request
+from specjax.scheduler import Batch
+from specjax.transcript import Transcript
+from specjax.verifiers import VERIFIERS
+
+log = logging.getLogger(__name__)
+
+KeepFeatures = Callable[[list[int], Float[np.ndarray, "T-1 F"]], None]
+
+
+class _Recorder(NoDrafter):
+    """Keeps the features that decoding computes anyway, which saves a second pass of the target."""
+
+    def __init__(self, taps: tuple[int, ...], hidden: int) -> None:
+        self.taps, self._width = taps, len(taps) * hidden
+
+    def init(self, rows: int, capacity: int) -> Tree:
+        return jnp.zeros((rows, capacity, self._width)) if self.taps else None
+
+    def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
+        slots = jnp.where(span.live, span.positions, state.shape[1])
+        return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(state, slots, features)
+
+
+class Author:
+    """`identity` names the weights in the store. `load` is called only if an answer is missing."""
+
+    def __init__(
+        self, identity: Any, load: Callable[[], LanguageModel], mesh: Mesh, store: Store, batch_size: int
+    ) -> None:
+        self._identity, self._load, self._mesh = identity, load, mesh
+        self._store, self._batch_size = store, batch_size
+        self.seconds = 0.0  # that the answers given so far took to write, whenever that was
+
+    def answer(
+        self,
+        requests: Sequence[Request],
+        what: str,
+        taps: tuple[int, ...] = (),
+        keep: KeepFeatures | None = None,
+    ) -> list[list[int]]:
+        store, identity = self._store, self._identity
+        missing = [request for request in requests if store.answer(identity, request) is None]
+        if missing:
+            self._generate(missing, len(requests), what, taps if keep else (), keep)
+        self.seconds += sum(store.seconds(identity, request) for request in requests)
+        return [store.answer(identity, request) or [] for request in requests]
+
+    def _generate(
+        self, requests: list[Request], total: int, what: str, taps: tuple[int, ...], keep: KeepFeatures | None
+    ) -> None:
+        model = self._load()
+        # Under `coupled` a seed gives the same text with any draft, so a replay can stand in for the target.
+        loop = Loop(model, _Recorder(taps, model.config.hidden), VERIFIERS["coupled"], 0)
+        engine = Engine(loop, self._mesh, model.config.context)
+        batch = Batch(engine, min(self._batch_size, len(requests)), watched=False)
+        queue, last = deque(Transcript(request, None) for request in requests), time.perf_counter()
+        while queue or batch.seated:
+            log.info(
+                "Generating %s: %d of %d",
+                what,
+                total - len(queue) - len(batch.seated),
+                total,
+                extra={"lasting": True},
+            )
+            while queue and batch.has_room:
+                batch.admit(queue.popleft())
+            rows = {id(transcript): row for row, transcript in batch.seated.items()}
+            for transcript in batch.advance():
+                if transcript.failure:
+                    raise SpecjaxError(transcript.failure)
+                text = transcript.request.prompt + transcript.tokens
+                if keep and batch.state:
+                    keep(text, np.asarray(batch.state.drafter[rows[id(transcript)]])[: len(text) - 1])
+                seconds, last = time.perf_counter() - last, time.perf_counter()
+                self._store.add_answer(self._identity, transcript.request, transcript.tokens, seconds)

@@ -1,0 +1,34 @@
+"""Claims a folder for one recipe, so that a run resumes only as itself."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specjax import files
+from specjax.distill.results import DRAFT, FORMAT, MANIFEST, METRICS, RESULTS, read_manifest
+from specjax.errors import SpecjaxError
+
+CHECKPOINTS, DATA = "checkpoints", "data"
+_INPUTS = {"revisions": "other weights", "data_hash": "other data"}
+
+
+def claim(folder: Path, inputs: dict[str, Any], circumstances: dict[str, Any]) -> None:
+    """The caller holds the folder's lock."""
+    inputs = json.loads(json.dumps(inputs))
+    if not (folder / MANIFEST).exists():
+        if any((folder / name).exists() for name in (CHECKPOINTS, METRICS, RESULTS, DRAFT, "tensorboard")):
+            raise SpecjaxError(
+                f"{str(folder)!r} holds files that this run would replace; choose another --out"
+            )
+        files.write_json(folder / MANIFEST, FORMAT | inputs | circumstances | {"resumed": []})
+        return
+    stored = read_manifest(folder)
+    old, new = stored["config"], inputs["config"]
+    causes = [
+        f"{key} = {old[key]!r:.80}, not {new[key]!r:.80}" for key in new if old.get(key, new[key]) != new[key]
+    ]
+    causes += [cause for key, cause in _INPUTS.items() if stored.get(key) != inputs[key]]
+    if causes:
+        raise SpecjaxError(f"{str(folder)!r} holds a run with {causes[0]}; choose another --out")
+    if not (folder / RESULTS).exists():
+        files.write_json(folder / MANIFEST, stored | {"resumed": [*stored.get("resumed", []), circumstances]})

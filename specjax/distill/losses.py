@@ -1,0 +1,131 @@
+"""How far the student's distribution q is from the target's p, a chunk of positions at a time."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.kernels.xla import product
+
+CHUNK_LOGITS = 2**23  # on each device
+
+# Over the student's D tokens. If those are not all of the target's, p sums to less than 1.
+Log = Float32[Array, "... D"]
+PerPosition = Float32[Array, "..."]
+
+
+def _kl(logp: Log, logq: Log) -> PerPosition:
+    return (jnp.exp(logp) * (logp - logq)).sum(-1)
+
+
+def acceptance(logp: Log, logq: Log) -> PerPosition:
+    """Alpha: the chance that a token drawn from q is accepted."""
+    return jnp.minimum(jnp.exp(logp), jnp.exp(logq)).sum(-1)
+
+
+def forward_kl(logp: Log, logq: Log) -> PerPosition:
+    return _kl(jax.nn.log_softmax(logp), logq)
+
+
+def reverse_kl(logp: Log, logq: Log) -> PerPosition:
+    return _kl(logq, jax.nn.log_softmax(logp))
+
+
+def jensen_shannon(logp: Log, logq: Log) -> PerPosition:
+    logp = jax.nn.log_softmax(logp)
+    middle = jnp.logaddexp(logp, logq) - jnp.log(2)
+    return (_kl(logp, middle) + _kl(logq, middle)) / 2
+
+
+def total_variation(logp: Log, logq: Log) -> PerPosition:
+    return 1 - acceptance(logp, logq)
+
+
+def lk(logp: Log, logq: Log) -> PerPosition:
+    """Total variation has little gradient while the student is far off, so KL takes its place there."""
+    alpha = acceptance(logp, logq)
+    blend = jnp.exp(-3 * jax.lax.stop_gradient(alpha))
+    return blend * forward_kl(logp, logq) + (1 - blend) * (1 - alpha)
+
+
+LOSSES: dict[str, Callable[[Log, Log], PerPosition]] = {
+    loss.__name__: loss for loss in (forward_kl, reverse_kl, jensen_shannon, total_variation, lk)
+}
+
+
+class Sums(NamedTuple):
+    """Over the trained positions, for each of the K steps of an unroll."""
+
+    loss: Float32[Array, " K"]
+    alpha: Float32[Array, " K"]
+    agreement: Float32[Array, " K"]  # the student's first choice is the target's
+    positions: Float32[Array, " K"]
+
+
+class Output(NamedTuple):
+    """Logits, before they are multiplied out."""
+
+    hidden: Float32[Array, "*K B N H"]
+    matrix: Float[Array, "V H"]
+
+
+def compare(
+    loss: str,
+    student: Output,
+    teacher: Output,
+    trained: Bool[Array, "K B N"],
+    step_weights: Float32[Array, " K"],
+    ids: Int[Array, " D"] | None = None,
+    temperature: float = 1.0,
+    devices: int = 1,
+) -> tuple[Sums, Output]:
+    """The sums, and the gradient of `step_weights @ sums.loss` with respect to `student`.
+
+    `ids` are the student's tokens among the target's. Each chunk's gradient is taken while its logits are at
+    hand, so they are neither kept nor computed twice.
+    """
+    steps, rows, length = trained.shape
+    widest = max(len(teacher.matrix), steps * len(student.matrix))
+    chunks = -(-length // max(1, CHUNK_LOGITS * devices // (widest * rows)))
+    size = -(-length // chunks)
+    # Trained positions go first, so that whole chunks of prompts and padding can be skipped.
+    order = jnp.argsort(~trained.any(0), axis=1)
+
+    def in_chunks(x: Array) -> Array:
+        """[K, B, N, _] to [chunks, K, B, size, _]"""
+        x = jnp.take_along_axis(x, order[None, :, :, None], 2)
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, chunks * size - length), (0, 0)))
+        return jnp.moveaxis(x.reshape(len(x), rows, chunks, size, -1), 2, 0)
+
+    def score(own: Output, theirs: Array, mask: Array) -> tuple[Array, Sums]:
+        wanted = product("kbnh,vh->kbnv", theirs / temperature, teacher.matrix)
+        best, total = wanted.max(-1), jax.nn.logsumexp(wanted, -1, keepdims=True)
+        wanted = wanted if ids is None else jnp.take(wanted, ids, -1, mode="clip")
+        logits = product("kbnh,vh->kbnv", own.hidden / temperature, own.matrix)
+        logp, logq = wanted - total, jax.nn.log_softmax(logits)
+        agrees = jnp.where(logits == logits.max(-1, keepdims=True), wanted, -jnp.inf).max(-1) == best
+        values = LOSSES[loss](logp, logq), acceptance(logp, logq), agrees, mask
+        sums = Sums(*(jnp.where(mask, value, 0.0).sum((1, 2)) for value in values))
+        return step_weights @ sums.loss, sums
+
+    def visit(
+        carry: tuple[Sums, Array], chunk: tuple[Array, Array, Array]
+    ) -> tuple[tuple[Sums, Array], Array]:
+        hidden, theirs, mask = chunk
+
+        def add(sums: Sums, matrix: Array) -> tuple[tuple[Sums, Array], Array]:
+            gradient, more = jax.grad(score, has_aux=True)(
+                Output(hidden, student.matrix), theirs, mask[..., 0]
+            )
+            return (jax.tree.map(jnp.add, sums, more), matrix + gradient.matrix), gradient.hidden
+
+        return jax.lax.cond(mask.any(), add, lambda *kept: (kept, jnp.zeros_like(hidden)), *carry)
+
+    nothing = Sums(*jnp.zeros((4, steps))), jnp.zeros(student.matrix.shape)
+    parts = in_chunks(student.hidden), in_chunks(teacher.hidden[None]), in_chunks(trained[..., None])
+    (sums, matrix), hidden = jax.lax.scan(visit, nothing, parts)
+    hidden = jnp.moveaxis(hidden, 0, 2).reshape(steps, rows, chunks * size, -1)
+    hidden = jnp.take_along_axis(hidden, jnp.argsort(order, axis=1)[None, :, :, None], 2)
+    return sums, Output(hidden, matrix.astype(student.matrix.dtype))

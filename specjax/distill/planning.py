@@ -1,0 +1,62 @@
+"""Compiles a recipe's training step for a TPU slice that is not there."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from specjax import memory
+from specjax.distill.config import read_recipe
+from specjax.distill.students import choose_student
+from specjax.distill.teacher import Teacher
+from specjax.distill.trainer import TeacherParams, Trainer
+from specjax.models.shapes import Shape
+from specjax.planning import RESERVED, tpu_devices
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    """Sizes are bytes on one chip."""
+
+    title: str
+    needs: dict[str, int]
+    room: float
+
+    @property
+    def fits(self) -> bool:
+        return sum(self.needs.values()) <= self.room - RESERVED
+
+
+def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
+    chip, devices = tpu_devices(topology)
+    recipe = read_recipe(config, changes)
+    student = choose_student(recipe, open_model=Shape, devices=devices)
+    teacher = Teacher(student.setup, student.taps)
+    trainer, cached = Trainer(student, teacher, recipe.train.steps or 1000), recipe.data.cache_features
+    params = TeacherParams(teacher.top_layout(student.model.dtype), None if cached else teacher.model.params)
+    batch = trainer.batch([])
+    if cached:
+        shape = (*batch.tokens.shape, len(teacher.layers) * teacher.config.hidden)
+        batch = batch.replace(features=jax.ShapeDtypeStruct(shape, teacher.model.dtype))  # type: ignore[attr-defined]
+    log.info("Compiling the training step for %s", topology)
+    with memory.explained_exhaustion(Trainer.SMALLER):
+        step = trainer.compile(params, batch)
+    analysis: Any = step.memory_analysis()
+    needs = {
+        "target weights": memory.bytes_per_device(params),
+        "student weights": memory.bytes_per_device(trainer.layout[:2]),
+        "optimiser": memory.bytes_per_device(trainer.layout.optimiser),
+        "temporaries": analysis.temp_size_in_bytes,
+        "program": analysis.generated_code_size_in_bytes,
+    }
+    mesh = ",".join(f"{axis}={size}" for axis, size in trainer.mesh.shape.items())
+    train = recipe.train
+    title = (
+        f"{recipe.student} for {recipe.target} on {topology}: compiled, not run\n"
+        f"mesh {mesh}, {train.accumulation} x {train.rows} rows of {train.length:,} tokens a step"
+    )
+    return TrainingPlan(title, needs, chip.memory)

@@ -1,0 +1,164 @@
+"""A distillation's folder, read back. It needs no JAX. docs/distillation.md describes the files."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from specjax import files
+from specjax.errors import SpecjaxError
+from specjax.study.intervals import Estimate, ratio_of_rates
+
+FORMAT = {"format": "specjax-distillation", "format_version": 1}
+MANIFEST, METRICS, RESULTS, DRAFT = "manifest.json", "metrics.jsonl", "results.json", "draft"
+TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
+SIDES = ("before", "after")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    records = []
+    for number, record in files.read_records(folder / METRICS):
+        needed = "tokens_per_round" if record.get("kind") == HELD_OUT else "loss"
+        if (
+            type(record.get("step")) is not int
+            or "kind" not in record
+            or not isinstance(record.get(needed), int | float)
+        ):
+            raise SpecjaxError(
+                f"{str(folder / METRICS)!r}: line {number} is not a record of metrics; delete it"
+            )
+        records.append(record)
+    return records
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Distillation:
+    folder: Path
+    manifest: dict[str, Any]
+    metrics: pd.DataFrame  # a row for each training step and each held-out measurement, told apart by `kind`
+    results: dict[str, Any] | None  # None until the run ends
+
+    @property
+    def draft(self) -> Path:
+        return self.folder / DRAFT
+
+    def _prompts(self, category: str) -> list[dict[str, Any]]:
+        if self.results is None:
+            raise SpecjaxError(f"the run in {str(self.folder)!r} has not ended; the same command resumes it")
+        return [each for each in self.results["prompts"] if category in (ALL, each["category"])]
+
+    def table(self) -> pd.DataFrame:
+        """For each category of the test prompts: tokens per round, their ratio, and first drafts accepted."""
+        categories = sorted({each["category"] for each in self._prompts(ALL)} - {ALL})
+        rows = []
+        for category in [*categories, ALL] if len(categories) != 1 else categories:
+            prompts = self._prompts(category)
+            counts = np.array(
+                [[p["tokens"], len(p["after"]), p["tokens"], len(p["before"])] for p in prompts], float
+            )
+            row = {"category": category, "prompts": len(prompts)}
+            for side in SIDES:
+                accepted = np.concatenate([each[side] for each in prompts])
+                row |= {side: counts[:, 0].sum() / len(accepted), f"first_{side}": np.mean(accepted > 0)}
+            rows.append(
+                row | dict(zip(("gain", "gain_low", "gain_high"), ratio_of_rates(counts), strict=True))
+            )
+        return pd.DataFrame(rows)
+
+    def by_position(self, category: str = ALL) -> pd.DataFrame:
+        """How often each draft of a round was accepted, of the rounds that got as far as it."""
+        if not (prompts := self._prompts(category)):
+            raise SpecjaxError(f"there is no category {category!r}; choose one from table()")
+        columns = {"position": (positions := np.arange(1, self.manifest["config"]["eval.gamma"] + 1))}
+        for side in SIDES:
+            accepted = np.concatenate([each[side] for each in prompts])[:, None]
+            # A last round with no token of the target's own ended on an accepted draft, and reached no more.
+            last = [
+                [each[side][-1] + 1] for each in prompts if sum(each[side]) + len(each[side]) > each["tokens"]
+            ]
+            reached = (accepted >= positions - 1).sum(0) - (np.reshape(last, (-1, 1)) == positions).sum(0)
+            columns[side] = (accepted >= positions).sum(0) / np.where(reached, reached, np.nan)
+        return pd.DataFrame(columns)
+
+    def verdict(self) -> str:
+        table = self.table().set_index("category")
+        focus = self.manifest["config"]["eval.focus"]
+        row = table.loc[focus] if focus in table.index else table.iloc[-1]
+        where = f" on {focus}" if focus in table.index else ""
+        gain = (
+            f"tokens per round{where} went from {row.before:.2f} to {row.after:.2f}, a ratio of {_gain(row)}"
+        )
+        if row.gain_low > 1:
+            sentence = f"The draft got better: {gain}."
+        elif (self.results or {}).get("best_step") == 0:
+            sentence = (
+                "The draft got no better: no step beat the start on held-out prompts, so it is unchanged."
+            )
+        else:
+            outcome = "worse" if row.gain_high < 1 else "no better, as far as these prompts show"
+            sentence = f"The draft got {outcome}: {gain}."
+        worse = [name for name in table.index[table.gain_high < 1] if name not in (ALL, row.name)]
+        return sentence + (f" It got worse on {', '.join(worse)}." if worse else "")
+
+    def table_as_text(self) -> pd.DataFrame:
+        table = self.table()
+        return pd.DataFrame(
+            {
+                "Category": [" ".join(name.split()) for name in table.category],
+                "Prompts": table.prompts.map(str),
+                "Tokens/round before": table.before.map("{:.2f}".format),
+                "After": table.after.map("{:.2f}".format),
+                "Ratio [95%]": [_gain(row) for row in table.itertuples()],
+                "First draft before": table.first_before.map("{:.1%}".format),
+                "And after": table.first_after.map("{:.1%}".format),
+            }
+        )
+
+    def __repr__(self) -> str:
+        if self.results is None:
+            return f"{self.folder}: not ended"
+        return f"{self.table_as_text().to_string(index=False)}\n\n{self.verdict()}"
+
+
+def _gain(row: Any) -> str:
+    gain = Estimate(row.gain, row.gain_low, row.gain_high)
+    return f"{gain.value:.3f}" + ("" if np.isnan(gain.low) else f" [{gain.low:.3f}, {gain.high:.3f}]")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise SpecjaxError(f"{str(folder)!r} has no {MANIFEST}; give a folder that `specjax distill` wrote")
+    manifest = files.require_format(folder / MANIFEST, FORMAT)
+    if (
+        not isinstance(manifest.get("config"), dict)
+        or not {"eval.gamma", "eval.focus"} <= manifest["config"].keys()
+    ):
+        raise SpecjaxError(f"{str(folder / MANIFEST)!r} has lost its config; restore it")
+    return manifest
+
+
+def _read_results(path: Path) -> dict[str, Any]:
+    results = files.read_json(path)
+    try:
+        whole = results["prompts"] and all(
+            isinstance(each["category"], str)
+            and each["tokens"] > 0
+            and min(each["before"]) + min(each["after"]) >= 0
+            for each in results["prompts"]
+        )
+    except (KeyError, TypeError, ValueError):
+        whole = False
+    if not whole:
+        raise SpecjaxError(f"{str(path)!r} is damaged; delete it, and run the same command again")
+    return results
+
+
+def load(folder: str | os.PathLike[str]) -> Distillation:
+    """Opens what `specjax distill` wrote, whether or not it has ended."""
+    path = Path(folder).expanduser()
+    manifest = read_manifest(path)
+    results = _read_results(path / RESULTS) if (path / RESULTS).exists() else None
+    return Distillation(path, manifest, pd.DataFrame(read_metrics(path) or {"kind": [], "step": []}), results)

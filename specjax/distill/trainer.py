@@ -1,0 +1,163 @@
+"""One step of training, for any student, on the mesh and rules of decoding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float32
+
+from specjax.distill import losses
+from specjax.distill.batches import Example, Packed, Row, lay_out
+from specjax.distill.students import LATER_STEP_WEIGHT, Student
+from specjax.distill.teacher import Teacher
+from specjax.errors import SpecjaxError
+from specjax.models.network import Weights
+from specjax.models.sharding import sharding
+from specjax.protocols import Tree
+
+
+class TrainState(NamedTuple):
+    trained: Weights  # float32, whatever the products are computed in
+    frozen: Weights
+    optimiser: Tree
+
+
+class TeacherParams(NamedTuple):
+    top: Weights
+    body: Weights | None  # None if batches bring their features
+
+
+class Report(NamedTuple):
+    sums: losses.Sums
+    loss: Float32[Array, ""]
+    gradient_norm: Float32[Array, ""]
+    weight_norm: Float32[Array, ""]  # after the step
+
+
+class Trainer:
+    SMALLER = "use fewer train.rows with more train.accumulation, a shorter train.length, or more devices"
+
+    def __init__(self, student: Student, teacher: Teacher, steps: int) -> None:
+        self.student, self.teacher, self.mesh = student, teacher, student.setup.mesh
+        self.steps = steps
+        self.options = options = student.recipe.train
+        # Rows that the mesh needs beyond those asked for stay empty.
+        self._padded_rows = options.rows + -options.rows % self.mesh.shape["data"]
+        self._step_weights = LATER_STEP_WEIGHT ** np.arange(student.steps, dtype=np.float32)
+        warm, peak = round(options.warmup * steps), options.learning_rate
+        decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
+        self.schedule = optax.join_schedules(
+            [optax.linear_schedule(peak / (warm + 1), peak, warm), decay], [warm]
+        )
+        self._optimiser = optax.chain(optax.clip_by_global_norm(options.clip), self._rule())
+
+    def _rule(self) -> optax.GradientTransformation:
+        def matrices(weights: Weights) -> dict[str, bool]:
+            return {name: weight.ndim == 2 for name, weight in weights.items()}
+
+        decay = self.options.weight_decay
+        if self.options.optimiser == "muon":
+            return optax.contrib.muon(
+                self.schedule, weight_decay=decay, consistent_rms=0.2, adam_b2=0.95, beta=0.9
+            )
+        return optax.adamw(self.schedule, b2=0.95, weight_decay=decay, mask=matrices)
+
+    @functools.cached_property
+    def layout(self) -> TrainState:
+        """The state's shapes and shardings. The optimiser's moments lie where their weights do."""
+        weights = self.student.layout
+        trained = {name: blank for name, blank in weights.items() if self.student.is_trained(name)}
+
+        def place(path: tuple, blank: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            weight = trained.get(getattr(path[-1], "key", ""))
+            return blank.update(sharding=weight.sharding if weight else sharding(self.mesh, ()))
+
+        optimiser = jax.tree.map_with_path(place, jax.eval_shape(self._optimiser.init, trained))
+        return TrainState(
+            trained, {name: weights[name] for name in weights if name not in trained}, optimiser
+        )
+
+    def start(self, read: Callable[[str], np.ndarray]) -> TrainState:
+        trained, frozen = (
+            {
+                name: jax.device_put(np.array(read(name), x.dtype, order="C"), x.sharding)
+                for name, x in part.items()
+            }
+            for part in self.layout[:2]
+        )
+        optimiser = jax.jit(self._optimiser.init, out_shardings=_shardings(self.layout.optimiser))(trained)
+        return TrainState(trained, frozen, optimiser)
+
+    def batch(self, rows: list[Row], features_of: Callable[[Example], np.ndarray] | None = None) -> Packed:
+        """Each field leads with the accumulation's parts."""
+        size, length = self.options.rows, self.options.length
+        starts = range(0, size * self.options.accumulation, size)
+        parts = [
+            lay_out(rows[start : start + size], self._padded_rows, length, features_of) for start in starts
+        ]
+        return jax.tree.map(lambda *fields: np.stack(fields), *parts)
+
+    def gradient(
+        self, state: TrainState, teacher: TeacherParams, batch: Packed
+    ) -> tuple[losses.Sums, Weights]:
+        """Of the summed loss over one part."""
+        student = self.student
+        features = batch.features if teacher.body is None else self.teacher.read(teacher.body, batch)
+        assert features is not None
+        tapped, wanted = self.teacher.split(teacher.top, features)
+
+        def predict(trained: Weights) -> tuple[losses.Output, Array]:
+            return student.predict(student.finished(trained | state.frozen), batch, tapped)
+
+        output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
+        settings = student.token_ids(state.frozen), self.options.temperature, self.mesh.size
+        sums, slope = losses.compare(
+            self.options.loss, output, wanted, counted, self._step_weights, *settings
+        )
+        return sums, backward(slope)[0]
+
+    def _step(self, state: TrainState, teacher: TeacherParams, parts: Packed) -> tuple[TrainState, Report]:
+        def add(total: Tree, part: Packed) -> tuple[Tree, None]:
+            return jax.tree.map(jnp.add, total, self.gradient(state, teacher, part)), None
+
+        if self.options.accumulation == 1:
+            sums, gradient = self.gradient(state, teacher, jax.tree.map(lambda field: field[0], parts))
+        else:
+            zeros = (
+                losses.Sums(*jnp.zeros((4, self.student.steps))),
+                jax.tree.map(jnp.zeros_like, state.trained),
+            )
+            (sums, gradient), _ = jax.lax.scan(add, zeros, parts)
+        # Dividing once gives every position the same weight, however the parts are filled.
+        count = jnp.maximum(sums.positions @ self._step_weights, 1)
+        gradient = jax.tree.map(lambda part: part / count, gradient)
+        updates, optimiser = self._optimiser.update(gradient, state.optimiser, state.trained)
+        trained: Any = optax.apply_updates(state.trained, updates)
+        norms = optax.tree.norm(gradient), optax.tree.norm(trained)
+        return TrainState(trained, state.frozen, optimiser), Report(
+            sums, sums.loss @ self._step_weights / count, *norms
+        )
+
+    def compile(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Compiled:
+        """The step as `(state, teacher, batch) -> (state, report)`. It needs only the arguments' shapes."""
+        state, everywhere = _shardings(self.layout), sharding(self.mesh, ())
+        inputs = state, _shardings(teacher), sharding(self.mesh, (None, "rows"))
+        step = jax.jit(self._step, in_shardings=inputs, out_shardings=(state, everywhere), donate_argnums=0)
+        return step.lower(self.layout, teacher, batch).compile()
+
+    def require_room(self, step: jax.stages.Compiled, room: float) -> None:
+        """On a CPU, running out would get the process killed without a word."""
+        analysis: Any = step.memory_analysis()
+        if (needed := analysis.argument_size_in_bytes + analysis.temp_size_in_bytes) > room:
+            raise SpecjaxError(
+                f"a step needs {needed / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "
+                + self.SMALLER
+            )
+
+
+def _shardings(arrays: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.sharding, arrays)

@@ -20,8 +20,10 @@ def get_config() -> ConfigDict:
     config.head.taps, config.head.vocabulary, config.head.kv_heads = (16, 29, 32), 4096, 15
     config.data.prompts, config.data.count, config.data.cache_features = "train.jsonl", 1500, True
     config.data.max_new_tokens = 144
-    config.train.epochs, config.train.learning_rate, config.train.remat = 3, 1e-3, False
-    config.eval.held_out, config.eval.gamma = 48, 3
+    config.head.unroll, config.train.remat = 2, False
+    config.train.optimiser, config.train.learning_rate = "muon", 2e-3
+    config.train.epochs, config.train.rows, config.train.length = 2.25, 6, 480
+    config.eval.held_out, config.eval.gamma, config.eval.times = 48, 3, 4
     config.eval.prompts, config.eval.rename = "question.jsonl", dict.fromkeys(MT_BENCH, "conversation")
     config.eval.focus, config.eval.per_category = "math_reasoning", 8
     return config

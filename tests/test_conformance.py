@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 
 from specjax import Draft, Drafter, sampling
+from specjax.drafters.eagle import HeadDrafter
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.none import NoDrafter
 from specjax.loading import choose_kernels
 from specjax.loop import Loop
+from specjax.models.head import HeadModel
+from specjax.models.head_config import parse_model_or_head
 from specjax.models.sharding import make_mesh
 from specjax.study.simulation import TableModel, fixed_table
 from specjax.verifiers import VERIFIERS
@@ -45,7 +48,19 @@ class Broken(Drafter):
         return Draft(tokens, logq=jnp.full((*tokens.shape, 3), jnp.nan)), state
 
 
+def random_head():
+    """It reads the table's logits as features, and lacks one of the three tokens."""
+    layer = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 3, "num_attention_heads": 1}
+    layer |= {"hidden_size": 4, "intermediate_size": 4, "draft_vocab_size": 2, "target_hidden_size": 3}
+    model = HeadModel(replace(parse_model_or_head(layer), taps=(0,)), "float32", make_mesh({}))
+    random = np.random.default_rng(0)
+    weights = {name: random.normal(0.2, 0.5, shape) for name, shape in model.stored_shapes().items()}
+    model.fill((weights | {"d2t": np.array([0, 1])}).get)
+    return model
+
+
 DRAFTERS = {
+    "head": HeadDrafter(random_head()),
     "model": ModelDrafter(DRAFT),
     "narrower model": ModelDrafter(random_table(2, vocabulary=2)),
     "wider model": ModelDrafter(random_table(3, vocabulary=5)),

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from specjax import SpecjaxError
-from specjax.models.shapes import BUILT_IN
+from specjax.models.head_config import new_head
+from specjax.models.shapes import BUILT_IN, Shape
 from specjax.planning import tpu_devices
 from tests import tiny
 
@@ -57,6 +58,30 @@ def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write
 def test_what_does_not_fit_gets_advice(arguments, message):
     done = tiny.run_command("plan", *arguments, "--topology", "v5e:2x4")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and message in done.stderr
+
+
+@needs_libtpu
+def test_a_heads_training_step_and_its_loop_compile_for_a_tpu(tmp_path):
+    small = BUILT_IN["Llama-3.2-1B"] | {"num_hidden_layers": 1, "vocab_size": 4096, "intermediate_size": 1024}
+    for name in ("target", "head"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "target/config.json").write_text(json.dumps(small))
+    (tmp_path / "head/config.json").write_text(
+        json.dumps(new_head(Shape(tmp_path / "target"), (0, 1), 1024, None))
+    )
+    changes = {
+        "target": tmp_path / "target",
+        "student": tmp_path / "head",
+        "head.unroll": 2,
+        "train.length": 128,
+    }
+    done = tiny.run_command(
+        "distill", "--topology", "v5e:2x2", *(f"--config.{k}={v}" for k, v in changes.items())
+    )
+    assert (done.returncode, done.stderr) == (0, "") and "fits in 16 GiB" in done.stdout
+    models = "--target", tmp_path / "target", "--draft", tmp_path / "head"
+    done = tiny.run_command("plan", *models, "--topology", "v5e:2x2")
+    assert "Cache copies in the loop: none" in done.stdout and "serial loops: none" in done.stdout
 
 
 @pytest.mark.exhaustive

@@ -172,24 +172,38 @@ class HeadStudent(Student):
             stored = self._source_weights()
             return lambda name: np.ones(self.layout[SCALE].shape) if name == SCALE else stored.read(name)
         ids = _commonest(material.examples, self.config.vocabulary, self.config.draft_vocabulary)
+        scale = _inverse_sizes(material)[: self.layout[SCALE].shape[0]]
         makers = {
             "d2t": lambda: ids - np.arange(len(ids)),
             "lm_head.weight": lambda: material.target("output")[ids],
             EMBEDDING: lambda: material.target(EMBEDDING),
             "norm.weight": lambda: material.target("norm.weight"),
-            SCALE: lambda: _inverse_sizes(material)[: self.layout[SCALE].shape[0]],
+            SCALE: lambda: scale,
+            "fc.weight": lambda: self._passing_on_one_tap(scale),
         }
-        return lambda name: makers[name]() if name in makers else self._random(name)
+        return lambda name: makers[name]() if name in makers else self._drawn(name)
 
-    def _random(self, name: str) -> np.ndarray:
+    def _passing_on_one_tap(self, scale: Float[np.ndarray, " F"]) -> Float[np.ndarray, "H F"]:
+        """The target's late features already mean something to its output layer, and random ones are noise."""
+        last, width = len(self.setup.target.config.windows), self.config.hidden
+        first = width * max((index for index, tap in enumerate(self.taps) if tap < last), default=0)
+        return (
+            np.eye(width, len(scale), first, "f")
+            / scale
+            / np.sqrt(np.mean(scale[first : first + width] ** -2))
+        )
+
+    def _drawn(self, name: str) -> np.ndarray:
         shape, config = self.layout[name].shape, self.config
         if len(shape) == 1:
             return np.ones(shape)
+        if re.search("o_proj|down_proj", name):
+            return np.zeros(shape)
         random = np.random.default_rng([self.recipe.seed, zlib.crc32(name.encode())])
         weight = random.standard_normal(shape, np.float32) / shape[1] ** 0.5
         if "q_proj" in name:
             # The new token reaches the output only through attention, so a node starts by seeing itself.
-            keys = self._random(name.replace("q_proj", "k_proj")).reshape(config.kv_heads, -1)
+            keys = self._drawn(name.replace("q_proj", "k_proj")).reshape(config.kv_heads, -1)
             return (weight + keys.repeat(config.heads // config.kv_heads, 0).reshape(shape)) / 2**0.5
         return weight
 

@@ -107,7 +107,7 @@ def new_head(target: Any, taps: tuple[int, ...], vocabulary: int, kv_heads: int 
         "rope_theta": rope.pop("rope_theta"),
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
     }
-    flags = {flag: flag == "norm_before_residual" for flag in _SPECULATORS_FLAGS}
+    flags = dict.fromkeys(_SPECULATORS_FLAGS, False)
     return _speculators(target, layer, taps, min(vocabulary, config.vocabulary), flags)
 
 

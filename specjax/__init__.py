@@ -1,7 +1,7 @@
 """Exact speculative decoding in one compiled JAX loop.
 
-The names in `__all__`, here and in `specjax.study`, are the public interface. The modules behind them are
-free to change.
+The names in `__all__`, here and in `specjax.study` and `specjax.distill`, are the public interface. The
+modules behind them are free to change.
 """
 
 import importlib

@@ -1,6 +1,6 @@
 """Record EAGLE-3 heads that `speculators` wrote, with its logits, and check exports against their readers.
 
-`speculators` pins an older transformers, so give it an environment of its own, with torch. It needs no specjax.
+`speculators` pins an older transformers, so give it an environment of its own, with torch.
 
     python tests/record_heads.py                  # rewrites tests/reference/head-*
     python tests/record_heads.py DRAFT OUT.npz    # what its own package computes for an exported draft

@@ -12,7 +12,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"target": "toy:target", "draft": "toy:draft", "mesh": {}, "max_new_tokens": 16, "rounds": 100}
-SMALL |= {"points": [(0.6, 2)]}
+SMALL |= {"points": [(0.6, 2)], "losses": ["lk"], "steps": 2, "tested": 4}
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/extending.md", "notebooks/first_steps.ipynb"])
@@ -32,7 +32,7 @@ def code_cells(path):
     return [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
 
 
-@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", "own_drafter"])
+@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", "own_drafter", "distillation"])
 def test_the_notebook_runs_at_small_size_and_is_stored_with_its_outputs(name, monkeypatch, small_tables):
     cells, names, shown = code_cells(ROOT / "notebooks" / f"{name}.ipynb"), {}, []
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))

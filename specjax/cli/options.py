@@ -30,7 +30,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) ->
     add(
         "--draft",
         metavar="MODEL",
-        help=f"model or EAGLE-3 head (hub id or folder), lookup or none (default: {DEFAULT_DRAFT} without --target, else none)",
+        help=f"hub id or folder of a model or an EAGLE-3 head, lookup or none "
+        f"(default: {DEFAULT_DRAFT} without --target, else none)",
     )
     add("--gamma", type=int, metavar="N", help="tokens drafted in each round (default: 4)")
     add("--verifier", metavar="NAME", help="token, block or coupled (default: block)")

@@ -6,7 +6,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from specjax.distill.results import ALL, HELD_OUT, SIDES, TRAIN, Distillation
 from specjax.errors import SpecjaxError
-from specjax.study.plots import Figure, panels
+from specjax.study.plots import Figure, new_figure
 
 __all__ = ["curves", "positions"]
 
@@ -22,7 +22,7 @@ def _named(runs: Sequence[Distillation]) -> list[tuple[str, Distillation]]:
 
 def curves(*runs: Distillation) -> Figure:
     """Training loss and agreement as running means, and tokens per round on held-out prompts."""
-    with panels(3, height=3) as (figure, axes):
+    with new_figure(3, height=3) as (figure, axes):
         for colour, (name, run) in enumerate(_named(runs)):
             metrics = run.metrics.reindex(columns=["kind", "step", "loss", "agreement", "tokens_per_round"])
             trained, held_out = (metrics[metrics.kind == kind] for kind in (TRAIN, HELD_OUT))
@@ -42,7 +42,7 @@ def curves(*runs: Distillation) -> Figure:
 def positions(run: Distillation, category: str = ALL) -> Figure:
     """Acceptance at each position of a round, before and after, on the test prompts."""
     frame = _named([run])[0][1].by_position(category)
-    with panels(1, height=3) as (figure, (ax,)):
+    with new_figure(1, height=3) as (figure, (ax,)):
         for side in SIDES:
             ax.plot(frame.position, frame[side], "o-", clip_on=False)[0].set_gid(side)
         ax.set(

@@ -73,7 +73,8 @@ class Replay:
             loop = Loop(self._recorded, drafter_for(draft), VERIFIERS["coupled"], self._gamma)
             self._engine = Engine(loop, draft.mesh, self._target.context)
         rows = self._engine.rows_for(ROWS, ROWS)
-        order, counts = sorted(range(len(texts)), key=lambda index: texts[index].size), {}
+        order = sorted(range(len(texts)), key=lambda index: texts[index].size)
+        counts: dict[int, list[int]] = {}
         for first in range(0, len(order), rows):
             log.info("Measuring acceptance: %d of %d prompts", first, len(order))
             group = order[first : first + rows]

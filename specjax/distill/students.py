@@ -59,7 +59,7 @@ class Student(ABC):
         dtype = recipe.train.dtype.replace("auto", "float32" if on_cpu else "bfloat16")
         self.model: Any = network(config, dtype, setup.mesh, packed, True)
         self.output_name = EMBEDDING if config.tied else "lm_head.weight"
-        self.layout: dict[str, jax.ShapeDtypeStruct] = self.model.stored_layout()
+        self.layout: dict[str, Any] = self.model.stored_layout()
 
     def is_trained(self, name: str) -> bool:
         return self.recipe.train.embeddings or not re.match("embed_|lm_head", name)
@@ -184,7 +184,7 @@ class HeadStudent(Student):
         return lambda name: makers[name]() if name in makers else self._drawn(name)
 
     def _passing_on_one_tap(self, scale: Float[np.ndarray, " F"]) -> Float[np.ndarray, "H F"]:
-        """The target's late features already mean something to its output layer, and random ones are noise."""
+        """Late features already mean something to the output layer, where random ones are noise."""
         last, width = len(self.setup.target.config.windows), self.config.hidden
         first = width * max((index for index, tap in enumerate(self.taps) if tap < last), default=0)
         return (

@@ -37,7 +37,7 @@ class Teacher:
         self._last_at, self._tapped = self.layers.index(last), len(taps) * self.config.hidden
         self.output_name = "embed_tokens.weight" if self.config.tied else "lm_head.weight"
 
-    def top_layout(self, dtype: Any) -> dict[str, jax.ShapeDtypeStruct]:
+    def top_layout(self, dtype: Any) -> dict[str, Any]:
         """The final norm and the output layer: all that stored features still need."""
         layout = self.model.stored_layout()
         matrix = layout[self.output_name].update(dtype=dtype)

@@ -47,7 +47,7 @@ class Trainer:
         self.options = options = student.recipe.train
         # Rows that the mesh needs beyond those asked for stay empty.
         self._padded_rows = options.rows + -options.rows % self.mesh.shape["data"]
-        self._step_weights = LATER_STEP_WEIGHT ** np.arange(student.steps, dtype=np.float32)
+        self._step_weights: Any = LATER_STEP_WEIGHT ** np.arange(student.steps, dtype=np.float32)
         warm, peak = round(options.warmup * steps), options.learning_rate
         decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
         self.schedule = optax.join_schedules(

@@ -47,7 +47,7 @@ class Figure(matplotlib.figure.Figure):
 
 
 @contextlib.contextmanager
-def panels(count: int, height: float = 3.4, **options: Any) -> Iterator[tuple[Figure, Any]]:
+def new_figure(count: int, height: float = 3.4, **options: Any) -> Iterator[tuple[Figure, Any]]:
     with matplotlib.rc_context(_STYLE):
         figure = Figure((9, height), layout="constrained")
         axes = figure.subplots(1, count, squeeze=False, **options)[0]
@@ -99,7 +99,7 @@ def speedups(*runs: Run) -> Figure:
     """Each cell's speed-ups, with 95% intervals."""
     summary = _speculative(runs)
     shown = summary.assign(label=tables.labels(summary)).iloc[:MOST_ROWS]
-    with panels(2, 1.1 + 0.26 * len(shown), sharey=True, sharex=True) as (figure, axes):
+    with new_figure(2, 1.1 + 0.26 * len(shown), sharey=True, sharex=True) as (figure, axes):
         for ax, (name, title) in zip(axes, _GAINS.items(), strict=True):
             ax.errorbar(shown[name], range(len(shown)), xerr=_errors(shown, name), fmt="o", capsize=2)
             ax.axvline(1, color="black", linewidth=0.8)
@@ -116,7 +116,7 @@ def categories(*runs: Run) -> Figure:
     summary = _speculative(runs, "category")
     order = summary.groupby("category").speedup.mean().sort_values().index[:MOST_ROWS]
     lines = min(len(set(tables.labels(summary))), MOST_SERIES)
-    with panels(1, max(1.2 + 0.2 * lines, 1 + len(order) * (0.2 + 0.07 * lines))) as (figure, (ax,)):
+    with new_figure(1, max(1.2 + 0.2 * lines, 1 + len(order) * (0.2 + 0.07 * lines))) as (figure, (ax,)):
         for index, (label, rows) in enumerate(_series(figure, summary[summary.category.isin(order)])):
             y = order.get_indexer(rows.category) + 0.7 * ((index + 0.5) / lines - 0.5)
             ax.errorbar(rows.speedup, y, xerr=_errors(rows, "speedup"), fmt="o", markersize=4)[0].set_gid(
@@ -132,7 +132,7 @@ def acceptance(*runs: Run) -> Figure:
     """Acceptance at each position of the draft."""
     cells = _speculative(runs)[["run", "split", *CELL]]  # in this order, colours match the other plots'
     frame = cells.merge(tables.stacked(runs, Run.acceptance))
-    with panels(2, sharey=True) as (figure, axes):
+    with new_figure(2, sharey=True) as (figure, axes):
         for ax, name, title in zip(
             axes, ("conditional", "cumulative"), ("rounds that reached it", "all rounds"), strict=True
         ):
@@ -148,7 +148,7 @@ def gamma(*runs: Run) -> Figure:
     summary = _speculative(runs)
     if summary.gamma.nunique() < 2:
         raise NothingToPlot("there is only one gamma; sweep it")
-    with panels(2) as (figure, (left, right)):
+    with new_figure(2) as (figure, (left, right)):
         for index, (label, rows) in enumerate(_series(figure, summary, ["gamma"])):
             rows = rows.sort_values("gamma")
             _gain_curve(left, rows.gamma + 0.04 * index, rows, "speedup", label, index)
@@ -170,7 +170,7 @@ def load(*runs: Run) -> Figure:
         raise NothingToPlot("there is only one load; sweep concurrency, rate or batch_size")
     names = list(dict.fromkeys(rows.label.iloc[0] for _, rows in series))
     panels = [(kind, name) for kind in kinds for name in _GAINS]
-    with panels(len(panels), sharey=True) as (figure, axes):
+    with new_figure(len(panels), sharey=True) as (figure, axes):
         for ax, (kind, name) in zip(axes, panels, strict=True):
             own = [rows for each, rows in series if each == kind][:MOST_SERIES]
             for rows in own:
@@ -191,7 +191,7 @@ def latency(*runs: Run) -> Figure:
     """The share of requests that were answered within each time, queueing included. Plain is dashed."""
     _speculative(runs)
     frame = tables.stacked(runs, lambda run: run.requests[run.requests.error.isna()]).sort_values(CELL[::-1])
-    with panels(2, sharey=True) as (figure, axes):
+    with new_figure(2, sharey=True) as (figure, axes):
         for ax, name, title in zip(axes, ("first_token", "latency"), ("first", "last"), strict=True):
             for label, rows in _series(figure, frame):
                 ax.ecdf(rows[f"{name}_seconds"], gid=label, linestyle="-" if rows.gamma.any() else "--")
@@ -203,7 +203,7 @@ def latency(*runs: Run) -> Figure:
 def theory_against(*runs: Run) -> Figure:
     """Tokens per round in each category and cell, against the formula at the alpha measured there."""
     summary = _speculative(runs, "category")
-    with panels(1, 4.2) as (figure, (ax,)):
+    with new_figure(1, 4.2) as (figure, (ax,)):
         for label, rows in _series(figure, summary):
             ax.plot(theory.tokens_per_round(rows.alpha, rows.gamma), rows.tokens_per_round, "o", gid=label)
         centre = summary.tokens_per_round.mean()

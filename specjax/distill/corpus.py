@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 SELF_WRITTEN, SELF_WRITTEN_TOKENS, ATTEMPTS = 512, 96, 4
 OPENING_TOKENS = 64  # of a given text, when it is held out and serves as a prompt
+OPENING_LETTERS = 128  # about as far: texts that agree for so long count as duplicates
 UNCATEGORISED = "uncategorised"
 
 
@@ -32,12 +33,18 @@ class Entry(NamedTuple):
     is_given: bool = False
 
     @property
-    def fingerprint(self) -> str:
-        """Shared by texts, and chats' first questions, that differ only in case, spacing or punctuation."""
-        text = self.content
-        if not isinstance(text, str) and isinstance(text[0], dict):
-            text = next(message["content"] for message in text if message["role"] == "user")
-        return digest(re.findall(r"\w+", text.casefold()) if isinstance(text, str) else text)
+    def fingerprints(self) -> list[str]:
+        """One for each of a chat's questions. Case, spacing and punctuation make no difference."""
+        content = self.content
+        if isinstance(content, str):
+            return [digest(_letters(content)[: OPENING_LETTERS if self.is_given else None])]
+        if isinstance(content[0], int):
+            return [digest(content[: OPENING_TOKENS if self.is_given else None])]
+        return [digest(_letters(message["content"])) for message in content if message["role"] == "user"]
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"\W+", "", text.casefold())
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ class Sources:
             raise SpecjaxError(f"eval.focus is {options.focus!r}; {suggestion(options.focus, groups):.300}")
         most = {category: None if category == options.focus else options.per_category for category in groups}
         chosen = [each for category in groups for each in evenly_spaced(groups[category], most[category])]
-        return chosen, {each.fingerprint for each in distinct.values()}
+        return chosen, {each.fingerprints[0] for each in distinct.values()}
 
     def split(self, generate: Callable[[list[Request]], list[list[int]]] | None = None) -> Corpus:
         """`generate` answers with the target, and is needed if it writes the prompts."""
@@ -91,8 +98,8 @@ class Sources:
             prompts = self._self_written((recipe.data.count or SELF_WRITTEN) + wanted, generate)
         groups: dict[str, dict[str, Entry]] = {}
         for each in [*prompts, *self._given]:
-            if each.fingerprint not in self._reserved:
-                groups.setdefault(each.fingerprint, {}).setdefault(digest(each.content), each)
+            if self._reserved.isdisjoint(fingerprints := each.fingerprints):
+                groups.setdefault(fingerprints[0], {}).setdefault(digest(each.content), each)
         # In order of a hash, so that a larger `count` only adds to a smaller one.
         order = sorted(groups, key=lambda fingerprint: digest([recipe.seed, fingerprint]))
         if len(order) <= wanted:
@@ -101,9 +108,12 @@ class Sources:
                 "held out; give more, or lower eval.held_out"
             )
         aside = [next(iter(groups[fingerprint].values())) for fingerprint in order[:wanted]]
-        kept = [each for fingerprint in order[wanted:] for each in groups[fingerprint].values()]
-        held_out = self._evaluated(aside[: recipe.eval.held_out], "held-out")
-        test = self._evaluated(self._test or aside[recipe.eval.held_out :], "test")
+        others = [each for fingerprint in order[wanted:] for each in groups[fingerprint].values()]
+        unseen = set(order[:wanted])
+        kept = [each for each in others if unseen.isdisjoint(each.fingerprints)]
+        seen: set[tuple[int, ...]] = set()
+        test = self._evaluated(self._test or aside[recipe.eval.held_out :], "test", seen)
+        held_out = self._evaluated(aside[: recipe.eval.held_out], "held-out", seen)
         return Corpus(
             *self._trained(kept),
             held_out=[request for _, request in held_out],
@@ -128,12 +138,19 @@ class Sources:
             return example.tokens[: example.prompt_length if example.prompt_length > 1 else half]
         return each.content or list(self._target.end_tokens[:1] or [0])
 
-    def _evaluated(self, entries: Sequence[Entry], kind: str) -> list[tuple[Entry, Request]]:
-        pairs = [(each, request) for each in entries if (request := self._request(each, self._recipe.eval))]
+    def _evaluated(self, entries: Sequence[Entry], kind: str, seen: set) -> list[tuple[Entry, Request]]:
+        """A prompt that is in `seen` would count twice in an interval, or both choose and judge."""
+        pairs = []
+        for each in entries:
+            request = self._request(each, self._recipe.eval)
+            if request and tuple(request.prompt) not in seen:
+                seen.add(tuple(request.prompt))
+                pairs.append((each, request))
+        cause = "fill the target's context or repeat another"
         if not pairs:
-            raise SpecjaxError(f"no {kind} prompt fits the target's context; give shorter ones")
+            raise SpecjaxError(f"all {kind} prompts {cause}; give others")
         if len(pairs) < len(entries):
-            log.warning("Leaving out %d %s prompt(s) that fill the context", len(entries) - len(pairs), kind)
+            log.warning("Leaving out %d %s prompt(s) that %s", len(entries) - len(pairs), kind, cause)
         return pairs
 
     def _trained(self, entries: list[Entry]) -> tuple[list[Request], list[Request], list[Example]]:
@@ -180,5 +197,7 @@ class Sources:
                 prompt = tokenizer.decode(tokens, skip_special_tokens=True).strip() if is_chat else tokens
                 if prompt:
                     each = Entry(prompt, "a prompt that the target wrote")
-                    found.setdefault(each.fingerprint, each)
+                    found.setdefault(each.fingerprints[0], each)
+        if len(found) < count:
+            log.warning("The target wrote %d distinct prompts, of %d wanted", len(found), count)
         return list(found.values())

@@ -25,6 +25,7 @@ SMALL = {
     "data.count": 12,
     "data.max_new_tokens": 12,
     "train.length": 64,
+    "train.dtype": "float32",
     "train.steps": 6,
     "train.learning_rate": 3e-3,
     "eval.held_out": 4,

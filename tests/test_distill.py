@@ -129,7 +129,8 @@ def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, m
     with pytest.raises(termination.Terminated):
         run(broken, mix)
     assert Checkpoints(broken / "checkpoints").steps()[-1] == 4 and "not ended" in repr(distill.load(broken))
-    finished = run(broken, mix)
+    lines = (broken / "data/answers.jsonl").read_text().count("\n")
+    finished = run(broken, mix | {"data.folder": tmp_path / "moved"})
 
     (ours, progress), (theirs, expected) = (
         stored_state(tmp_path / name, 6, mix) for name in ("broken", "whole")
@@ -137,8 +138,7 @@ def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, m
     assert progress == expected and progress.position.block > 1
     assert all(np.array_equal(*pair) for pair in zip(ours, theirs, strict=True))
     assert untimed(broken).equals(untimed(tmp_path / "whole")) and all(finished.results["data"].values())
-    lines = [(tmp_path / name / "data/answers.jsonl").read_text().count("\n") for name in ("broken", "whole")]
-    assert lines[0] == lines[1]
+    assert lines == (tmp_path / "whole/data/answers.jsonl").read_text().count("\n")
 
 
 def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(tmp_path, monkeypatch, caplog):
@@ -185,6 +185,10 @@ def test_a_draft_that_got_no_better_is_called_so(tmp_path):
         "The draft got no better" in repr(finished)
         and "got no better" in (finished.draft / "README.md").read_text()
     )
+    for name in ("draft", "checkpoints"):
+        shutil.rmtree(tmp_path / name)
+    with pytest.raises(SpecjaxError, match="has ended, and its draft and checkpoints are gone"):
+        run(tmp_path, {"train.learning_rate": 0.0, "train.steps": 1})
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,9 @@ def test_long_text_is_trained_once_and_whole(target):
         ({"question": "Hi", "Answer": "Yo"}, CHAT),
         ({"prompt": CHAT[:1], "completion": "Yo"}, CHAT),
         ({"instruction": "Hi", "instances": [{"input": "", "output": "Yo"}]}, CHAT),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
+        ({"turns": CHAT}, CHAT),
+        ({"body": {"prompt": "Hi", "response": "Yo"}}, CHAT),
         ({"question": "Hi"}, CHAT[:1]),
         ({"text": "Once"}, "Once"),
         ("Once", "Once"),
@@ -132,6 +135,25 @@ def test_no_prompt_of_the_test_file_is_trained_on_even_if_it_is_not_used(target,
     assert set(used) == {f"user:q {i}" for i in range(8, 20)}
 
 
+def test_a_chat_is_asked_from_its_first_question_and_not_trained_if_a_later_one_is_tested(target, tmp_path):
+    def chat(*asked):
+        greeting = {"role": "assistant", "content": "Hello"}
+        turns = [turn for each in asked for turn in (CHAT[0] | {"content": each}, CHAT[1])]
+        return {"messages": [{"role": "system", "content": "S"}, greeting, *turns]}
+
+    chats = [chat(f"a {i}") for i in range(6)] + [chat(f"b {i}", "Tested?") for i in range(6)]
+    changes = {"data.given": write_lines(tmp_path / "g.jsonl", chats), "data.count": None}
+    changes["eval.prompts"] = write_lines(tmp_path / "t.jsonl", ["tested", "other"])
+    corpus = Sources(recipe(changes), target).split()
+    assert len({tuple(each.prompt) for each in corpus.held_out}) == 4 and len(corpus.given) == 2
+
+
+def test_given_text_is_cut_to_the_context(target, tmp_path):
+    texts = write_lines(tmp_path / "g.jsonl", [f"{i} " * target.config.context for i in range(10)])
+    corpus = Sources(recipe({"data.given": texts, "data.count": None, "train.length": 2**17}), target).split()
+    assert max(len(each.tokens) for each in corpus.given) == target.config.context
+
+
 @pytest.mark.parametrize(
     ("key", "records", "message"),
     [
@@ -144,6 +166,9 @@ def test_no_prompt_of_the_test_file_is_trained_on_even_if_it_is_not_used(target,
         ),
         ("data.given", [{"question": f"q {i}", "answer": " "} for i in range(20)], "nothing to train on"),
         ("data.prompts", [f"{i} " * 40 for i in range(20)], "longer than train.length"),
+        ("data.given", [{"prompt": [1, 2], "completion": [3]}] * 2, "trained whole, and takes no completion"),
+        ("data.given", ["The same long opening. " * 9 + f"{i}" for i in range(20)], "there are 1 distinct"),
+        ("data.prompts", ["Don't stop", "dont stop!", "Do n't stop"], "there are 1 distinct"),
         ("data.given", [[i, 999] for i in range(20)], "999 is not a token id"),
     ],
 )

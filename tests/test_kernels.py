@@ -13,7 +13,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from specjax.kernels import build, cpu, xla
+from specjax.kernels import build, cpu, packed, packed_cpu, xla
 from specjax.kernels.cache import KeyValues
 from tests import tiny
 
@@ -50,6 +50,19 @@ def test_linear_agrees_and_no_row_depends_on_the_others(rows, width, outputs, dt
     np.testing.assert_array_equal(
         jax.jit(cpu.embed, static_argnums=2)(panels[0], ids, width), matrices[0][ids]
     )
+
+
+@settings(max_examples=5)
+@given(st.integers(1, 40), st.integers(1, 70), st.integers(1, 70), DTYPES)
+def test_products_for_training_agree_with_their_gradients(rows, width, outputs, dtype):
+    def results(ops):
+        x, matrix = normal(2, rows, width), normal(outputs, width).astype(dtype)
+        out, backward = jax.vjp(lambda x, matrix: ops.multiplier(matrix)(x), x, matrix)
+        slope = normal(2, rows, outputs, seed=1) * (np.arange(rows) % 3 > 0)[:, None]
+        return out, *(part.astype("f") for part in backward(slope))
+
+    for ours, theirs in zip(*jax.jit(lambda: (results(packed_cpu), results(packed)))(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.2 if dtype == jnp.bfloat16 else 1e-4)
 
 
 @settings(max_examples=12)

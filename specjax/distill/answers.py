@@ -32,15 +32,18 @@ KeepFeatures = Callable[[list[int], Float[np.ndarray, "T-1 F"]], None]
 class _Recorder(NoDrafter):
     """Keeps the features that decoding computes anyway, which saves a second pass of the target."""
 
-    def __init__(self, taps: tuple[int, ...], hidden: int) -> None:
-        self.taps, self._width = taps, len(taps) * hidden
+    def __init__(self, taps: tuple[int, ...], model: LanguageModel) -> None:
+        self.taps, self._width = taps, len(taps) * model.config.hidden
+        # On a CPU, XLA would widen a bfloat16 array, whole, at every write.
+        self._dtype = jnp.float32 if model.mesh.devices.flat[0].platform == "cpu" else model.dtype
 
     def init(self, rows: int, capacity: int) -> Tree:
-        return jnp.zeros((rows, capacity, self._width)) if self.taps else None
+        return jnp.zeros((rows, capacity, self._width), self._dtype) if self.taps else None
 
     def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
         slots = jnp.where(span.live, span.positions, state.shape[1])
-        return jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(state, slots, features)
+        write = jax.vmap(lambda row, at, new: row.at[at].set(new.astype(row.dtype), mode="drop"))
+        return write(state, slots, features)
 
 
 class Author:
@@ -49,9 +52,13 @@ class Author:
     def __init__(
         self, identity: Any, load: Callable[[], LanguageModel], mesh: Mesh, store: Store, batch_size: int
     ) -> None:
-        self._identity, self._load, self._mesh = identity, load, mesh
+        self.identity, self._load, self._mesh = identity, load, mesh
         self._store, self._batch_size = store, batch_size
         self.seconds = 0.0  # that the answers given so far took to write, whenever that was
+        self._engine: Engine | None = None
+
+    def forget_weights(self) -> None:
+        self._engine = None
 
     def answer(
         self,
@@ -60,7 +67,7 @@ class Author:
         taps: tuple[int, ...] = (),
         keep: KeepFeatures | None = None,
     ) -> list[list[int]]:
-        store, identity = self._store, self._identity
+        store, identity = self._store, self.identity
         missing = [request for request in requests if store.answer(identity, request) is None]
         if missing:
             self._generate(missing, len(requests), what, taps if keep else (), keep)
@@ -71,10 +78,12 @@ class Author:
         self, requests: list[Request], total: int, what: str, taps: tuple[int, ...], keep: KeepFeatures | None
     ) -> None:
         model = self._load()
-        # Under `coupled` a seed gives the same text with any draft, so a replay can stand in for the target.
-        loop = Loop(model, _Recorder(taps, model.config.hidden), VERIFIERS["coupled"], 0)
-        engine = Engine(loop, self._mesh, model.config.context)
-        batch = Batch(engine, min(self._batch_size, len(requests)), watched=False)
+        if self._engine is None or self._engine.loop.drafter.taps != taps:
+            # Under `coupled` a seed gives the same text with any draft, so a replay can stand in for it.
+            loop = Loop(model, _Recorder(taps, model), VERIFIERS["coupled"], 0)
+            self._engine = Engine(loop, self._mesh, model.config.context)
+        self._engine.use(model.params, None)
+        batch = Batch(self._engine, min(self._batch_size, len(requests)), watched=False)
         queue, last = deque(Transcript(request, None) for request in requests), time.perf_counter()
         while queue or batch.seated:
             log.info(
@@ -94,4 +103,4 @@ class Author:
                 if keep and batch.state:
                     keep(text, np.asarray(batch.state.drafter[rows[id(transcript)]])[: len(text) - 1])
                 seconds, last = time.perf_counter() - last, time.perf_counter()
-                self._store.add_answer(self._identity, transcript.request, transcript.tokens, seconds)
+                self._store.add_answer(self.identity, transcript.request, transcript.tokens, seconds)

@@ -154,7 +154,7 @@ class Sources:
         return pairs
 
     def _trained(self, entries: list[Entry]) -> tuple[list[Request], list[Request], list[Example]]:
-        data, length = self._recipe.data, self._recipe.train.length
+        data, length = self._recipe.data, min(self._recipe.train.length, self._target.config.context - 1)
         prompts = [each for each in entries if not each.is_given][: data.count]
         asked = [self._request(each, data) for each in prompts]
         requests = [

@@ -10,7 +10,7 @@ from safetensors.numpy import save
 
 from specjax import files
 from specjax.distill.config import NEW_HEAD
-from specjax.distill.results import Distillation
+from specjax.distill.results import DRAFT, Distillation
 from specjax.distill.students import Arrays, HeadStudent, Student
 
 
@@ -44,9 +44,10 @@ def _plain(text: object) -> str:
 
 def _short(name: str) -> str:
     """A card is published, and a path on its author's machine should not be."""
-    return _plain(
-        Path(name).name if Path(name).expanduser().exists() or name.startswith(("/", "~")) else name
-    )
+    path = Path(name)
+    if not path.expanduser().exists() and not name.startswith(("/", "~")):
+        return _plain(name)
+    return _plain("/".join(path.parts[-2:]) if path.name == DRAFT else path.name)
 
 
 def model_card(finished: Distillation, is_head: bool) -> str:
@@ -67,7 +68,7 @@ def model_card(finished: Distillation, is_head: bool) -> str:
         if counts["given"]
         else []
     )
-    start = "random weights" if config["student"] == NEW_HEAD else _short(config["student"])
+    start = "a new head" if config["student"] == NEW_HEAD else _short(config["student"])
     start += f" (layers {', '.join(map(str, config['layers']))})" if config["layers"] else ""
     tested = _plain(Path(config["eval.prompts"]).name) if config["eval.prompts"] else "the same source"
     rows = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]

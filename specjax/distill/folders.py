@@ -9,6 +9,7 @@ from specjax.distill.results import DRAFT, FORMAT, MANIFEST, METRICS, RESULTS, r
 from specjax.errors import SpecjaxError
 
 CHECKPOINTS, DATA = "checkpoints", "data"
+ELSEWHERE = "in another --out, where data.folder can name this run's data"
 _INPUTS = {"revisions": "other weights", "data_hash": "other data"}
 
 
@@ -29,6 +30,17 @@ def claim(folder: Path, inputs: dict[str, Any], circumstances: dict[str, Any]) -
     ]
     causes += [cause for key, cause in _INPUTS.items() if stored.get(key) != inputs[key]]
     if causes:
-        raise SpecjaxError(f"{str(folder)!r} holds a run with {causes[0]}; choose another --out")
+        raise SpecjaxError(f"{str(folder)!r} holds a run with {causes[0]}; go on {ELSEWHERE}")
     if not (folder / RESULTS).exists():
         files.write_json(folder / MANIFEST, stored | {"resumed": [*stored.get("resumed", []), circumstances]})
+
+
+def has_work_left(folder: Path) -> bool:
+    """An ended run can write its draft again, but only from its checkpoints."""
+    if not (folder / RESULTS).exists():
+        return True
+    if not (folder / DRAFT).exists() and not (folder / CHECKPOINTS).exists():
+        raise SpecjaxError(
+            f"the run in {str(folder)!r} has ended, and its draft and checkpoints are gone; train {ELSEWHERE}"
+        )
+    return not (folder / DRAFT).exists()

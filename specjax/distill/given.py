@@ -20,21 +20,27 @@ def read_documents(path: Path) -> list[tuple[str, Document]]:
 
 def _document(record: Any) -> Document:
     fields = record if isinstance(record, dict) else {}
+    fields = fields | fields["body"] if isinstance(fields.get("body"), dict) else fields
     if fields.get("text") is not None and not fields.keys() & prompt_files.PROMPT_KEYS:
         return prompt_files.checked_text(fields["text"], "text", may_be_empty=True)
-    prompt = prompt_files.prompt_of(record, keep_answers=True)
-    if not fields or (isinstance(prompt, list) and isinstance(prompt[0], int)):
-        return prompt
-    chat: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    turns = fields.get("turns")
+    is_whole_chat = isinstance(turns, list) and turns and isinstance(turns[0], dict)
+    prompt = prompt_files.prompt_of(turns if is_whole_chat else record, keep_answers=True)
     fields = (fields.get("instances") or [{}])[0] | fields if "instruction" in fields else fields
     key = next((key for key in _ANSWER_KEYS if fields.get(key) is not None), None)
+    if not fields or (isinstance(prompt, list) and isinstance(prompt[0], int)):
+        if key:
+            raise SpecjaxError(
+                f"a prompt of token ids is trained whole, and takes no {key}; give both as text"
+            )
+        return prompt
+    chat: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if key is None or chat[-1]["role"] == "assistant":
         return chat
     answer = str(fields[key]) if type(fields[key]) in (int, float) else fields[key]
-    return [
-        *chat,
-        {"role": "assistant", "content": prompt_files.checked_text(answer, key, may_be_empty=True)},
-    ]
+    if not (isinstance(answer, list) and answer and isinstance(answer[0], dict)):
+        answer = [{"role": "assistant", "content": prompt_files.checked_text(answer, key, may_be_empty=True)}]
+    return prompt_files.prompt_of([*chat, *answer], keep_answers=True)
 
 
 def examples_of(document: Any, target: Checkpoint, length: int, where: str) -> list[Example]:
@@ -45,9 +51,9 @@ def examples_of(document: Any, target: Checkpoint, length: int, where: str) -> l
     if isinstance(document, str) or isinstance(document[0], int):
         tokens = _ids(document, target, where)
         return [Example(tokens[start : start + length + 1], 1) for start in range(0, len(tokens) - 1, length)]
-    examples = []
+    examples, asked = [], [message["role"] for message in document].index("user")
     for turn, message in enumerate(document):
-        if turn and message["role"] == "assistant" and message["content"].strip():
+        if turn > asked and message["role"] == "assistant" and message["content"].strip():
             answer = _ids(message["content"], target, where, add_special_tokens=False)
             has_template = bool(target.tokenizer.chat_template)
             before = (

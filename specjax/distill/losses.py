@@ -1,13 +1,14 @@
 """How far the student's distribution q is from the target's p, a chunk of positions at a time."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels.xla import product
+from specjax.kernels import packed
 
 CHUNK_LOGITS = 2**23  # on each device
 
@@ -80,6 +81,7 @@ def compare(
     ids: Int[Array, " D"] | None = None,
     temperature: float = 1.0,
     devices: int = 1,
+    ops: ModuleType = packed,
 ) -> tuple[Sums, Output]:
     """The sums, and the gradient of `step_weights @ sums.loss` with respect to `student`.
 
@@ -99,11 +101,13 @@ def compare(
         x = jnp.pad(x, ((0, 0), (0, 0), (0, chunks * size - length), (0, 0)))
         return jnp.moveaxis(x.reshape(len(x), rows, chunks, size, -1), 2, 0)
 
+    teacher_logits = ops.multiplier(teacher.matrix)
+
     def score(own: Output, theirs: Array, mask: Array) -> tuple[Array, Sums]:
-        wanted = product("kbnh,vh->kbnv", theirs / temperature, teacher.matrix)
+        wanted = teacher_logits(theirs / temperature)
         best, total = wanted.max(-1), jax.nn.logsumexp(wanted, -1, keepdims=True)
         wanted = wanted if ids is None else jnp.take(wanted, ids, -1, mode="clip")
-        logits = product("kbnh,vh->kbnv", own.hidden / temperature, own.matrix)
+        logits = ops.multiplier(own.matrix)(own.hidden / temperature)
         logp, logq = wanted - total, jax.nn.log_softmax(logits)
         agrees = jnp.where(logits == logits.max(-1, keepdims=True), wanted, -jnp.inf).max(-1) == best
         values = LOSSES[loss](logp, logq), acceptance(logp, logq), agrees, mask

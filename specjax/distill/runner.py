@@ -58,15 +58,15 @@ def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distilla
 
     with termination.listening(), memory.explained_exhaustion(), files.sole_writer(folder):
         folders.claim(folder, inputs, circumstances(setup.mesh))
-        if not (folder / results.RESULTS).exists() or not (folder / results.DRAFT).exists():
+        if folders.has_work_left(folder):
             with files.sole_writer(data_folder, "data.folder"):
-                _Run(student, folder, Store(data_folder), files.digest(inputs)).finish(sources, corpus)
+                _Run(student, folder, Store(data_folder)).finish(sources, corpus)
         return results.load(folder)
 
 
 class _Run:
-    def __init__(self, student: Student, folder: Path, store: Store, identity: str) -> None:
-        self._student, self._folder, self._store, self._identity = student, folder, store, identity
+    def __init__(self, student: Student, folder: Path, store: Store) -> None:
+        self._student, self._folder = student, folder
         self._recipe, self._mesh = student.recipe, student.setup.mesh
         self._teacher = teacher = LoadedTeacher(
             student.setup, student.taps, store, self._recipe.data.batch_size
@@ -139,19 +139,21 @@ class _Run:
         """The answers to the held-out and the test prompts, and the examples that need no student."""
         teacher, cached = self._teacher, self._recipe.data.cache_features
         evaluated = [*corpus.held_out, *corpus.test]
-        if cached:
-            sampled = corpus.for_student * math.ceil(self._recipe.train.epochs)
-            requests = [*corpus.for_target, *sampled, *(evaluated if self._student.taps else ())]
-            sizes = [len(each.prompt) + each.budget for each in requests] + [
-                each.size for each in corpus.given
-            ]
-            teacher.state_disk_cost(sum(sizes))
+        requests = [*(corpus.for_target if cached else ()), *(evaluated if self._student.taps else ())]
+        teacher.state_disk_cost(requests, corpus.given * cached, self._sampled_tokens(corpus) * cached)
         answers = teacher.answer(evaluated, "held-out answers", keep_features=bool(self._student.taps))
         examples = teacher.answer(corpus.for_target, "training answers", cached) + corpus.given
         if cached:
             teacher.store_features(corpus.given)
         teacher.unload_unless_needed(not cached)
         return answers[: len(corpus.held_out)], answers[len(corpus.held_out) :], examples
+
+    def _sampled_tokens(self, corpus: Corpus) -> int:
+        """The most that the student will write, with its prompts."""
+        train, in_epoch = self._recipe.train, sum(len(x.prompt) + x.budget for x in corpus.for_student)
+        if train.steps and in_epoch:
+            return in_epoch + train.steps * train.accumulation * train.rows * train.length
+        return in_epoch * math.ceil(train.epochs)
 
     def _material(self, examples: list[Example]) -> Material:
         teacher = self._teacher
@@ -160,13 +162,21 @@ class _Run:
             features_of = functools.partial(teacher.live_features_of, length=self._recipe.train.length)
         return Material(teacher.weight, examples, features_of)
 
-    def _sample(self, block: int, requests: list[Request]) -> list[Example]:
-        """The student's answers are stored, as a resumed run has lost the weights that wrote them."""
+    @functools.cached_property
+    def _student_author(self) -> Author:
+        """Its answers lie with the checkpoints, as a resumed run has lost the weights that wrote them."""
+        folder = self._folder / folders.CHECKPOINTS / "samples"
+        with files.explained_writing(folder):
+            folder.mkdir(exist_ok=True)
 
         def load() -> Any:
             return self._draft(_weights(self._training.state))
 
-        author = Author([self._identity, block], load, self._mesh, self._store, self._recipe.data.batch_size)
+        return Author(None, load, self._mesh, Store(folder), self._recipe.data.batch_size)
+
+    def _sample(self, block: int, requests: list[Request]) -> list[Example]:
+        author = self._student_author
+        author.identity = block
         fresh = [replace(each, seed=(each.seed[0], (each.seed[1] + block) % 2**32)) for each in requests]
         answers = author.answer(fresh, "the student's answers")
         known = self._teacher.config.vocabulary

@@ -73,9 +73,6 @@ class Store:
                 return features
         raise SpecjaxError(f"{str(path)!r} is damaged; delete it, and run the same command again")
 
-    def feature_bytes(self) -> int:
-        return sum(path.stat().st_size for path in (self.folder / "features").iterdir())
-
     def add_features(self, reader: Any, tokens: Sequence[int], features: Float[np.ndarray, "T-1 F"]) -> None:
         content = save({"features": np.ascontiguousarray(features)})
         files.write_atomically(self._features_path(reader, tokens), content)

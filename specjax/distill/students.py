@@ -17,8 +17,8 @@ from specjax.distill.batches import Example, Packed
 from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
 from specjax.errors import SpecjaxError
-from specjax.kernels import packed
-from specjax.loading import Setup, network
+from specjax.kernels import cpu, packed, packed_cpu
+from specjax.loading import Setup, choose_kernels, network
 from specjax.models.config import ARCHITECTURES, ModelConfig
 from specjax.models.head_config import (
     HeadConfig,
@@ -55,9 +55,10 @@ class Student(ABC):
 
     def __init__(self, recipe: Recipe, setup: Setup, raw: dict[str, Any], config: ModelConfig) -> None:
         self.recipe, self.setup, self.raw, self.config = recipe, setup, raw, config
-        on_cpu = setup.mesh.devices.flat[0].platform == "cpu"  # where XLA is faster in float32
-        dtype = recipe.train.dtype.replace("auto", "float32" if on_cpu else "bfloat16")
-        self.model: Any = network(config, dtype, setup.mesh, packed, True)
+        self.ops = packed_cpu if choose_kernels(setup.mesh) is cpu else packed
+        prefers_float32 = self.ops is packed and setup.mesh.devices.flat[0].platform == "cpu"
+        dtype = recipe.train.dtype.replace("auto", "float32" if prefers_float32 else "bfloat16")
+        self.model: Any = network(config, dtype, setup.mesh, self.ops, True)
         self.output_name = EMBEDDING if config.tied else "lm_head.weight"
         self.layout: dict[str, Any] = self.model.stored_layout()
 
@@ -83,6 +84,10 @@ class Student(ABC):
 
     @abstractmethod
     def exported(self, weights: Arrays) -> Arrays: ...
+
+    def _texts(self, batch: Packed) -> packed.Texts:
+        """Attention is XLA's, which on a CPU is faster in float32."""
+        return packed.Texts(batch.positions, jnp.float32 if self.ops is packed_cpu else self.model.dtype)
 
     def _source_weights(self) -> Any:
         return self.setup.stored_weights(self.setup.draft, self.setup.blank_models()[1])
@@ -113,9 +118,9 @@ class ModelStudent(Student):
     def predict(
         self, weights: Weights, batch: Packed, features: Float32[Array, "B N F"]
     ) -> tuple[Output, Bool[Array, "K B N"]]:
-        texts = [packed.Texts(batch.positions, self.model.dtype)] * len(self.config.windows)
+        texts = [self._texts(batch)] * len(self.config.windows)
         module = self.model.module(self.model.padded(weights))
-        hidden, *_ = module(packed, texts, batch.span, remat=self.recipe.train.remat)
+        hidden, *_ = module(self.ops, texts, batch.span, remat=self.recipe.train.remat)
         matrix = weights[self.output_name][: self._shared].astype(self.model.dtype)
         return Output(hidden[None], matrix), batch.trained[None]
 
@@ -215,13 +220,10 @@ class HeadStudent(Student):
 
         def step(head: Any, before: Array, texts: packed.Texts, ahead: int) -> tuple:
             later = replace(span, tokens=jnp.roll(span.tokens, -ahead, 1), offsets=span.offsets + ahead - 1)
-            return head(packed, before, texts, later)
+            return head(self.ops, before, texts, later)
 
         apply = jax.checkpoint(step, static_argnums=3) if self.recipe.train.remat else step
-        before, texts = (
-            head.fuse(packed, features, span.live),
-            packed.Texts(batch.positions, self.model.dtype),
-        )
+        before, texts = head.fuse(self.ops, features, span.live), self._texts(batch)
         outputs, counted = [], []
         for ahead in range(1, self.steps + 1):
             hidden, before, texts = apply(head, before, texts, ahead)

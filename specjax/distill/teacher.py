@@ -74,6 +74,7 @@ class LoadedTeacher(Teacher):
     def _filled(self, ops: Any) -> LanguageModel:
         if ops not in self._models:
             self._models.clear()  # the CPU form has a layout of its own, and one copy is enough
+            self.author.forget_weights()
             self._models[ops] = self.setup.filled_models({}, ops)[0]
         return self._models[ops]
 
@@ -81,6 +82,7 @@ class LoadedTeacher(Teacher):
         return self._filled(xla).params
 
     def unload_unless_needed(self, is_online: bool) -> None:
+        self.author.forget_weights()
         self._models = {ops: model for ops, model in self._models.items() if is_online and ops is xla}
 
     @functools.cached_property
@@ -131,12 +133,18 @@ class LoadedTeacher(Teacher):
                 for each, part in zip(row, np.split(features, ends), strict=False):
                     self._keep(each.tokens, part)
 
-    def state_disk_cost(self, tokens: int) -> None:
+    def state_disk_cost(
+        self, requests: Sequence[Request], given: Sequence[Example], more_tokens: int
+    ) -> None:
+        """Of the features that the store lacks."""
+        answers = [self._store.answer(self.author.identity, each) for each in requests]
+        texts = [r.prompt + (answer or [0] * r.budget) for r, answer in zip(requests, answers, strict=True)]
+        texts += [each.tokens for each in given]
+        tokens = more_tokens + sum(len(x) for x in texts if not self._store.has_features(self._reader, x))
         needed = tokens * len(self.layers) * self.config.hidden * self.model.dtype.itemsize
         free, folder = shutil.disk_usage(self._store.folder).free, str(self._store.folder)
-        cost = f"the target's features take up to {needed / 1e9:.2f} GB in {folder!r}"
-        if needed > free + self._store.feature_bytes():
-            raise SpecjaxError(
-                f"{cost}, and {free / 1e9:.2f} GB is free; make room, or unset data.cache_features"
-            )
-        log.warning("Caching: %s", cost)
+        cost = f"the target's features take up to {needed / 1e9:.2f} GB more in {folder!r}"
+        if needed > free:
+            raise SpecjaxError(f"{cost}, and {free / 1e9:.2f} GB is free; make room, or move data.folder")
+        if needed:
+            log.warning("Caching: %s", cost)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float32
 
 from specjax.distill import losses
 from specjax.distill.batches import Example, Packed, Row, lay_out
+from specjax.distill.folders import ELSEWHERE
 from specjax.distill.students import LATER_STEP_WEIGHT, Student
 from specjax.distill.teacher import Teacher
 from specjax.errors import SpecjaxError
@@ -114,7 +115,7 @@ class Trainer:
             return student.predict(student.finished(trained | state.frozen), batch, tapped)
 
         output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
-        settings = student.token_ids(state.frozen), self.options.temperature, self.mesh.size
+        settings = student.token_ids(state.frozen), self.options.temperature, self.mesh.size, student.ops
         sums, slope = losses.compare(
             self.options.loss, output, wanted, counted, self._step_weights, *settings
         )
@@ -155,7 +156,7 @@ class Trainer:
         if (needed := analysis.argument_size_in_bytes + analysis.temp_size_in_bytes) > room:
             raise SpecjaxError(
                 f"a step needs {needed / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "
-                + self.SMALLER
+                f"{self.SMALLER}, {ELSEWHERE}"
             )
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from specjax import memory, termination
 from specjax.distill.batches import Position, Stream
 from specjax.distill.checkpoints import Checkpoints, Progress
-from specjax.distill.folders import CHECKPOINTS
+from specjax.distill.folders import CHECKPOINTS, ELSEWHERE
 from specjax.distill.journal import Journal
 from specjax.distill.results import HELD_OUT, TRAIN
 from specjax.distill.teacher import LoadedTeacher
@@ -105,8 +105,7 @@ class Training:
         if not np.isfinite([report.loss, report.gradient_norm, report.weight_norm]).all():
             raise SpecjaxError(
                 f"the loss or the weights are not finite at step {step}, and the checkpoint of step "
-                f"{max(self._checkpoints.steps())} is intact; try a lower train.learning_rate in another "
-                "--out, with data.folder set to this run's data"
+                f"{max(self._checkpoints.steps())} is intact; try a lower train.learning_rate {ELSEWHERE}"
             )
         positions = max(float(sums.positions[0]), 1)
         values = {

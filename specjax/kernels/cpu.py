@@ -48,6 +48,13 @@ def arrange(matrix: Float[np.ndarray, "O K"], room: Float[np.ndarray, "panels la
     _library().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
 
 
+def arranged(matrix: Float[Array, "O K"]) -> Float[Array, "panels lanes panel parts"]:
+    """As `arrange`, inside a program."""
+    panel, parts = _library().specjax_panel(), 4 // matrix.dtype.itemsize
+    matrix = jnp.pad(matrix, ((0, -matrix.shape[0] % panel), (0, -matrix.shape[1] % parts)))
+    return matrix.reshape(len(matrix) // panel, panel, -1, parts).swapaxes(1, 2)
+
+
 def embed(table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
     table, ids = jax.lax.optimization_barrier((table, ids))  # see `xla.embed`
     panel = table.shape[2]

@@ -1,5 +1,6 @@
 """The form of the operations for training: `xla.py`'s, but a row holds several whole texts, and no cache."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Float32, Int
 from specjax.kernels.cache import Rotation
 from specjax.kernels.xla import activate, embed, linear, normalise, product, rotate
 
-__all__ = ["Texts", "activate", "attend", "embed", "linear", "normalise"]
+__all__ = ["Texts", "activate", "attend", "embed", "linear", "multiplier", "normalise"]
 
 
 @struct.dataclass
@@ -20,6 +21,11 @@ class Texts:
     positions: Int[Array, "B N"]  # within each text
     dtype: Any = struct.field(pytree_node=False)
     passes: tuple[tuple[Float[Array, "B N kv_heads D"], Float[Array, "B N kv_heads D"]], ...] = ()
+
+
+def multiplier(matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
+    """The function x -> x @ matrix.T."""
+    return lambda x: product("...k,ok->...o", x, matrix)
 
 
 def attend(

@@ -16,7 +16,9 @@
 
 // A tile of kRows x kVectors accumulators has to fit in the vector registers.
 // With few rows, a core reads memory faster by walking up to kAbreast distant panels at once.
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) && defined(__SSE4A__)  // AMD's, which is a tenth faster with one
+constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1;
+#elif defined(__AVX512F__)
 constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 4;
 #elif defined(__AVX2__) && defined(__FMA__)
 constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3;

@@ -1,5 +1,6 @@
 """An EAGLE-3 head's architecture (Li et al., 2025), in the configs of `speculators` and of SpecForge."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,6 +128,7 @@ def speculators_config(raw: dict[str, Any], head: HeadConfig, target: Any) -> di
 def _speculators(
     target: Any, layer: dict[str, Any], taps: tuple[int, ...], vocabulary: int, flags: dict[str, bool]
 ) -> dict[str, Any]:
+    name = os.path.abspath(target.name) if os.path.isdir(target.name) else target.name  # its reader loads it
     return {
         "speculators_model_type": "eagle3",
         "architectures": ["Eagle3DraftModel"],
@@ -138,6 +140,6 @@ def _speculators(
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {"name_or_path": target.name, "architectures": [ARCHITECTURES[target.config.family]]},
+            "verifier": {"name_or_path": name, "architectures": [ARCHITECTURES[target.config.family]]},
         },
     }

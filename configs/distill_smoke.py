@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.target, config.student = "toy:target", "toy:draft"
     config.data.count, config.data.max_new_tokens = 96, 32
-    config.train.length, config.train.rows, config.train.steps = 64, 8, 60
-    config.train.learning_rate, config.train.temperature = 3e-3, 1.0
-    config.eval.held_out, config.eval.max_new_tokens, config.eval.times = 24, 32, 2
+    config.train.length, config.train.rows, config.train.steps = 64, 8, 150
+    config.train.learning_rate = 1e-3
+    config.eval.held_out, config.eval.max_new_tokens, config.eval.times = 48, 32, 2
     return config

@@ -77,8 +77,8 @@ def test_the_smoke_config_leaves_a_better_draft_and_its_records(tmp_path, capsys
     shown, finished = capsys.readouterr().out, distill.load(tmp_path)
     assert "The draft got better" in shown and finished.table().gain_low.item() > 1
     held_out = finished.metrics.query("kind == 'held_out'").set_index("step").tokens_per_round
-    assert held_out.index.tolist() == [0, 30, 60] and finished.results["best_step"] == held_out.idxmax()
-    assert Checkpoints(tmp_path / "checkpoints").steps() == sorted({held_out.idxmax(), 60})
+    assert held_out.index.tolist() == [0, 75, 150] and finished.results["best_step"] == held_out.idxmax()
+    assert Checkpoints(tmp_path / "checkpoints").steps() == sorted({held_out.idxmax(), 150})
 
     card = (finished.draft / "README.md").read_text()
     assert all(
@@ -142,7 +142,7 @@ def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, m
 
 
 def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(tmp_path, monkeypatch, caplog):
-    head = NEW_HEAD | {"data.folder": tmp_path / "data"}
+    head = NEW_HEAD | {"data.folder": tmp_path / "data", "train.optimiser": "muon"}
     cached = head | {"data.cache_features": True}
     after_step(monkeypatch, 4, kill)
     with pytest.raises(Killed):

@@ -13,8 +13,8 @@ from tests import tiny
 from tests.distilling import run
 
 STORED = tiny.REFERENCE / "distill-v1"
-CHANGES = {"target": "tests/reference/llama", "student": "tests/reference/qwen3", "layers": [0]}
-CHANGES |= {"data.count": 4, "data.cache_features": True, "train.steps": 4, "train.learning_rate": 0.03}
+CHANGES = {"target": "tests/reference/llama", "student": "tests/reference/llama", "layers": [0]}
+CHANGES |= {"data.count": 8, "data.cache_features": True, "train.steps": 20, "train.learning_rate": 0.001}
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_format_1_resumes_from_its_checkpoint_and_its_data(copy, monkeypatch):
     monkeypatch.chdir(tiny.REFERENCE.parents[1])
     monkeypatch.setattr(Author, "_generate", None)
     (copy / "results.json").unlink()
-    for name in ("draft", "checkpoints/4"):
+    for name in ("draft", "checkpoints/20"):
         shutil.rmtree(copy / name)
     resumed = run(copy, CHANGES)
     np.testing.assert_allclose(resumed.metrics.loss, distill.load(STORED).metrics.loss, rtol=1e-3)

@@ -4,12 +4,15 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import save_file
 
 from specjax.decoder import requests_for
 from specjax.distill.batches import Example
+from specjax.distill.muon import muon
 from specjax.distill.replay import Replay
+from specjax.kernels import packed
 from specjax.scheduler import serve
 from specjax.study.bench import overlap
 from specjax.transcript import Transcript
@@ -82,6 +85,14 @@ def test_meshes_accumulation_and_remat_do_not_change_a_step():
     ):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
     assert "model" in split.state.trained["layers.0.self_attn.q_proj.weight"].sharding.spec
+
+
+@pytest.mark.parametrize("shape", [(7, 20), (20, 7)])
+def test_muon_orthogonalises_as_optax_does(shape):
+    gradient = {"w": np.random.default_rng(0).normal(size=shape).astype("f")}
+    rules = muon(lambda _: 0.1, 0.0, packed, "float32"), optax.contrib.muon(0.1, consistent_rms=0.2)
+    ours, theirs = (rule.update(gradient, rule.init(gradient), gradient)[0]["w"] for rule in rules)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 def test_mixed_precision_keeps_float32_weights_and_nearly_the_same_gradient():

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float32
 from specjax.distill import losses
 from specjax.distill.batches import Example, Packed, Row, lay_out
 from specjax.distill.folders import ELSEWHERE
+from specjax.distill.muon import muon
 from specjax.distill.students import LATER_STEP_WEIGHT, Student
 from specjax.distill.teacher import Teacher
 from specjax.errors import SpecjaxError
@@ -58,14 +59,14 @@ class Trainer:
 
     def _rule(self) -> optax.GradientTransformation:
         def matrices(weights: Weights) -> dict[str, bool]:
-            return {name: weight.ndim == 2 for name, weight in weights.items()}
+            return {name: getattr(weight, "ndim", 0) == 2 for name, weight in weights.items()}
 
-        decay = self.options.weight_decay
-        if self.options.optimiser == "muon":
-            return optax.contrib.muon(
-                self.schedule, weight_decay=decay, consistent_rms=0.2, adam_b2=0.95, beta=0.9
-            )
-        return optax.adamw(self.schedule, b2=0.95, weight_decay=decay, mask=matrices)
+        decay, student = self.options.weight_decay, self.student
+        adamw = optax.adamw(self.schedule, b2=0.95, weight_decay=decay, mask=matrices)
+        if self.options.optimiser == "adamw":
+            return adamw
+        rules: Any = {True: muon(self.schedule, decay, student.ops, student.model.dtype), False: adamw}
+        return optax.partition(rules, matrices)
 
     @functools.cached_property
     def layout(self) -> TrainState:

@@ -18,7 +18,7 @@ __all__ = ["DRAFT", "TARGET", "machine", "save_json", "without_draft"]
 
 def without_draft(loop: Loop) -> Loop:
     """The loop that `load(target)` gives, without a second copy of the weights."""
-    return replace(loop, drafter=NoDrafter(), verifier=VERIFIERS["coupled"], width=0)
+    return replace(loop, drafter=NoDrafter(), verifier=VERIFIERS["coupled"], width=0, policy=None)
 
 
 def machine() -> dict[str, Any]:

@@ -39,7 +39,11 @@ class _Shared:
 class Engine:
     """Each program is compiled once for each number of rows and capacity, and the time is kept apart."""
 
-    def __init__(self, loop: Loop, mesh: Mesh, context: int) -> None:
+    def __init__(
+        self, loop: Loop, mesh: Mesh, context: int, cost_table: Callable[["Engine", int], Tree] | None = None
+    ) -> None:
+        """`cost_table` gives the policy's `params` for a number of rows."""
+        self._cost_table, self._costs = cost_table, dict[int, Tree]()
         self.loop, self.mesh, self.context = loop, mesh, context
         self._everywhere = sharding(mesh, ())
         self.use(loop.target.params, loop.drafter.params)
@@ -49,12 +53,20 @@ class Engine:
 
     def use(self, target: Tree, drafter: Tree) -> None:
         """Other weights of the same shapes need no other programs."""
-        self.params = Params(*jax.tree.map(self._on_mesh, (target, drafter)))
+        policy = self.loop.policy and self.loop.policy.params
+        self.params = Params(*jax.tree.map(self._on_mesh, (target, drafter, policy)))
+
+    def prepare(self, rows: int) -> None:
+        """Gets the policy its costs. Measuring them needs caches of its own, and counts as compilation."""
+        if self._cost_table and rows not in self._costs:
+            started = self.clock()
+            self._costs[rows] = jax.tree.map(self._on_mesh, self._cost_table(self, rows))
+            self._shared.compile_seconds += self.clock() - started
 
     def variant(self, **changes: Any) -> "Engine":
         """With another `verifier`, `width` or `watch`. It shares this one's clock, and can run its states."""
         other = copy.copy(self)
-        other.loop, other._loops = replace(self.loop, **changes), {}
+        other.loop, other._loops, other._costs = replace(self.loop, **changes), {}, {}
         return other
 
     @property
@@ -169,12 +181,16 @@ class Engine:
         blank = self._blank_rows(_shape(state)[0], capacity)
         return self._allocate(self._grow, state, blank, beside=state)
 
+    def begin(self, used: State, rows: Rows) -> State:
+        """As `start`, in the memory of a state that is no longer needed."""
+        return self._call(self._begin, _shape(used), used, rows)
+
     def prefilled(self, request: Request, capacity: int) -> State:
         """A one-row state that has read all of the prompt but its last token."""
         state, self._shared.spare = self._shared.spare, None
         if state is None or _shape(state) != (1, capacity):
             state = self.empty(1, capacity)
-        state = self._call(self._begin, (1, capacity), state, self._row_of(request, capacity))
+        state = self.begin(state, self._row_of(request, capacity))
         for start in range(0, len(request.prompt) - 1, self._chunk):
             chunk = self.chunk(request.prompt[:-1], start)
             state = self._read(state, chunk)
@@ -225,10 +241,10 @@ class Engine:
         """After a failure: a masked slot that is not finite would still spoil the next request."""
         self._shared.spare = None
 
-    def run(self, state: State, max_rounds: int) -> tuple[State, Round, int]:
-        state, *report = self._call(
-            self.decode, _shape(state), state, self.params, np.int32(max_rounds), extras=2
-        )
+    def run(self, state: State, max_rounds: int, costs: Tree = None) -> tuple[State, Round, int]:
+        costs = costs or self._costs.get(_shape(state)[0], self.params.policy)
+        params = self.params._replace(policy=jax.tree.map(self._on_mesh, costs))
+        state, *report = self._call(self.decode, _shape(state), state, params, np.int32(max_rounds), extras=2)
         trace, rounds = jax.device_get(report)
         return state, trace, int(rounds)
 

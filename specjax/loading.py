@@ -2,7 +2,9 @@
 
 import difflib
 import logging
+import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,6 +13,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from specjax import hosts, memory
+from specjax.config_values import choice, optional
+from specjax.controller import ACCELERATOR_RIDGE, CPU_RIDGE, Controller
+from specjax.costs import cost_table
 from specjax.decoder import Decoder, defaults_of
 from specjax.drafters.eagle import HeadDrafter
 from specjax.drafters.lookup import LookupDrafter
@@ -25,42 +30,51 @@ from specjax.models.config import ModelConfig
 from specjax.models.head import HeadModel
 from specjax.models.head_config import HeadConfig
 from specjax.models.model import LanguageModel
-from specjax.models.network import Network
+from specjax.models.network import AS_STORED, Form, Network
 from specjax.models.sharding import make_mesh
 from specjax.models.weights import StoredWeights
 from specjax.protocols import Drafter, Verifier
-from specjax.requests import checked_number
+from specjax.requests import checked_gamma, checked_number
 from specjax.verifiers import VERIFIERS
 
 log = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
+AUTO = "auto"
+BITS = {"full": 0, "int8": 8, "int4": 4}
 
 
 def load(
     target: Name,
     draft: Name | Drafter | None = None,
-    gamma: int = 4,
-    verifier: str | Verifier = "block",
+    gamma: int | str = AUTO,
+    verifier: str | Verifier = AUTO,
     dtype: str = "bfloat16",
     mesh: Mapping[str, int] | Mesh | None = None,
     batch_size: int = 8,
     *,
     shard_draft: bool = False,
+    draft_weights: str = AUTO,
+    draft_vocabulary: int | None = None,
+    target_weights: str = "full",
 ) -> Decoder:
     """Loads a target, and whatever drafts for it.
 
     Args:
         target: A hub id or a folder.
-        draft: A model or an EAGLE-3 head by hub id or folder, "lookup", a `Drafter`, or None (plain).
-        gamma: Tokens drafted in each round.
-        verifier: "token", "block", "coupled" or a `Verifier`.
+        draft: A model or an EAGLE-3 head by hub id or folder, "lookup", "self", a `Drafter`, or None.
+        gamma: Tokens drafted in each round, or "auto" for whatever is fastest, none included.
+        verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "block", or with that gamma "coupled".
         dtype: "bfloat16" or "float32", for weights and caches.
         mesh: Sizes of the axes "data" and "model", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.
         shard_draft: Split a draft model over the mesh like the target, instead of copying it to each device.
+        draft_weights: "full", "int8" or "int4". "auto" is "full" under a fixed gamma, and else the fastest.
+        draft_vocabulary: A draft model proposes only the first so many tokens.
+        target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
     """
-    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size, shard_draft).load()
+    forms = draft_weights, draft_vocabulary, target_weights
+    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size, shard_draft, *forms).load()
 
 
 class Setup:
@@ -70,25 +84,35 @@ class Setup:
         self,
         target: Name,
         draft: Any,
-        gamma: int,
+        gamma: int | str,
         verifier: Any,
         dtype: Any,
         mesh: Any,
         batch_size: int,
         shard_draft: bool,
+        draft_weights: str,
+        draft_vocabulary: int | None,
+        target_weights: str,
         devices: Sequence[Any] | None = None,
         open_model: Callable[[Name], Any] = Checkpoint,
     ) -> None:
-        self.gamma, self.batch_size = checked_number("gamma", gamma), checked_number("batch_size", batch_size)
-        verifier = VERIFIERS.get(verifier, verifier) if isinstance(verifier, str) else verifier
+        self.gamma, self.batch_size = checked_gamma(gamma), checked_number("batch_size", batch_size)
+        if isinstance(verifier, str):
+            verifier = VERIFIERS.get(verifier_name(verifier, self.gamma == AUTO), verifier)
         if not isinstance(verifier, Verifier):
-            raise SpecjaxError(f"verifier is {verifier!r:.80}; give {', '.join(VERIFIERS)} or a Verifier()")
+            raise SpecjaxError(
+                f"verifier is {verifier!r:.80}; give auto, {', '.join(VERIFIERS)} or a Verifier()"
+            )
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         if not isinstance(draft, str | os.PathLike | Drafter | None):
             raise SpecjaxError(f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter() or None")
         self.verifier, self.dtype, self.shard_draft = verifier, dtype, bool(shard_draft)
         self.mesh = make_mesh(mesh, devices)
+        self.target_form = Form(BITS[choice("target_weights", target_weights, list(BITS))])
+        self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
+        self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
+        self.skipped: set[int] | None = None  # the target's layers that it skips to draft for itself
 
         self.target = open_model(target)
         if isinstance(self.target.config, HeadConfig):
@@ -103,6 +127,8 @@ class Setup:
             self.draft = LookupDrafter()
         elif isinstance(draft, Drafter):
             self.draft = draft
+        elif isinstance(draft, str) and draft.partition(":")[0] == "self":
+            self.draft, self.skipped = NoDrafter(), _skipped_layers(draft, len(self.target.config.windows))
         elif difflib.get_close_matches(str(draft), ["lookup"], cutoff=0.8) and not os.path.exists(draft):
             raise SpecjaxError(f"draft is {draft!r}; did you mean 'lookup'?")
         else:
@@ -111,22 +137,41 @@ class Setup:
             self.draft_config = self.draft.config
             if isinstance(self.draft.config, HeadConfig):
                 self.draft_config = self.draft.config.fitted_to(self.target.config, self.draft.name)
+                if draft_vocabulary is not None:
+                    raise SpecjaxError("a head has its own vocabulary; leave draft_vocabulary unset")
 
     @classmethod
     def with_defaults(cls, **arguments: Any) -> "Setup":
         return cls(**defaults_of(load) | arguments)
 
+    def _draft_form(self, ops: ModuleType) -> Form:
+        # Only on the CPU kernels has a smaller form been measured to be faster.
+        fastest = "int8" if self.gamma == AUTO and ops is cpu else "full"
+        cut = self._draft_vocabulary
+        return Form(
+            BITS[self._draft_weights.replace(AUTO, fastest)],
+            cut if cut and cut < self.draft_config.vocabulary else None,
+        )
+
     def blank_models(self, ops: ModuleType = xla) -> list[Any]:
         """The target and any draft model, as shapes."""
-        models: list[Network] = [LanguageModel(self.target.config, self.dtype, self.mesh, ops)]
+        models: list[Network] = [
+            LanguageModel(self.target.config, self.dtype, self.mesh, ops, True, self.target_form)
+        ]
         if not isinstance(self.draft, Drafter):
-            models.append(network(self.draft_config, self.dtype, self.mesh, ops, self.shard_draft))
+            form = self._draft_form(ops)
+            models.append(network(self.draft_config, self.dtype, self.mesh, ops, self.shard_draft, form))
         return models
 
     def engine(self, models: list[Any]) -> Engine:
-        drafter = drafter_for(models[1]) if models[1:] else self.draft
-        loop = Loop(models[0], drafter, self.verifier, self.gamma)
-        return Engine(loop, self.mesh, self.target.config.context)
+        target, *drafts = models if self.skipped is None else [models[0], models[0].without(self.skipped)]
+        drafter, context = drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
+        if isinstance(self.gamma, int):
+            return Engine(Loop(target, drafter, self.verifier, self.gamma), self.mesh, context)
+        ridge = CPU_RIDGE if self.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_RIDGE
+        policy = Controller(ridge, self.verifier.takes_trees)
+        loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
+        return Engine(loop, self.mesh, context, cost_table)
 
     def load(self) -> Decoder:
         return Decoder(self.engine(self.filled_models({})), self.target, self.batch_size)
@@ -139,29 +184,55 @@ class Setup:
 
         return checkpoint.weights(model.stored_shapes(), of_target if isinstance(model, HeadModel) else None)
 
-    def filled_models(self, loaded: dict[Checkpoint, Any], ops: ModuleType | None = None) -> list[Any]:
+    def filled_models(
+        self, loaded: dict[tuple[Checkpoint, Form], Any], ops: ModuleType | None = None
+    ) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
         models, checkpoints = self.blank_models(ops or choose_kernels(self.mesh)), (self.target, self.draft)
         # Every file is checked before any is read, and the draft's first, as its download is the shorter.
-        pairs = [pair for pair in zip(checkpoints, models, strict=False) if pair[0] not in loaded][::-1]
+        keys = [(checkpoint, model.form) for checkpoint, model in zip(checkpoints, models, strict=False)]
+        pairs = [(key[0], model) for key, model in zip(keys, models, strict=True) if key not in loaded][::-1]
         held = [*loaded.values(), *(model for _, model in pairs[::-1])]
         memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
-        configs = [(model.config, model.dtype, model.split) for model in models]
+        configs = [(model.config, model.dtype, model.split, model.form) for model in models]
         options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
-        hosts.require_agreement("models or options", configs, options, self.mesh.shape)
+        hosts.require_agreement("models or options", configs, options, self.skipped, self.mesh.shape)
         stored = [self.stored_weights(*pair) for pair in pairs]
         hosts.require_agreement("weights", [weights.sample() for weights in stored])
         for (checkpoint, model), weights in zip(pairs, stored, strict=True):
             log.info("Loading %s", checkpoint.name)
             with memory.explained_exhaustion():
                 model.fill(weights.read)
-            loaded[checkpoint] = model
+            loaded[checkpoint, model.form] = model
         hosts.wait_for_all()
-        return [loaded[checkpoint] for checkpoint in checkpoints[: len(models)]]
+        return [loaded[key] for key in keys]
 
 
-def network(config: ModelConfig, dtype: str, mesh: Mesh, ops: ModuleType, split: bool) -> Network:
-    return (HeadModel if isinstance(config, HeadConfig) else LanguageModel)(config, dtype, mesh, ops, split)
+def network(
+    config: ModelConfig, dtype: str, mesh: Mesh, ops: ModuleType, split: bool, form: Form = AS_STORED
+) -> Network:
+    kind = HeadModel if isinstance(config, HeadConfig) else LanguageModel
+    return kind(config, dtype, mesh, ops, split, form)
+
+
+def verifier_name(name: str, is_controlled: bool) -> str:
+    """Under `coupled` the controller's choices cannot change a text, and drafts may be trees."""
+    return name if name != AUTO else "coupled" if is_controlled else "block"
+
+
+def _skipped_layers(name: str, layers: int) -> set[int]:
+    """From "self:4-9+12". "self" alone skips every second layer but the first and the last few."""
+    if name == "self":
+        return set(range(1, max(layers * 7 // 8, 2), 2))
+    spans = [
+        re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part) for part in name.removeprefix("self:").split("+")
+    ]
+    skipped = {layer for x in spans if x for layer in range(int(x[1]), int(x[2] or x[1]) + 1)}
+    if not all(spans) or not skipped or not skipped < set(range(layers)):
+        raise SpecjaxError(
+            f"draft is {name!r:.80}; name some of layers 0 to {layers - 1} to skip, as in self:4-9+12"
+        )
+    return skipped
 
 
 def drafter_for(model: Any) -> Drafter:

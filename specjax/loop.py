@@ -4,18 +4,32 @@ Between rounds, the target's cache holds every committed token but the last. Wha
 never attended to, so discarding a rejected draft takes no work.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Key, UInt32
 
-from specjax import sampling
+from specjax import sampling, trees
 from specjax.errors import SpecjaxError
-from specjax.protocols import Context, Draft, Drafter, Model, Span, Tree, Verdict, Verifier
+from specjax.protocols import (
+    Choice,
+    Context,
+    Draft,
+    Drafter,
+    Effort,
+    Model,
+    Policy,
+    Span,
+    Tree,
+    TreeSpan,
+    Verdict,
+    Verifier,
+)
 
 TRACE_ROUNDS = 64  # the most rounds in one call of `run`
 
@@ -26,6 +40,7 @@ Watch = Callable[[Draft, Float32[Array, "B N V"]], Tree]
 class Params(NamedTuple):
     target: Tree
     drafter: Tree
+    policy: Tree = None
 
 
 @struct.dataclass
@@ -41,8 +56,10 @@ class Rows:
     is_end: Bool[Array, "B V"]
     seen: Bool[Array, "B V"]  # for the repetition penalty
 
-    def context(self, keys: Key[Array, "B N"], vocabulary: int) -> Context:
-        return Context(self.tokens, self.length, self.active, self.settings, self.seen, keys, vocabulary)
+    def context(self, keys: Key[Array, "B N"], vocabulary: int, effort: Effort | None = None) -> Context:
+        return Context(
+            self.tokens, self.length, self.active, self.settings, self.seen, keys, vocabulary, effort
+        )
 
 
 @struct.dataclass
@@ -52,6 +69,7 @@ class State:
     rows: Rows
     cache: Tree
     drafter: Tree
+    policy: Tree = None
 
 
 @struct.dataclass
@@ -64,7 +82,19 @@ class Round:
     accepted: Int[Array, " B"]
     scored: Int[Array, " B"]  # nodes that the target read
     failed: Bool[Array, " B"]  # the target's logits were not finite
+    steps: Any = None  # [B]: the drafter's passes
+    width: Any = None  # [B]: as the policy chose
     notes: Tree = None
+
+
+class _Carry(NamedTuple):
+    state: State
+    trace: Round
+    done: Int[Array, ""]
+    choice: Choice
+
+
+_FIXED = Choice(0, None, True)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -72,34 +102,39 @@ class Loop:
     target: Model
     drafter: Drafter
     verifier: Verifier
-    width: int
+    width: int  # with a policy, the most that it chooses
     watch: Watch = lambda draft, logp: None
+    policy: Policy | None = None
 
-    def round(self, params: Params, state: State) -> tuple[State, Round]:
+    def round(self, params: Params, state: State, width: int, choice: Choice = _FIXED) -> tuple[State, Round]:
         rows = state.rows
-        draft_keys, verify_keys = _keys(rows, self.width + 1, self.verifier.shares_noise)
+        draft_keys, verify_keys = _keys(rows, width + 1, self.verifier.shares_noise)
 
-        # 1. Draft: propose W tokens for each row.
-        context = rows.context(draft_keys, self.target.vocabulary)
-        proposal = self.drafter.propose(params.drafter, state.drafter, context, self.width)
-        draft, drafter_state = _checked(proposal, (len(rows.length), self.width, self.target.logit_width))
-        draft, proposed = _complete(draft, rows, self.target)
+        # 1. Draft: propose W tokens for each row, as a chain or a tree.
+        context = rows.context(draft_keys, self.target.vocabulary, choice.effort)
+        draft, drafter_state = self._propose(params, state.drafter, context, width)
+        draft, span = _complete(draft, context, self.target, choice.verified)
 
         # 2. Verify: one pass of the target scores the last committed token and every draft.
-        nodes = jnp.concatenate([context.last(1), draft.tokens], axis=1)
-        span = Span(nodes, start=rows.length - 1, count=jnp.where(rows.active, 1 + proposed, 0))
         hidden, features, cache = self.target.forward(params.target, state.cache, span, self.drafter.taps)
-        logp, finite = _distributions(self.target.unembed(params.target, hidden, span.live), nodes, rows)
+        logp, finite = _distributions(self.target.unembed(params.target, hidden, span.live), span, rows)
 
-        # 3. Accept a prefix of the drafts, and 4. resample the token after it.
+        # 3. Accept a path of drafts, and 4. resample the token after it.
         verdict = self.verifier.verify(draft, logp, verify_keys)
+        path, accepted = _path(span, verdict)
 
         # 5. Commit: each row advances by its own count, and `run` repeats.
-        rows, record = _commit(rows, draft, proposed, verdict, finite)
-        committed = Span(record.tokens, start=state.rows.length, count=record.count)
-        drafter_state = self._show(params, drafter_state, replace(span, count=record.count), features)
+        nodes, finite, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, finite, features))
+        rows, record = _commit(rows, nodes, span.count, accepted, verdict.token, finite)
+        if draft.parents is not None:
+            cache = self.target.keep(cache, span.start, path, record.count)
+        drafter_state = self._show(params, drafter_state, Span(nodes, span.start, record.count), features)
+        committed = Span(record.tokens, state.rows.length, record.count)
         drafter_state = self.drafter.observe(params.drafter, drafter_state, committed)
-        return State(rows, cache, drafter_state), replace(record, notes=self.watch(draft, logp))
+        policy = self.policy and self.policy.update(
+            state.policy, width, path[:, 1:], draft.steps, span.count - 1
+        )
+        return State(rows, cache, drafter_state, policy), self._traced(record, draft, logp)
 
     def run(
         self, params: Params, state: State, max_rounds: Int[Array, ""]
@@ -110,31 +145,66 @@ class Loop:
         """
         was_active = state.rows.active
         rows, capacity = state.rows.tokens.shape
+        widths = self.widths(rows)
 
-        def unfinished(carry: tuple[State, Round, Array]) -> Array:
-            now, done = carry[0].rows, carry[2]
+        def unfinished(carry: _Carry) -> Array:
+            now = carry.state.rows
             can_go_on = now.active & (now.length + self.width < capacity)
-            return (done < jnp.minimum(max_rounds, TRACE_ROUNDS)) & (can_go_on == was_active).all()
+            return (carry.done < jnp.minimum(max_rounds, TRACE_ROUNDS)) & (can_go_on == was_active).all()
 
-        def step(carry: tuple[State, Round, Array]) -> tuple[State, Round, Array]:
-            state, trace, done = carry
-            state, record = self.round(params, state)
-            return state, jax.tree.map(lambda past, new: past.at[done].set(new), trace, record), done + 1
+        def choose(state: State) -> Choice:
+            return (
+                self.policy.choose(params.policy, state.policy, state.rows.active) if self.policy else _FIXED
+            )
 
-        blank = jax.eval_shape(lambda: self._blank_round(rows))
+        def step(width: int, carry: _Carry) -> _Carry:
+            state, record = self.round(params, carry.state, width, carry.choice if self.policy else _FIXED)
+            trace = jax.tree.map(lambda past, new: _logged(past, carry.done, new), carry.trace, record)
+            return _Carry(state, trace, carry.done + 1, choose(state))
+
+        def each_width(carry: _Carry) -> _Carry:
+            # A loop for each, one after another. With `lax.switch`, XLA would copy every cache.
+            for index, width in enumerate(widths):
+                carry = jax.lax.while_loop(
+                    lambda now, index=index: unfinished(now) & (now.choice.index == index),  # type: ignore[misc]
+                    functools.partial(step, width),
+                    carry,
+                )
+            return carry
+
+        blank = jax.eval_shape(lambda: self._blank_round(rows, widths[-1]))
         trace = jax.tree.map(lambda field: jnp.zeros((TRACE_ROUNDS, *field.shape), field.dtype), blank)
-        return jax.lax.while_loop(unfinished, step, (state, trace, jnp.int32(0)))
+        body = each_width if self.policy else functools.partial(step, self.width)
+        return jax.lax.while_loop(unfinished, body, _Carry(state, trace, jnp.int32(0), choose(state)))[:3]
 
-    def _blank_round(self, rows: int) -> Round:
-        count, nodes = jnp.zeros(rows, jnp.int32), jnp.zeros((rows, self.width + 1), jnp.int32)
+    def widths(self, rows: int) -> tuple[int, ...]:
+        return self.policy.widths(rows) if self.policy else (self.width,)
+
+    def _propose(self, params: Params, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
+        if not width:
+            return Draft(context.tokens[:, :0], steps=0), state
+        proposal = self.drafter.propose(params.drafter, state, context, width)
+        draft, state = _checked(proposal, (len(context.length), width, self.target.logit_width))
+        if draft.parents is not None and not self.verifier.takes_trees:
+            raise SpecjaxError(
+                "the draft is a tree, and this verifier takes chains; use the verifier 'coupled'"
+            )
+        return draft, state
+
+    def _traced(self, record: Round, draft: Draft, logp: Float32[Array, "B N V"]) -> Round:
+        steps, width = (jnp.full_like(record.count, x) for x in (draft.steps, draft.tokens.shape[1]))
+        return replace(record, steps=steps, width=width, notes=self.watch(draft, logp))
+
+    def _blank_round(self, rows: int, width: int) -> Round:
+        count, nodes = jnp.zeros(rows, jnp.int32), jnp.zeros((rows, width + 1), jnp.int32)
         logp = sampling.certain(nodes, self.target.logit_width)
-        notes = self.watch(Draft(nodes[:, 1:], nodes[:, 1:] > 0, logp[:, 1:]), logp)
-        return Round(nodes, count, count, count, count, count > 0, notes)
+        draft = Draft(nodes[:, 1:], nodes[:, 1:] > 0, logp[:, 1:])
+        return self._traced(Round(nodes, count, count, count, count, count > 0), draft, logp)
 
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
         _, features, cache = self.target.forward(params.target, state.cache, chunk, self.drafter.taps)
         drafter_state = self._show(params, state.drafter, chunk, features)
-        return State(state.rows, cache, self.drafter.prefill(params.drafter, drafter_state, chunk))
+        return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter_state, chunk))
 
     def _show(
         self, params: Params, state: Tree, span: Span, features: Float32[Array, "B N F"] | None
@@ -145,7 +215,14 @@ class Loop:
 
     def init(self, rows: Rows) -> State:
         shape = rows.tokens.shape
-        return State(rows, self.target.init_cache(*shape), self.drafter.init(*shape))
+        policy = self.policy and self.policy.init(shape[0])
+        return State(rows, self.target.init_cache(*shape), self.drafter.init(*shape), policy)
+
+
+def _logged(past: Array, index: Int[Array, ""], new: Array) -> Array:
+    """A narrow round fills the low corner of its place."""
+    missing = [(0, room - size) for room, size in zip(past.shape[1:], new.shape, strict=True)]
+    return past.at[index].set(jnp.pad(new, missing))
 
 
 def _keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"], Key[Array, "B N"]]:
@@ -166,15 +243,22 @@ def _keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"], Key[
 def _checked(proposal: tuple[Draft, Tree], shape: tuple[int, int, int]) -> tuple[Draft, Tree]:
     if not isinstance(proposal, tuple) or len(proposal) != 2 or not isinstance(proposal[0], Draft):
         raise SpecjaxError(f"`propose` gave a {type(proposal).__name__}; make it return (Draft, state)")
-    for name, wanted in (("tokens", shape[:2]), ("valid", shape[:2]), ("logq", shape)):
+    for name, wanted in {
+        "tokens": shape[:2],
+        "valid": shape[:2],
+        "parents": shape[:2],
+        "logq": shape,
+    }.items():
         if (field := getattr(proposal[0], name)) is not None and field.shape != wanted:
             raise SpecjaxError(f"the draft's {name} has shape {field.shape}, not {wanted}; mend `propose`")
     return proposal
 
 
-def _complete(draft: Draft, rows: Rows, target: Model) -> tuple[Draft, Int[Array, " B"]]:
-    """Fills in a draft's optional fields, disarms a broken one, and counts each row's proposals."""
-    valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & rows.active[:, None]
+def _complete(draft: Draft, context: Context, target: Model, verified: Array) -> tuple[Draft, Span]:
+    """Fills in a draft's optional fields, disarms a broken one, and lays it out after the last token."""
+    valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & context.active[:, None] & verified
+    if draft.parents is not None:
+        valid &= (draft.parents >= 0) & (draft.parents <= jnp.arange(valid.shape[1]))
     valid = jnp.cumprod(valid if draft.valid is None else valid & draft.valid, axis=1).astype(bool)
     tokens = jnp.where(valid, draft.tokens, 0).astype(jnp.int32)
     logq = sampling.certain(tokens, target.logit_width)
@@ -183,27 +267,47 @@ def _complete(draft: Draft, rows: Rows, target: Model) -> tuple[Draft, Int[Array
         given = draft.logq.astype(jnp.float32)
         usable = (given < jnp.inf).all(-1) & (sampling.value_at(given, tokens) > -jnp.inf)
         logq = jnp.where(usable[..., None], given, logq)
-    return Draft(tokens, valid, logq), valid.sum(1, dtype=jnp.int32)
+    nodes, start = jnp.concatenate([context.last(1), tokens], axis=1), context.length - 1
+    count = jnp.where(context.active, 1 + valid.sum(1, dtype=jnp.int32), 0)
+    if draft.parents is None:
+        return Draft(tokens, valid, logq, steps=draft.steps), Span(nodes, start, count)
+    parents = jnp.where(valid, draft.parents, 0).astype(jnp.int32)
+    span = TreeSpan(nodes, start, count, start, trees.ancestry(parents))
+    return Draft(tokens, valid, logq, parents, draft.steps), span
 
 
 def _distributions(
-    logits: Float32[Array, "B N V"], nodes: Int[Array, "B N"], rows: Rows
+    logits: Float32[Array, "B N V"], span: Span, rows: Rows
 ) -> tuple[Float32[Array, "B N V"], Bool[Array, "B N"]]:
     """The target's distribution after each node, and whether its logits were finite."""
     finite = jnp.isfinite(logits)
-    on_path = jnp.where(jnp.tri(nodes.shape[1], dtype=bool), nodes[:, None], -1)
+    sees = span.branches[1] if span.branches else jnp.tri(logits.shape[1], dtype=bool)
+    on_path = jnp.where(sees, span.tokens[:, None], -1)
     logp = sampling.distribution(jnp.where(finite, logits, 0), rows.settings, rows.seen, on_path)
     return logp, finite.all(-1)
 
 
+def _path(span: Span, verdict: Verdict) -> tuple[Int[Array, "B N"], Int[Array, " B"]]:
+    """The root and the accepted nodes, followed by zeros, and how many drafts that makes."""
+    last = verdict.accepted if verdict.last is None else verdict.last
+    last, node = jnp.clip(last, 0, jnp.maximum(span.count - 1, 0)), jnp.arange(span.tokens.shape[1])
+    path = (
+        trees.path_to(last, span.branches[1]) if span.branches else jnp.where(node <= last[:, None], node, 0)
+    )
+    return path.astype(jnp.int32), (path > 0).sum(1, dtype=jnp.int32)
+
+
 def _commit(
-    rows: Rows, draft: Draft, proposed: Int[Array, " B"], verdict: Verdict, finite: Bool[Array, "B N"]
+    rows: Rows,
+    nodes: Int[Array, "B N"],
+    scored: Int[Array, " B"],
+    accepted: Int[Array, " B"],
+    token: Int[Array, " B"],
+    finite: Bool[Array, "B N"],
 ) -> tuple[Rows, Round]:
     """Appends the accepted drafts and the verifier's token, as far as an end token or the row's limit."""
-    node = jnp.arange(finite.shape[1])
-    accepted = jnp.clip(verdict.accepted, 0, proposed).astype(jnp.int32)
-    drafts = jnp.pad(draft.tokens, ((0, 0), (0, 1)))
-    tokens = jnp.where(node < accepted[:, None], drafts, verdict.token[:, None]).astype(jnp.int32)
+    node, proposed = jnp.arange(finite.shape[1]), jnp.maximum(scored - 1, 0)
+    tokens = jnp.where(node < accepted[:, None], jnp.roll(nodes, -1, 1), token[:, None]).astype(jnp.int32)
     positions = rows.length[:, None] + node
 
     is_last = (sampling.value_at(rows.is_end[:, None], tokens) > 0) | (positions + 1 >= rows.limit[:, None])
@@ -211,7 +315,6 @@ def _commit(
     count = kept.sum(1, dtype=jnp.int32)
     ended, failed = (kept & is_last).any(1), (kept & ~finite).any(1)
 
-    scored = jnp.where(rows.active, 1 + proposed, 0)
     written = sampling.one_hot(jnp.where(kept, positions, -1), rows.tokens.shape[1])
     rows = replace(
         rows,

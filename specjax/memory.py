@@ -17,7 +17,7 @@ _HEADROOM = 0.85  # the share of a device that advice lets weights take; caches 
 
 
 def bytes_per_device(arrays: Tree) -> int:
-    leaves = jax.tree.leaves(arrays)
+    leaves = {id(leaf): leaf for leaf in jax.tree.leaves(arrays)}.values()  # a draft may share the target's
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 

@@ -11,6 +11,7 @@ import jax
 from jax.experimental import topologies
 
 from specjax import inspection, memory
+from specjax.controller import USUAL_STEPS
 from specjax.errors import SpecjaxError, brief
 from specjax.loading import Setup
 from specjax.models.shapes import Shape
@@ -114,11 +115,12 @@ def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
         "temporaries": max(analysis.temp_size_in_bytes for analysis in analyses),
         "programs": sum(analysis.generated_code_size_in_bytes for analysis in analyses),
     }
-    passes = (1, setup.gamma)
+    steps = setup.gamma if isinstance(setup.gamma, int) else USUAL_STEPS
+    passes = (1, steps)
     weights_read = sum(
         n * memory.bytes_read_by_a_pass(model) for n, model in zip(passes, models, strict=False)
     )
-    caches_read = memory.bytes_per_device(state.cache) + setup.gamma * memory.bytes_per_device(state.drafter)
+    caches_read = memory.bytes_per_device(state.cache) + steps * memory.bytes_per_device(state.drafter)
     floor = weights_read / chip.bandwidth, (weights_read + caches_read) / chip.bandwidth
     faults = inspection.cache_copies(decode, state), inspection.serial_writes(decode)
     return Plan(setup, chip, rows, capacity, needs, inspection.collectives(decode), *faults, floor)

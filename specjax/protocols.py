@@ -1,17 +1,20 @@
-"""What the loop asks of a model, a drafter and a verifier, and what passes between them.
+"""What the loop asks of a model, a drafter, a verifier and a policy, and what passes between them.
 
 Shapes: B rows, S cache slots, W drafts a round, N = W + 1 nodes, V tokens in the target's vocabulary.
 Node 0 is the last committed token, and node i is draft i - 1.
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Float32, Int, Key
+from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 
 from specjax import sampling
+from specjax.kernels.cache import Branches
 
 Tree = Any  # arrays in any nesting that JAX can flatten
 
@@ -32,6 +35,39 @@ class Span:
     def live(self) -> Bool[Array, "B N"]:
         return jnp.arange(self.tokens.shape[1]) < self.count[:, None]
 
+    @property
+    def branches(self) -> Branches | None:
+        return None
+
+    def write(
+        self, table: Shaped[Array, "B S *F"], values: Shaped[Array, "B N *F"]
+    ) -> Shaped[Array, "B S *F"]:
+        """Puts the real tokens' values in their slots."""
+        slots = jnp.where(self.live, self.start[:, None], table.shape[1]) + jnp.arange(self.tokens.shape[1])
+
+        def write_row(row: Array, at: Array, new: Array) -> Array:
+            return row.at[at].set(
+                new.astype(row.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
+            )
+
+        return jax.vmap(write_row)(table, slots, values)
+
+
+@struct.dataclass
+class TreeSpan(Span):
+    """Nodes in the slots from `start`. Of the slots from `base`, each sees its ancestors' and its own."""
+
+    base: Int[Array, " B"]
+    sees: Bool[Array, "B N M"]
+
+    @property
+    def positions(self) -> Int[Array, "B N"]:
+        return self.base[:, None] + self.sees.sum(-1) - 1
+
+    @property
+    def branches(self) -> Branches:
+        return self.base, self.sees
+
 
 @struct.dataclass
 class Draft:
@@ -40,11 +76,15 @@ class Draft:
     `logq` is the very distribution that each was drawn from, or None if they were not drawn at random.
     A row's draft ends at its first False in `valid` (None: all are valid). Whether a drawn token is
     valid may depend on the tokens before it, but never on the token itself.
+
+    In a tree, draft i follows node `parents[i]`, which is at most i. None is a chain.
     """
 
     tokens: Int[Array, "B W"]
     valid: Bool[Array, "B W"] | None = None
     logq: Float[Array, "B W V"] | None = None
+    parents: Int[Array, "B W"] | None = None
+    steps: Any = 1  # passes that drafting took, if their number varies
 
 
 @struct.dataclass
@@ -53,6 +93,16 @@ class Verdict:
 
     accepted: Int[Array, " B"]
     token: Int[Array, " B"]
+    last: Int[Array, " B"] | None = None  # in a tree, the node that the token follows
+
+
+@struct.dataclass
+class Effort:
+    """How far drafting should go in this round. The bounds are in accepted tokens."""
+
+    least_step: Float32[Array, ""]  # what one more pass of the drafter must be expected to gain
+    least_node: Float32[Array, ""]  # a draft with a smaller chance is not worth verifying
+    branches: bool = struct.field(pytree_node=False)  # may the draft be a tree?
 
 
 @struct.dataclass
@@ -66,6 +116,30 @@ class Context:
     _seen: Bool[Array, "B V"]
     _keys: Key[Array, "B N"]
     _vocabulary: int = struct.field(pytree_node=False)  # V, less any padding
+    effort: Effort | None = None  # None under a fixed gamma
+
+    @property
+    def logit_width(self) -> int:
+        return self._seen.shape[1]
+
+    def _usable(self, logits: Float[Array, "... any"]) -> Float32[Array, "... any"]:
+        return jnp.nan_to_num(logits[..., : self._vocabulary].astype(jnp.float32), posinf=1e30, neginf=-1e30)
+
+    def preferences(
+        self, logits: Float[Array, "B K any"], step: int | Int[Array, ""]
+    ) -> Float32[Array, "B K any"]:
+        """For a tree's drafts at depth `step` + 1: the logits, under each row's settings and with the noise
+        that the target will draw with. If they were the target's, it would choose the highest."""
+        is_sampled = self._settings.temperature > 0
+        warm = replace(self._settings, temperature=jnp.where(is_sampled, self._settings.temperature, 1))
+
+        def as_drawn(x: Array) -> Array:
+            logq = sampling.distribution(x, warm, self._seen[:, : x.shape[2]], self.tokens[:, None, :0])
+            noise = sampling.noise(self._keys[:, step], x.shape[2]) * is_sampled[:, None]
+            return (logq + noise[:, None]) * warm.temperature[:, None, None]
+
+        is_changed = is_sampled | (self._settings.repetition_penalty != 1)
+        return jax.lax.cond(is_changed.any(), as_drawn, lambda x: x, self._usable(logits))
 
     def last(self, count: int) -> Int[Array, "B count"]:
         """Each row's last `count` tokens, with -1 before the start of the text."""
@@ -83,8 +157,8 @@ class Context:
         The logits may be narrower or wider than the target's. The repetition penalty also falls on
         `drafts[:, :step]`, if they are given.
         """
-        logits = jnp.nan_to_num(logits[:, : self._vocabulary].astype(jnp.float32), posinf=1e30, neginf=-1e30)
-        missing = self._seen.shape[1] - logits.shape[1]
+        logits = self._usable(logits)
+        missing = self.logit_width - logits.shape[1]
         logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
         drafts = self.tokens[:, :0] if drafts is None else drafts
         recent = jnp.where(jnp.arange(drafts.shape[1]) < step, drafts, -1)
@@ -130,10 +204,42 @@ class Verifier(ABC):
     #: If True, key i is the one that drew draft i, and depends only on the seed and the position.
     #: If False, the keys are independent of the draft's and of every other round's.
     shares_noise: bool = False
+    #: Can it verify a draft that has `parents`? Key i is then for the nodes at depth i.
+    takes_trees: bool = False
 
     @abstractmethod
     def verify(self, draft: Draft, logp: Float32[Array, "B N V"], keys: Key[Array, "B N"]) -> Verdict:
         """`logp[:, i]` is the target's distribution after i drafts. `valid` and `logq` are filled in."""
+
+
+class Choice(NamedTuple):
+    index: Int[Array, ""]  # among the policy's widths
+    effort: Effort | None
+    verified: Bool[Array, ""]  # False throws the draft away, so that drafting can be timed alone
+
+
+class Policy(Protocol):
+    """Chooses each round's width. Its state leads with B."""
+
+    @property
+    def params(self) -> Tree: ...
+
+    def widths(self, rows: int) -> tuple[int, ...]: ...
+
+    def init(self, rows: int) -> Tree: ...
+
+    def choose(self, params: Tree, state: Tree, active: Bool[Array, " B"], /) -> Choice: ...
+
+    def update(
+        self,
+        state: Tree,
+        width: int,
+        accepted: Int[Array, "B W"],
+        steps: Array,
+        proposed: Int[Array, " B"],
+        /,
+    ) -> Tree:
+        """`accepted` has the numbers of the accepted nodes, and then zeros."""
 
 
 class Model(Protocol):
@@ -156,6 +262,11 @@ class Model(Protocol):
         self, params: Tree, cache: Tree, span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, Tree]:
         """The hidden states that `unembed` takes, the features at any `taps`, and the cache."""
+
+    def keep(
+        self, cache: Tree, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
+    ) -> Tree:
+        """After a tree from slot `start`, the cache as if only `path[:count]` had been read."""
 
     def unembed(
         self, params: Tree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]

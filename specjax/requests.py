@@ -60,6 +60,15 @@ def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | No
     return int(value) if whole else float(value)
 
 
+def checked_gamma(value: Any) -> int | str:
+    if isinstance(value, str) and value == "auto":
+        return value
+    try:
+        return checked_number("gamma", value)
+    except SpecjaxError as error:
+        raise SpecjaxError(f"{error}, or 'auto'") from None
+
+
 def _per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
     values = _as_list(value)
     if values is None:

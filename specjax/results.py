@@ -11,6 +11,7 @@ class Stats:
     """Nothing after the stop is counted, and compilation is in no other timer."""
 
     rounds: int = 0  # target passes after prefill
+    plain_rounds: int = 0  # those of them in which nothing drafted, as when drafts did not pay
     proposed: int = 0
     accepted: int = 0
     prompt_tokens: int = 0

@@ -115,12 +115,15 @@ def _gumbel(key: Key[Array, ""], size: int) -> Float32[Array, " V"]:
     return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
 
 
+def noise(keys: Key[Array, "*batch"], size: int) -> Float32[Array, "*batch V"]:
+    return jax.vmap(lambda key: _gumbel(key, size))(keys.reshape(-1)).reshape(*keys.shape, size)
+
+
 def draw(logp: Float32[Array, "*batch V"], keys: Key[Array, "*batch"]) -> Int[Array, "*batch"]:
     """Samples by the Gumbel-max trick, so the same key gives target and draft the same noise."""
 
     def with_noise(x: Array) -> Array:
-        noise = jax.vmap(lambda key: _gumbel(key, x.shape[-1]))(keys.reshape(-1))
-        return argmax(x + noise.reshape(x.shape))
+        return argmax(x + noise(keys, x.shape[-1]))
 
     has_choice = (logp > -jnp.inf).sum(-1) > 1
     return lax.cond(has_choice.any(), with_noise, argmax, logp)

@@ -38,6 +38,7 @@ class Batch:
         row = next(row for row in range(self._seats) if row not in self.seated)
         started, needed = engine.clock(), engine.capacity_for(len(request.prompt) + HEADROOM)
         with _charged(engine, [transcript]):
+            engine.prepare(self._rows)
             if self._rows == 1:
                 self.close()
                 self.state = engine.prefilled(request, needed)
@@ -112,7 +113,8 @@ def _transcribe(transcript: Transcript, record: Round, **measured: Any) -> None:
     tokens, counts = record.tokens[: record.count].tolist(), (int(record.proposed), int(record.accepted))
     if min(tokens, default=0) < 0:
         raise SpecjaxError(f"the verifier gave the token id {min(tokens)}; mend `verify`")
-    transcript.add_round(tokens, *counts, scored=int(record.scored), notes=record.notes, **measured)
+    measured |= {"scored": int(record.scored), "width": int(record.width), "notes": record.notes}
+    transcript.add_round(tokens, *counts, **measured)
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ class RoundRecord(NamedTuple):
     proposed: int
     accepted: int
     scored: int = 0
+    width: int = 0
     seconds: float = 0.0
     rows: int = 1  # the requests that shared it
     notes: Any = None  # from the loop's `watch`
@@ -52,6 +53,7 @@ class Transcript:
         self.rounds.append(RoundRecord(len(self.tokens) - before, proposed, accepted, **measured))
         self.stats.decode_seconds += self.rounds[-1].seconds
         self.stats.rounds += 1
+        self.stats.plain_rounds += not self.rounds[-1].width
         self.stats.proposed += proposed
         self.stats.accepted += accepted
 

@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int, Key
 
+from specjax import trees
 from specjax.protocols import Draft, Verdict, Verifier
-from specjax.sampling import draw, value_at
+from specjax.sampling import argmax, draw, value_at
 
 
 def _probabilities(
@@ -73,13 +74,20 @@ class BlockVerifier(Verifier):
 class CoupledVerifier(Verifier):
     """The target draws with the draft's own noise. Drafts stand while they agree (Daliri et al., 2024)."""
 
-    shares_noise = True
+    shares_noise = takes_trees = True
 
     def verify(self, draft: Draft, logp: Float32[Array, "B N V"], keys: Key[Array, "B N"]) -> Verdict:
         assert draft.valid is not None
-        chosen = draw(logp, keys)
-        accepted = _leading(draft.valid & (draft.tokens == chosen[:, :-1]))
-        return Verdict(accepted, value_at(chosen, accepted))
+        if draft.parents is None:
+            chosen = draw(logp, keys)
+            accepted = _leading(draft.valid & (draft.tokens == chosen[:, :-1]))
+            return Verdict(accepted, value_at(chosen, accepted))
+        sees = trees.ancestry(draft.parents)
+        depth = sees.sum(-1) - 1
+        chosen = draw(logp, jax.vmap(lambda row, at: row[at])(keys, depth))
+        is_wrong = ~draft.valid | (draft.tokens != trees.pick(chosen, draft.parents))
+        last = argmax(jnp.where((sees[..., 1:] & is_wrong[:, None]).any(-1), -1, depth))
+        return Verdict(value_at(depth, last), value_at(chosen, last), last)
 
 
 VERIFIERS: dict[str, Verifier] = {

@@ -172,7 +172,7 @@ def test_a_copied_cache_would_be_seen():
     def keeps_the_old_keys(state, params):
         def step(_, carry):
             state, _ = carry
-            return engine.loop.round(params, state)[0], state.cache[0].keys
+            return engine.loop.round(params, state, 0)[0], state.cache[0].keys
 
         return jax.lax.fori_loop(0, state.rows.limit[0], step, (state, state.cache[0].keys))
 

@@ -18,17 +18,11 @@ from tests.distilling import NORMED_HEAD, PLAIN_HEAD, Parts
 PROMPTS = tiny.random_prompts(1, 2, 9, 40)
 
 
-class Forced:
-    """A context that draws the given text's next tokens, and reports the raw logits."""
-
-    def __init__(self, tokens, length):
-        self._tokens, self.length, self.active = tokens, jnp.array([length]), jnp.array([True])
-
-    def last(self, count):
-        return self._tokens[self.length - 1][None]
+class Forced(specjax.Context):
+    """Draws the text's own next tokens, and reports the raw logits."""
 
     def draw(self, logits, step, drafts):
-        return self._tokens[self.length + step], logits
+        return self.tokens[0, self.length + step], logits[:, :67]
 
 
 def drafted_logits(decoder, tokens, length):
@@ -42,7 +36,11 @@ def drafted_logits(decoder, tokens, length):
             span = Span(jnp.roll(tokens, -start)[None, :16], jnp.array([start]), jnp.array([end - start]))
             _, features, cache = loop.target.forward(params.target, cache, span, loop.drafter.taps)
             state = loop.drafter.read_features(params.drafter, state, span, features)
-        return loop.drafter.propose(params.drafter, state, Forced(tokens, length), 3)[0].logq[0]
+            state = loop.drafter.prefill(params.drafter, state, span)
+        context = Forced(
+            tokens[None], jnp.array([length]), jnp.array([True]), None, jnp.zeros((1, 67)), None, 67
+        )
+        return loop.drafter.propose(params.drafter, state, context, 3)[0].logq[0]
 
     return np.asarray(draft(decoder._engine.params, jnp.array(tokens)))
 

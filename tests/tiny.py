@@ -38,7 +38,7 @@ def expected(family):
 
 @functools.cache
 def decoder(target=LLAMA, draft=None, kernels="auto", data=1, model=1, **options):
-    options = {"dtype": "float32", "mesh": {"data": data, "model": model}} | options
+    options = {"dtype": "float32", "gamma": 4, "mesh": {"data": data, "model": model}} | options
     with mock.patch.dict(os.environ, SPECJAX_KERNELS=kernels):
         return specjax.load(target, draft, **options)
 

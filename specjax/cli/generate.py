@@ -12,6 +12,7 @@ from specjax.errors import SpecjaxError
 from specjax.prompt_files import read_prompts
 
 if TYPE_CHECKING:
+    from specjax.loading import Setup
     from specjax.transcript import Transcript
 
 _DECODING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         terminal.progress(f"Answering prompt {number} of {len(transcripts)}")
         _show(transcript, progress, args, terminal)
     legend = " | " + " ".join(painted(origin, origin) for origin in COLOURS) if args.color else ""
-    terminal.note(_summary(transcripts, decoder._engine.clock() - started), legend)
+    terminal.note(_summary(transcripts, decoder._engine.clock() - started, setup), legend)
 
 
 def _show(
@@ -106,7 +107,7 @@ def _show(
     terminal.end_line()
 
 
-def _summary(transcripts: list["Transcript"], seconds: float) -> str:
+def _summary(transcripts: list["Transcript"], seconds: float, setup: "Setup") -> str:
     def total(name: str) -> float:
         return sum(getattr(transcript.stats, name) for transcript in transcripts)
 
@@ -117,6 +118,12 @@ def _summary(transcripts: list["Transcript"], seconds: float) -> str:
         parts += [f"{tokens / decoding:.1f} tokens/s", f"{tokens / total('rounds'):.2f} per round"]
     if total("proposed"):
         parts.append(f"{total('accepted') / total('proposed'):.0%} of drafts accepted")
+    if setup.gamma and total("plain_rounds"):
+        parts.append(
+            f"fell back to plain decoding in {total('plain_rounds') / total('rounds'):.0%} of rounds"
+        )
+    if setup.target_form.bits:
+        parts.append(f"exact for the {setup.target_form.bits}-bit target")
     parts.append(f"prefill {total('prefill_seconds'):.1f} s")
     if cut_short := sum(transcript.finish_reason == "length" for transcript in transcripts):
         parts.append("hit the length limit" if len(transcripts) == 1 else f"{cut_short} hit the length limit")

@@ -13,7 +13,17 @@ from specjax.paths import cache_folder
 log = logging.getLogger(__name__)
 
 NEGATIVE, UNDECIDED = 3, 4  # exit statuses of a command that worked, and whose answer is not yes
-_MODEL_OPTIONS = ("target", "draft", "gamma", "verifier", "dtype", "mesh", "batch_size", "shard_draft")
+_MODEL_OPTIONS: tuple[str, ...] = (
+    "target",
+    "draft",
+    "gamma",
+    "verifier",
+    "dtype",
+    "mesh",
+    "batch_size",
+    "shard_draft",
+)
+_MODEL_OPTIONS += ("draft_weights", "draft_vocabulary", "target_weights")
 
 
 def mesh_sizes(text: str) -> dict[str, int]:
@@ -24,18 +34,33 @@ def mesh_sizes(text: str) -> dict[str, int]:
     return sizes
 
 
+def _gamma(text: str) -> int | str:
+    return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text
+
+
 def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--target", metavar="MODEL", help=f"hub id or folder (default: {DEFAULT_TARGET})")
     add(
         "--draft",
         metavar="MODEL",
-        help=f"hub id or folder of a model or an EAGLE-3 head, lookup or none "
+        help=f"hub id or folder of a model or an EAGLE-3 head, lookup, self or none "
         f"(default: {DEFAULT_DRAFT} without --target, else none)",
     )
-    add("--gamma", type=int, metavar="N", help="tokens drafted in each round (default: 4)")
-    add("--verifier", metavar="NAME", help="token, block or coupled (default: block)")
+    add("--gamma", type=_gamma, metavar="N", help="tokens drafted in each round (default: auto)")
+    add(
+        "--verifier",
+        metavar="NAME",
+        help="token, block or coupled (default: coupled, or block with --gamma N)",
+    )
     add("--dtype", metavar="TYPE", help="bfloat16 or float32 (default: bfloat16)")
+    add(
+        "--draft-weights",
+        metavar="FORM",
+        help="full, int8 or int4 (default: the fastest, or full with --gamma N)",
+    )
+    add("--draft-vocabulary", type=int, metavar="N", help="draft only the first N tokens (default: all)")
+    add("--target-weights", metavar="FORM", help="int8 or int4 changes the target's output (default: full)")
     add("--mesh", type=mesh_sizes, metavar="data=D,model=M", help="default: all devices, on model")
     add(
         "--shard-draft",

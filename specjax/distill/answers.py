@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -34,16 +33,13 @@ class _Recorder(NoDrafter):
 
     def __init__(self, taps: tuple[int, ...], model: LanguageModel) -> None:
         self.taps, self._width = taps, len(taps) * model.config.hidden
-        # On a CPU, XLA would widen a bfloat16 array, whole, at every write.
-        self._dtype = jnp.float32 if model.mesh.devices.flat[0].platform == "cpu" else model.dtype
+        self._dtype = model.buffer_dtype
 
     def init(self, rows: int, capacity: int) -> Tree:
         return jnp.zeros((rows, capacity, self._width), self._dtype) if self.taps else None
 
     def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
-        slots = jnp.where(span.live, span.positions, state.shape[1])
-        write = jax.vmap(lambda row, at, new: row.at[at].set(new.astype(row.dtype), mode="drop"))
-        return write(state, slots, features)
+        return span.write(state, features)
 
 
 class Author:

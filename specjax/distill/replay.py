@@ -51,6 +51,9 @@ class RecordedTarget:
         features = jnp.take_along_axis(params.features, span.positions[..., None], 1, mode="clip")
         return following, features.astype(jnp.float32), None
 
+    def keep(self, cache: None, start: Array, path: Array, count: Array) -> None:
+        return None
+
     def unembed(
         self, params: Recording, hidden: Int[Array, "B N 1"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]:

@@ -264,10 +264,15 @@ def _inverse_sizes(material: Material) -> Float[np.ndarray, " F"]:
 def choose_student(recipe: Recipe, **where: Any) -> Student:
     """`where` is `open_model`, and any `devices`."""
     draft = None if recipe.student == NEW_HEAD else recipe.student
-    if draft in ("none", "lookup"):
+    if draft in ("none", "lookup", "self") or (draft or "").startswith("self:"):
         raise SpecjaxError(f"student is {draft!r}, which has no weights; give a model, a head or {NEW_HEAD}")
     setup = Setup.with_defaults(
-        target=recipe.target, draft=draft, dtype=recipe.dtype, mesh=recipe.mesh, **where
+        target=recipe.target,
+        draft=draft,
+        gamma=recipe.eval.gamma,
+        dtype=recipe.dtype,
+        mesh=recipe.mesh,
+        **where,
     )
     is_head = draft is None or isinstance(setup.draft.config, HeadConfig)
     return HeadStudent(recipe, setup) if is_head else ModelStudent(recipe, setup)

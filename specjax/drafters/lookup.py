@@ -1,29 +1,35 @@
 """Drafts by copying what followed the same few tokens earlier in the text (prompt lookup; Saxena, 2023)."""
 
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
 from specjax.protocols import Context, Draft, Drafter, Tree
 
 LONGEST_MATCH = 4
 
 
+def longest_copy(context: Context, width: int) -> tuple[Int[Array, "B W"], Int[Array, " B"]]:
+    """What followed the longest match of the text's end, the latest of equals, and that match's length."""
+    tokens, length = context.tokens, context.length[:, None]
+    capacity = tokens.shape[1]
+    slot = jnp.arange(capacity)
+    suffix = context.last(LONGEST_MATCH)
+
+    # matched[row, slot]: how many tokens just before `slot` equal the end of the text.
+    matching, matched = slot < length, jnp.zeros_like(tokens)
+    for back in range(1, LONGEST_MATCH + 1):
+        matching &= (slot >= back) & (jnp.roll(tokens, back, axis=1) == suffix[:, -back, None])
+        matched += matching
+    best, source = jnp.divmod((matched * capacity + slot).max(1, keepdims=True), capacity)
+
+    # A copy that reaches the end of the text goes on from its own start, which continues a repetition.
+    copied = source + jnp.arange(width) % jnp.maximum(length - source, 1)
+    return jnp.take_along_axis(tokens, copied, axis=1, mode="clip"), best[:, 0]
+
+
 class LookupDrafter(Drafter):
-    """Takes the longest match of the text's end, and the latest of equals. No match, no draft."""
+    """No match, no draft."""
 
     def propose(self, params: Tree, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
-        tokens, length = context.tokens, context.length[:, None]
-        capacity = tokens.shape[1]
-        slot = jnp.arange(capacity)
-        suffix = context.last(LONGEST_MATCH)
-
-        # matched[row, slot]: how many tokens just before `slot` equal the end of the text.
-        matching, matched = slot < length, jnp.zeros_like(tokens)
-        for back in range(1, LONGEST_MATCH + 1):
-            matching &= (slot >= back) & (jnp.roll(tokens, back, axis=1) == suffix[:, -back, None])
-            matched += matching
-        best, source = jnp.divmod((matched * capacity + slot).max(1, keepdims=True), capacity)
-
-        # A copy that reaches the end of the text goes on from its own start, which continues a repetition.
-        copied = source + jnp.arange(width) % jnp.maximum(length - source, 1)
-        drafts = jnp.take_along_axis(tokens, copied, axis=1, mode="clip")
-        return Draft(drafts, valid=jnp.broadcast_to(best > 0, drafts.shape)), state
+        drafts, matched = longest_copy(context, width)
+        return Draft(drafts, valid=jnp.broadcast_to(matched[:, None] > 0, drafts.shape)), state

@@ -1,39 +1,88 @@
 """Drafts with a smaller language model that shares the target's tokenizer."""
 
+from dataclasses import replace
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float32, Int
 
-from specjax.protocols import Context, Draft, Drafter, Model, Span, Tree
+from specjax.drafters import growth
+from specjax.protocols import Context, Draft, Drafter, Span, Tree
+from specjax.trees import pick
+
+BACKLOG_CHUNK = 16  # tokens read at once under a controller, which may have drafted nothing for long
+
+
+class DraftState(NamedTuple):
+    cache: Tree
+    read: Int[Array, " B"]  # how many of the text's tokens the cache stands for
+    features: Tree = None
 
 
 class ModelDrafter(Drafter):
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.params = model.params
+    """A round begins by reading all that the text has gained. So rounds with no draft cost it nothing, and
+    whatever drafting left in the cache is simply written over."""
 
-    def init(self, rows: int, capacity: int) -> Tree:
-        return self.model.init_cache(rows, capacity)
+    offset = 0  # token t has the slot t - offset
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.params = model, model.params
+
+    def init(self, rows: int, capacity: int) -> DraftState:
+        return DraftState(self.model.init_cache(rows, capacity), jnp.zeros(rows, jnp.int32))
+
+    def _forward(
+        self, params: Tree, span: Span, carried: Tree, cache: Tree
+    ) -> tuple[Float32[Array, "B N H"], Tree, Tree]:
+        """Hidden states, what a node's child needs of it, and the cache."""
+        hidden, _, cache = self.model.forward(params, cache, span)
+        return hidden, None, cache
+
+    def _read(
+        self, params: Tree, state: DraftState, text: Span
+    ) -> tuple[Float32[Array, "B N H"], Tree, Tree]:
+        return self._forward(params, text, None, state.cache)
 
     def prefill(self, params: Tree, state: Tree, chunk: Span) -> Tree:
-        return self.model.forward(params, state, chunk)[-1]
+        return state._replace(cache=self._read(params, state, chunk)[-1], read=state.read + chunk.count)
+
+    def _catch_up(
+        self, params: Tree, state: DraftState, context: Context, size: int
+    ) -> tuple[DraftState, Tree]:
+        """Also gives the hidden state at each row's last token, and what that carries."""
+
+        def unread(state: DraftState) -> Int[Array, " B"]:
+            return jnp.where(context.active, context.length - state.read, 0)
+
+        def read_chunk(state: DraftState) -> tuple[DraftState, Tree]:
+            count = jnp.minimum(unread(state), size)
+            text = Span(pick(context.tokens, state.read[:, None] + jnp.arange(size)), state.read, count)
+            *outputs, cache = self._read(params, state, text)
+            last = jax.tree.map(lambda x: pick(x, count[:, None] - 1), outputs)
+            return state._replace(cache=cache, read=state.read + count), last
+
+        def go_on(carry: tuple[DraftState, Tree]) -> tuple[DraftState, Tree]:
+            state, last = read_chunk(carry[0])
+            has_read = unread(carry[0])[:, None, None] > 0
+            return state, jax.tree.map(lambda new, old: jnp.where(has_read, new, old), last, carry[1])
+
+        state = state._replace(read=jnp.maximum(jnp.minimum(state.read, context.length - 1), self.offset))
+        nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(read_chunk, state)[1])
+        return jax.lax.while_loop(lambda carry: unread(carry[0]).any(), go_on, (state, nothing))
 
     def propose(self, params: Tree, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
-        # After a fully accepted round the model has read neither its last draft nor the bonus token.
-        # So the first step always reads the last two tokens, which costs no more than one.
-        start = jnp.maximum(context.length - 2, 0)
-        tokens = jnp.take_along_axis(context.tokens, start[:, None] + jnp.arange(2), axis=1, mode="clip")
-        unread = Span(tokens, start, jnp.where(context.active, context.length - start, 0))
+        effort, ready = context.effort, context.active & (context.length > self.offset)
+        context = replace(context, active=ready)
+        state, (hidden, carried) = self._catch_up(
+            params, state, context, BACKLOG_CHUNK if effort else width + 1
+        )
 
-        def step(carry: tuple[Tree, Span, Array], index: Array) -> tuple[tuple[Tree, Span, Array], Array]:
-            cache, span, drafts = carry
-            hidden, _, cache = self.model.forward(params, cache, span)
-            last = jnp.where(span.count[:, None, None] == 2, hidden[:, 1:], hidden[:, :1])
-            logits = self.model.unembed(params, last, context.active[:, None])
-            token, logq = context.draw(logits[:, 0], index, drafts)
-            span = Span(jnp.stack([token, token], 1), span.start + span.count, jnp.minimum(span.count, 1))
-            return (cache, span, drafts.at[:, index].set(token)), logq
+        def advance(span: Span, carried: Tree, cache: Tree) -> growth.Step:
+            hidden, carried, cache = self._forward(params, span, carried, cache)
+            return growth.Step(self.model.unembed(params, hidden, span.live), carried, cache)
 
-        blank = jnp.zeros((len(tokens), width), jnp.int32)
-        (state, _, drafts), logq = jax.lax.scan(step, (state, unread, blank), jnp.arange(width))
-        return Draft(drafts, logq=logq.swapaxes(0, 1)), state
+        root = growth.Step(self.model.unembed(params, hidden, ready[:, None]), carried, state.cache)
+        grow = growth.tree if effort and effort.branches else growth.chain
+        draft, cache = grow(advance, root, context.length - self.offset, context, width)
+        return replace(draft, valid=draft.valid & ready[:, None]), state._replace(cache=cache)

@@ -6,13 +6,27 @@
 
 constexpr int kQueries = kRows * kVectors / 4;  // each needs four accumulators in `mix`
 
+// Where the first element of a slot's key lies among its head's.
+template <class T> int64_t key_at(int64_t slot, int64_t dim) {
+  return slot / kPanel * kPanel * dim + slot % kPanel * kParts<T>;
+}
+
+// Moves the entry of slot `from` to slot `to`, in one head.
+template <class T> void move_slot(T* keys, T* values, int64_t dim, int64_t from, int64_t to) {
+  for (int64_t i = 0; i < dim; i += kParts<T>)
+    std::memcpy(keys + key_at<T>(to, dim) + i * kPanel, keys + key_at<T>(from, dim) + i * kPanel, 4);
+  std::copy_n(values + from * dim, dim, values + to * dim);
+}
+
 template <class T> struct Attention {
   const float *queries, *new_keys, *new_values;  // [rows, nodes, heads or kv_heads, dim]
   const float *cos, *sin;                        // [rows, nodes, dim / 2], or null for no rotation
   const int32_t *start, *count;                  // [rows]: the first node's slot; how many nodes are live
   T *keys, *values;                              // [rows, kv_heads, slots, dim]; a head's keys are in panels
   float* out;                                    // like queries
-  int64_t rows, nodes, heads, kv_heads, slots, dim, window;
+  const int32_t* base;                           // [rows]: a tree's first slot
+  const bool* sees;                              // [rows, nodes, region]: its slots on the way to each node
+  int64_t rows, nodes, heads, kv_heads, slots, dim, window, region;  // a chain has no region
 
   void run(Team& team) const {
     const int64_t groups = ceil_div(nodes * (heads / kv_heads), kQueries);
@@ -32,6 +46,8 @@ template <class T> struct Attention {
     return start[row] < 0 ? 0 : std::min<int64_t>({count[row], nodes, slots - start[row]});
   }
 
+  int64_t oldest(int64_t end) const { return window ? std::max<int64_t>(0, end - window) : 0; }
+
   const float* rotated(const float* head, int64_t node) const {
     if (!cos) return head;
     const int64_t half = dim / 2;
@@ -47,7 +63,7 @@ template <class T> struct Attention {
       const int64_t node = row * nodes + n, from = (node * kv_heads + kv_head) * dim;
       const int64_t head = (row * kv_heads + kv_head) * slots * dim, slot = start[row] + n;
       const float* key = rotated(new_keys + from, node);
-      T* column = keys + head + slot / kPanel * kPanel * dim + slot % kPanel * kParts<T>;
+      T* column = keys + head + key_at<T>(slot, dim);
       for (int64_t i = 0; i < dim; i++) column[(i - i % kParts<T>) * kPanel + i % kParts<T>] = narrow<T>(key[i]);
       for (int64_t i = 0; i < dim; i++) values[head + slot * dim + i] = narrow<T>(new_values[from + i]);
     }
@@ -58,8 +74,7 @@ template <class T> struct Attention {
     const int64_t sharing = heads / kv_heads, size = std::min<int64_t>(kQueries, live(row) * sharing - first);
     if (size <= 0) return;
     auto end_of = [&](int r) { return start[row] + (first + r) / sharing + 1; };
-    auto begin_of = [&](int r) { return window ? std::max<int64_t>(0, end_of(r) - window) : 0; };
-    const int64_t begin = begin_of(0) / kPanel * kPanel, span = end_of(size - 1) - begin;
+    const int64_t begin = oldest(region ? base[row] + 1 : end_of(0)) / kPanel * kPanel, span = end_of(size - 1) - begin;
     const int64_t offset = ((row * kv_heads + kv_head) * slots + begin) * dim;
 
     uint32_t* packed = scratch<uint32_t, 3>(size * packed_size<T>(dim));
@@ -77,10 +92,19 @@ template <class T> struct Attention {
         tile<T, R()>(packed, keys + at, dim, weights, slot, span, reinterpret_cast<const char*>(values + at), 64);
     });
     for (int r = 0; r < size; r++) {
-      float *seen = weights[r] + begin_of(r) - begin, *unseen = weights[r] + end_of(r) - begin;
-      sums[r] = exponentiate(seen, unseen - seen);
-      std::fill(weights[r], seen, 0.f);
-      std::fill(unseen, weights[r] + span, 0.f);
+      // A node's ancestors are moved to the places that a chain would give them, so that sums come out alike.
+      float* scores = weights[r] - begin;
+      const int64_t root = region ? base[row] : end_of(r), reach = std::min(region, end_of(r) - root);
+      const bool* is_ancestor = sees + (row * nodes + (first + r) / sharing) * region;
+      auto is_seen = [&](int64_t i) { return is_ancestor[i] || i == reach - 1; };
+      int64_t end = root;
+      for (int64_t i = 0; i < reach; i++)
+        if (is_seen(i)) scores[end++] = scores[root + i];
+      sums[r] = exponentiate(scores + oldest(end), end - oldest(end));
+      std::fill(weights[r], scores + oldest(end), 0.f);
+      std::fill(scores + end, weights[r] + span, 0.f);
+      for (int64_t i = reach - 1; i >= 0; i--)
+        if (is_seen(i)) scores[root + i] = std::exchange(scores[--end], 0.f);
     }
     with_rows<kQueries>(size, [&](auto R) {
       for (int64_t d = 0; d < dim; d += 4 * kLanes) {

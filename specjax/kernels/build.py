@@ -23,7 +23,7 @@ from specjax.paths import cache_folder
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
-CALLS = ("specjax_linear", "specjax_attend", "specjax_normalise", "specjax_activate")
+CALLS = ("specjax_linear", "specjax_attend", "specjax_keep", "specjax_normalise", "specjax_activate")
 FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-DNDEBUG", "-w")
 MAX_THREADS = 1024
 

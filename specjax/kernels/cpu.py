@@ -1,5 +1,6 @@
 """The CPU form of the operations in `xla.py`, which documents them. `build.load()` must come first."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from ctypes import CDLL, c_int64
@@ -11,9 +12,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels import build
-from specjax.kernels.cache import SLOT_BLOCK, KeyValues, Rotation
+from specjax.kernels.cache import SLOT_BLOCK, Branches, KeyValues, Rotation
 
 _NONE = np.zeros(0, np.float32)
+_CHAIN = np.zeros(0, np.int32), np.zeros(0, bool)
+_GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
 
 
 def _like(x: Array) -> jax.ShapeDtypeStruct:
@@ -26,22 +29,29 @@ def _library() -> CDLL:
     return library
 
 
-def allocate(matrices: Sequence[Any]) -> list[Float[np.ndarray, "panels lanes panel parts"]]:
-    """Room for [out, in] matrices of these shapes and types, in the layout of linear.h.
+def allocate(matrices: Sequence[Any], bits: Sequence[int] = ()) -> list[np.ndarray]:
+    """Room for [out, in] matrices, in the layout of linear.h, or with `bits` in that of quantised.h.
 
     It is all one NumPy block, because that comes in huge pages, which stream up to half as fast again.
     """
-    panel, shapes = _library().specjax_panel(), []
-    for matrix in matrices:
-        parts = 4 // matrix.dtype.itemsize
-        shapes.append((math.ceil(matrix.shape[0] / panel), math.ceil(matrix.shape[1] / parts), panel, parts))
-    sizes = [4 * math.prod(shape[:3]) for shape in shapes]  # multiples of 64, the alignment that JAX adopts
+    panel, blanks = _library().specjax_panel(), []
+    for matrix, size in itertools.zip_longest(matrices, bits):
+        panels, parts = math.ceil(matrix.shape[0] / panel), 4 // matrix.dtype.itemsize
+        shape = panels, math.ceil(matrix.shape[1] / parts), panel, parts
+        if size:
+            shape = panels, math.ceil(matrix.shape[1] / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
+        blanks.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
+    sizes = [x.size * x.dtype.itemsize for x in blanks]  # multiples of 64, the alignment that JAX adopts
     block = np.empty(sum(sizes) + 64, np.uint8)
     pieces = np.split(block[-block.ctypes.data % 64 :], np.cumsum(sizes))
-    return [pieces[i].view(matrix.dtype).reshape(shapes[i]) for i, matrix in enumerate(matrices)]
+    return [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, blanks, strict=False)]
 
 
-def arrange(matrix: Float[np.ndarray, "O K"], room: Float[np.ndarray, "panels lanes panel parts"]) -> None:
+def arrange(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int = 0) -> None:
+    if bits:
+        matrix = np.ascontiguousarray(matrix, np.float32)
+        _library().specjax_quantise(matrix.ctypes, *map(c_int64, matrix.shape), bits, room.ctypes)
+        return
     panels, lanes, panel, parts = room.shape
     missing = (0, panels * panel - matrix.shape[0]), (0, lanes * parts - matrix.shape[1])
     matrix = np.ascontiguousarray(np.pad(matrix, missing) if np.any(missing) else matrix, room.dtype)
@@ -93,6 +103,7 @@ def attend(
     start: Int[Array, " B"],
     count: Int[Array, " B"],
     window: int,
+    branches: Branches | None = None,
 ) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
     assert cache.keys.shape[2] % SLOT_BLOCK == 0
     shapes = [_like(q), _like(cache.keys), _like(cache.values)]
@@ -106,6 +117,15 @@ def attend(
         count,
         cache.keys,
         cache.values,
+        *(branches or _CHAIN),
         window=np.int64(window),
     )
     return out, KeyValues(keys, values, cache.split)
+
+
+def keep(
+    cache: KeyValues, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
+) -> KeyValues:
+    shapes = [_like(cache.keys), _like(cache.values)]
+    call = jax.ffi.ffi_call("specjax_keep", shapes, input_output_aliases={3: 0, 4: 1})
+    return KeyValues(*call(start, path, count, cache.keys, cache.values), cache.split)

@@ -2,13 +2,10 @@
 // so that each thread reads one unbroken stream and no sum crosses lanes.
 // Every output is summed in one order however many rows there are: that makes decoding bit-identical.
 #pragma once
-#include "simd.h"
+#include "quantised.h"
 #include "team.h"
 
-constexpr int kPanel = kVectors * kLanes;
 template <class T> constexpr int kPasses = kPaired<T> ? 1 : kParts<T>;  // multiplications per vector of T
-
-INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 constexpr int abreast(int64_t rows) { return std::clamp<int64_t>(kRows / rows, 1, kAbreast); }
 
@@ -25,7 +22,15 @@ template <int R, class F> INLINE void with_rows(int rows, F&& f) {
   else if constexpr (R > 1) with_rows<R - 1>(rows, f);
 }
 
-template <class T> int64_t packed_size(int64_t width) { return ceil_div(width, kParts<T>) * kPasses<T>; }
+template <class T> int64_t packed_size(int64_t width) {
+  if constexpr (kQuantised<T>) return 1 + ceil_div(width, T::kGroup) * T::kGroup / 2;
+  else return ceil_div(width, kParts<T>) * kPasses<T>;
+}
+
+template <class T> int64_t panel_lines(int64_t width) {
+  if constexpr (kQuantised<T>) return ceil_div(width, T::kGroup) * (1 + T::kWords);
+  else return ceil_div(width, kParts<T>);
+}
 
 // Rounds a row to T, as the 32-bit words that `tile` broadcasts. They go `stride` apart, so that rows interleave.
 template <class T> void pack(const float* row, int64_t width, uint32_t* to, int stride) {
@@ -108,15 +113,19 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
   uint32_t* packed = scratch<uint32_t>(count * words);
   team.run(groups, [&](int64_t group) {
     const int64_t first = first_of(group), size = first_of(group + 1) - first;
-    for (int r = 0; r < size; r++) pack<T>(x + live_rows[first + r] * width, width, packed + first * words + r, size);
+    for (int r = 0; r < size; r++) {
+      const float* row = x + live_rows[first + r] * width;
+      if constexpr (kQuantised<T>) pack_integers(row, width, words, packed + first * words + r, size);
+      else pack<T>(row, width, packed + first * words + r, size);
+    }
   });
 
   // A task is one panel. It stays in the core's cache while every group of rows passes over it,
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
   // With few rows, a product's first `gap` tasks take several panels each.
-  const int64_t panel_bytes = ceil_div(width, kParts<T>) * kPanel * 4;
+  const int64_t panel_bytes = panel_lines<T>(width) * kPanel * 4;
   const int64_t lead = groups > 1 ? panel_bytes : 6144;
-  const int64_t wide = abreast(count);
+  const int64_t wide = kQuantised<T> ? 1 : abreast(count);
   auto gap_of = [&](const Product<T>& product) { return wide > 1 ? product.columns / kPanel / wide : 0; };
   auto tasks_of = [&](const Product<T>& product) {
     return ceil_div(product.columns, kPanel) - gap_of(product) * (wide - 1);
@@ -135,13 +144,18 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
       for (int r = 0; r < size; r++) out[r] = product->out + live_rows[first + r] * product->columns;
       const int64_t column = index * kPanel, columns = product->columns;
       const char* ahead = bytes + lead + panel_bytes * group / groups;
-      if (task < gap)
+      const int pace = ceil_div(64, groups);
+      if constexpr (kQuantised<T>)
+        with_rows<kRows>(size, [&](auto R) {
+          integer_tile<T, R()>(packed + first * words, panel, width, out, column, columns, ahead, pace);
+        });
+      else if (task < gap)
         with_rows<kRows / 2>(size, [&](auto R) {
           tile<T, R(), abreast(R())>(packed, panel, width, out, column, columns, bytes + 1024, 64, gap);
         });
       else
         with_rows<kRows>(size, [&](auto R) {
-          tile<T, R()>(packed + first * words, panel, width, out, column, columns, ahead, ceil_div(64, groups));
+          tile<T, R()>(packed + first * words, panel, width, out, column, columns, ahead, pace);
         });
     }
   });

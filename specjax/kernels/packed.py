@@ -37,6 +37,7 @@ def attend(
     start: Int[Array, " B"],
     count: Int[Array, " B"],
     window: int,
+    branches: None = None,
 ) -> tuple[Float32[Array, "B N heads D"], Texts]:
     """A node sees the first pass of its text up to itself, and its own place in each later pass.
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -30,7 +31,13 @@ constexpr int kLanes = 4, kRows = 3, kVectors = 4, kAbreast = 1;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bf16 = uint16_t;
+
+constexpr int kPanel = kVectors * kLanes;
+
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class T> constexpr int kParts = 4 / sizeof(T);     // float vectors in one vector of T
 template <class T> constexpr int kStep = kLanes * kParts<T>;  // elements in one vector of T
@@ -84,6 +91,20 @@ INLINE Vec fused_pairs(Vec a, Vec b, Vec c) { return _mm512_dpbf16_ps(c, (__m512
 template <class T> constexpr bool kPaired = false;
 Vec fused_pairs(Vec a, Vec b, Vec c);
 #endif
+
+// Adds the two products in each 32-bit lane to c.
+INLINE Ints integer_pairs(Shorts a, Shorts b, Ints c) {
+#if defined(__AVX512VNNI__)
+  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // GCC copies the sums around its intrinsic
+  return c;
+#elif defined(__AVX512BW__)
+  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return c + ((Ints)a >> 16) * ((Ints)b >> 16) + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16);
+#endif
+}
 
 INLINE float total(Vec v) {
   float sum = 0;

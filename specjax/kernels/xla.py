@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels.cache import KeyValues, Rotation
+from specjax.kernels.cache import Branches, KeyValues, Rotation
+from specjax.kernels.quantised import Quantised
 
 # Attention reads the cache this many slots at a time. The smallest cache is one block, and so needs no loop,
 # whose every turn is a round trip to the host on a GPU. On a TPU, loops are cheap.
@@ -31,13 +32,24 @@ def embed(table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B
     return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
 
 
+def _through(x: Float32[Array, "B N K"], matrix: Array | Quantised) -> Float32[Array, "B N O"]:
+    if not isinstance(matrix, Quantised):
+        return product("bnk,ok->bno", x, matrix)
+    # Or XLA would widen the codes ahead of the loop, and read the wide copy in it.
+    matrix, x = jax.lax.optimization_barrier((matrix, x))
+    weights, scales = matrix.widened(x.shape[2]), matrix.scales
+    if scales.shape[1] == 1:
+        return _through(x, weights) * scales[:, 0]
+    return _through(x, (weights.reshape(*scales.shape, -1) * scales[..., None]).reshape(weights.shape))
+
+
 def linear(
     x: Float32[Array, "B N K"], matrices: Sequence[Array], widths: Sequence[int], live: Bool[Array, "B N"]
 ) -> Sequence[Float32[Array, "B N _"]]:
     """x through [out, in] matrices, which have `widths` outputs. Dead nodes may give anything."""
 
     def products(x: Array) -> list[Array]:
-        return [product("bnk,ok->bno", x, matrix) for matrix in matrices]
+        return [_through(x, matrix) for matrix in matrices]
 
     def as_two_rows(x: Array) -> list[Array]:
         return [out[:, :1] for out in products(jnp.pad(x, ((0, 0), (0, 1), (0, 0))))]
@@ -86,6 +98,14 @@ def _write(
     return jax.vmap(jax.vmap(write, in_axes=(0, 1, None)))(stored, new, slots)
 
 
+def _store(
+    cache: KeyValues, k: Array, v: Array, start: Int[Array, " B"], count: Int[Array, " B"]
+) -> KeyValues:
+    node = jnp.arange(k.shape[1])
+    targets = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[-2]) + node
+    return KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
+
+
 def attend(
     q: Float32[Array, "B N heads D"],
     k: Float32[Array, "B N kv_heads D"],
@@ -95,18 +115,41 @@ def attend(
     start: Int[Array, " B"],
     count: Int[Array, " B"],
     window: int,
+    branches: Branches | None = None,
 ) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
     """Stores each row's first `count` keys and values from slot `start`, then attends causally.
 
-    A node sees the last `window` slots up to its own, or all of them when `window` is 0.
+    A node sees the last `window` slots up to its own, or all of them when `window` is 0. In a tree, slots
+    of other branches do not count.
     """
     if rotation is not None:
         q, k = rotate(q, rotation), rotate(k, rotation)
-    node = jnp.arange(q.shape[1])
-    targets = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[-2]) + node
-    cache = KeyValues(_write(cache.keys, k, targets), _write(cache.values, v, targets), cache.split)
+    cache = _store(cache, k, v, start, count)
     queries = q.reshape(*k.shape[:3], -1, k.shape[3])
-    return _read(queries, cache, start, count, window).reshape(q.shape), cache
+    return _read(queries, cache, start, count, window, branches).reshape(q.shape), cache
+
+
+def keep(
+    cache: KeyValues, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
+) -> KeyValues:
+    """Moves the first `count` nodes of `path`, in a tree that was stored from `start`, to a chain's slots."""
+
+    def entries(stored: Array) -> Array:
+        take = jax.vmap(lambda row, at: jnp.take(row, at, -2, mode="clip"))(stored, start[:, None] + path)
+        return take if stored.ndim == 3 else take.swapaxes(1, 2)
+
+    return _store(cache, entries(cache.keys), entries(cache.values), start, count)
+
+
+def _ages(slot: Int[Array, " S"], own: Int[Array, "B N"], branches: Branches | None) -> Int[Array, "B N S"]:
+    """How many tokens before each node a slot comes. Negative if the node cannot see it."""
+    if branches is None:
+        return own[..., None] - slot
+    base, sees = branches
+    offset, depth = slot - base[:, None, None], sees.sum(-1, keepdims=True)
+    in_tree = jnp.where(sees, depth - sees.cumsum(-1), -1)[..., None]
+    at_slots = jnp.where(offset[:, :, None] == jnp.arange(sees.shape[2])[:, None], in_tree, -1).max(2)
+    return jnp.where(offset < 0, depth - 1 - offset, at_slots)
 
 
 def _read(
@@ -115,6 +158,7 @@ def _read(
     start: Int[Array, " B"],
     count: Int[Array, " B"],
     window: int,
+    branches: Branches | None,
 ) -> Float32[Array, "B N kv_heads G D"]:
     """Attends to those blocks of the cache that some live node can see."""
     (rows, nodes, kv_heads, _, dim), capacity = queries.shape, cache.keys.shape[-2]
@@ -131,7 +175,7 @@ def _read(
         first = jnp.minimum(block * size, capacity - size)  # the last block may overlap the one before
         keys, values = block_of(cache.keys, first), block_of(cache.values, first)
         slot = first + jnp.arange(size)
-        age = slots[:, None, :, None, None] - slot
+        age = _ages(slot, slots, branches)[:, None, :, None]
         visible = (slot >= block * size) & (age >= 0) & (age < (window or capacity))
         scores = jnp.where(visible, product("bnhgd,bhsd->bhngs", queries, keys) * dim**-0.5, -1e30)
         higher = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
@@ -146,7 +190,8 @@ def _read(
     elif nodes > capacity - size:  # a whole text at once: fixed bounds make the loop differentiable
         _, total, mixed = jax.lax.fori_loop(0, -(-capacity // size), read_block, carry)
     else:
-        oldest = jnp.where(count > 0, jnp.maximum(start - window + 1, 0), capacity).min() if window else 0
+        root = start if branches is None else branches[0]
+        oldest = jnp.where(count > 0, jnp.maximum(root - window + 1, 0), capacity).min() if window else 0
         newest = jnp.where(count > 0, start + count - 1, -1).max()
         _, total, mixed = jax.lax.fori_loop(oldest // size, newest // size + 1, read_block, carry)
     return (mixed / jnp.maximum(total, 1e-9)).swapaxes(1, 2)

@@ -1,17 +1,61 @@
 """A transformer as the loop sees it: pure functions of a flat dict of weights."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
-from jaxtyping import Array, Bool, Float32
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.models.network import Network, Weights
+from specjax.kernels import xla
+from specjax.models.config import ModelConfig
+from specjax.models.network import AS_STORED, Form, Network, Weights
 from specjax.models.transformer import Transformer
+from specjax.models.weights import EMBEDDING
 from specjax.protocols import Span
+
+OUTPUT = "lm_head.weight"
 
 
 class LanguageModel(Network):
     """Implements `protocols.Model`."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        dtype: str,
+        mesh: Mesh,
+        ops: ModuleType = xla,
+        split: bool = True,
+        form: Form = AS_STORED,
+    ) -> None:
+        # A form changes the output layer and not the embedding, so the two can no longer be one matrix.
+        self._copies_output = config.tied and form != AS_STORED
+        super().__init__(
+            replace(config, tied=config.tied and form == AS_STORED), dtype, mesh, ops, split, form
+        )
+
+    def stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = super().stored_shapes()
+        whole = {} if self.config.tied or self._copies_output else {OUTPUT: shapes[EMBEDDING]}
+        return {name: shape for name, shape in shapes.items() if name != OUTPUT} | whole
+
+    def fill(self, read: Callable[[str], np.ndarray]) -> None:
+        super().fill(lambda name: read(EMBEDDING if name == OUTPUT and self._copies_output else name))
+
+    def without(self, skipped: Collection[int]) -> "LanguageModel":
+        """A model of the other layers, with the very same arrays."""
+        kept = [layer for layer in range(len(self.config.windows)) if layer not in skipped]
+        config = replace(self.config, windows=tuple(self.config.windows[layer] for layer in kept))
+        other = LanguageModel(config, self.dtype.name, self.mesh, self.ops, self.split, self.form)
+        other.params = {
+            name: self.params[re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name)]
+            for name in other.params
+        }
+        return other
 
     def _build(self, sizes: Mapping[str, int]) -> Transformer:
         return Transformer(self.config, sizes)
@@ -20,6 +64,11 @@ class LanguageModel(Network):
         self, params: Weights, cache: list[Any], span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[Any]]:
         return self.module(params)(self.ops, cache, span, taps)
+
+    def keep(
+        self, cache: list[Any], start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
+    ) -> list[Any]:
+        return [self.ops.keep(layer, start, path, count) for layer in cache]
 
     def unembed(
         self, params: Weights, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]

@@ -1,11 +1,12 @@
 """An NNX module on a mesh, as a flat dict of weights: their shapes, their shardings and their loading."""
 
 import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxtyping import Array
 
 from specjax.kernels import cpu, xla
 from specjax.kernels.cache import KeyValues
+from specjax.kernels.quantised import Quantised, quantise
 from specjax.models.config import ModelConfig
 from specjax.models.sharding import axis_sources, sharding
 
@@ -23,16 +25,35 @@ Weights = dict[str, Array]
 LOADING_THREADS = 2
 
 
+class Form(NamedTuple):
+    """What is done to a model's weights as they load, to make it cheaper."""
+
+    bits: int = 0  # of every matrix but the embeddings; 0 leaves them as they are
+    vocabulary: int | None = None  # the output layer keeps the first so many tokens
+
+
+AS_STORED = Form()
+_quantise = functools.partial(jax.jit, quantise, static_argnums=1)
+
+
 class Network(ABC):
     """Until `fill` is called, `params` holds shapes and shardings alone."""
 
     def __init__(
-        self, config: ModelConfig, dtype: str, mesh: Mesh, ops: ModuleType = xla, split: bool = True
+        self,
+        config: ModelConfig,
+        dtype: str,
+        mesh: Mesh,
+        ops: ModuleType = xla,
+        split: bool = True,
+        form: Form = AS_STORED,
     ) -> None:
         self.config, self.dtype, self.mesh, self.ops = config, jnp.dtype(dtype), mesh, ops
-        self.vocabulary, self.split = config.vocabulary, split
+        self.vocabulary, self.split, self.form = config.vocabulary, split, form
         self._platform = mesh.devices.flat[0].platform
-        self._sources = axis_sources(config, mesh.shape["model"] if split else 1)
+        self._sources = axis_sources(config, mesh.shape["model"] if split else 1, form.vocabulary)
+        # For an array that XLA writes in place. On a CPU it would widen a bfloat16 one, whole, every time.
+        self.buffer_dtype = jnp.dtype(jnp.float32) if self._platform == "cpu" else self.dtype
         sizes = {axis: len(sources) for axis, sources in self._sources.items()}
         self.logit_width, self._kv_heads = sizes["vocabulary"], sizes["kv_heads"] // config.head_dim
 
@@ -49,7 +70,19 @@ class Network(ABC):
             )
             for name, axes in self._axes.items()
         }
-        self.params: dict = dict(self._blanks)
+        self.params: dict = {name: self._formed(name, blank) for name, blank in self._blanks.items()}
+
+    def _bits(self, name: str) -> int:
+        return self.form.bits if len(self._axes[name]) == 2 and not name.startswith("embed_") else 0
+
+    def _formed(self, name: str, blank: jax.ShapeDtypeStruct) -> Any:
+        if not self._bits(name):
+            return blank
+        shapes = jax.eval_shape(_quantise(), blank, self._bits(name))
+        by_row = sharding(self.mesh, self._axes[name][:1] if self.split else ())
+        is_even = shapes.codes.shape[1] % self.mesh.shape["model"] == 0
+        where = blank.sharding if is_even else by_row
+        return Quantised(shapes.codes.update(sharding=where), shapes.scales.update(sharding=by_row))
 
     @abstractmethod
     def _build(self, sizes: Mapping[str, int]) -> nnx.Module: ...
@@ -66,7 +99,7 @@ class Network(ABC):
 
     def stored_layout(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Float32 weights in the stored shapes. An axis that the mesh would need padded stays whole."""
-        sizes = {axis: len(sources) for axis, sources in axis_sources(self.config, 1).items()}
+        sizes = {axis: len(x) for axis, x in axis_sources(self.config, 1, self.form.vocabulary).items()}
         even = {axis for axis in sizes if self.split and len(self._sources[axis]) == sizes[axis]}
         return {
             name: jax.ShapeDtypeStruct(
@@ -95,12 +128,13 @@ class Network(ABC):
         panels = {}
         if self.ops is cpu:  # that form has a layout of its own, and one device
             matrices = {name: blank for name, blank in self._blanks.items() if blank.ndim == 2}
-            panels = dict(zip(matrices, cpu.allocate(list(matrices.values())), strict=True))
+            rooms = cpu.allocate(list(matrices.values()), list(map(self._bits, matrices)))
+            panels = dict(zip(matrices, rooms, strict=True))
 
         def place(name: str) -> Array:
             blank = self._blanks[name]
             if name in panels:
-                cpu.arrange(read(name), panels[name])
+                cpu.arrange(read(name)[: blank.shape[0]], panels[name], self._bits(name))
                 return jax.device_put(panels[name], sharding(blank.sharding.mesh, ()), may_alias=True)
 
             def shard(index: Any) -> np.ndarray:
@@ -112,8 +146,19 @@ class Network(ABC):
 
             return jax.make_array_from_callback(blank.shape, blank.sharding, shard).block_until_ready()
 
+        def formed(name: str, weight: Array) -> Any:
+            if name in panels or not self._bits(name):
+                return weight
+            where = jax.tree.map(lambda part: part.sharding, self.params[name])
+            return _quantise(out_shardings=where)(weight, self._bits(name))
+
+        # Programs start from this thread alone, so that every host starts them in one order.
+        names, params = list(self._axes), {}
+        at_once = 8 if self.form.bits and not panels else len(names)
         with ThreadPoolExecutor(LOADING_THREADS) as pool:
-            self.params = dict(zip(self._axes, pool.map(place, self._axes), strict=True))
+            for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):
+                params |= {name: formed(name, x) for name, x in zip(some, pool.map(place, some), strict=True)}
+        self.params = params
 
     def module(self, params: Weights) -> Any:
         return nnx.merge(
@@ -122,8 +167,7 @@ class Network(ABC):
 
     def init_cache(self, rows: int, capacity: int) -> list[KeyValues]:
         shape = self.ops.cache_shape(rows, self._kv_heads, capacity, self.config.head_dim, self._platform)
-        # XLA's CPU backend would widen a bfloat16 cache, whole, at every write.
-        empty = jnp.zeros(shape, jnp.float32 if self.ops is xla and self._platform == "cpu" else self.dtype)
+        empty = jnp.zeros(shape, self.buffer_dtype if self.ops is xla else self.dtype)
         return [KeyValues(empty, empty, self.split) for _ in self.config.windows]
 
 

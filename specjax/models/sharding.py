@@ -54,8 +54,13 @@ def make_mesh(request: Mapping[str, int] | Mesh | None, devices: Sequence[Any] |
     return Mesh(grid, MESH_AXES)
 
 
-def axis_sources(config: ModelConfig, ways: int) -> dict[str, Int[np.ndarray, " size"]]:
-    """For each named axis, the checkpoint's index behind each of ours. -1 is padding, which holds zeros."""
+def axis_sources(
+    config: ModelConfig, ways: int, cut: int | None = None
+) -> dict[str, Int[np.ndarray, " size"]]:
+    """For each named axis, the checkpoint's index behind each of ours. -1 is padding, which holds zeros.
+
+    With `cut`, the output layer has only the first so many tokens.
+    """
 
     def padded(indices: np.ndarray, multiple: int) -> np.ndarray:
         missing = [(0, -len(indices) % multiple)] + [(0, 0)] * (indices.ndim - 1)
@@ -79,6 +84,8 @@ def axis_sources(config: ModelConfig, ways: int) -> dict[str, Int[np.ndarray, " 
         "head_dim": np.arange(config.head_dim),
         "context": np.arange(config.context if config.frequencies is None else 0),
     }
+    if cut:
+        sources["draft_vocabulary"] = sources["vocabulary"][: cut + -cut % ways]
     if isinstance(config, HeadConfig):
         sources |= {
             "draft_vocabulary": padded(np.arange(config.draft_vocabulary), ways),

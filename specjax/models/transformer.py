@@ -89,7 +89,9 @@ class Attention(nnx.Module):
         q, k, v = (y.reshape(*x.shape[:2], -1, self.head_dim) for y in projected)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(ops, q), self.k_norm(ops, k)
-        mixed, cache = ops.attend(q, k, v, rotation, cache, span.start, span.count, self.window)
+        mixed, cache = ops.attend(
+            q, k, v, rotation, cache, span.start, span.count, self.window, span.branches
+        )
         return project(ops, mixed.reshape(*x.shape[:2], -1), span.live, self.o_proj)[0], cache
 
 
@@ -136,7 +138,8 @@ class Transformer(nnx.Module):
         self.embed_positions = Linear(sizes, "context", "hidden") if config.frequencies is None else None
         self.layers = nnx.List([Block(config, sizes, window) for window in config.windows])
         self.norm = Norm(config)
-        self.lm_head = None if config.tied else Linear(sizes, "vocabulary", "hidden")
+        outputs = "draft_vocabulary" if "draft_vocabulary" in sizes else "vocabulary"
+        self.lm_head = None if config.tied else Linear(sizes, outputs, "hidden")
         self.config = config
 
     def __call__(
@@ -164,6 +167,6 @@ class Transformer(nnx.Module):
         self, ops: ModuleType, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]:
         logits = project(ops, hidden, live, self.lm_head or self.embed_tokens)[0]
-        if logits.shape[-1] == self.config.vocabulary:
+        if logits.shape[-1] <= self.config.vocabulary:
             return logits
         return jnp.where(jnp.arange(logits.shape[-1]) < self.config.vocabulary, logits, -1e30)

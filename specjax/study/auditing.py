@@ -11,6 +11,7 @@ import pandas as pd
 from jaxtyping import Array, Float32
 from scipy import special
 
+from specjax.controller import Controller
 from specjax.drafters.model import ModelDrafter
 from specjax.kernels import cpu
 from specjax.loading import choose_kernels
@@ -19,7 +20,7 @@ from specjax.protocols import Draft, Verifier
 from specjax.requests import Request, checked_number
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
-from specjax.study.cells import PLAIN, Cell
+from specjax.study.cells import CONTROLLED, PLAIN, Cell, gamma_name
 from specjax.study.config import read_experiment
 from specjax.study.evidence import Evidence, Reader
 from specjax.study.simulation import Sampler, TableModel
@@ -58,11 +59,11 @@ def audit(config: Any = None, *, tokens: int = TOKENS, level: float = LEVEL, **c
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
     bench = Bench(read_experiment(config, changes))
-    largest = {(cell.draft, cell.verifier): cell for cell in sorted(bench.experiment.cells)}
+    largest = {(cell.draft, cell.verifier, cell.gamma > 0): cell for cell in sorted(bench.experiment.cells)}
     auditor, findings = Auditor(bench), {}
     for cell in largest.values():
         sampled = auditor.sampled(cell, tokens, level / len(largest), bench.experiment["seed"][0])
-        name = f"{bench.target.name} with {cell.draft}, {cell.verifier}, gamma {cell.gamma}"
+        name = f"{bench.target.name} with {cell.draft}, {cell.verifier}, gamma {gamma_name(cell.gamma)}"
         findings[name] = [auditor.greedy(cell, math.ceil(tokens / 2 / ANSWER_TOKENS)), *sampled]
     return Audit(findings, level)
 
@@ -98,7 +99,10 @@ class VerifierTest:
         random = np.random.default_rng(0)
         self._logits = random.normal(size=(1, self.SIZE, self.SIZE)).astype("f")
         draft = TableModel(self._logits + random.normal(0, 0.7, self._logits.shape).astype("f"))
-        self._sample = Sampler(Loop(TableModel(self._logits), ModelDrafter(draft), verifier, gamma))
+        loop = Loop(TableModel(self._logits), ModelDrafter(draft), verifier, gamma)
+        if gamma == CONTROLLED:
+            loop = replace(loop, width=5, policy=Controller(6 * self.ROWS, verifier.takes_trees))
+        self._sample = Sampler(loop)
 
     def p_value(self, seed: int) -> float:
         capacity, counts, distributions = self.LENGTH + self._sample.loop.width + 4, [], []

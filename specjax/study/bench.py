@@ -22,10 +22,11 @@ from specjax.models.toy import open_model
 from specjax.protocols import Draft
 from specjax.requests import Request
 from specjax.scheduler import serve
-from specjax.study.cells import PLAIN, Cell
+from specjax.study.cells import CONTROLLED, PLAIN, Cell
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.transcript import RoundRecord, Transcript
+from specjax.trees import pick
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ log = logging.getLogger(__name__)
 def overlap(draft: Draft, logp: Float32[Array, "B N V"]) -> Float32[Array, "B W"]:
     """Σ min(p, q) at each draft: the chance that one token drawn there can be accepted."""
     assert draft.logq is not None
-    return jnp.minimum(jax.nn.softmax(logp[:, :-1]), jax.nn.softmax(draft.logq)).sum(-1)
+    before = logp[:, :-1] if draft.parents is None else pick(logp, draft.parents)
+    return jnp.minimum(jax.nn.softmax(before), jax.nn.softmax(draft.logq)).sum(-1)
 
 
 def reached(record: RoundRecord) -> int:
@@ -48,14 +50,16 @@ class Bench:
         if jax.process_count() > 1:
             raise SpecjaxError("experiments run on one host; start a single process")
         self.experiment, self.conversations = experiment, choose_conversations(experiment)
-        shared = {key: experiment[key] for key in ("target", "dtype", "mesh", "shard_draft")}
-        shared["open_model"] = functools.cache(open_model)
+        keys = "target", "dtype", "mesh", "shard_draft", "draft_weights", "draft_vocabulary", "target_weights"
+        shared = {key: experiment[key] for key in keys} | {"open_model": functools.cache(open_model)}
+        self._setup = functools.partial(Setup.with_defaults, **shared)
         self.setups = {
-            name: Setup.with_defaults(draft=draft, **shared)
+            name: self._setup(draft=draft, gamma=1)
             for name, draft in {PLAIN: None, **experiment.drafts}.items()
         }
         self.target: Checkpoint = self.setups[PLAIN].target
-        self._engines: dict[str, Engine] = {}
+        self._loaded: dict[tuple, LanguageModel] = {}
+        self._engines: dict[tuple, Engine] = {}
         self._variants: dict[tuple, Engine] = {}
         self._has_warned = False
         next(self.first_turns(experiment.cells[0]))
@@ -93,21 +97,32 @@ class Bench:
         request = next(self.first_turns(cell))
         return replace(request, prompt=request.prompt[:4], budget=min(request.budget, budget), end_tokens=())
 
-    def load(self) -> None:
-        if not self._engines:
-            loaded: dict[Checkpoint, LanguageModel] = {}
-            self._engines = {name: s.engine(s.filled_models(loaded)) for name, s in self.setups.items()}
+    def _loaded_engine(self, draft: str, controlled_by: str | None) -> Engine:
+        """Fixed gammas and their verifiers share one. A controller has its own state and form of draft."""
+        key = draft, controlled_by
+        if key not in self._engines:
+            setup = self.setups[draft]
+            if controlled_by:
+                setup = self._setup(
+                    draft=self.experiment.drafts[draft], verifier=self.experiment.verifiers[controlled_by]
+                )
+            self._engines[key] = setup.engine(setup.filled_models(self._loaded))
+        return self._engines[key]
 
     def engine(self, cell: Cell, watch: Watch = overlap) -> Engine:
-        self.load()
         if not cell.gamma:
-            return self._engines[PLAIN]
-        key = cell.draft, cell.verifier, cell.gamma, watch
-        if key not in self._variants:
-            verifier = self.experiment.verifiers[cell.verifier]
-            self._variants[key] = self._engines[cell.draft].variant(
-                verifier=verifier, width=cell.gamma, watch=watch
-            )
+            return self._loaded_engine(PLAIN, None)
+        key, verifier = (
+            (cell.draft, cell.verifier, cell.gamma, watch),
+            self.experiment.verifiers[cell.verifier],
+        )
+        if key not in self._variants and cell.gamma == CONTROLLED:
+            # A watch takes a round for a chain.
+            changes = {} if verifier.takes_trees else {"watch": watch}
+            self._variants[key] = self._loaded_engine(cell.draft, cell.verifier).variant(**changes)
+        elif key not in self._variants:
+            engine = self._loaded_engine(cell.draft, None)
+            self._variants[key] = engine.variant(verifier=verifier, width=cell.gamma, watch=watch)
         return self._variants[key]
 
     def transcript(self, request: Request) -> Transcript:

@@ -7,7 +7,12 @@ WORKLOAD = ["temperature", "batch_size", "concurrency", "rate"]  # what they are
 CELL = CHOICE + WORKLOAD
 REQUEST = ["seed", "prompt_id", "turn"]  # with the cell, names a row of results
 PLAIN = "none"
+CONTROLLED = -1  # stands for gamma "auto", in columns of numbers
 SELECTION, CONFIRMATION = "selection", "confirmation"
+
+
+def gamma_name(gamma: int) -> int | str:
+    return "auto" if gamma == CONTROLLED else gamma
 
 
 class Cell(NamedTuple):
@@ -28,6 +33,10 @@ class Cell(NamedTuple):
         return min(self.batch_size, self.concurrency or self.batch_size)
 
     def __str__(self) -> str:
-        choice = f"{self.draft}, {self.verifier}, gamma {self.gamma}" if self.gamma else "plain decoding"
+        choice = (
+            f"{self.draft}, {self.verifier}, gamma {gamma_name(self.gamma)}"
+            if self.gamma
+            else "plain decoding"
+        )
         load = f"{self.rate:g} a second" if self.rate else f"concurrency {self.concurrency}"
         return f"{choice} at temperature {self.temperature:g}, batch {self.batch_size}, {load}"

@@ -21,7 +21,7 @@ from specjax.protocols import Tree
 from specjax.requests import Request, checked_number
 from specjax.scheduler import WATCHED_SECONDS, Batch
 from specjax.study.bench import Bench, reached
-from specjax.study.cells import Cell
+from specjax.study.cells import CONTROLLED, Cell
 from specjax.study.config import read_experiment
 from specjax.study.intervals import Estimate, bootstrap
 from specjax.transcript import Transcript
@@ -79,6 +79,7 @@ class Prediction:
             lines.append(f"{row.gamma:5}   {costs}   {Estimate(row.speedup, row.low, row.high)}")
         if self.by_gamma.verify_cost.min() < LEAST_VERIFY_COST:
             lines.append("Verifying cannot cost so little: the timings are noisy. Is the machine busy?")
+        lines.append("These are fixed gammas. The default, auto, chooses for itself, and is usually faster.")
         return "\n".join([*lines, "", self.recommendation])
 
 
@@ -86,8 +87,8 @@ def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> li
     """As `specjax check`. Each drafter, verifier, temperature and batch size decodes for `seconds`."""
     seconds = checked_number("seconds", seconds, (False, 0, 1e6))
     bench = Bench(read_experiment(config, changes))
-    gammas = {cell.gamma for cell in bench.experiment.cells}
-    gammas |= set(GAMMAS if len(gammas) == 1 else ())
+    gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
+    gammas |= set(GAMMAS if len(gammas) <= 1 else ())
     cells = (cell._replace(gamma=1, concurrency=cell.batch_size, rate=0.0) for cell in bench.experiment.cells)
     return [_Trial(bench, cell, sorted(gammas)).predict(seconds) for cell in dict.fromkeys(cells)]
 

@@ -24,9 +24,10 @@ from specjax.config_values import (
 )
 from specjax.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.errors import SpecjaxError, suggestion
+from specjax.loading import AUTO, verifier_name
 from specjax.protocols import Drafter, Verifier
-from specjax.requests import checked_number
-from specjax.study.cells import PLAIN, Cell
+from specjax.requests import checked_gamma, checked_number
+from specjax.study.cells import CONTROLLED, PLAIN, Cell
 from specjax.study.metrics import MEASURES
 from specjax.study.verdicts import Thresholds
 from specjax.verifiers import VERIFIERS
@@ -38,10 +39,13 @@ _DEFAULTS: dict[str, Any] = {
     "dtype": "bfloat16",
     "mesh": None,
     "shard_draft": False,
+    "draft_weights": AUTO,
+    "draft_vocabulary": None,
+    "target_weights": "full",
     # Each of these may be a list, and every combination runs.
     "draft": DEFAULT_DRAFT,
-    "verifier": "block",
-    "gamma": 4,
+    "verifier": AUTO,
+    "gamma": AUTO,
     "temperature": 0.0,
     "batch_size": 1,
     "seed": 0,
@@ -100,13 +104,15 @@ def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
     thresholds = _checked_thresholds(values["verdict"])
     values["verdict"] = vars(thresholds)
     drafts.pop(PLAIN, None)
-    return Experiment(values, drafts, verifiers, _cells(values), thresholds, folder)
+    cells = _cells(values)
+    verifiers = {cell.verifier: verifiers.get(cell.verifier) or VERIFIERS[cell.verifier] for cell in cells}
+    return Experiment(values, drafts, verifiers, cells, thresholds, folder)
 
 
-def _built_in_verifier(name: str) -> Verifier:
-    if name not in VERIFIERS:
-        raise SpecjaxError(f"verifier is {name!r}; {suggestion(name, [*VERIFIERS, 'FILE.py:NAME'])}")
-    return VERIFIERS[name]
+def _built_in_verifier(name: str) -> Verifier | None:
+    if name not in (*VERIFIERS, AUTO):
+        raise SpecjaxError(f"verifier is {name!r}; {suggestion(name, [AUTO, *VERIFIERS, 'FILE.py:NAME'])}")
+    return VERIFIERS.get(name)
 
 
 def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[str], Any]) -> dict[str, Any]:
@@ -129,8 +135,8 @@ def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[s
 
 def _checked_sweeps(values: dict[str, Any]) -> dict[str, list[Any]]:
     limits = {"concurrency": (True, 1, 2**16), "rate": POSITIVE, "seed": (True, 0, 2**63 - 1)}
-    sweeps = {}
-    for key in ("gamma", "temperature", "batch_size", "seed", "concurrency", "rate"):
+    sweeps = {"gamma": list(dict.fromkeys(map(checked_gamma, listed("gamma", values["gamma"]))))}
+    for key in ("temperature", "batch_size", "seed", "concurrency", "rate"):
         is_off = _DEFAULTS[key] is None and repr(values[key]) in ("None", "[]", "()")
         items = [] if is_off else listed(key, values[key])
         sweeps[key] = list(dict.fromkeys(checked_number(key, item, limits.get(key)) for item in items))
@@ -173,11 +179,18 @@ def _cells(values: dict[str, Any]) -> list[Cell]:
     if (size := math.prod(map(len, [*axes, values["seed"]])) * max(len(loads), 1)) > MAX_CELLS:
         raise SpecjaxError(f"the sweep has {size:,} cells; sweep fewer values, up to {MAX_CELLS:,} cells")
     cells = [
-        Cell(*point, *load)  # type: ignore[call-arg]
-        for point in itertools.product(*axes)
-        for load in loads or [(point[-1], 0.0)]
-        if point[0] != PLAIN and point[2] > 0
+        Cell(
+            draft,
+            verifier_name(verifier, gamma == AUTO),
+            CONTROLLED if gamma == AUTO else gamma,
+            heat,
+            batch,
+            *load,
+        )
+        for draft, verifier, gamma, heat, batch in itertools.product(*axes)
+        for load in loads or [(batch, 0.0)]
+        if draft != PLAIN and gamma != 0
     ]
     if not cells:
         raise SpecjaxError("nothing drafts, so there is nothing to compare; give a draft and a gamma above 0")
-    return cells
+    return list(dict.fromkeys(cells))

@@ -17,6 +17,7 @@ DEFINITIONS = {
     "tokens_per_second": "new tokens over decode seconds, as one request sees them",
     "mean_batch": "decode seconds summed over requests, over the seconds that rounds took",
     "tokens_per_round": "new tokens over target passes after prefill",
+    "plain_share": "rounds in which nothing drafted, over all rounds: how far gamma auto fell back",
     "acceptance": "accepted drafts over proposed drafts",
     "alpha": "Σ min(p, q), averaged over drafts with no rejection before them in their round",
     "conditional": "rounds that accepted draft i, over rounds that proposed it and accepted all before it",
@@ -39,7 +40,7 @@ def paired(requests: pd.DataFrame) -> pd.DataFrame:
     answered, keys = requests[requests.error.isna()], WORKLOAD + REQUEST
     fields = ["new_tokens", "tokens", *MEASURES.values()]
     twins = answered[answered.gamma == 0][keys + fields].rename(columns={f: f"plain_{f}" for f in fields})
-    pairs = answered[answered.gamma > 0].merge(twins, on=keys)
+    pairs = answered[answered.gamma != 0].merge(twins, on=keys)
     plain_speed = pairs.plain_new_tokens / pairs.plain_decode_seconds
     return pairs.assign(
         speedup=pairs.new_tokens / pairs.decode_seconds / plain_speed,
@@ -67,6 +68,7 @@ def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | N
         "tokens_per_second": total.new_tokens / total.decode_seconds,
         "mean_batch": total.decode_seconds / (total.busy_seconds - total.prefill_seconds),
         "tokens_per_round": total.new_tokens / total.rounds,
+        "plain_share": total.plain_rounds / total.rounds,
         "acceptance": total.accepted / total.proposed,
         "alpha": total.overlap / total.reached,
         "wasted_work": 1 - total.new_tokens / total.scored,
@@ -82,7 +84,7 @@ def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | N
     }
     counts = requests.groupby(groups).error.agg(requests="size", failures="count")
     table = counts.join(_gains(paired(requests), groups)).join(pd.DataFrame(figures)).reset_index()
-    order = table.assign(later=table.split != "selection", drafts=table.gamma > 0)
+    order = table.assign(later=table.split != "selection", drafts=table.gamma != 0)
     extra = groups[1 + len(CHOICE + WORKLOAD) :]
     ranked = order.sort_values(["later", "rate", *WORKLOAD[:-1], "drafts", *CHOICE, *extra]).index
     return table.loc[ranked].reset_index(drop=True)
@@ -98,8 +100,8 @@ def _gains(pairs: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
 
 def acceptance_by_position(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     rows = []
-    for key, group in rounds[rounds.gamma > 0].groupby(groups):
-        for position in range(1, group.gamma.iloc[0] + 1):
+    for key, group in rounds[rounds.gamma != 0].groupby(groups):
+        for position in range(1, max(group.gamma.iloc[0], group.accepted.max(), 1) + 1):
             reached = int(((group.proposed >= position) & (group.accepted >= position - 1)).sum())
             accepted = int((group.accepted >= position).sum())
             conditional = accepted / reached if reached else math.nan
@@ -110,7 +112,7 @@ def acceptance_by_position(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFr
 
 def load_series(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     """Rows that differ only in `concurrency`, or only in `rate`. A batch may grow with its concurrency."""
-    series, speculative = [], summary[(summary.gamma > 0) & summary.speedup.notna()]
+    series, speculative = [], summary[(summary.gamma != 0) & summary.speedup.notna()]
     for load in ("concurrency", "rate"):
         rows, keys = speculative[speculative[load] > 0], ["split", *CHOICE, "temperature"]
         keys += ["batch_size"] * bool(rows.duplicated([*keys, load]).any())

@@ -14,10 +14,10 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from specjax.errors import SpecjaxError
 from specjax.study import metrics, tables, theory
-from specjax.study.cells import CELL
+from specjax.study.cells import CELL, CONTROLLED, REQUEST
 from specjax.study.runs import Run
 
-__all__ = ["acceptance", "categories", "gamma", "latency", "load", "speedups", "theory_against"]
+__all__ = ["acceptance", "categories", "choices", "gamma", "latency", "load", "speedups", "theory_against"]
 
 MOST_SERIES, MOST_ROWS = 10, 40  # more cannot be told apart; the tables have them all
 _GAINS = {"speedup": "Decode speed-up", "end_to_end_speedup": "End-to-end speed-up"}
@@ -146,8 +146,9 @@ def acceptance(*runs: Run) -> Figure:
 def gamma(*runs: Run) -> Figure:
     """Speed-up against draft length, and tokens per round beside the formula at each cell's own alpha."""
     summary = _speculative(runs)
+    summary = summary[summary.gamma != CONTROLLED]
     if summary.gamma.nunique() < 2:
-        raise NothingToPlot("there is only one gamma; sweep it")
+        raise NothingToPlot("there are not two fixed gammas; sweep it")
     with new_figure(2) as (figure, (left, right)):
         for index, (label, rows) in enumerate(_series(figure, summary, ["gamma"])):
             rows = rows.sort_values("gamma")
@@ -157,6 +158,25 @@ def gamma(*runs: Run) -> Figure:
         left.axhline(1, color="black", linewidth=0.8)
         for ax, title in ((left, "Decode speed-up"), (right, "Tokens per round (dashes: theory)")):
             ax.set(xlabel="gamma", title=title, xticks=summary.gamma.unique())
+    return figure
+
+
+def choices(*runs: Run) -> Figure:
+    """What gamma "auto" chose along the answers: how often it drafted, and how much of that was verified."""
+    cells = _speculative(runs).query(f"gamma == {CONTROLLED}")[["run", "split", *CELL]]
+    if cells.empty:
+        raise NothingToPlot("no cell has gamma 'auto'; run one")
+    rounds = cells.merge(tables.stacked(runs, lambda run: run.rounds))
+    written = rounds.groupby(["run", *CELL, *REQUEST]).tokens.cumsum() - rounds.tokens
+    size = int(written.max()) // 32 + 1
+    rounds = rounds.assign(written=written // size * size, drafted=rounds.width > 0)
+    with new_figure(2) as (figure, axes):
+        for ax, name, title in zip(
+            axes, ("drafted", "proposed"), ("Share of rounds that draft", "Drafts in a round"), strict=True
+        ):
+            for label, rows in _series(figure, rounds):
+                ax.plot(rows.groupby("written")[name].mean(), "o-", markersize=3, clip_on=False, gid=label)
+            ax.set(xlabel="Tokens written", title=title, ylim=(0, 1 if name == "drafted" else None))
     return figure
 
 
@@ -202,7 +222,9 @@ def latency(*runs: Run) -> Figure:
 
 def theory_against(*runs: Run) -> Figure:
     """Tokens per round in each category and cell, against the formula at the alpha measured there."""
-    summary = _speculative(runs, "category")
+    summary = _speculative(runs, "category").query("gamma > 0")
+    if summary.empty:
+        raise NothingToPlot("the formula is for a fixed gamma; run one")
     with new_figure(1, 4.2) as (figure, (ax,)):
         for label, rows in _series(figure, summary):
             ax.plot(theory.tokens_per_round(rows.alpha, rows.gamma), rows.tokens_per_round, "o", gid=label)

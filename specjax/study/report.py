@@ -49,7 +49,15 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
 
 
 def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
-    for plot in (plots.speedups, plots.categories, plots.gamma, plots.load, plots.acceptance, plots.latency):
+    for plot in (
+        plots.speedups,
+        plots.categories,
+        plots.gamma,
+        plots.choices,
+        plots.load,
+        plots.acceptance,
+        plots.latency,
+    ):
         with contextlib.suppress(plots.NothingToPlot):
             yield plot.__name__, base64.b64encode(plot(*runs)._repr_png_()).decode()
 
@@ -59,7 +67,7 @@ def _about(run: Run, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "target": manifest["config"].get("target"),
-        "drafts": sorted(run.requests[run.requests.gamma > 0].draft.unique()),
+        "drafts": sorted(run.requests[run.requests.gamma != 0].draft.unique()),
         "verdict": tables.verdict(run),
         "warnings": tables.warnings(run),
         "manifest": json.dumps(manifest, indent=1, ensure_ascii=False),

@@ -215,6 +215,6 @@ def _outcome(transcript: Transcript, times: traffic.Times, batch: Batch) -> tupl
     }
     rounds = {
         name: [getattr(r, name) for r in records]
-        for name in ("tokens", "proposed", "accepted", "scored", "rows")
+        for name in ("tokens", "proposed", "accepted", "scored", "width", "rows")
     }
     return row, rounds | {"seconds": [round(record.seconds, 6) for record in records], "overlap": overlaps}

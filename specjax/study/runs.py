@@ -11,9 +11,18 @@ import pandas as pd
 from specjax import files
 from specjax.errors import SpecjaxError, brief
 from specjax.study import folders, metrics
-from specjax.study.cells import CELL, PLAIN
+from specjax.study.cells import CELL, CONTROLLED, PLAIN
 
-_COUNTS = ["new_tokens", "prompt_tokens", "rounds", "proposed", "accepted", "scored", "reached"]
+_COUNTS = [
+    "new_tokens",
+    "prompt_tokens",
+    "rounds",
+    "plain_rounds",
+    "proposed",
+    "accepted",
+    "scored",
+    "reached",
+]
 _SECONDS = ["queue", "first_token", "latency", "prefill", "decode", "busy", "compile"]
 _MEASURED = [
     *_COUNTS,
@@ -27,7 +36,7 @@ _ANSWER = ["finish_reason", "tokens", "piece_lengths", "piece_origins"]
 _TYPES = dict.fromkeys(["gamma", "batch_size", "concurrency", "seed", "prompt_id", "turn"], "int64")
 _TYPES |= dict.fromkeys(["temperature", "rate", *_MEASURED], "float64")
 _TYPES |= dict.fromkeys(["draft", "verifier", "category", "split", "text"], "str")
-_PER_ROUND = ["tokens", "proposed", "accepted", "scored", "rows", "seconds", "overlap"]
+_PER_ROUND = ["tokens", "proposed", "accepted", "scored", "width", "rows", "seconds", "overlap"]
 
 
 def load_run(folder: str | os.PathLike[str]) -> "Run":
@@ -59,10 +68,13 @@ class Run:
             frame = pd.DataFrame(rows, columns=[*_ALWAYS, *_MEASURED, *_ANSWER]).astype(_TYPES)
         except (ValueError, TypeError, OverflowError) as error:
             raise self._damaged(folders.RESULTS, brief(error)) from None
+        # A run with fixed gammas may lack this, and the rounds' widths.
+        frame["plain_rounds"] = frame.plain_rounds.fillna(frame.rounds * (frame.gamma == 0))
         if frame[frame.error.isna()][[*_MEASURED, *_ANSWER]].isna().any(axis=None):
             raise self._damaged(folders.RESULTS, "a request lacks some of its figures")
         for name in ("draft", "verifier", "gamma", "temperature", "batch_size", "seed"):
             swept = np.array(self.manifest["config"].get(name), object).ravel().tolist()
+            swept += [CONTROLLED, "block", "coupled"] * ("auto" in swept)
             if len(strays := frame[name][~frame[name].isin([*swept, PLAIN, 0])]):
                 raise self._damaged(folders.RESULTS, f"the config has no {name} {str(strays.iloc[0])!r:.80}")
         if frame.duplicated(folders.KEY).any():
@@ -74,12 +86,13 @@ class Run:
         """A row for each round of each request."""
         rows = list(folders.read_rows(self.folder / folders.ROUNDS, folders.KEY))
         try:
+            rows = [{"width": [row["gamma"]] * len(row.get("tokens") or ())} | row for row in rows]
             frame = pd.DataFrame(rows, columns=[*folders.KEY, *_PER_ROUND])
             frame = frame.astype({name: _TYPES[name] for name in folders.KEY})
             # A kill can leave the rounds of a request that has no result, and that then ran again.
             frame = frame.drop_duplicates(folders.KEY, keep="last").dropna(subset="tokens")
             frame = self.requests[[*folders.KEY, "category", "split"]].merge(frame).explode(_PER_ROUND)
-            frame = frame.astype(dict.fromkeys(_PER_ROUND[:5], "int64") | {"seconds": "float64"})
+            frame = frame.astype(dict.fromkeys(_PER_ROUND[:6], "int64") | {"seconds": "float64"})
         except (ValueError, TypeError, OverflowError) as error:
             raise self._damaged(folders.ROUNDS, brief(error)) from None
         frame.insert(len(folders.KEY), "round", frame.groupby(level=0).cumcount() + 1)

@@ -16,6 +16,7 @@ from specjax.loop import TRACE_ROUNDS, Loop, Params, Round, Rows, State
 from specjax.protocols import Span
 from specjax.requests import checked_number
 from specjax.study import theory
+from specjax.trees import pick
 from specjax.verifiers import VERIFIERS
 
 
@@ -32,11 +33,17 @@ class TableModel:
     def forward(
         self, params: Array, cache: Array, span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Float[Array, "B N V"], Float[Array, "B N F"] | None, Array]:
-        slots = jnp.where(span.live, span.positions, cache.shape[1])
-        cache = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(cache, slots, span.tokens)
-        before = jnp.take_along_axis(cache, span.positions - 1, 1, mode="clip")
-        logits = params.at[before, span.tokens].get(mode="clip")
+        cache, parents = span.write(cache, span.tokens), span.positions - 1
+        if span.branches:
+            base, sees = span.branches
+            is_parent = sees & (sees.cumsum(-1) == sees.sum(-1, keepdims=True) - 1)
+            parents = base[:, None] + jnp.where(is_parent, jnp.arange(sees.shape[2]), -1).max(-1)
+        logits = params.at[pick(cache, parents), span.tokens].get(mode="clip")
         return logits, jnp.tile(logits, len(taps)) if taps else None, cache
+
+    def keep(self, cache: Array, start: Array, path: Int[Array, "B N"], count: Array) -> Int[Array, "B S"]:
+        tokens = pick(cache, start[:, None] + path)
+        return Span(tokens, start, count).write(cache, tokens)
 
     def unembed(self, params: Array, hidden: Float[Array, "B N V"], live: Array) -> Float[Array, "B N V"]:
         return hidden
@@ -80,7 +87,7 @@ class Sampler:
         for name, value in ({"temperature": 1.0} | settings).items():
             getattr(rows.settings, name)[:] = value
 
-        params = Params(loop.target.params, loop.drafter.params)
+        params = Params(loop.target.params, loop.drafter.params, loop.policy and loop.policy.params)
         state = self._start(params, rows, Span(rows.tokens[:, :size], rows.length * 0, rows.length - 1))
         first_round: Any = None
         while np.any(state.rows.active):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from specjax.study.cells import CELL, CHOICE
+from specjax.study.cells import CELL, CHOICE, CONTROLLED, gamma_name
 from specjax.study.folders import changes_since_start
 from specjax.study.intervals import Estimate
 from specjax.study.metrics import PERCENTILES
@@ -36,7 +36,7 @@ def stacked(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame]) -> pd.
 
 def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     """Names each row's cell by what differs between the cells."""
-    speculative = frame[frame.gamma > 0]
+    speculative = frame[frame.gamma != 0]
     varying = [name for name in _WORDS if name in frame and speculative[name].nunique() > 1]
     if "concurrency" in varying and (speculative.concurrency == speculative.batch_size).all():
         without = [*without, "batch_size" if "concurrency" in without else "concurrency"]
@@ -48,7 +48,7 @@ def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     short = last_parts if len(set(last_parts.values())) == len(last_parts) else {}
 
     def label(row: dict[str, Any]) -> str:
-        row["draft"] = short.get(row["draft"], row["draft"])
+        row |= {"draft": short.get(row["draft"], row["draft"]), "gamma": gamma_name(row["gamma"])}
         names = [n for n in shown if (row["gamma"] or n not in CHOICE) and (row[n] or n == "temperature")]
         words = [_WORDS[name].format(row[name]) for name in names] + ["plain"] * (not row["gamma"])
         return " ".join(", ".join(words).split()) or "speculative"
@@ -86,6 +86,7 @@ def speed(summary: pd.DataFrame) -> pd.DataFrame:
         "Speed-up": _estimates(summary, "speedup"),
         "End to end": _estimates(summary, "end_to_end_speedup"),
         "Tokens/round": _text(summary.tokens_per_round, ".2f"),
+        "Plain rounds": _text(summary.plain_share.where(summary.gamma == CONTROLLED), ".0%"),
         "Accepted": _text(summary.acceptance, ".0%"),
         "alpha": _text(summary.alpha, ".2f"),
         "Same tokens": _text(summary.same_tokens, ".0%"),
@@ -166,6 +167,12 @@ def warnings(run: Run) -> list[str]:
         found.append(f"{len(errors)} request(s) failed. The first: {' '.join(str(errors.iloc[0]).split())}")
     if differing := (~greedy.same_tokens).sum():
         found.append(f"{differing} greedy answer(s) differ from plain decoding's; run `specjax audit`.")
+    summary = run.summary()
+    for label, row in zip(labels(summary), summary.itertuples(), strict=True):
+        if row.gamma == CONTROLLED and row.plain_share > 0.5:
+            found.append(
+                f"Drafts did not pay, so {row.plain_share:.0%} of rounds fell back to plain decoding ({label})."
+            )
     if changed := changes_since_start(run.manifest):
         found.append(f"The run was resumed with other {' and '.join(changed)}.")
     return found
@@ -177,8 +184,8 @@ def overview(runs: Sequence[Run]) -> str:
     if len(summary):
         parts.append(speed(summary).to_string(index=False))
         by_category = stacked(runs, lambda run: run.summary("category"))
-        if by_category.category.nunique() > 1 and (by_category.gamma > 0).any():
-            parts.append(speed(by_category[by_category.gamma > 0]).to_string(index=False))
+        if by_category.category.nunique() > 1 and (by_category.gamma != 0).any():
+            parts.append(speed(by_category[by_category.gamma != 0]).to_string(index=False))
     if len(worst := stacked(runs, lambda run: run.worst(5))):
         parts.append("Worst requests\n" + requests(worst, summary).to_string(index=False))
     if sentences := break_even(stacked(runs, Run.break_even)):

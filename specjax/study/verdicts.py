@@ -105,7 +105,7 @@ def _criteria(pairs: pd.DataFrame, categories: Any, limits: Thresholds, level: f
 
 
 def _cells(requests: pd.DataFrame) -> list[Cell]:
-    distinct = requests[requests.gamma > 0][CELL].drop_duplicates()
+    distinct = requests[requests.gamma != 0][CELL].drop_duplicates()
     return [Cell(*row) for row in sorted(distinct.itertuples(index=False, name=None))]
 
 

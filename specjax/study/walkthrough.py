@@ -14,9 +14,10 @@ from specjax.protocols import Draft
 from specjax.requests import Prompt
 from specjax.sampling import value_at
 from specjax.study.bench import Bench
+from specjax.study.cells import CONTROLLED
 from specjax.study.config import read_experiment
 
-CANDIDATES = 3
+CANDIDATES, GAMMA = 3, 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
     bench = Bench(read_experiment(config, changes | {"verifier": "token"}))
     experiment, tokenizer = bench.experiment, bench.target.tokenizer
     cell = experiment.cells[0]
+    cell = cell._replace(gamma=GAMMA) if cell.gamma == CONTROLLED else cell
     options: dict[str, Any] = experiment.decoding | {
         "temperature": cell.temperature,
         "seed": experiment["seed"][0],

@@ -1,0 +1,25 @@
+"""Drafts as trees. Node 0 is the root, and a parent comes before its children."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, Shaped
+
+
+def ancestry(parents: Int[Array, "B W"]) -> Bool[Array, "B N N"]:
+    """[b, i, j]: node j lies on the way from the root to node i, both included."""
+    node = jnp.arange(parents.shape[1] + 1)
+    reaches = (jnp.pad(parents, ((0, 0), (1, 0)))[..., None] == node) | (node[:, None] == node)
+    for _ in range((len(node) - 2).bit_length()):  # each turn doubles the distance
+        reaches = (reaches[..., None] & reaches[:, None]).any(2)
+    return reaches
+
+
+def path_to(last: Int[Array, " B"], sees: Bool[Array, "B N N"]) -> Int[Array, "B N"]:
+    """The nodes from the root to `last`, and then zeros."""
+    node, on_path = jnp.arange(sees.shape[1]), pick(sees, last[:, None])
+    is_at_depth = on_path & (sees.sum(-1)[:, None] - 1 == node[:, None])
+    return jnp.where(is_at_depth, node, 0).max(-1)
+
+
+def pick(values: Shaped[Array, "B M *rest"], indices: Int[Array, "B N"]) -> Shaped[Array, "B N *rest"]:
+    indices = indices.reshape(*indices.shape, *[1] * (values.ndim - 2))
+    return jnp.take_along_axis(values, indices, 1, mode="clip")

@@ -12,6 +12,7 @@ from specjax.study import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
+    config.gamma = 4
     config.prompts = "builtin:collapse"
     config.draft = (config.draft, "lookup", f"random:{config.draft}")
     config.max_new_tokens = 32

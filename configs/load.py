@@ -12,6 +12,7 @@ from specjax.study import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
+    config.gamma = 4
     config.batch_size = 8
     config.concurrency = (1, 2, 4, 8)
     config.per_category, config.turns = 4, 1

@@ -13,6 +13,7 @@ from specjax.study import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.target, config.draft = "toy:target", "toy:draft"
+    config.gamma = 4
     config.temperature = (0.0, 1.0)
     config.per_category = 1
     config.max_new_tokens = 16

@@ -20,6 +20,7 @@ def get_config() -> ConfigDict:
     config.prompts = "question.jsonl"
     config.rename = dict.fromkeys(MT_BENCH, "conversation")
     config.per_category, config.turns = 4, 1
+    config.gamma = 4
     config.verifier = ("token", "block", "coupled")
     config.temperature = (0.0, 1.0)
     return config

@@ -12,6 +12,7 @@ from specjax.study import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
+    config.gamma = 4
     config.verifier = ("token", "block", "coupled")
     config.temperature = 1.0
     config.per_category, config.turns = 2, 1

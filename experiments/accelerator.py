@@ -102,7 +102,7 @@ class Bench:
             return jax.lax.fori_loop(0, self.steps, one, (cache, span))
 
         state, ones = self._state(self.engine), np.ones(self.rows, np.int32)
-        cache = state.cache if model is self.engine.loop.target else state.drafter
+        cache = state.cache if model is self.engine.loop.target else state.drafter.cache
         carry = [cache, Span(np.zeros((self.rows, nodes), np.int32), ones * self.context, ones * nodes)]
 
         def work() -> Tree:
@@ -113,7 +113,7 @@ class Bench:
 
     def floor_bytes(self, model: LanguageModel) -> float:
         layout = self.engine.layout(self.rows, 1024)
-        cache = layout.cache if model is self.engine.loop.target else layout.drafter
+        cache = layout.cache if model is self.engine.loop.target else layout.drafter.cache
         return memory.bytes_read_by_a_pass(model) + memory.bytes_per_device(cache) * self.context / 1024
 
 
@@ -195,7 +195,7 @@ def main() -> None:
 
     small = jax.default_backend() == "cpu"
     try:
-        arguments = {"target": args.target, "draft": args.draft, "mesh": args.mesh}
+        arguments = {"target": args.target, "draft": args.draft, "mesh": args.mesh, "gamma": 4}
         arguments["dtype"] = "float32" if small else "bfloat16"
         setup = Setup.with_defaults(**arguments, open_model=cut_down if small else Shape)
         models, room = setup.blank_models(), memory.room_on_each_device(setup.mesh)

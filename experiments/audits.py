@@ -24,7 +24,7 @@ LEVELS = (0.01, 0.05)
 
 
 def audited(**changes: Any) -> dict[str, Any]:
-    found = study.audit(**changes)
+    found = study.audit(**{"gamma": 4} | changes)
     return {"passed": found.passed, "findings": str(found).splitlines()}
 
 
@@ -36,7 +36,7 @@ def scored_before_filtering() -> dict[str, Any]:
 
 def least_levels(seeds: range) -> Iterator[float]:
     """For each seed, the level above which an audit of the toy pair would fail."""
-    bench = Bench(read_experiment(None, {"target": "toy:target", "draft": "toy:draft"}))
+    bench = Bench(read_experiment(None, {"target": "toy:target", "draft": "toy:draft", "gamma": 4}))
     auditor, (cell,) = Auditor(bench), bench.experiment.cells
     for seed in seeds:
         p_values = auditor.p_values(cell, TOKENS, seed).values()
@@ -51,6 +51,7 @@ def main() -> None:
 
     cases = {
         "exact verifiers": functools.partial(audited, verifier=["token", "block", "coupled"]),
+        "gamma auto": functools.partial(audited, gamma="auto", verifier=["coupled", "block"]),
         "no residual": functools.partial(audited, verifier=wrong.NoResidual()),
         "lenient acceptance": functools.partial(audited, verifier=wrong.Lenient()),
         "q scored before filtering": scored_before_filtering,

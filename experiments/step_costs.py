@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
 
-    decoder = specjax.load(args.target, args.draft)
+    decoder = specjax.load(args.target, args.draft, gamma=4)
     engine = decoder._engine
     free = replace(engine.loop, drafter=FreeDrafter())
     loops = {"plain step": without_draft(engine.loop)}

@@ -64,7 +64,7 @@ def load(
         target: A hub id or a folder.
         draft: A model or an EAGLE-3 head by hub id or folder, "lookup", "self", a `Drafter`, or None.
         gamma: Tokens drafted in each round, or "auto" for whatever is fastest, none included.
-        verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "block", or with that gamma "coupled".
+        verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or with a number "block".
         dtype: "bfloat16" or "float32", for weights and caches.
         mesh: Sizes of the axes "data" and "model", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.

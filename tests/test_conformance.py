@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from specjax import Draft, Drafter, sampling
+from specjax.controller import Controller
 from specjax.drafters.eagle import HeadDrafter
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
@@ -69,6 +70,7 @@ DRAFTERS = {
     "lookup": LookupDrafter(),
     "broken": Broken(),
 }
+QUICK = {("model", "coupled"), ("head", "coupled"), ("model", "block")}
 each_verifier = pytest.mark.parametrize("verifier", VERIFIERS.values(), ids=VERIFIERS)
 
 
@@ -78,6 +80,28 @@ def test_whole_answers_follow_the_target(drafter, verifier):
     loop = Loop(TARGET, drafter, verifier, 2)
     for settings in SETTINGS:
         assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
+
+
+def controlled(drafter, verifier):
+    return Loop(TARGET, drafter, verifier, 5, policy=Controller(6 * 20_000, verifier.takes_trees))
+
+
+@pytest.mark.parametrize(
+    ("drafter", "verifier"),
+    [
+        pytest.param(drafter, verifier, marks=[] if (drafter, verifier) in QUICK else pytest.mark.exhaustive)
+        for drafter in DRAFTERS
+        for verifier in VERIFIERS
+    ],
+)
+def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier):
+    loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
+    for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:
+        assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
+
+
+def test_the_suite_catches_a_wrong_verifier_of_trees():
+    assert fit(controlled(DRAFTERS["model"], wrong.DrawsTwice()), PROMPT, 4) < CAUGHT
 
 
 def test_plain_decoding_follows_the_target():

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from specjax import Context, Draft, Drafter, Verdict, sampling
 from specjax.drafters.model import ModelDrafter
-from specjax.verifiers import BlockVerifier, TokenVerifier
+from specjax.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
 
 
 def _at(values, accepted):
@@ -58,6 +58,15 @@ class BlockKeyedByPosition(BlockVerifier):
 
     def verify(self, draft, logp, keys):
         return super().verify(draft, logp, jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, 1)))(keys))
+
+
+class DrawsTwice(CoupledVerifier):
+    """Draws twice, and keeps whichever draw accepts more of the tree."""
+
+    def verify(self, draft, logp, keys):
+        first = super().verify(draft, logp, keys)
+        second = super().verify(draft, logp, jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, 1)))(keys))
+        return jax.tree.map(lambda a, b: jnp.where(first.accepted >= second.accepted, a, b), first, second)
 
 
 class ArgmaxScoredAsSampled(ModelDrafter):

@@ -171,7 +171,7 @@ def warnings(run: Run) -> list[str]:
     for label, row in zip(labels(summary), summary.itertuples(), strict=True):
         if row.gamma == CONTROLLED and row.plain_share > 0.5:
             found.append(
-                f"Drafts did not pay, so {row.plain_share:.0%} of rounds fell back to plain decoding ({label})."
+                f"{row.plain_share:.0%} of rounds fell back to plain decoding ({label})."
             )
     if changed := changes_since_start(run.manifest):
         found.append(f"The run was resumed with other {' and '.join(changed)}.")

@@ -1,0 +1,171 @@
+"""`gamma="auto"`: what the controller chooses under given costs, and that no choice changes the text."""
+
+import json
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax
+from specjax import SpecjaxError, costs, inspection, loading
+from specjax.cli.main import main
+from specjax.controller import Controller, Costs
+from specjax.decoder import requests_for
+from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.model import ModelDrafter
+from specjax.engine import blank_rows
+from specjax.loop import TRACE_ROUNDS, Loop, Params
+from specjax.study.simulation import TableModel
+from specjax.verifiers import VERIFIERS
+from tests import tiny
+from tests.distilling import PLAIN_HEAD
+
+PROMPTS = tiny.random_prompts(9, 1, 30, 100)
+OPTIONS = {"max_new_tokens": 60, "temperature": [0, 1, 0.7, 0], "top_k": [0, 0, 9, 0], "seed": [1, 2, 3, 4]}
+OPTIONS["repetition_penalty"] = [1, 1, 1.2, 1.3]
+
+
+@dataclass(frozen=True)
+class Priced(Controller):
+    node: float = 0.02
+
+    @property
+    def params(self):
+        return Costs(*np.array([[1, 1.03], [0.04] * 2, [self.node] * 2], np.float32))
+
+
+class RightWhen(specjax.Drafter):
+    """The target counts up. This is right where the text's length lies in a range, and sure everywhere."""
+
+    def __init__(self, first, last):
+        self.params = np.array([first, last])
+
+    def propose(self, params, state, context, width):
+        is_wrong = (context.length < params[0]) | (context.length >= params[1])
+        return specjax.Draft((context.last(1) + jnp.arange(1, width + 1) + is_wrong[:, None]) % 5), state
+
+
+def rounds_of(drafter, policy, length, rows=1):
+    """Each round's width, the text's length before it, and its cost by the table."""
+    target = TableModel(9 * np.roll(np.eye(5, dtype="f"), 1, 1)[None])
+    loop = Loop(target, drafter, VERIFIERS["coupled"], 11, policy=policy)
+    texts = blank_rows(rows, 1024, 5)
+    texts.limit[:], texts.active[:] = length, True
+    state, run, found = loop.init(texts), jax.jit(loop.run), []
+    while np.any(state.rows.active):
+        state, trace, done = run(Params(target.params, drafter.params, policy.params), state, TRACE_ROUNDS)
+        found.append(np.stack([trace.width, trace.count, trace.proposed, trace.steps])[:, :done, 0])
+    width, count, proposed, steps = np.concatenate(found, 1)
+    return width, count.cumsum() - count, 1 + 0.03 * (width == 11) + 0.04 * steps + policy.node * proposed
+
+
+def test_it_leaves_speculation_when_the_text_turns_unpredictable_and_comes_back():
+    width, at, cost = rounds_of(RightWhen(200, 500), Priced(12, True), 800)
+    for first, last in ((50, 200), (600, 800)):
+        hopeless = (first <= at) & (at < last)
+        assert (width[hopeless] == 0).mean() > 0.9 and width[hopeless].any() and cost[hopeless].mean() < 1.01
+    assert set(width[(at >= 240) & (at < 500)]) == {11}
+
+
+def test_a_batch_that_cannot_gain_never_drafts():
+    assert not rounds_of(RightWhen(0, 999), Priced(12, True, node=0.95), 300, rows=16)[0].any()
+
+
+def test_a_batch_that_gains_only_from_a_very_good_draft_finds_that_out():
+    width, at, _ = rounds_of(RightWhen(0, 999), Priced(12, True, node=0.7), 300, rows=4)
+    assert width[0] == 0 and width[at > 150].all()
+
+
+def test_a_sure_model_drafts_deep_and_an_unsure_one_stops_at_once():
+    def first_cost(sharpness):
+        model = TableModel(sharpness * np.roll(np.eye(5, dtype="f"), 1, 1)[None])
+        return rounds_of(ModelDrafter(model), Priced(12, False, node=0.1), 3)[2][0]
+
+    assert first_cost(9.0) == pytest.approx(1.03 + 11 * 0.14) and first_cost(0.0) == pytest.approx(1.03 + 0.14)
+
+
+def test_lookup_is_used_once_the_text_repeats():
+    width, at, _ = rounds_of(LookupDrafter(), Priced(12, True), 100)
+    assert len(width) < 20 and at[-1] > 80
+
+
+@pytest.fixture
+def typical_costs(monkeypatch):
+    """On tiny models a draft never pays, so the measured ones would leave nothing to test."""
+    monkeypatch.setattr(loading, "cost_table", None)
+
+
+slow = pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(
+    ("draft", "options"),
+    [
+        (tiny.LLAMA, {"dtype": "bfloat16", "batch_size": 2}),
+        (PLAIN_HEAD, {"dtype": "bfloat16", "batch_size": 1}),
+        (tiny.LLAMA, {"data": 2, "model": 2, "draft_weights": "int4", "draft_vocabulary": 61, "batch_size": 2}),
+        pytest.param(PLAIN_HEAD, {"model": 4, "shard_draft": True, "draft_weights": "int8", "batch_size": 2}, marks=slow),
+        pytest.param("self", {"model": 2, "batch_size": 1}, marks=slow),
+        pytest.param("lookup", {"data": 2}, marks=slow),
+    ],
+    ids=lambda value: getattr(value, "name", None) or str(value),
+)
+def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, draft, options):
+    plain = tiny.decoder(dtype=options.get("dtype", "float32"), batch_size=1)
+    decoder = tiny.decoder.__wrapped__(tiny.LLAMA, draft, gamma="auto", **options)
+    results = decoder.generate(PROMPTS, **OPTIONS)
+    assert [each.tokens for each in results] == tiny.tokens(plain, PROMPTS, **OPTIONS)
+    assert sum(each.stats.accepted for each in results) > (120 if draft == tiny.LLAMA else 0)
+    ((_, shape, _), program), *_ = decoder._engine._loops.items()
+    assert not inspection.cache_copies(program, decoder._engine.layout(*shape))
+
+
+def test_a_draft_that_was_left_behind_catches_up(typical_costs):
+    decoder = tiny.decoder.__wrapped__(tiny.LLAMA, tiny.LLAMA, gamma="auto", verifier="token", draft_weights="full")
+    engine, (request,) = decoder._engine, requests_for(decoder._target, PROMPTS[:1], max_new_tokens=99)
+    state = engine.prefilled(request, engine.capacity_for(9))
+    for rounds, index in ((40, 0), (1, 2)):
+        state, trace, _ = engine.run(state, rounds, engine.params.policy._replace(trial=np.int32([index, 3])))
+    assert trace.accepted[0, 0] == trace.proposed[0, 0] == 11
+
+
+def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(talker, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(costs, "cache_folder", lambda name: tmp_path)
+    stranger = tiny.write_model(tmp_path / "draft", seed=1)
+    arguments = ["generate", "Hi", "--target", str(talker), "--draft", str(stranger), "--mesh", "model=1"]
+    assert main(arguments) == 0 and "fell back to plain decoding in" in capsys.readouterr().err
+    (path,) = tmp_path.glob("*.json")
+    stored, engine = json.loads(path.read_text()), specjax.load(talker, stranger, mesh={})._engine
+    assert stored["widths"] == [4, 11] and min(stored["base"]) >= 1
+
+    monkeypatch.setattr(costs, "_measure", lambda *_: np.full((3, 2), 7, "f"))
+    assert costs.cost_table(engine, 1).step.tolist() == stored["step"]
+    assert costs.cost_table(engine, 2).step.tolist() == [7, 7]
+    for damaged in ("{", json.dumps(stored | {"node": [1]}), json.dumps(stored | {"base": [0, None]})):
+        path.write_text(damaged)
+        assert costs.cost_table(engine, 1).step.tolist() == [7, 7]
+
+
+def test_a_target_that_drafts_for_itself_shares_its_arrays():
+    engine = tiny.decoder(draft="self:0")._engine
+    name = "layers.{}.mlp.up_proj.weight"
+    assert engine.params.drafter[name.format(0)] is engine.params.target[name.format(1)]
+    assert name.format(1) not in engine.params.drafter
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gamma": "fast"}, "or 'auto'"),
+        ({"draft_weights": "int5"}, "draft_weights is 'int5'"),
+        ({"target_weights": "auto"}, "target_weights is 'auto'"),
+        ({"draft_vocabulary": 0}, "draft_vocabulary is 0"),
+        ({"draft": PLAIN_HEAD, "draft_vocabulary": 9}, "a head has its own"),
+        *(({"draft": name}, "layers 0 to 1 to skip") for name in ("self:", "self:0-1", "self:2", "self:a")),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises(SpecjaxError, match=message):
+        specjax.load(tiny.LLAMA, **options)

@@ -17,6 +17,7 @@ CPU_RIDGE, ACCELERATOR_RIDGE = 12, 256
 WIDEST = 15
 MEMORY = 0.9  # what is left of a round's weight after the next
 PROBING = 0.007  # the share of time that trying a wider draft may waste
+FOLLOWING = 0.02  # and that an idle draft may take to read the text, as it must before each try
 USUAL_ALPHA, USUAL_STEPS = 0.7, 4  # assumed of a text until it has been tried
 # What `costs.py` has a round do: draft the least, draft the most, and also verify it.
 TRIALS = NO_TRIAL, SHALLOW, DEEP, FULL = range(4)
@@ -71,7 +72,7 @@ class Controller:
         means = record.means + record.doubt[..., None] * np.diff(np.stack(usual, 1), axis=0, prepend=0)
         accepted, steps, nodes = (jnp.where(active[:, None, None], means, 0).sum(0).cumsum(0)).T
         rows = jnp.maximum(active.sum(), 1)
-        cost = costs.base + (costs.step * steps + costs.node * nodes) / rows
+        cost = costs.base + costs.step * steps / rows + costs.node * nodes / len(active)
         rates = jnp.append(1.0, (1 + accepted / rows) / cost)  # as speed-ups
         best = jnp.argmax(rates)
 
@@ -79,14 +80,18 @@ class Controller:
         wider = jnp.minimum(best, 1)
         waste = cost[wider] * (1 - rates[wider + 1] / rates[best])
         can_pay = (width + 1) / (costs.base + costs.step + costs.node * width) > 1.1 * rates[best]
+        can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
-        index = jnp.where(is_due & can_pay.any(), wider + 1, best)
+        index = jnp.where(is_due & can_pay.any() & can_follow, wider + 1, best)
 
-        worth = jnp.stack([costs.step, costs.node])[:, jnp.maximum(index - 1, 0)] * rates[best]
+        worth = (
+            jnp.stack([costs.step, costs.node * rows / len(active)])[:, jnp.maximum(index - 1, 0)]
+            * rates[best]
+        )
         forced, trial = costs.trial
         index = jnp.where(trial == NO_TRIAL, index, forced)
         worth = jnp.stack([worth, jnp.array([jnp.inf, 0]), jnp.zeros(2), jnp.zeros(2)])[trial]
-        return Choice(index, Effort(*worth, branches=self.branches), (trial == NO_TRIAL) | (trial == FULL))
+        return Choice(index, Effort(worth[0], worth[1], self.branches), (trial == NO_TRIAL) | (trial == FULL))
 
     def update(
         self,
@@ -98,10 +103,10 @@ class Controller:
     ) -> Record:
         widths = np.array(self.widths(len(proposed))[1:])
         within = (accepted[..., None] > 0) & (accepted[..., None] <= widths)
-        seen = jnp.broadcast_arrays(
+        counts = jnp.broadcast_arrays(
             within.sum(1), jnp.minimum(steps, widths), jnp.minimum(proposed[:, None], widths)
         )
-        seen = jnp.diff(jnp.stack(seen, -1), axis=1, prepend=0)
+        seen = jnp.diff(jnp.stack(counts, -1), axis=1, prepend=0)
         has_run = widths <= width
         weight = record.weight * MEMORY + has_run
         share = has_run / jnp.maximum(weight, 1)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jaxtyping import Float32
+from jaxtyping import Float, Float32
 
 from specjax import files, hosts, machine
 from specjax.controller import DEEP, FULL, SHALLOW, Costs
@@ -20,7 +20,7 @@ from specjax.paths import cache_folder
 log = logging.getLogger(__name__)
 
 FORMAT = {"format": "specjax-costs", "format_version": 1}
-FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 25, 5.0
+FEWEST_TURNS, MOST_TURNS, SECONDS = 5, 25, 5.0
 _FIELDS = ("base", "step", "node")
 Table = Float32[np.ndarray, "3 2"]
 
@@ -64,30 +64,37 @@ def _from_first_host(value: Any) -> Any:
 
 
 def _measure(engine: Engine, rows: int) -> Table:
-    """The trials take turns, and the fastest turn of each counts, as other work can only slow one."""
+    """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
     texts: Any = blank_rows(rows, engine.capacity_for(4), engine.loop.target.logit_width)
     texts.length[:], texts.limit[:], texts.active[:] = 4, 100, True  # four zeros, so that lookup matches
-    state, nominal = engine.start(texts), engine.params.policy
-    # The host's share of a call, a plain step, and three rounds of each width.
-    trials = [(0, 0, FULL), (1, 0, FULL), *((1, i, kind) for i in (1, 2) for kind in (SHALLOW, DEEP, FULL))]
-    seconds, counts, spent = np.full(len(trials), np.inf), np.zeros((len(trials), 2)), 0.0
-    for turn in range(1, MOST_TURNS + 1):
+    state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
+    # The host's share of a call, a plain step without and with the target, and three rounds of each width.
+    trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]
+    trials += [(1, index, kind) for index in (1, 2) for kind in (SHALLOW, DEEP, FULL)]
+    while len(turns) < MOST_TURNS:
         log.info("Measuring what drafts cost on this machine (once)")
-        for number, (rounds, *trial) in enumerate(trials):
+        turns.append([])
+        for rounds, *trial in trials:
             state = jax.block_until_ready(engine.begin(state, texts))
             started = engine.clock()
             state, trace, _ = engine.run(state, rounds, nominal._replace(trial=np.array(trial, np.int32)))
-            seconds[number] = min(seconds[number], elapsed := engine.clock() - started)
-            counts[number], spent = (trace.steps[0, 0], trace.proposed[0].mean()), spent + elapsed
-        if turn >= FEWEST_TURNS and _from_first_host(np.float32(spent)) > SECONDS:
+            turns[-1].append((engine.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
+        if len(turns) >= FEWEST_TURNS and _from_first_host(np.array(turns, "f")[..., 0].sum()) > SECONDS:
             break
-    tick = time.get_clock_info("perf_counter").resolution
-    shallow, deep, full = ((seconds[2:] - seconds[0]) / max(seconds[1] - seconds[0], tick)).reshape(2, 3).T
-    steps, nodes = counts[2:].reshape(2, 3, 2).T
-    step, node = _slope(deep - shallow, steps[1] - steps[0]), _slope(full - deep, nodes[2])
+    return table_of(np.array(turns))
+
+
+def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
+    """From each trial's seconds, draft steps and drafts verified."""
+    (call, idle, plain), rounds = turns[:, :3, :1].swapaxes(0, 1), turns[:, 3:].reshape(-1, 2, 3, 3)
+    shallow, deep, full = rounds[..., 0].transpose(2, 0, 1)
+    _, steps, nodes = rounds[0].T
+    unit = max(float(np.median(plain - call)), time.get_clock_info("perf_counter").resolution)
+
+    def cost(seconds: np.ndarray, units: Any = 1) -> np.ndarray:
+        return np.maximum(np.median(seconds, 0), 0) / unit / np.where(units > 0, units, np.inf)
+
+    step = cost(deep - shallow, steps[1] - steps[0])
     step = np.where(steps[1] > steps[0], step, step[1])  # a width of 1 has a single step
-    return np.array([np.maximum(shallow - step * steps[0], 1), step, node], np.float32)
-
-
-def _slope(rise: np.ndarray, run: np.ndarray) -> np.ndarray:
-    return np.maximum(rise, 0) / np.where(run > 0, run, np.inf)
+    base = 1 + np.maximum(cost(shallow - idle) - step * steps[0], 0)
+    return np.array([base, step, cost(full - deep - (plain - idle), nodes[2])], np.float32)

@@ -1,10 +1,11 @@
 """The loop's compiled programs, and the device state that they pass on to each other."""
 
 import copy
+import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -191,10 +192,7 @@ class Engine:
         if state is None or _shape(state) != (1, capacity):
             state = self.empty(1, capacity)
         state = self.begin(state, self._row_of(request, capacity))
-        for start in range(0, len(request.prompt) - 1, self._chunk):
-            chunk = self.chunk(request.prompt[:-1], start)
-            state = self._read(state, chunk)
-        return state
+        return functools.reduce(self._read, self.chunks([request.prompt[:-1]]), state)
 
     def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
         """As `prefilled`, for all the rows of a new state at once."""
@@ -202,14 +200,12 @@ class Engine:
         joined = jax.tree.map(
             lambda *parts: np.concatenate(parts), *each, self._blank_rows(rows - len(each), capacity)
         )
-        state, prompts = (
-            self.start(joined),
-            [request.prompt[:-1] for request in requests] + [[]] * (rows - len(each)),
-        )
+        prompts = [request.prompt[:-1] for request in requests] + [[]] * (rows - len(each))
+        return functools.reduce(self._read, self.chunks(prompts), self.start(joined))
+
+    def chunks(self, prompts: Sequence[list[int]]) -> Iterator[Span]:
         for start in range(0, max(map(len, prompts)), self._chunk):
-            chunks = [self.chunk(prompt, start) for prompt in prompts]
-            state = self._read(state, jax.tree.map(lambda *parts: np.concatenate(parts), *chunks))
-        return state
+            yield jax.tree.map(lambda *parts: np.concatenate(parts), *(self.chunk(x, start) for x in prompts))
 
     def _read(self, state: State, chunk: Span) -> State:
         # Waiting for each chunk keeps Ctrl-C prompt.

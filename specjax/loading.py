@@ -4,7 +4,6 @@ import difflib
 import logging
 import math
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -62,7 +61,8 @@ def load(
 
     Args:
         target: A hub id or a folder.
-        draft: A model or an EAGLE-3 head by hub id or folder, "lookup", "self", a `Drafter`, or None.
+        draft: A model or an EAGLE-3 head by hub id or folder, "lookup", a `Drafter`, None, or "self" for a
+            4-bit copy of the target.
         gamma: Tokens drafted in each round, or "auto" for whatever is fastest, none included.
         verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or with a number "block".
         dtype: "bfloat16" or "float32", for weights and caches.
@@ -112,7 +112,6 @@ class Setup:
         self.target_form = Form(BITS[choice("target_weights", target_weights, list(BITS))])
         self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
         self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
-        self.skipped: set[int] | None = None  # the target's layers that it skips to draft for itself
 
         self.target = open_model(target)
         if isinstance(self.target.config, HeadConfig):
@@ -127,8 +126,9 @@ class Setup:
             self.draft = LookupDrafter()
         elif isinstance(draft, Drafter):
             self.draft = draft
-        elif isinstance(draft, str) and draft.partition(":")[0] == "self":
-            self.draft, self.skipped = NoDrafter(), _skipped_layers(draft, len(self.target.config.windows))
+        elif draft == "self":
+            self.draft, self.draft_config = self.target, self.target.config
+            self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         elif difflib.get_close_matches(str(draft), ["lookup"], cutoff=0.8) and not os.path.exists(draft):
             raise SpecjaxError(f"draft is {draft!r}; did you mean 'lookup'?")
         else:
@@ -164,7 +164,7 @@ class Setup:
         return models
 
     def engine(self, models: list[Any]) -> Engine:
-        target, *drafts = models if self.skipped is None else [models[0], models[0].without(self.skipped)]
+        target, *drafts = models
         drafter, context = drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
         if isinstance(self.gamma, int):
             return Engine(Loop(target, drafter, self.verifier, self.gamma), self.mesh, context)
@@ -196,7 +196,7 @@ class Setup:
         memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
         configs = [(model.config, model.dtype, model.split, model.form) for model in models]
         options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
-        hosts.require_agreement("models or options", configs, options, self.skipped, self.mesh.shape)
+        hosts.require_agreement("models or options", configs, options, self.mesh.shape)
         stored = [self.stored_weights(*pair) for pair in pairs]
         hosts.require_agreement("weights", [weights.sample() for weights in stored])
         for (checkpoint, model), weights in zip(pairs, stored, strict=True):
@@ -218,21 +218,6 @@ def network(
 def verifier_name(name: str, is_controlled: bool) -> str:
     """Under `coupled` the controller's choices cannot change a text, and drafts may be trees."""
     return name if name != AUTO else "coupled" if is_controlled else "block"
-
-
-def _skipped_layers(name: str, layers: int) -> set[int]:
-    """From "self:4-9+12". "self" alone skips every second layer but the first and the last few."""
-    if name == "self":
-        return set(range(1, max(layers * 7 // 8, 2), 2))
-    spans = [
-        re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part) for part in name.removeprefix("self:").split("+")
-    ]
-    skipped = {layer for x in spans if x for layer in range(int(x[1]), int(x[2] or x[1]) + 1)}
-    if not all(spans) or not skipped or not skipped < set(range(layers)):
-        raise SpecjaxError(
-            f"draft is {name!r:.80}; name some of layers 0 to {layers - 1} to skip, as in self:4-9+12"
-        )
-    return skipped
 
 
 def drafter_for(model: Any) -> Drafter:

@@ -166,7 +166,7 @@ class Loop:
             # A loop for each, one after another. With `lax.switch`, XLA would copy every cache.
             for index, width in enumerate(widths):
                 carry = jax.lax.while_loop(
-                    lambda now, index=index: unfinished(now) & (now.choice.index == index),  # type: ignore[misc]
+                    lambda now, index=index: unfinished(now) & (now.choice.rung == index),  # type: ignore[misc]
                     functools.partial(step, width),
                     carry,
                 )
@@ -256,7 +256,7 @@ def _checked(proposal: tuple[Draft, Tree], shape: tuple[int, int, int]) -> tuple
 
 def _complete(draft: Draft, context: Context, target: Model, verified: Array) -> tuple[Draft, Span]:
     """Fills in a draft's optional fields, disarms a broken one, and lays it out after the last token."""
-    valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & context.active[:, None] & verified
+    valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & context.active[:, None]
     if draft.parents is not None:
         valid &= (draft.parents >= 0) & (draft.parents <= jnp.arange(valid.shape[1]))
     valid = jnp.cumprod(valid if draft.valid is None else valid & draft.valid, axis=1).astype(bool)
@@ -268,7 +268,7 @@ def _complete(draft: Draft, context: Context, target: Model, verified: Array) ->
         usable = (given < jnp.inf).all(-1) & (sampling.value_at(given, tokens) > -jnp.inf)
         logq = jnp.where(usable[..., None], given, logq)
     nodes, start = jnp.concatenate([context.last(1), tokens], axis=1), context.length - 1
-    count = jnp.where(context.active, 1 + valid.sum(1, dtype=jnp.int32), 0)
+    count = jnp.where(context.active & verified, 1 + valid.sum(1, dtype=jnp.int32), 0)
     if draft.parents is None:
         return Draft(tokens, valid, logq, steps=draft.steps), Span(nodes, start, count)
     parents = jnp.where(valid, draft.parents, 0).astype(jnp.int32)

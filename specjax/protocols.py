@@ -126,7 +126,7 @@ class Context:
         return jnp.nan_to_num(logits[..., : self._vocabulary].astype(jnp.float32), posinf=1e30, neginf=-1e30)
 
     def preferences(
-        self, logits: Float[Array, "B K any"], step: int | Int[Array, ""]
+        self, logits: Float32[Array, "B K any"], step: int | Int[Array, ""]
     ) -> Float32[Array, "B K any"]:
         """For a tree's drafts at depth `step` + 1: the logits, under each row's settings and with the noise
         that the target will draw with. If they were the target's, it would choose the highest."""
@@ -139,7 +139,7 @@ class Context:
             return (logq + noise[:, None]) * warm.temperature[:, None, None]
 
         is_changed = is_sampled | (self._settings.repetition_penalty != 1)
-        return jax.lax.cond(is_changed.any(), as_drawn, lambda x: x, self._usable(logits))
+        return jax.lax.cond(is_changed.any(), as_drawn, lambda x: x, logits[..., : self._vocabulary])
 
     def last(self, count: int) -> Int[Array, "B count"]:
         """Each row's last `count` tokens, with -1 before the start of the text."""
@@ -213,9 +213,9 @@ class Verifier(ABC):
 
 
 class Choice(NamedTuple):
-    index: Int[Array, ""]  # among the policy's widths
+    rung: Int[Array, ""]  # the index of one of the policy's widths
     effort: Effort | None
-    verified: Bool[Array, ""]  # False throws the draft away, so that drafting can be timed alone
+    verified: Bool[Array, ""]  # False gives the target nothing to read, so that the rest can be timed alone
 
 
 class Policy(Protocol):

@@ -77,17 +77,28 @@ class CoupledVerifier(Verifier):
     shares_noise = takes_trees = True
 
     def verify(self, draft: Draft, logp: Float32[Array, "B N V"], keys: Key[Array, "B N"]) -> Verdict:
-        assert draft.valid is not None
+        valid = jnp.asarray(draft.valid)
         if draft.parents is None:
             chosen = draw(logp, keys)
-            accepted = _leading(draft.valid & (draft.tokens == chosen[:, :-1]))
+            accepted = _leading(valid & (draft.tokens == chosen[:, :-1]))
             return Verdict(accepted, value_at(chosen, accepted))
-        sees = trees.ancestry(draft.parents)
-        depth = sees.sum(-1) - 1
-        chosen = draw(logp, jax.vmap(lambda row, at: row[at])(keys, depth))
-        is_wrong = ~draft.valid | (draft.tokens != trees.pick(chosen, draft.parents))
-        last = argmax(jnp.where((sees[..., 1:] & is_wrong[:, None]).any(-1), -1, depth))
-        return Verdict(value_at(depth, last), value_at(chosen, last), last)
+
+        def descend(walk: tuple[Verdict, Array]) -> tuple[Verdict, Array]:
+            # Only the nodes on the way need a draw, and noise is the dearest part of one.
+            depth, node = walk[0].accepted, jnp.asarray(walk[0].last)
+            token = draw(
+                trees.pick(logp, node[:, None])[:, 0], jax.vmap(lambda row, at: row[at])(keys, depth)
+            )
+            is_next = (draft.parents == node[:, None]) & (draft.tokens == token[:, None]) & valid
+            found = is_next.any(1)
+            return Verdict(
+                depth + found, token, jnp.where(found, argmax(is_next * 1.0) + 1, node)
+            ), found.any()
+
+        root = jnp.zeros(len(logp), jnp.int32)
+        return jax.lax.while_loop(
+            lambda walk: walk[1], descend, (Verdict(root, root, root), jnp.array(True))
+        )[0]
 
 
 VERIFIERS: dict[str, Verifier] = {

@@ -13,7 +13,15 @@ CELL = Cell("small", "block", 4, 0.0, 1, 1, 0.0)
 def request(cell, prompt_id, seconds, tokens=10, **changes):
     row = cell._asdict() | {"seed": 0, "prompt_id": prompt_id, "turn": 1, "error": None}
     row |= {"category": "a", "split": "selection", "new_tokens": tokens, "tokens": [0] * tokens}
-    row |= {"rounds": 4, "plain_rounds": 0, "proposed": 16, "accepted": 6, "scored": 20, "reached": 10, "overlap": 7.0}
+    row |= {
+        "rounds": 4,
+        "plain_rounds": 0,
+        "proposed": 16,
+        "accepted": 6,
+        "scored": 20,
+        "reached": 10,
+        "overlap": 7.0,
+    }
     row |= {"decode_seconds": seconds, "latency_seconds": seconds + 1, "busy_seconds": seconds + 1}
     return (
         row

@@ -95,16 +95,18 @@ def held(arrays):
     ]
 
 
-@pytest.mark.parametrize(("data", "model"), [(1, 8), (2, 4)])
-def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, data, model):
-    engine = decoder(wide, QWEN, data=data, model=model, gamma=2)._engine
+@pytest.mark.parametrize(("data", "model", "gamma"), [(1, 8, 2), (2, 4, 2), (1, 8, "auto")])
+def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, data, model, gamma):
+    engine = decoder(wide, QWEN, data=data, model=model, gamma=gamma)._engine
     state = engine.empty(2, 2048)
     np.testing.assert_allclose(held(engine.params.target), 1 / model, rtol=0.01)
     np.testing.assert_allclose(held(state.cache), 1 / 8)
     assert held(engine.params.drafter) == [1] * 8
 
     program = engine.lower_decode(2, 2048).compile()
-    activations = 4 * (2 // data) * 3 * 192  # smaller than any matrix, cache or row of logits
+    activations = (
+        4 * (2 // data) * (engine.loop.widths(2)[-1] + 1) * 192
+    )  # smaller than any matrix, cache or row of logits
     assert max(each.size for each in inspection.collectives(program)) == activations
     assert not inspection.cache_copies(program, engine.layout(2, 2048))
     assert " sort(" not in program.as_text()

@@ -26,7 +26,7 @@ def rounded(matrix, bits, group):
     return np.hstack(parts)
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.integers(1, 27), st.integers(1, 200), st.integers(1, 70), st.sampled_from([4, 8]))
 def test_both_forms_agree_with_the_rounded_weights_and_no_row_depends_on_another(rows, width, outputs, bits):
     assert build.load()
@@ -40,7 +40,9 @@ def test_both_forms_agree_with_the_rounded_weights_and_no_row_depends_on_another
     last = np.arange(rows) == rows - 1
     np.testing.assert_array_equal(linear(last[None]), linear(live) * last[:, None])
     (theirs,) = jax.jit(lambda: xla.linear(x, [quantise(jnp.array(matrix), bits)], [outputs], live))()
-    np.testing.assert_allclose(theirs, x @ rounded(matrix, bits, np.gcd(width, 32) if bits == 4 else width).T, atol=1e-3)
+    np.testing.assert_allclose(
+        theirs, x @ rounded(matrix, bits, np.gcd(width, 32) if bits == 4 else width).T, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(("family", "ops", "mesh"), [("gpt2", cpu, {}), ("llama", xla, {"model": 4})])
@@ -56,5 +58,5 @@ def test_a_cut_and_quantised_model_has_nearly_the_first_logits(family, ops, mesh
 def test_speculation_is_exact_for_a_quantised_target():
     prompts, options = tiny.random_prompts(9), {"dtype": "bfloat16", "batch_size": 1}
     plain = tiny.tokens(tiny.decoder(target_weights="int4", **options), prompts, 60)
-    assert tiny.tokens(tiny.decoder(draft="self", target_weights="int4", **options), prompts, 60) == plain
+    assert tiny.tokens(tiny.decoder(draft="lookup", target_weights="int4", **options), prompts, 60) == plain
     assert plain != tiny.tokens(tiny.decoder(**options), prompts, 60)

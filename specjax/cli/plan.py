@@ -42,7 +42,7 @@ def memory_lines(needs: dict[str, int], fits: bool, room: float) -> Iterator[str
 
 def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     setup = plan.setup
-    draft = getattr(setup.draft, "name", "self" if setup.skipped else "lookup" if setup.gamma else "none")
+    draft = getattr(setup.draft, "name", "lookup" if setup.gamma else "none")
     mesh = ",".join(f"{axis}={size}" for axis, size in setup.mesh.shape.items())
     yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
     yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {setup.gamma}, {setup.dtype}"

@@ -13,10 +13,10 @@ from specjax.protocols import Context, Draft, Span, Tree, TreeSpan
 from specjax.trees import pick
 
 # docs/auto.md says how these were chosen.
-DEPTH, BEAM, CHILDREN = 8, 3, 4
-SPREAD = 0.6  # of the draft's errors, in logits: softmax(logits / SPREAD) is the chance of each token
-NEXT_CHANCE = 0.8  # what a step's drafts are worth, for each unit of chance that their parents have
-COPY_CHANCE = (0, 0.05, 0.15, 0.3, 0.5)  # the weight of lookup's guess, by the length of its match
+DEPTH, BEAM, CHILDREN = 8, 2, 4
+SPREAD = 0.9  # of the draft's errors, in logits: softmax(logits / SPREAD) is the chance of each token
+NEXT_CHANCE = 0.65  # what a step's drafts are worth, for each unit of chance that their parents have
+COPY_CHANCE = (0, 0.02, 0.05, 0.1, 0.15)  # the weight of lookup's guess, by the length of its match
 CLASSES = 512
 
 
@@ -65,8 +65,8 @@ def chain(
         if effort is not None:
             chance *= likeliest(jnp.nan_to_num(step.logits, posinf=1e30, neginf=-1e30))[1][:, 0, 0]
         grown = zip((draft.tokens, draft.valid, draft.logq), (token, going, logq), strict=True)
-        fields = [old.at[:, index].set(new) for old, new in grown]  # type: ignore[union-attr]
-        return Grown(Draft(*fields, steps=index + 1), chance, step.carried, step.cache)
+        tokens, valid, logq = (old.at[:, index].set(new) for old, new in grown)  # type: ignore[union-attr]
+        return Grown(Draft(tokens, valid, logq, steps=index + 1), chance, step.carried, step.cache)
 
     def goes_on(grown: Grown) -> Bool[Array, " B"]:
         if effort is None:
@@ -118,8 +118,8 @@ def tree(
         guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.places.shape, 1))
         weight = jnp.array(COPY_CHANCE).at[jnp.where(matched > 0, matched + index, 0)].get(mode="clip")
         weight, agrees = (weight[:, None] * beam.is_copy)[..., None], tokens == guess
-        chances = [(1 - weight) * chances + weight * agrees, weight * ~agrees.any(-1, keepdims=True)]
-        chances = jnp.concatenate(chances, -1) * beam.chances[..., None]
+        mixed = [(1 - weight) * chances + weight * agrees, weight * ~agrees.any(-1, keepdims=True)]
+        chances = jnp.concatenate(mixed, -1) * beam.chances[..., None]
         fields = (
             jnp.concatenate([tokens, guess], -1),
             jnp.where(chances > 0, chances, -1),

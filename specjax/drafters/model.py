@@ -85,4 +85,4 @@ class ModelDrafter(Drafter):
         root = growth.Step(self.model.unembed(params, hidden, ready[:, None]), carried, state.cache)
         grow = growth.tree if effort and effort.branches else growth.chain
         draft, cache = grow(advance, root, context.length - self.offset, context, width)
-        return replace(draft, valid=draft.valid & ready[:, None]), state._replace(cache=cache)
+        return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state._replace(cache=cache)

@@ -128,4 +128,5 @@ def keep(
 ) -> KeyValues:
     shapes = [_like(cache.keys), _like(cache.values)]
     call = jax.ffi.ffi_call("specjax_keep", shapes, input_output_aliases={3: 0, 4: 1})
-    return KeyValues(*call(start, path, count, cache.keys, cache.values), cache.split)
+    keys, values = call(start, path, count, cache.keys, cache.values)
+    return KeyValues(keys, values, cache.split)

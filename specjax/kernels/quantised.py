@@ -13,11 +13,12 @@ GROUP = 32  # 4-bit weights that share a scale. A whole row of 8-bit ones does, 
 class Quantised:
     codes: Int[Array, "O bytes"]  # JAX's own int4 arrays are refused by compiled programs on a CPU
     scales: Float[Array, "O groups"]
+    bits: int = struct.field(pytree_node=False)
 
     def widened(self, width: int) -> Float[Array, "O K"]:
         """The codes, in the type of the scales."""
         codes = self.codes
-        if codes.shape[1] < width:
+        if self.bits == 4:
             codes = jnp.stack([codes << 4 >> 4, codes >> 4], -1).reshape(len(codes), -1)[:, :width]
         return codes.astype(self.scales.dtype)
 
@@ -33,4 +34,4 @@ def quantise(matrix: Float[Array, "O K"], bits: int) -> Quantised:
     if bits == 4:
         pairs = jnp.pad(codes, ((0, 0), (0, width % 2))).reshape(outputs, -1, 2)
         codes = pairs[..., 0] & 15 | pairs[..., 1] << 4
-    return Quantised(codes, scales)
+    return Quantised(codes, scales, bits)

@@ -1,7 +1,6 @@
 """A transformer as the loop sees it: pure functions of a flat dict of weights."""
 
-import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -45,17 +44,6 @@ class LanguageModel(Network):
 
     def fill(self, read: Callable[[str], np.ndarray]) -> None:
         super().fill(lambda name: read(EMBEDDING if name == OUTPUT and self._copies_output else name))
-
-    def without(self, skipped: Collection[int]) -> "LanguageModel":
-        """A model of the other layers, with the very same arrays."""
-        kept = [layer for layer in range(len(self.config.windows)) if layer not in skipped]
-        config = replace(self.config, windows=tuple(self.config.windows[layer] for layer in kept))
-        other = LanguageModel(config, self.dtype.name, self.mesh, self.ops, self.split, self.form)
-        other.params = {
-            name: self.params[re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name)]
-            for name in other.params
-        }
-        return other
 
     def _build(self, sizes: Mapping[str, int]) -> Transformer:
         return Transformer(self.config, sizes)

@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from specjax.kernels import cpu, xla
 from specjax.kernels.cache import KeyValues
-from specjax.kernels.quantised import Quantised, quantise
+from specjax.kernels.quantised import quantise
 from specjax.models.config import ModelConfig
 from specjax.models.sharding import axis_sources, sharding
 
@@ -82,7 +82,9 @@ class Network(ABC):
         by_row = sharding(self.mesh, self._axes[name][:1] if self.split else ())
         is_even = shapes.codes.shape[1] % self.mesh.shape["model"] == 0
         where = blank.sharding if is_even else by_row
-        return Quantised(shapes.codes.update(sharding=where), shapes.scales.update(sharding=by_row))
+        return shapes.replace(
+            codes=shapes.codes.update(sharding=where), scales=shapes.scales.update(sharding=by_row)
+        )
 
     @abstractmethod
     def _build(self, sizes: Mapping[str, int]) -> nnx.Module: ...
@@ -153,7 +155,7 @@ class Network(ABC):
             return _quantise(out_shardings=where)(weight, self._bits(name))
 
         # Programs start from this thread alone, so that every host starts them in one order.
-        names, params = list(self._axes), {}
+        names, params = list(self._axes), dict[str, Any]()
         at_once = 8 if self.form.bits and not panels else len(names)
         with ThreadPoolExecutor(LOADING_THREADS) as pool:
             for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):

@@ -170,9 +170,7 @@ def warnings(run: Run) -> list[str]:
     summary = run.summary()
     for label, row in zip(labels(summary), summary.itertuples(), strict=True):
         if row.gamma == CONTROLLED and row.plain_share > 0.5:
-            found.append(
-                f"{row.plain_share:.0%} of rounds fell back to plain decoding ({label})."
-            )
+            found.append(f"{row.plain_share:.0%} of rounds fell back to plain decoding ({label}).")
     if changed := changes_since_start(run.manifest):
         found.append(f"The run was resumed with other {' and '.join(changed)}.")
     return found

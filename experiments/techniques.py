@@ -1,0 +1,176 @@
+"""What each technique adds, and what `gamma="auto"` does where speculation cannot pay.
+
+    python -m experiments.techniques --spec-bench question.jsonl --out techniques.json [SUITE ...]
+
+All the systems of a suite decode the same prompts at once, a few tokens each in turn, so that a drift in
+the machine's speed falls on all alike. The same command resumes, and prints the tables of what has run.
+"""
+
+import argparse
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+from experiments.common import DRAFT, TARGET, machine, save_json
+from experiments.standard_workload import NEW_TOKENS, Prompt, choose_prompts
+from specjax.decoder import requests_for
+from specjax.drafters import growth
+from specjax.engine import Engine
+from specjax.loading import Setup
+from specjax.loop import State
+from specjax.models.toy import open_model
+from specjax.requests import Request
+
+TURN_SECONDS = 0.25
+NO_LOOKUP = "+ trees"
+SYSTEMS: dict[str, dict[str, Any]] = {
+    "plain": {"draft": None},
+    "gamma 4": {"gamma": 4},
+    **{f"gamma {gamma}, int8": {"gamma": gamma, "draft_weights": "int8"} for gamma in (2, 4, 6)},
+    "+ stopping and the controller": {"verifier": "block"},
+    NO_LOOKUP: {},
+    "auto": {},
+    "int4": {"draft_weights": "int4"},
+    "32,768 tokens": {"draft_vocabulary": 32768},
+    "lookup": {"draft": "lookup"},
+    "self": {"draft": "self"},
+    "random draft": {"draft": f"random:{DRAFT}"},
+}
+
+
+class Suite(NamedTuple):
+    systems: Sequence[str]  # the others are compared with the first
+    prompts: int = 24
+    temperature: float = 0.0
+    rows: int = 1
+
+
+SUITES = {
+    "techniques": Suite([name for name in SYSTEMS if name not in ("gamma 2, int8", "gamma 6, int8")], 12),
+    "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
+    "sampled": Suite(["plain", "auto"], temperature=1.0),
+    "batch 4": Suite(["plain", "auto", "gamma 4"], 16, rows=4),
+    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16),
+}
+
+
+class Race:
+    """The target's weights, and its reading of a prompt, are shared by all systems."""
+
+    def __init__(self) -> None:
+        self._open, self._loaded = functools.cache(open_model), dict[Any, Any]()
+        self.target = self._open(TARGET)
+        self._engines: dict[str, tuple[Engine, Any]] = {}
+
+    def engine(self, name: str) -> tuple[Engine, Any]:
+        """And its drafter's prefill."""
+        if name not in self._engines:
+            options = {"target": TARGET, "draft": DRAFT, "open_model": self._open} | SYSTEMS[name]
+            setup = Setup.with_defaults(**options)
+            engine = setup.engine(setup.filled_models(self._loaded))
+            self._engines[name] = engine, jax.jit(engine.loop.drafter.prefill, donate_argnums=1)
+        return self._engines[name]
+
+    def _start(self, name: str, read: State, requests: list[Request]) -> tuple[State, float]:
+        """With the seconds of the drafter's prefill."""
+        engine, prefill = self.engine(name)
+        engine.prepare(len(requests))
+
+        def prefilled(length: int) -> tuple[State, float]:
+            state = jax.block_until_ready(engine.start(jax.tree.map(np.array, read.rows)))
+            drafter, started = state.drafter, engine.clock()
+            for chunk in engine.chunks([request.prompt[:-1][:length] for request in requests]):
+                drafter = jax.block_until_ready(prefill(engine.params.drafter, drafter, chunk))
+            return replace(state, drafter=drafter), engine.clock() - started
+
+        prefilled(1)  # compiles
+        state, seconds = prefilled(engine.context)
+        state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
+        with mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE):
+            return engine.run(state, 0)[0], seconds
+
+    def run(self, names: Sequence[str], requests: list[Request]) -> dict[str, dict[str, Any]]:
+        plain, longest = self.engine("plain")[0], max(len(x.prompt) + x.budget for x in requests)
+        started = plain.clock()
+        read = plain.prefilled_together(requests, len(requests), plain.capacity_for(longest + 16))
+        shared, states, found = plain.clock() - started, {}, dict[str, Any]()
+        for name in names:
+            states[name], seconds = self._start(name, read, requests)
+            found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
+            found[name] |= {"widths": [], "counts": []}
+        while going := [name for name in names if np.any(states[name].rows.active)]:
+            name = min(going, key=lambda name: found[name]["tokens"])
+            engine, record = self.engine(name)[0], found[name]
+            rounds = max(1, round(TURN_SECONDS * len(record["widths"]) / (record["decode"] or 1)))
+            started = engine.clock()
+            states[name], trace, rounds = engine.run(states[name], rounds)
+            record["decode"] += engine.clock() - started
+            record["tokens"] += int(trace.count[:rounds].sum())
+            record["steps"] += int(trace.steps[:rounds, 0].sum())
+            record["widths"] += trace.width[:rounds, 0].tolist()
+            record["counts"] += trace.count[:rounds].sum(1).tolist()
+        for name in names:
+            found[name]["same"] = np.array_equal(*(states[x].rows.tokens for x in (name, names[0])))
+        return found
+
+
+def groups(suite: Suite, workload: list[Prompt]) -> Iterator[list[Prompt]]:
+    """A batch takes the tasks with short prompts, as long ones would make it a test of prefill."""
+    prompts = [x for x in workload if suite.rows == 1 or x.task not in ("summarization", "rag")]
+    return (prompts[first : first + suite.rows] for first in range(0, suite.prompts, suite.rows))
+
+
+def summary(races: list[dict[str, Any]]) -> pd.DataFrame:
+    frame = pd.DataFrame(
+        {"task": race["task"], "system": name} | found
+        for race in races
+        for name, found in race["systems"].items()
+    )
+    total = frame.groupby("system", sort=False).sum(numeric_only=True)
+    speed, whole = total.tokens / total.decode, total.tokens / (total.decode + total.prefill)
+    table = {"tokens/s": speed, "ratio": speed / speed.iloc[0], "end to end": whole / whole.iloc[0]}
+    table |= {"tokens/round": total.tokens / total.rounds, "steps/round": total.steps / total.rounds}
+    table |= {"plain rounds": total.plain_rounds / total.rounds, "same text": total.same / len(races)}
+    for task, part in frame.groupby("task", sort=False):
+        sums = part.groupby("system", sort=False).sum(numeric_only=True)
+        table[task] = sums.tokens / sums.decode / (sums.tokens / sums.decode).iloc[0]
+    return pd.DataFrame(table)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {list(SUITES)}")
+    parser.add_argument("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--out", type=Path, required=True)
+    args = parser.parse_args()
+    record = json.loads(args.out.read_text()) if args.out.exists() else {"machine": machine(), "suites": {}}
+    if record.get("machine") != machine() or "suites" not in record:
+        parser.error(f"{args.out} holds another run, or one on other hardware; choose another --out")
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}; choose from {list(SUITES)}")
+
+    race = Race()
+    workload, _ = choose_prompts(args.spec_bench, race.target)
+    for title in args.suites or SUITES:
+        suite, races = SUITES[title], record["suites"].setdefault(title, [])
+        for group in list(groups(suite, workload))[len(races) :]:
+            options = {"max_new_tokens": NEW_TOKENS, "temperature": suite.temperature, "seed": len(races)}
+            found = race.run(suite.systems, requests_for(race.target, [x.tokens for x in group], **options))
+            for each in found.values():
+                each |= {"rounds": len(each.pop("counts")), "plain_rounds": each.pop("widths").count(0)}
+            races.append({"task": group[0].task if suite.rows == 1 else "mixed", "systems": found})
+            save_json(args.out, record)
+        print(f"\n{title}\n{summary(races).round(2).to_string()}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 """specjax beside llama.cpp and transformers on a CPU: the same weights, precision and threads.
 
     python -m experiments.standard_workload --spec-bench question.jsonl --llama-cpp llama.cpp/build/bin \\
-        --target-gguf target.gguf --draft-gguf draft.gguf --out standard_workload.json
+        --target-gguf target.gguf --draft-gguf bf16.gguf q8_0.gguf q4_0.gguf --out standard_workload.json
 
 Four prompts from each of Spec-Bench's six tasks, 128 new tokens, greedy, batch 1, bfloat16. Every system
 answers a prompt before any starts the next, so that a drift in the machine's speed falls on all alike.
@@ -32,7 +32,7 @@ from specjax.prompt_files import read_prompts
 TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_TASK, NEW_TOKENS = 4, 128
 # llama.cpp's longest draft, and the confidence below which it stops drafting.
-DRAFT_SETTINGS = ((2, 0.0), (3, 0.0), (4, 0.0), (7, 0.0), (3, 0.4), (7, 0.4), (7, 0.7))
+DRAFT_SETTINGS = ((3, 0.0), (2, 0.0), (4, 0.0), (7, 0.0), (3, 0.4), (7, 0.4), (7, 0.7))
 TUNING_TASKS, TUNING_TOKENS = ("conversation", "translation", "qa", "math_reasoning"), 40
 
 System = Callable[[list[int], int], Timing]
@@ -57,19 +57,18 @@ def choose_prompts(path: Path, target: Checkpoint) -> tuple[list[Prompt], list[P
     return workload, [by_task[task][1] for task in TUNING_TASKS]
 
 
-def tune_llama_cpp(server: Callable[..., LlamaCpp], prompts: list[Prompt]) -> list[dict[str, float]]:
+def tune_llama_cpp(
+    server: Callable[..., LlamaCpp], settings: list[tuple[str, int, float]], prompts: list[Prompt]
+) -> list[dict[str, Any]]:
     """Tokens a second under each draft setting, fastest first."""
     with ExitStack() as stack:
-        servers = [
-            stack.enter_context(server(draft_max=most, draft_p_min=least, share_weights=True))
-            for most, least in DRAFT_SETTINGS
-        ]
+        servers = [stack.enter_context(server(*setting, share_weights=True)) for setting in settings]
         for each in servers:
             each.run(prompts[0].tokens[:8], 4)
         timings = [[each.run(prompt.tokens, TUNING_TOKENS) for each in servers] for prompt in prompts]
     found = [
-        {"draft_max": most, "draft_p_min": least, "tokens_per_second": _speed(runs)}
-        for (most, least), runs in zip(DRAFT_SETTINGS, zip(*timings, strict=True), strict=True)
+        {"draft": draft, "draft_max": most, "draft_p_min": least, "tokens_per_second": _speed(runs)}
+        for (draft, most, least), runs in zip(settings, zip(*timings, strict=True), strict=True)
     ]
     return sorted(found, key=lambda setting: -setting["tokens_per_second"])
 
@@ -78,8 +77,8 @@ def _speed(runs: Iterable[Timing]) -> float:
     return sum(run.decoded for run in runs) / sum(run.decode_seconds for run in runs)
 
 
-def our_systems(gamma: int) -> dict[str, System]:
-    speculative = specjax.load(TARGET, DRAFT, gamma=gamma, batch_size=1)
+def our_systems() -> dict[str, System]:
+    speculative = specjax.load(TARGET, DRAFT, batch_size=1)
     engine = speculative._engine
     loop = without_draft(engine.loop)
     plain = specjax.Decoder(Engine(loop, engine.mesh, engine.context), speculative._target, 1)
@@ -98,16 +97,22 @@ def our_systems(gamma: int) -> dict[str, System]:
 def measure(args: argparse.Namespace, record: dict[str, Any], stack: ExitStack) -> None:
     workload, tuning = choose_prompts(args.spec_bench, Checkpoint(TARGET))
     server = functools.partial(LlamaCpp, args.llama_cpp, args.target_gguf, thread_count())
-    drafted_server = functools.partial(server, args.draft_gguf)
+    drafts = {path.name: path for path in args.draft_gguf}
+
+    def drafted(draft: str, draft_max: int, draft_p_min: float, **options: Any) -> LlamaCpp:
+        return server(drafts[draft], draft_max, draft_p_min, **options)
+
     if "llama.cpp draft settings" not in record:
         print("Finding llama.cpp's best draft setting", file=sys.stderr)
-        record["llama.cpp draft settings"] = tune_llama_cpp(drafted_server, tuning)
+        forms = tune_llama_cpp(drafted, [(name, *DRAFT_SETTINGS[0]) for name in drafts], tuning)
+        settings = tune_llama_cpp(drafted, [(forms[0]["draft"], *each) for each in DRAFT_SETTINGS], tuning)
+        record |= {"llama.cpp draft forms": forms, "llama.cpp draft settings": settings}
         save_json(args.out, record)
     best = record["llama.cpp draft settings"][0]
 
-    systems = our_systems(args.gamma)
+    systems = our_systems()
     llama_plain = stack.enter_context(server())
-    llama_drafted = stack.enter_context(drafted_server(best["draft_max"], best["draft_p_min"]))
+    llama_drafted = stack.enter_context(drafted(best["draft"], best["draft_max"], best["draft_p_min"]))
     systems |= {"llama.cpp plain": llama_plain.run, "llama.cpp speculative": llama_drafted.run}
     peer = Transformers(TARGET, DRAFT, thread_count())
     for mode in ("plain", "assisted", "lookup"):
@@ -140,13 +145,12 @@ def main() -> None:
     add("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl, or part of it")
     add("--llama-cpp", type=Path, required=True, help="the folder that holds a native llama-server")
     add("--target-gguf", type=Path, required=True, help=f"{TARGET}, converted with --outtype bf16")
-    add("--draft-gguf", type=Path, required=True, help=f"{DRAFT}, likewise")
-    add("--gamma", type=int, default=4)
+    add("--draft-gguf", type=Path, nargs="+", required=True, help=f"{DRAFT}, in each form to be tried")
     add("--transformers-prompts", type=int, default=total, help="time it on only the first so many prompts")
     add("--out", type=Path, required=True)
     args = parser.parse_args()
 
-    settings = {"target": TARGET, "draft": DRAFT, "gamma": args.gamma, "threads": thread_count()}
+    settings = {"target": TARGET, "draft": DRAFT, "threads": thread_count()}
     settings |= {"file": args.spec_bench.name, "transformers_prompts": args.transformers_prompts}
     record = {"settings": settings, "machine": machine(), "prompts": []}
     if args.out.exists():

@@ -1,6 +1,7 @@
 """What each technique adds, and what `gamma="auto"` does where speculation cannot pay.
 
-    python -m experiments.techniques --spec-bench question.jsonl --out techniques.json [SUITE ...]
+    python -m experiments.techniques --spec-bench question.jsonl --head runs/distill_head/draft \\
+        --out techniques.json [SUITE ...]
 
 All the systems of a suite decode the same prompts at once, a few tokens each in turn, so that a drift in
 the machine's speed falls on all alike. The same command resumes, and prints the tables of what has run.
@@ -54,34 +55,38 @@ class Suite(NamedTuple):
     rows: int = 1
 
 
+HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SUITES = {
     "techniques": Suite([name for name in SYSTEMS if name not in ("gamma 2, int8", "gamma 6, int8")], 12),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),
     "batch 4": Suite(["plain", "auto", "gamma 4"], 16, rows=4),
     "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16),
+    "head": Suite(
+        ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"], 12
+    ),
 }
 
 
 class Race:
     """The target's weights, and its reading of a prompt, are shared by all systems."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: str, draft: str) -> None:
         self._open, self._loaded = functools.cache(open_model), dict[Any, Any]()
-        self.target = self._open(TARGET)
+        self.target, self._pair = self._open(target), {"target": target, "draft": draft}
         self._engines: dict[str, tuple[Engine, Any]] = {}
 
     def engine(self, name: str) -> tuple[Engine, Any]:
         """And its drafter's prefill."""
         if name not in self._engines:
-            options = {"target": TARGET, "draft": DRAFT, "open_model": self._open} | SYSTEMS[name]
+            options = self._pair | {"open_model": self._open} | SYSTEMS[name]
             setup = Setup.with_defaults(**options)
             engine = setup.engine(setup.filled_models(self._loaded))
             self._engines[name] = engine, jax.jit(engine.loop.drafter.prefill, donate_argnums=1)
         return self._engines[name]
 
     def _start(self, name: str, read: State, requests: list[Request]) -> tuple[State, float]:
-        """With the seconds of the drafter's prefill."""
+        """With the seconds that it adds to the target's prefill."""
         engine, prefill = self.engine(name)
         engine.prepare(len(requests))
 
@@ -92,9 +97,12 @@ class Race:
                 drafter = jax.block_until_ready(prefill(engine.params.drafter, drafter, chunk))
             return replace(state, drafter=drafter), engine.clock() - started
 
-        prefilled(1)  # compiles
-        state, seconds = prefilled(engine.context)
-        state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
+        if engine.loop.drafter.taps:  # a head reads along with the target, and is not timed apart
+            state, seconds = engine.prefilled_together(requests, *read.rows.tokens.shape), 0.0
+        else:
+            prefilled(1)  # compiles
+            state, seconds = prefilled(engine.context)
+            state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
         with mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE):
             return engine.run(state, 0)[0], seconds
 
@@ -150,6 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {list(SUITES)}")
     parser.add_argument("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl")
+    parser.add_argument("--head", help="the draft of configs/distill_head.py, for the suite `head`")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     record = json.loads(args.out.read_text()) if args.out.exists() else {"machine": machine(), "suites": {}}
@@ -158,9 +167,13 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {list(SUITES)}")
 
-    race = Race()
-    workload, _ = choose_prompts(args.spec_bench, race.target)
-    for title in args.suites or SUITES:
+    if "head" in args.suites and not args.head:
+        parser.error("the suite `head` needs --head")
+
+    usual = Race(TARGET, DRAFT)
+    workload, _ = choose_prompts(args.spec_bench, usual.target)
+    for title in args.suites or [title for title in SUITES if title != "head" or args.head]:
+        race = Race(HEAD_TARGET, args.head) if title == "head" else usual
         suite, races = SUITES[title], record["suites"].setdefault(title, [])
         for group in list(groups(suite, workload))[len(races) :]:
             options = {"max_new_tokens": NEW_TOKENS, "temperature": suite.temperature, "seed": len(races)}

@@ -48,6 +48,7 @@ class Controller:
     ridge: int
     branches: bool
     widest: int = WIDEST
+    may_rest: bool = True  # choose width 0
 
     @property
     def params(self) -> Costs:
@@ -82,7 +83,7 @@ class Controller:
         can_pay = (width + 1) / (costs.base + costs.step + costs.node * width) > 1.1 * rates[best]
         can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
-        index = jnp.where(is_due & can_pay.any() & can_follow, wider + 1, best)
+        index = jnp.where(is_due & can_pay.any() & can_follow, wider + 1, best).clip(1 - self.may_rest)
 
         worth = (
             jnp.stack([costs.step, costs.node * rows / len(active)])[:, jnp.maximum(index - 1, 0)]

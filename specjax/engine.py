@@ -65,9 +65,13 @@ class Engine:
             self._shared.compile_seconds += self.clock() - started
 
     def variant(self, **changes: Any) -> "Engine":
-        """With another `verifier`, `width` or `watch`. It shares this one's clock, and can run its states."""
+        """With another `verifier`, `width`, `watch` or `policy`, which keeps to its typical costs.
+
+        It shares this one's clock, and can run its states.
+        """
         other = copy.copy(self)
         other.loop, other._loops, other._costs = replace(self.loop, **changes), {}, {}
+        other._cost_table = None if "policy" in changes else self._cost_table
         return other
 
     @property

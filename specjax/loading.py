@@ -107,6 +107,9 @@ class Setup:
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         if not isinstance(draft, str | os.PathLike | Drafter | None):
             raise SpecjaxError(f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter() or None")
+        is_like_lookup = isinstance(draft, str) and difflib.get_close_matches(draft, ["lookup"], cutoff=0.8)
+        if is_like_lookup and draft != "lookup" and not os.path.exists(draft):
+            raise SpecjaxError(f"draft is {draft!r}; did you mean 'lookup'?")
         self.verifier, self.dtype, self.shard_draft = verifier, dtype, bool(shard_draft)
         self.mesh = make_mesh(mesh, devices)
         self.target_form = Form(BITS[choice("target_weights", target_weights, list(BITS))])
@@ -129,8 +132,6 @@ class Setup:
         elif draft == "self":
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
-        elif difflib.get_close_matches(str(draft), ["lookup"], cutoff=0.8) and not os.path.exists(draft):
-            raise SpecjaxError(f"draft is {draft!r}; did you mean 'lookup'?")
         else:
             self.draft = open_model(draft)
             self.target.require_same_tokenizer(self.draft)

@@ -25,9 +25,10 @@ def audit_command(*arguments):
 
 def test_the_command_passes_an_exact_verifier(capsys):
     assert audit_command("--draft", "toy:draft") == 0
-    assert capsys.readouterr().out.count("pass:") == 4
+    assert capsys.readouterr().out.count("pass:") == 3
 
 
+# Under gamma auto, which would leave so bad a draft if the audit let it.
 def test_a_wrong_verifier_is_seen_in_the_output_and_its_first_divergence_is_shown(capsys):
     assert audit_command("--draft", "random:toy:draft", "--verifier", "tests.wrong:KeepsFirstDraft") == 3
     printed = capsys.readouterr().out
@@ -37,7 +38,7 @@ def test_a_wrong_verifier_is_seen_in_the_output_and_its_first_divergence_is_show
 
 def test_a_drafter_that_scores_before_filtering_fails():
     (model,) = Setup.with_defaults(target="toy:draft", mesh={}, open_model=open_model).filled_models({})
-    found = study.audit(**TOYS | {"draft": wrong.ScoredBeforeFiltering(model)})
+    found = study.audit(**TOYS | {"draft": wrong.ScoredBeforeFiltering(model), "gamma": 4})
     assert not found.passed and re.search(r"FAIL: \S+ drafts", str(found))
 
 

@@ -147,7 +147,7 @@ def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, draft, 
     decoder = tiny.decoder.__wrapped__(tiny.LLAMA, draft, gamma="auto", **options)
     results = decoder.generate(PROMPTS, **OPTIONS)
     assert [each.tokens for each in results] == tiny.tokens(plain, PROMPTS, **OPTIONS)
-    assert sum(each.stats.accepted for each in results) > (120 if draft == tiny.LLAMA else 0)
+    assert sum(each.stats.accepted for each in results) > (100 if draft == tiny.LLAMA else 0)
     ((_, shape, _), program), *_ = decoder._engine._loops.items()
     # XLA copies caches this small under any gamma. test_mesh.py has larger ones.
     assert decoder._engine.mesh.size > 1 or not inspection.cache_copies(

@@ -18,6 +18,19 @@ def test_a_perfect_draft_fills_every_round_and_a_useless_one_does_not():
     assert "compatible: 257 ids" in str(perfect)
 
 
+@pytest.mark.exhaustive
+def test_the_default_gamma_is_measured_too():
+    (found,) = study.check(target="toy:target", draft="lookup", mesh={}, seconds=0)
+    assert found.auto.value > 0 and "\n auto " in str(found)
+
+
+@pytest.mark.parametrize(("auto", "advice"), [(1.6, "gamma auto, for about 1.60"), (1.3, "with gamma 4")])
+def test_auto_is_advised_unless_a_fixed_gamma_is_clearly_faster(auto, advice):
+    table = pd.DataFrame({"gamma": [4], "speedup": [1.7], "low": [1.5], "high": [1.9]})
+    found = Prediction("", "", Estimate(0.5), 1, 1, 0.1, 0.1, table, Estimate(auto, auto - 0.2, auto + 0.2))
+    assert advice in found.recommendation
+
+
 def test_another_tokenizer_is_refused(talker, tmp_path):
     tiny.write_tokenizer(tiny.write_model(tmp_path), order=range(255, -1, -1))
     with pytest.raises(specjax.SpecjaxError, match="tokenizer"):

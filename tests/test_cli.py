@@ -20,13 +20,13 @@ def generate(parrot, capsys):
 
 
 def test_text_goes_to_stdout_with_control_characters_spelt_out_and_statistics_to_stderr(generate, parrot):
-    status, out, err = generate("Hello", "--draft", parrot)
+    status, out, err = generate("Hello", "--draft", parrot, "--gamma", 4)
     assert (status, out, err.count("\n")) == (0, SHOWN + "\n", 1)
     assert err.startswith("13 tokens in") and "100% of drafts accepted" in err
 
 
 def test_colours(generate, parrot):
-    _, out, _ = generate("Hello", "--draft", parrot, "--color", "--max-new-tokens", 2)
+    _, out, _ = generate("Hello", "--draft", parrot, "--gamma", 4, "--color", "--max-new-tokens", 2)
     assert out == "\x1b[32mH\x1b[0m\x1b[32mi\x1b[0m\n"
 
 
@@ -48,7 +48,7 @@ def test_a_prompt_file_gives_one_json_object_for_each_prompt(generate, tmp_path)
         ((), "either a PROMPT"),
         (("",), "empty"),
         (("a", "--top-p", 2), "top_p"),
-        (("a", "--gamma", "x"), "--gamma"),
+        (("a", "--gamma", "x"), "or 'auto'"),
         (("a", "--mesh", "4"), "data=1,model=4"),
         (("a", "--temp", 1), "unrecognized"),
         (("--prompts", "no\nsuch\x1bfile"), "cannot be read"),

@@ -36,8 +36,8 @@ def _through(x: Float32[Array, "B N K"], matrix: Array | Quantised) -> Float32[A
     if not isinstance(matrix, Quantised):
         return product("bnk,ok->bno", x, matrix)
     # Or XLA would widen the codes ahead of the loop, and read the wide copy in it.
-    matrix, x = jax.lax.optimization_barrier((matrix, x))
-    weights, scales = matrix.widened(x.shape[2]), matrix.scales
+    held, x = jax.lax.optimization_barrier((matrix, x))
+    weights, scales = held.widened(x.shape[2]), held.scales
     if scales.shape[1] == 1:
         return _through(x, weights) * scales[:, 0]
     return _through(x, (weights.reshape(*scales.shape, -1) * scales[..., None]).reshape(weights.shape))

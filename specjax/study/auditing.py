@@ -101,7 +101,9 @@ class VerifierTest:
         draft = TableModel(self._logits + random.normal(0, 0.7, self._logits.shape).astype("f"))
         loop = Loop(TableModel(self._logits), ModelDrafter(draft), verifier, gamma)
         if gamma == CONTROLLED:
-            loop = replace(loop, width=5, policy=Controller(6 * self.ROWS, verifier.takes_trees))
+            loop = replace(
+                loop, width=5, policy=Controller(6 * self.ROWS, verifier.takes_trees, may_rest=False)
+            )
         self._sample = Sampler(loop)
 
     def p_value(self, seed: int) -> float:
@@ -138,7 +140,7 @@ class Auditor:
         requests = list(itertools.islice(self.bench.first_turns(cell, temperature=0, **self._short), answers))
         if len(self._plain_answers) != answers:
             self._plain_answers = [each.tokens for each in self.bench.answer(cell.baseline, requests)]
-        ours = [each.tokens for each in self.bench.answer(cell, requests)]
+        ours = [each.tokens for each in self.bench.answer(cell, requests, draft_evidence)]
         return self.compare(cell, list(zip(requests, self._plain_answers, ours, strict=True)))
 
     def compare(self, cell: Cell, answers: list[tuple[Request, list[int], list[int]]]) -> Finding:

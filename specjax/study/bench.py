@@ -4,13 +4,14 @@ import functools
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
+from specjax.controller import Controller
 from specjax.decoder import requests_for
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
@@ -55,7 +56,7 @@ class Bench:
         self._setup = functools.partial(Setup.with_defaults, **shared)
         self.setups = {
             name: self._setup(draft=draft, gamma=1)
-            for name, draft in {PLAIN: None, **experiment.drafts}.items()
+            for name, draft in {**experiment.drafts, PLAIN: None}.items()
         }
         self.target: Checkpoint = self.setups[PLAIN].target
         self._loaded: dict[tuple, LanguageModel] = {}
@@ -109,27 +110,30 @@ class Bench:
             self._engines[key] = setup.engine(setup.filled_models(self._loaded))
         return self._engines[key]
 
-    def engine(self, cell: Cell, watch: Watch = overlap) -> Engine:
+    def engine(self, cell: Cell, watch: Watch = overlap, may_rest: bool = True) -> Engine:
+        """With `may_rest` off, gamma auto drafts in every round."""
         if not cell.gamma:
             return self._loaded_engine(PLAIN, None)
-        key, verifier = (
-            (cell.draft, cell.verifier, cell.gamma, watch),
-            self.experiment.verifiers[cell.verifier],
-        )
-        if key not in self._variants and cell.gamma == CONTROLLED:
-            # A watch takes a round for a chain.
-            changes = {} if verifier.takes_trees else {"watch": watch}
-            self._variants[key] = self._loaded_engine(cell.draft, cell.verifier).variant(**changes)
-        elif key not in self._variants:
-            engine = self._loaded_engine(cell.draft, None)
-            self._variants[key] = engine.variant(verifier=verifier, width=cell.gamma, watch=watch)
+        is_controlled, verifier = cell.gamma == CONTROLLED, self.experiment.verifiers[cell.verifier]
+        key = cell.draft, cell.verifier, cell.gamma, watch, may_rest or not is_controlled
+        if key not in self._variants:
+            engine = self._loaded_engine(cell.draft, cell.verifier if is_controlled else None)
+            changes: dict[str, Any] = {"watch": watch}
+            if not is_controlled:
+                changes |= {"verifier": verifier, "width": cell.gamma}
+            elif not may_rest:
+                changes["policy"] = replace(cast(Controller, engine.loop.policy), may_rest=False)
+            elif verifier.takes_trees:  # alpha is defined along a chain
+                changes = {}
+            self._variants[key] = engine.variant(**changes)
         return self._variants[key]
 
     def transcript(self, request: Request) -> Transcript:
         return Transcript(request, self.target.tokenizer)
 
     def answer(self, cell: Cell, requests: list[Request], watch: Watch = overlap) -> list[Transcript]:
+        """For audits, to which a round with no draft shows nothing."""
         transcripts = [self.transcript(request) for request in requests]
-        for _ in serve(self.engine(cell, watch), transcripts, cell.batch_size):
+        for _ in serve(self.engine(cell, watch, may_rest=False), transcripts, cell.batch_size):
             pass
         return transcripts

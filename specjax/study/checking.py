@@ -29,6 +29,7 @@ from specjax.transcript import Transcript
 log = logging.getLogger(__name__)
 
 SECONDS, GAMMAS = 40.0, (2, 4, 6)
+AUTO_SHARE = 0.75  # of those seconds, spent on gamma auto as well
 OVERTIME = 1.5  # times the seconds asked for, to reach every category
 SHORTEST_ANSWER, LONGEST_ANSWER, USUAL_TOKENS_PER_ROUND = 16, 256, 3
 LEAST_CYCLES, MOST_ANSWERS = 4, 200  # past that many answers, more would change nothing
@@ -48,11 +49,14 @@ class Prediction:
     plain_seconds: float
     draft_cost: float
     by_gamma: pd.DataFrame
+    auto: Estimate | None = None  # the speed-up of gamma "auto", if the config has it
 
     @property
     def recommendation(self) -> str:
         best = self.by_gamma.loc[self.by_gamma.speedup.idxmax()]
         gain = f"{best.speedup:.2f} times plain decoding's speed"
+        if self.auto and self.auto.low > 1 and self.auto.value >= max(WORTHWHILE, best.low):
+            return f"Speculate with gamma auto, for about {self.auto.value:.2f} times plain decoding's speed."
         if self.by_gamma[["speedup", "high"]].max(axis=None) < WORTHWHILE:
             return f"Do not speculate: the best gamma tried gives {gain}."
         if not best.low > 1 or best.speedup < WORTHWHILE:
@@ -77,9 +81,10 @@ class Prediction:
         for row in self.by_gamma.itertuples():
             costs = f"{row.verify_cost:11.2f}   {row.round_cost:10.2f}   {row.tokens_per_round:16.2f}"
             lines.append(f"{row.gamma:5}   {costs}   {Estimate(row.speedup, row.low, row.high)}")
+        if self.auto:
+            lines.append(f"{'auto':>5}{self.auto!s:>{48 + len(str(self.auto))}}")
         if self.by_gamma.verify_cost.min() < LEAST_VERIFY_COST:
             lines.append("Verifying cannot cost so little: the timings are noisy. Is the machine busy?")
-        lines.append("These are fixed gammas. The default, auto, chooses for itself, and is usually faster.")
         return "\n".join([*lines, "", self.recommendation])
 
 
@@ -89,8 +94,14 @@ def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> li
     bench = Bench(read_experiment(config, changes))
     gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
     gammas |= set(GAMMAS if len(gammas) <= 1 else ())
-    cells = (cell._replace(gamma=1, concurrency=cell.batch_size, rate=0.0) for cell in bench.experiment.cells)
-    return [_Trial(bench, cell, sorted(gammas)).predict(seconds) for cell in dict.fromkeys(cells)]
+    cells = [cell._replace(concurrency=cell.batch_size, rate=0.0) for cell in bench.experiment.cells]
+    predictions = []
+    for cell in dict.fromkeys(cell._replace(gamma=1) for cell in cells):
+        predictions.append(_Trial(bench, cell, sorted(gammas)).predict(seconds))
+        if cell._replace(gamma=CONTROLLED) in cells:
+            auto = _Trial(bench, cell, [CONTROLLED]).speedup(seconds * AUTO_SHARE)
+            predictions[-1] = replace(predictions[-1], auto=auto)
+    return predictions
 
 
 class _Trial:
@@ -157,6 +168,15 @@ class _Trial:
             if len(cycles) >= LEAST_CYCLES and (left < 0 or len(whole_turns) >= MOST_ANSWERS):
                 return np.mean(cycles, 0), whole_turns or ended or list(self.widths)
             log.info("Measuring: at most %.0f s left", max(left, 0))
+
+    def speedup(self, seconds: float) -> Estimate:
+        """Of the one way of decoding that this trial has, as measured."""
+        (plain_seconds, round_seconds), answers = self._measure(seconds)
+        counts: dict[tuple, Any] = defaultdict(int)
+        for each in answers:
+            counts[tuple(each.request.prompt)] += np.array([len(each.tokens), len(each.rounds)], float)
+        tokens = bootstrap(np.array([*counts.values()]), lambda x: x[..., 0].sum(1) / x[..., 1].sum(1))
+        return Estimate(*(x * plain_seconds / round_seconds for x in tokens))
 
     def predict(self, seconds: float) -> Prediction:
         (plain_seconds, *round_seconds), answers = self._measure(seconds)

@@ -87,7 +87,7 @@ def test_the_smoke_config_leaves_a_better_draft_and_its_records(tmp_path, capsys
     rounds = [
         sum(
             each.stats.rounds
-            for each in specjax.load(open_model("toy:target")._files.folder, draft, mesh={}).generate(
+            for each in specjax.load(open_model("toy:target")._files.folder, draft, gamma=4, mesh={}).generate(
                 list("abcdefgh"), 64
             )
         )

@@ -120,7 +120,7 @@ class Loop:
         logp, finite = _distributions(self.target.unembed(params.target, hidden, span.live), span, rows)
 
         # 3. Accept a path of drafts, and 4. resample the token after it.
-        verdict = self.verifier.verify(draft, logp, verify_keys)
+        verdict = self.verifier.verify(draft, logp, verify_keys) if width else _drawn(logp, verify_keys)
         path, accepted = _path(span, verdict)
 
         # 5. Commit: each row advances by its own count, and `run` repeats.
@@ -285,6 +285,11 @@ def _distributions(
     on_path = jnp.where(sees, span.tokens[:, None], -1)
     logp = sampling.distribution(jnp.where(finite, logits, 0), rows.settings, rows.seen, on_path)
     return logp, finite.all(-1)
+
+
+def _drawn(logp: Float32[Array, "B 1 V"], keys: Key[Array, "B 1"]) -> Verdict:
+    """A round with no draft only draws, so no verifier has to cope with an empty one."""
+    return Verdict(jnp.zeros(len(logp), jnp.int32), sampling.draw(logp[:, 0], keys[:, 0]))
 
 
 def _path(span: Span, verdict: Verdict) -> tuple[Int[Array, "B N"], Int[Array, " B"]]:

@@ -18,9 +18,10 @@ WIDEST = 15
 MEMORY = 0.9  # what is left of a round's weight after the next
 PROBING = 0.007  # the share of time that trying a wider draft may waste
 FOLLOWING = 0.02  # and that an idle draft may take to read the text, as it must before each try
+SETTLED = 0.1  # a dearer draft is left for good only when assumptions have less than this share of the means
 USUAL_ALPHA, USUAL_STEPS = 0.7, 4  # assumed of a text until it has been tried
 # What `costs.py` has a round do: draft the least, draft the most, and also verify it.
-TRIALS = NO_TRIAL, SHALLOW, DEEP, FULL = range(4)
+NO_TRIAL, SHALLOW, DEEP, FULL = range(4)
 
 
 class Costs(NamedTuple):
@@ -30,6 +31,9 @@ class Costs(NamedTuple):
     step: Float32[np.ndarray, "2"]
     node: Float32[np.ndarray, "2"]
     trial: Int[np.ndarray, "2"] = np.array([0, NO_TRIAL], np.int32)  # the index of a width, and its trial
+
+
+TYPICAL = Costs(*np.array([[1, 1.05], [0.05, 0.05], [0.02, 0.02]], np.float32))  # of a small draft
 
 
 class Record(NamedTuple):
@@ -52,8 +56,8 @@ class Controller:
 
     @property
     def params(self) -> Costs:
-        """Typical of a small draft. The engine puts measured ones in their place."""
-        return Costs(*np.array([[1, 1.05], [0.05, 0.05], [0.02, 0.02]], np.float32))
+        """The engine puts measured costs in their place."""
+        return TYPICAL
 
     def widths(self, rows: int) -> tuple[int, ...]:
         wide = min(max(self.ridge // rows - 1, 2), self.widest)
@@ -83,7 +87,11 @@ class Controller:
         can_pay = (width + 1) / (costs.base + costs.step + costs.node * width) > 1.1 * rates[best]
         can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
-        index = jnp.where(is_due & can_pay.any() & can_follow, wider + 1, best).clip(1 - self.may_rest)
+        # At a text's start there is nothing to catch up on. Rows pool their evidence, so more need less.
+        doubt, waited = (jnp.where(active, x[:, 0], 0).sum() for x in (record.doubt, record.waited))
+        is_opening = (waited == 0) & (doubt / rows**2 > SETTLED)
+        tries = can_pay.any() & jnp.where(can_follow, is_due, is_opening)
+        index = jnp.where(tries, wider + 1, best).clip(1 - self.may_rest)
 
         worth = (
             jnp.stack([costs.step, costs.node * rows / len(active)])[:, jnp.maximum(index - 1, 0)]

@@ -2,7 +2,8 @@
 
 import contextlib
 import logging
-import time
+import os
+from importlib.metadata import version
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import Float, Float32
 
 from specjax import files, hosts, machine
-from specjax.controller import DEEP, FULL, SHALLOW, Costs
+from specjax.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
 from specjax.engine import Engine, blank_rows
 from specjax.errors import SpecjaxError, brief
 from specjax.kernels import build
@@ -28,9 +29,15 @@ Table = Float32[np.ndarray, "3 2"]
 def cost_table(engine: Engine, rows: int) -> Costs:
     """Every host uses the first one's."""
     name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
-    table = _from_first_host(_stored(name))
+    # A user's class can change its cost and keep its name, so it is measured at every load.
+    is_kept = all(part.startswith("specjax.") for part in _parts(engine))
+    if is_kept and (table := _from_first_host(_stored(name))).any():
+        return Costs(*table)
+    table = _from_first_host(_measure(engine, rows))
     if not table.any():
-        table = _from_first_host(_measure(engine, rows))
+        log.info("The target's step is too short to be timed, so typical costs are used")
+        return TYPICAL
+    if is_kept:
         about = {"rows": rows, "widths": engine.loop.widths(rows)[1:]}
         try:
             fields = dict(zip(_FIELDS, table.tolist(), strict=True))
@@ -40,12 +47,17 @@ def cost_table(engine: Engine, rows: int) -> Costs:
     return Costs(*table)
 
 
+def _parts(engine: Engine) -> list[str]:
+    kinds = type(engine.loop.drafter), type(engine.loop.verifier)
+    return [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+
+
 def _identity(engine: Engine, rows: int) -> Any:
-    loop, device = engine.loop, engine.mesh.devices.flat[0]
-    parts = [f"{type(part).__module__}.{type(part).__qualname__}" for part in (loop.drafter, loop.verifier)]
+    device = engine.mesh.devices.flat[0]
     arrays = [(x.shape, x.dtype, x.sharding.spec) for x in jax.tree.leaves(engine.params[:2])]
     hardware = machine.describe(), device.device_kind, dict(engine.mesh.shape), build.thread_count()
-    return [FORMAT, jax.__version__, hardware, parts, arrays, loop.policy, rows]
+    software = version("specjax"), jax.__version__, os.environ.get("SPECJAX_CXXFLAGS")
+    return [FORMAT, software, hardware, _parts(engine), arrays, engine.loop.policy, rows]
 
 
 def _stored(name: str) -> Table:
@@ -85,11 +97,13 @@ def _measure(engine: Engine, rows: int) -> Table:
 
 
 def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
-    """From each trial's seconds, draft steps and drafts verified."""
+    """From each trial's seconds, draft steps and drafts verified. Zeros if noise drowns a plain step."""
     (call, idle, plain), rounds = turns[:, :3, :1].swapaxes(0, 1), turns[:, 3:].reshape(-1, 2, 3, 3)
     shallow, deep, full = rounds[..., 0].transpose(2, 0, 1)
     _, steps, nodes = rounds[0].T
-    unit = max(float(np.median(plain - call)), time.get_clock_info("perf_counter").resolution)
+    if np.quantile(plain - call, 0.25) <= 0:
+        return np.zeros((3, 2), np.float32)
+    unit = np.median(plain - call)
 
     def cost(seconds: np.ndarray, units: Any = 1) -> np.ndarray:
         return np.maximum(np.median(seconds, 0), 0) / unit / np.where(units > 0, units, np.inf)
@@ -97,4 +111,5 @@ def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
     step = cost(deep - shallow, steps[1] - steps[0])
     step = np.where(steps[1] > steps[0], step, step[1])  # a width of 1 has a single step
     base = 1 + np.maximum(cost(shallow - idle) - step * steps[0], 0)
-    return np.array([base, step, cost(full - deep - (plain - idle), nodes[2])], np.float32)
+    node = np.where(nodes[2] > 0, cost(full - deep - (plain - idle), nodes[2]), TYPICAL.node)
+    return np.array([base, step, node], np.float32)

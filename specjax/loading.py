@@ -69,7 +69,8 @@ def load(
         mesh: Sizes of the axes "data" and "model", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.
         shard_draft: Split a draft model over the mesh like the target, instead of copying it to each device.
-        draft_weights: "full", "int8" or "int4". "auto" is "full" under a fixed gamma, and else the fastest.
+        draft_weights: "full", "int8" or "int4". "auto" is "int4" for "self", "full" under a fixed gamma,
+            and else the fastest.
         draft_vocabulary: A draft model proposes only the first so many tokens.
         target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
     """
@@ -107,9 +108,10 @@ class Setup:
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         if not isinstance(draft, str | os.PathLike | Drafter | None):
             raise SpecjaxError(f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter() or None")
-        is_like_lookup = isinstance(draft, str) and difflib.get_close_matches(draft, ["lookup"], cutoff=0.8)
-        if is_like_lookup and draft != "lookup" and not os.path.exists(draft):
-            raise SpecjaxError(f"draft is {draft!r}; did you mean 'lookup'?")
+        if isinstance(draft, str) and not os.path.exists(draft):
+            for meant in difflib.get_close_matches(draft.lower(), ["lookup", "self"], cutoff=0.8):
+                if draft != meant:
+                    raise SpecjaxError(f"draft is {draft!r}; did you mean {meant!r}?")
         self.verifier, self.dtype, self.shard_draft = verifier, dtype, bool(shard_draft)
         self.mesh = make_mesh(mesh, devices)
         self.target_form = Form(BITS[choice("target_weights", target_weights, list(BITS))])
@@ -130,6 +132,8 @@ class Setup:
         elif isinstance(draft, Drafter):
             self.draft = draft
         elif draft == "self":
+            if target_weights == "int4":
+                raise SpecjaxError("an int4 target is its own 4-bit copy; give another draft than 'self'")
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         else:
@@ -170,7 +174,7 @@ class Setup:
         if isinstance(self.gamma, int):
             return Engine(Loop(target, drafter, self.verifier, self.gamma), self.mesh, context)
         ridge = CPU_RIDGE if self.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_RIDGE
-        policy = Controller(ridge, self.verifier.takes_trees)
+        policy = Controller(ridge * self.mesh.shape["data"], self.verifier.takes_trees)
         loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
         return Engine(loop, self.mesh, context, cost_table)
 

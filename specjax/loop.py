@@ -84,6 +84,7 @@ class Round:
     failed: Bool[Array, " B"]  # the target's logits were not finite
     steps: Any = None  # [B]: the drafter's passes
     width: Any = None  # [B]: as the policy chose
+    at_leaf: Any = None  # [B]: in a tree, nothing was drafted after the last accepted node
     notes: Tree = None
 
 
@@ -134,7 +135,7 @@ class Loop:
         policy = self.policy and self.policy.update(
             state.policy, width, path[:, 1:], draft.steps, span.count - 1
         )
-        return State(rows, cache, drafter_state, policy), self._traced(record, draft, logp)
+        return State(rows, cache, drafter_state, policy), self._traced(record, draft, logp, path)
 
     def run(
         self, params: Params, state: State, max_rounds: Int[Array, ""]
@@ -191,15 +192,20 @@ class Loop:
             )
         return draft, state
 
-    def _traced(self, record: Round, draft: Draft, logp: Float32[Array, "B N V"]) -> Round:
+    def _traced(
+        self, record: Round, draft: Draft, logp: Float32[Array, "B N V"], path: Int[Array, "B N"]
+    ) -> Round:
         steps, width = (jnp.full_like(record.count, x) for x in (draft.steps, draft.tokens.shape[1]))
-        return replace(record, steps=steps, width=width, notes=self.watch(draft, logp))
+        at_leaf = jnp.zeros_like(record.failed)
+        if draft.parents is not None:
+            at_leaf = ~((draft.parents == path.max(1, keepdims=True)) & draft.valid).any(1)
+        return replace(record, steps=steps, width=width, at_leaf=at_leaf, notes=self.watch(draft, logp))
 
     def _blank_round(self, rows: int, width: int) -> Round:
         count, nodes = jnp.zeros(rows, jnp.int32), jnp.zeros((rows, width + 1), jnp.int32)
         logp = sampling.certain(nodes, self.target.logit_width)
         draft = Draft(nodes[:, 1:], nodes[:, 1:] > 0, logp[:, 1:])
-        return self._traced(Round(nodes, count, count, count, count, count > 0), draft, logp)
+        return self._traced(Round(nodes, count, count, count, count, count > 0), draft, logp, nodes)
 
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
         _, features, cache = self.target.forward(params.target, state.cache, chunk, self.drafter.taps)
@@ -251,6 +257,8 @@ def _checked(proposal: tuple[Draft, Tree], shape: tuple[int, int, int]) -> tuple
     }.items():
         if (field := getattr(proposal[0], name)) is not None and field.shape != wanted:
             raise SpecjaxError(f"the draft's {name} has shape {field.shape}, not {wanted}; mend `propose`")
+    if jnp.ndim(proposal[0].steps):
+        raise SpecjaxError("the draft's steps is an array; give one number for all the rows")
     return proposal
 
 
@@ -294,6 +302,8 @@ def _drawn(logp: Float32[Array, "B 1 V"], keys: Key[Array, "B 1"]) -> Verdict:
 
 def _path(span: Span, verdict: Verdict) -> tuple[Int[Array, "B N"], Int[Array, " B"]]:
     """The root and the accepted nodes, followed by zeros, and how many drafts that makes."""
+    if span.branches and verdict.last is None:
+        raise SpecjaxError("the draft is a tree, and the verdict does not name a node; set Verdict.last")
     last = verdict.accepted if verdict.last is None else verdict.last
     last, node = jnp.clip(last, 0, jnp.maximum(span.count - 1, 0)), jnp.arange(span.tokens.shape[1])
     path = (

@@ -11,7 +11,7 @@ import jax
 from specjax import memory
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.loop import TRACE_ROUNDS, Round, State
+from specjax.loop import TRACE_ROUNDS, Loop, Round, State
 from specjax.transcript import Transcript
 
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
@@ -78,7 +78,7 @@ class Batch:
         if any(transcript.failure for transcript in seated.values()):
             engine.drop_spare()
             self.state = None if self._rows == 1 else self.state
-        self._max_rounds = _pace(round_seconds, self._watched)
+        self._max_rounds = _pace(engine.loop, round_seconds, self._watched)
         return [transcript for row, transcript in seated.items() if row not in self.seated]
 
     def close(self) -> None:
@@ -114,7 +114,7 @@ def _transcribe(transcript: Transcript, record: Round, **measured: Any) -> None:
     if min(tokens, default=0) < 0:
         raise SpecjaxError(f"the verifier gave the token id {min(tokens)}; mend `verify`")
     measured |= {"scored": int(record.scored), "width": int(record.width), "notes": record.notes}
-    transcript.add_round(tokens, *counts, **measured)
+    transcript.add_round(tokens, *counts, at_leaf=bool(record.at_leaf), **measured)
 
 
 @contextlib.contextmanager
@@ -127,7 +127,8 @@ def _charged(engine: Engine, transcripts: list[Transcript]) -> Iterator[None]:
         transcript.stats.compile_seconds += engine.compile_seconds - before
 
 
-def _pace(round_seconds: float, watched: bool) -> int:
-    if jax.process_count() > 1:  # hosts must choose alike, and their clocks do not
+def _pace(loop: Loop, round_seconds: float, watched: bool) -> int:
+    # Hosts must choose alike. And a row that is past its stop string sways the width, and so the sample.
+    if jax.process_count() > 1 or (loop.policy and not loop.verifier.shares_noise):
         return 2 if watched else 16
     return max(1, min(TRACE_ROUNDS, int((WATCHED_SECONDS if watched else UNWATCHED_SECONDS) / round_seconds)))

@@ -42,9 +42,13 @@ class Transcript:
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
         self._context = self._decoded = 0  # tokens[_context:_decoded] gave the latest piece
 
-    def add_round(self, tokens: list[int], proposed: int, accepted: int, **measured: Any) -> None:
+    def add_round(
+        self, tokens: list[int], proposed: int, accepted: int, at_leaf: bool = False, **measured: Any
+    ) -> None:
         before = len(self.tokens)
-        last: Origin = "plain" if not proposed else "bonus" if accepted == proposed else "resampled"
+        last: Origin = (
+            "plain" if not proposed else "bonus" if at_leaf or accepted == proposed else "resampled"
+        )
         for count, token in enumerate(tokens, 1):
             self._add_token(token, "accepted" if count <= accepted else last)
             if self.finish_reason:

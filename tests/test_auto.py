@@ -1,7 +1,8 @@
 """`gamma="auto"`: what the controller chooses under given costs, and that no choice changes the text."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,16 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import SpecjaxError, costs, inspection, loading
+from specjax import SpecjaxError, costs, inspection, loading, scheduler
 from specjax.cli.main import main
-from specjax.controller import Controller, Costs
+from specjax.controller import TYPICAL, Controller, Costs
 from specjax.decoder import requests_for
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import blank_rows
 from specjax.loop import TRACE_ROUNDS, Loop, Params
 from specjax.study.simulation import TableModel
-from specjax.verifiers import VERIFIERS
+from specjax.verifiers import VERIFIERS, CoupledVerifier
 from tests import tiny
 from tests.distilling import PLAIN_HEAD
 
@@ -83,8 +84,10 @@ def test_a_batch_that_gains_only_from_a_very_good_draft_finds_that_out():
     assert width[0] == 0 and width[at > 150].all()
 
 
-def test_a_draft_that_is_dear_to_keep_up_with_the_text_is_not_tried():
-    assert not rounds_of(RightWhen(0, 999), Priced(12, True, node=0.7), 300, rows=4)[0].any()
+@pytest.mark.parametrize(("right_from", "is_kept"), [(0, True), (4, True), (99, False)])
+def test_a_draft_that_is_dear_to_keep_up_with_the_text_is_tried_only_at_its_start(right_from, is_kept):
+    width, at, _ = rounds_of(RightWhen(right_from, 999), Priced(12, True, node=0.06, step=0.4), 300)
+    assert width[:4].all() and set(width[at > 30] > 0) == {is_kept}
 
 
 def test_costs_come_from_the_trials_and_one_slow_turn_changes_nothing():
@@ -99,6 +102,10 @@ def test_costs_come_from_the_trials_and_one_slow_turn_changes_nothing():
     turns = np.array([[(2, 0, 0), (3, 0, 0), (102, 0, 0), *trials(1.02, 4, 4), *trials(1.1, 8, 11)]] * 3)
     turns[1, ::2, 0] *= 3
     np.testing.assert_allclose(costs.table_of(turns), [[1.02, 1.1], [0.05, 0.05], [0.02, 0.02]], rtol=1e-5)
+    turns[:, 3:, 2] = 0  # a drafter that proposed nothing does not make verifying free
+    assert costs.table_of(turns)[2].all()
+    turns[:2, 2, 0] = 1
+    assert not costs.table_of(turns).any()
 
 
 def test_a_sure_model_drafts_deep_and_an_unsure_one_stops_at_once():
@@ -170,6 +177,8 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
     talker, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(costs, "cache_folder", lambda name: tmp_path)
+    table_of, slow_draft = costs.table_of, np.array([0, 0, 1, 3, 9, 10, 3, 9, 10])[:, None] * [1, 0, 0]
+    monkeypatch.setattr(costs, "table_of", lambda turns: table_of(turns + slow_draft))
     stranger = tiny.write_model(tmp_path / "draft", seed=1)
     arguments = ["generate", "Hi", "--target", str(talker), "--draft", str(stranger), "--mesh", "model=1"]
     assert main(arguments) == 0 and "fell back to plain decoding in" in capsys.readouterr().err
@@ -183,6 +192,63 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
     for damaged in ("{", json.dumps(stored | {"node": [1]}), json.dumps(stored | {"base": [0, None]})):
         path.write_text(damaged)
         assert costs.cost_table(engine, 1).step.tolist() == [7, 7]
+
+    path.unlink()
+    monkeypatch.setattr(costs, "_measure", lambda *_: np.zeros((3, 2), "f"))
+    assert costs.cost_table(engine, 1) is TYPICAL and not path.exists()
+    monkeypatch.setattr(costs, "_measure", lambda *_: np.full((3, 2), 7, "f"))
+    before, own = set(tmp_path.glob("*.json")), specjax.load(talker, RightWhen(0, 0), mesh={})._engine
+    assert costs.cost_table(own, 1).step[0] == 7 and set(tmp_path.glob("*.json")) == before
+
+
+class Forks(specjax.Drafter):
+    """The target counts up. Two children of the root, of which the second is right and has a wrong child."""
+
+    def __init__(self, nodes, steps=1):
+        self.nodes, self.steps = nodes, steps
+
+    def propose(self, params, state, context, width):
+        tokens, parents = (context.last(1) + jnp.array([2, 1, 4])) % 5, jnp.array([[0, 0, 2]])
+        valid = jnp.arange(3)[None] < self.nodes
+        return specjax.Draft(tokens, valid, parents=parents, steps=self.steps), state
+
+
+class NamesNoNode(CoupledVerifier):
+    def verify(self, draft, logp, keys):
+        return replace(super().verify(draft, logp, keys), last=None)
+
+
+def first_round(drafter, verifier=VERIFIERS["coupled"]):
+    target = TableModel(9 * np.roll(np.eye(5, dtype="f"), 1, 1)[None])
+    loop, texts = Loop(target, drafter, verifier, 3), blank_rows(1, 64, 5)
+    texts.limit[:], texts.active[:] = 9, True
+    return jax.jit(loop.round, static_argnums=2)(Params(target.params, None), loop.init(texts), 3)[1]
+
+
+@pytest.mark.parametrize(("nodes", "origin"), [(2, "bonus"), (3, "resampled")])
+def test_the_token_after_a_leaf_is_a_bonus(nodes, origin):
+    transcript = Mock()
+    scheduler._transcribe(transcript, jax.tree.map(lambda x: x[0], first_round(Forks(nodes))))
+    counts, options = transcript.add_round.call_args
+    assert counts == ([1, 2], nodes, 1) and options["at_leaf"] == (origin == "bonus")
+
+
+def test_faults_of_a_tree_are_named():
+    with pytest.raises(SpecjaxError, match=r"set Verdict\.last"):
+        first_round(Forks(3), NamesNoNode())
+    with pytest.raises(SpecjaxError, match="one number for all the rows"):
+        first_round(Forks(3, steps=np.ones(1)))
+
+
+def test_the_clock_does_not_pace_a_loop_whose_widths_change_its_samples():
+    for verifier, paces in (("block", 1), ("coupled", 2)):
+        loop = Loop(None, None, VERIFIERS[verifier], 11, policy=Priced(12, False))
+        assert len({scheduler._pace(loop, seconds, True) for seconds in (1e-3, 1)}) == paces
+
+
+def test_each_replica_drafts_as_widely_as_one_alone():
+    setup = loading.Setup.with_defaults(target=tiny.LLAMA, draft="lookup", mesh={"data": 2})
+    assert setup.engine(setup.blank_models()).loop.widths(2) == (0, 4, 11)
 
 
 def test_a_target_drafts_for_itself_in_four_bits():
@@ -201,6 +267,8 @@ def test_a_target_drafts_for_itself_in_four_bits():
         ({"gamma": "fast"}, "or 'auto'"),
         ({"draft_weights": "int5"}, "draft_weights is 'int5'"),
         ({"target_weights": "auto"}, "target_weights is 'auto'"),
+        ({"draft": "Self"}, "did you mean 'self'"),
+        ({"draft": "self", "target_weights": "int4"}, "its own 4-bit copy"),
         ({"draft_vocabulary": 0}, "draft_vocabulary is 0"),
         ({"draft": PLAIN_HEAD, "draft_vocabulary": 9}, "a head has its own"),
     ],

@@ -87,9 +87,9 @@ def test_the_smoke_config_leaves_a_better_draft_and_its_records(tmp_path, capsys
     rounds = [
         sum(
             each.stats.rounds
-            for each in specjax.load(open_model("toy:target")._files.folder, draft, gamma=4, mesh={}).generate(
-                list("abcdefgh"), 64
-            )
+            for each in specjax.load(
+                open_model("toy:target")._files.folder, draft, gamma=4, mesh={}
+            ).generate(list("abcdefgh"), 64)
         )
         for draft in (open_model("toy:draft")._files.folder, finished.draft)
     ]

@@ -42,7 +42,9 @@ def test_two_processes_give_the_tokens_of_one_and_only_the_first_prints(start, t
     arguments = ["--target", talker, "--draft", "lookup", "--dtype", "float32", "--batch-size", 2, "--json"]
     arguments += ["--temperature", 1, "--max-new-tokens", 40, "--stop", "e", "--stop", "a", "--stop", "B"]
     first, second = start(*arguments, "--prompts", tmp_path / "prompts.txt", "--mesh", "data=2,model=2")
-    expected = tiny.decoder(talker, batch_size=1, verifier="coupled").generate(prompts, 40, 1, stop=["e", "a", "B"])
+    expected = tiny.decoder(talker, batch_size=1, verifier="coupled").generate(
+        prompts, 40, 1, stop=["e", "a", "B"]
+    )
     out, err = first.communicate(timeout=300)
     assert (first.returncode, second.communicate(timeout=60), second.returncode) == (0, ("", ""), 0), err
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]

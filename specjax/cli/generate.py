@@ -116,7 +116,7 @@ def _summary(transcripts: list["Transcript"], seconds: float, setup: "Setup") ->
     parts = [f"{tokens} tokens in {decoding:.1f} s"]
     if tokens:
         parts += [f"{tokens / decoding:.1f} tokens/s", f"{tokens / total('rounds'):.2f} per round"]
-    if total("proposed"):
+    if total("proposed") and setup.gamma != "auto":  # most of a tree cannot be accepted
         parts.append(f"{total('accepted') / total('proposed'):.0%} of drafts accepted")
     if setup.gamma and total("plain_rounds"):
         parts.append(

@@ -1,6 +1,7 @@
 """Every drafter with every verifier, through the real loop, against exact enumeration."""
 
 import functools
+import itertools
 from dataclasses import replace
 
 import jax
@@ -70,13 +71,19 @@ DRAFTERS = {
     "lookup": LookupDrafter(),
     "broken": Broken(),
 }
-QUICK = {("model", "coupled"), ("head", "coupled"), ("model", "block")}
 each_verifier = pytest.mark.parametrize("verifier", VERIFIERS.values(), ids=VERIFIERS)
 
 
-@each_verifier
-@pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
+def each_pair(*quick):
+    """Every drafter with every verifier. All but the `quick` ones are left to `make test-all`."""
+    pairs = [(drafter, verifier) for drafter in DRAFTERS for verifier in VERIFIERS]
+    cases = [pytest.param(*pair, marks=[] if pair in quick else pytest.mark.exhaustive) for pair in pairs]
+    return pytest.mark.parametrize(("drafter", "verifier"), cases)
+
+
+@each_pair(*zip(DRAFTERS, itertools.cycle(VERIFIERS)), *(("model", verifier) for verifier in VERIFIERS))
 def test_whole_answers_follow_the_target(drafter, verifier):
+    drafter, verifier = DRAFTERS[drafter], VERIFIERS[verifier]
     loop = Loop(TARGET, drafter, verifier, 2)
     for settings in SETTINGS:
         assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
@@ -86,14 +93,7 @@ def controlled(drafter, verifier):
     return Loop(TARGET, drafter, verifier, 5, policy=Controller(6 * 20_000, verifier.takes_trees))
 
 
-@pytest.mark.parametrize(
-    ("drafter", "verifier"),
-    [
-        pytest.param(drafter, verifier, marks=[] if (drafter, verifier) in QUICK else pytest.mark.exhaustive)
-        for drafter in DRAFTERS
-        for verifier in VERIFIERS
-    ],
-)
+@each_pair(("model", "coupled"), ("model", "block"))
 def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier):
     loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
     for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:

@@ -57,13 +57,12 @@ class Suite(NamedTuple):
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SUITES = {
-    "techniques": Suite([name for name in SYSTEMS if name not in ("gamma 2, int8", "gamma 6, int8")], 12),
+    "techniques": Suite([name for name in SYSTEMS if name not in ("gamma 2, int8", "gamma 6, int8")], 6),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),
-    "batch 4": Suite(["plain", "auto", "gamma 4"], 16, rows=4),
     "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16),
     "head": Suite(
-        ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"], 12
+        ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"], 6
     ),
 }
 

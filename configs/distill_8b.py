@@ -3,7 +3,8 @@
     specjax distill configs/distill_8b.py --topology v5e:2x4    # compiles a step, with no TPU and no download
     specjax distill configs/distill_8b.py --out runs/distill_8b
 
-The first takes about two minutes on two cores. The second has not been run, so its settings are untuned.
+Neither has been run. The step lowers for a TPU in seconds on two cores, but whether it fits in these chips'
+memory is unknown, and the settings are untuned.
 """
 
 from ml_collections import ConfigDict

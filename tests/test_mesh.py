@@ -10,11 +10,14 @@ from jax.sharding import Mesh
 
 import specjax
 from specjax import inspection, memory
+from specjax.distill.config import read_recipe
+from specjax.distill.planning import blank_step
 from specjax.loading import Setup
 from specjax.models.shapes import Shape
 from specjax.models.sharding import make_mesh
 from specjax.verifiers import VERIFIERS
 from tests import tiny
+from tests.distilling import PLAIN_HEAD
 from tests.tiny import FAMILIES, LLAMA, QWEN, decoder, random_prompts, tokens
 
 pytestmark = tiny.on_cpu_only
@@ -132,11 +135,34 @@ def test_loading_reads_one_shard_at_a_time(wide, monkeypatch):
     assert max(sizes) == model.params["lm_head.weight"].nbytes / 8
 
 
-def test_the_sharded_loop_lowers_for_cuda(wide):
-    engine = decoder(wide, QWEN, data=2, model=4, gamma=2)._engine
-    traced = jax.jit(engine.decode).trace(engine.layout(2, 2048), engine.params, np.int32(1))
-    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+def assert_lowers_for_accelerators(traced):
+    """This needs no compiler of theirs. test_plan.py has the TPU's."""
+    text = traced.lower(lowering_platforms=("tpu", "cuda")).as_text()
     assert "num_partitions = 8" in text and "stablehlo.while" in text and "@specjax_" not in text
+
+
+@pytest.mark.parametrize(
+    ("draft", "options"),
+    [
+        (QWEN, {"gamma": 2}),
+        (QWEN, {"draft_weights": "int8", "draft_vocabulary": 32}),
+        pytest.param("self", {"verifier": "block"}, marks=pytest.mark.exhaustive),
+        pytest.param(PLAIN_HEAD, {}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["chain", "tree", "self", "head"],
+)
+def test_the_sharded_loop_lowers_for_accelerators(draft, options):
+    engine = decoder(LLAMA, draft, data=2, model=4, **{"gamma": "auto"} | options)._engine
+    assert_lowers_for_accelerators(
+        jax.jit(engine.decode).trace(engine.layout(2, 256), engine.params, np.int32(1))
+    )
+
+
+@pytest.mark.exhaustive
+def test_so_does_the_training_step_of_the_8b_recipe():
+    recipe = read_recipe(tiny.REFERENCE.parents[1] / "configs/distill_8b.py", {})
+    trainer, params, batch = blank_step(recipe, jax.devices())
+    assert_lowers_for_accelerators(trainer.trace(params, batch))
 
 
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_path, monkeypatch):

@@ -24,14 +24,15 @@ def test_a_topology_that_is_not_one(topology):
 
 
 @needs_libtpu
-def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write(tmp_path):
+@pytest.mark.parametrize(("gamma", "nodes"), [(4, 5), ("auto", 16)])
+def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write(tmp_path, gamma, nodes):
     for folder, name in (("target", "Llama-3.1-8B"), ("draft", "Llama-3.2-1B")):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "config.json").write_text(
             json.dumps(BUILT_IN[name] | {"num_hidden_layers": 1, "vocab_size": 8192})
         )
     models = ["--target", tmp_path / "target", "--draft", tmp_path / "draft", "--mesh", "data=2,model=4"]
-    done = tiny.run_command("plan", *models, "--topology", "v5e:2x4")
+    done = tiny.run_command("plan", *models, "--gamma", gamma, "--topology", "v5e:2x4")
     assert (done.returncode, done.stderr) == (0, "")
     for line in (
         "compiled, not run",
@@ -44,7 +45,7 @@ def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write
     weights = 2 * (2 * 8192 * 4096 + 218_103_808) / 4
     assert re.search(rf"target weights +{weights / 2**30:.2f} GiB", done.stdout)
     sizes = [int(size.replace(",", "")) for size in re.findall(r"largest ([\d,]+) bytes", done.stdout)]
-    assert 0 < max(sizes) <= 4 * 4 * 5 * 4096  # the activations of four rows
+    assert 0 < max(sizes) <= 4 * 4 * nodes * 4096  # the activations of four rows
 
 
 @needs_libtpu

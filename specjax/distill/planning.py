@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from specjax import memory
-from specjax.distill.config import read_recipe
+from specjax.distill.batches import Packed
+from specjax.distill.config import Recipe, read_recipe
 from specjax.distill.students import choose_student
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
@@ -31,9 +32,8 @@ class TrainingPlan:
         return sum(self.needs.values()) <= self.room - RESERVED
 
 
-def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
-    chip, devices = tpu_devices(topology)
-    recipe = read_recipe(config, changes)
+def blank_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherParams, Packed]:
+    """A trainer and its step's arguments, from the models' configs alone."""
     student = choose_student(recipe, open_model=Shape, devices=devices)
     teacher = Teacher(student.setup, student.taps)
     trainer, cached = Trainer(student, teacher, recipe.train.steps or 1000), recipe.data.cache_features
@@ -42,6 +42,13 @@ def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> Trainin
     if cached:
         shape = (*batch.tokens.shape, len(teacher.layers) * teacher.config.hidden)
         batch = batch.replace(features=jax.ShapeDtypeStruct(shape, teacher.model.dtype))  # type: ignore[attr-defined]
+    return trainer, params, batch
+
+
+def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
+    chip, devices = tpu_devices(topology)
+    recipe = read_recipe(config, changes)
+    trainer, params, batch = blank_step(recipe, devices)
     log.info("Compiling the training step for %s", topology)
     with memory.explained_exhaustion(Trainer.SMALLER):
         step = trainer.compile(params, batch)

@@ -144,12 +144,15 @@ class Trainer:
             sums, sums.loss @ self._step_weights / count, *norms
         )
 
-    def compile(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Compiled:
+    def trace(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Traced:
         """The step as `(state, teacher, batch) -> (state, report)`. It needs only the arguments' shapes."""
         state, everywhere = _shardings(self.layout), sharding(self.mesh, ())
         inputs = state, _shardings(teacher), sharding(self.mesh, (None, "rows"))
         step = jax.jit(self._step, in_shardings=inputs, out_shardings=(state, everywhere), donate_argnums=0)
-        return step.lower(self.layout, teacher, batch).compile()
+        return step.trace(self.layout, teacher, batch)
+
+    def compile(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Compiled:
+        return self.trace(teacher, batch).lower().compile()
 
     def require_room(self, step: jax.stages.Compiled, room: float) -> None:
         """On a CPU, running out would get the process killed without a word."""

@@ -102,8 +102,7 @@ class Race:
             prefilled(1)  # compiles
             state, seconds = prefilled(engine.context)
             state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
-        with mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE):
-            return engine.run(state, 0)[0], seconds
+        return engine.run(state, 0)[0], seconds
 
     def run(self, names: Sequence[str], requests: list[Request]) -> dict[str, dict[str, Any]]:
         plain, longest = self.engine("plain")[0], max(len(x.prompt) + x.budget for x in requests)
@@ -111,7 +110,8 @@ class Race:
         read = plain.prefilled_together(requests, len(requests), plain.capacity_for(longest + 16))
         shared, states, found = plain.clock() - started, {}, dict[str, Any]()
         for name in names:
-            states[name], seconds = self._start(name, read, requests)
+            with mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE):
+                states[name], seconds = self._start(name, read, requests)
             found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
             found[name] |= {"widths": [], "counts": []}
         while going := [name for name in names if np.any(states[name].rows.active)]:

@@ -21,8 +21,8 @@ def get_config() -> ConfigDict:
         "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     )
-    config.data.prompts, config.data.count, config.data.cache_features = "train.jsonl", 180, True
-    config.train.epochs, config.train.learning_rate, config.train.remat = 2, 7e-5, False
+    config.data.prompts, config.data.count, config.data.cache_features = "train.jsonl", 350, True
+    config.train.epochs, config.train.learning_rate, config.train.remat = 1, 7e-5, False
     config.eval.held_out, config.eval.times = 24, 2
     config.eval.prompts, config.eval.rename = "question.jsonl", dict.fromkeys(MT_BENCH, "conversation")
     config.eval.focus, config.eval.per_category = "math_reasoning", 3

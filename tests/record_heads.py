@@ -100,7 +100,9 @@ def read_export(folder):
         assert not any(report.values()), report
         tokens = torch.randint(model.config.vocab_size, (LENGTH,))
         return {"tokens": tokens.numpy(), "logits": model(tokens[None]).logits.numpy()}
-    head = SpeculatorModel.from_pretrained(folder, dtype=torch.float32).float()
+    settings = Eagle3SpeculatorConfig.from_pretrained(folder)
+    settings.transformer_layer_config._attn_implementation = "eager"  # its default needs whole blocks of 128
+    head = SpeculatorModel.from_pretrained(folder, config=settings, dtype=torch.float32).float()
     name = config["speculators_config"]["verifier"]["name_or_path"]
     target = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return head_outputs(head, target, torch.randint(target.config.vocab_size, (LENGTH,)))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -112,7 +113,8 @@ def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, da
     )  # smaller than any matrix, cache or row of logits
     assert max(each.size for each in inspection.collectives(program)) == activations
     assert not inspection.cache_copies(program, engine.layout(2, 2048))
-    assert " sort(" not in program.as_text()
+    sorted_lengths = map(int, re.findall(r"(\d+)\]\S* sort\(", program.as_text()))
+    assert max(sorted_lengths, default=0) <= (64 if gamma == "auto" else 0)  # a tree's nodes, at most
 
 
 def test_a_gather_would_be_seen(wide):

@@ -127,7 +127,7 @@ class Loop:
         # 5. Commit: each row advances by its own count, and `run` repeats.
         nodes, finite, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, finite, features))
         rows, record = _commit(rows, nodes, span.count, accepted, verdict.token, finite)
-        if draft.parents is not None and draft.valid is not None:
+        if draft.parents is not None:
             cache = self.target.keep(cache, span.start, path, record.count)
         drafter_state = self._show(params, drafter_state, Span(nodes, span.start, record.count), features)
         committed = Span(record.tokens, state.rows.length, record.count)

@@ -113,8 +113,12 @@ def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, da
     )  # smaller than any matrix, cache or row of logits
     assert max(each.size for each in inspection.collectives(program)) == activations
     assert not inspection.cache_copies(program, engine.layout(2, 2048))
-    sorted_lengths = map(int, re.findall(r"(\d+)\]\S* sort\(", program.as_text()))
-    assert max(sorted_lengths, default=0) <= (64 if gamma == "auto" else 0)  # a tree's nodes, at most
+    text = program.as_text()
+    if gamma == "auto":  # a tree sorts its nodes, but never the vocabulary
+        lengths = [int(length) for length in re.findall(r"(\d+)\]\S* sort\(", text)]
+        assert len(lengths) == text.count(" sort(") and max(lengths, default=0) <= 64
+    else:
+        assert " sort(" not in text
 
 
 def test_a_gather_would_be_seen(wide):

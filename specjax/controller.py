@@ -77,14 +77,18 @@ class Controller:
         means = record.means + record.doubt[..., None] * np.diff(np.stack(usual, 1), axis=0, prepend=0)
         accepted, steps, nodes = (jnp.where(active[:, None, None], means, 0).sum(0).cumsum(0)).T
         rows = jnp.maximum(active.sum(), 1)
-        cost = costs.base + costs.step * steps / rows + costs.node * nodes / len(active)
+        # The costs are a full batch's. An idle row saves a plain step what a draft would add to it.
+        live = rows / len(active)
+        plain = jnp.maximum(1 - costs.node[0] * (1 - live), live)
+        base, step, node = 1 + (costs.base - 1) / plain, costs.step / plain, costs.node * live / plain
+        cost = base + (step * steps + node * nodes) / rows
         rates = jnp.append(1.0, (1 + accepted / rows) / cost)  # as speed-ups
         best = jnp.argmax(rates)
 
         # Wider rounds tell what narrower ones would have done, so only a wider one ever needs trying.
         wider = jnp.minimum(best, 1)
         waste = cost[wider] * (1 - rates[wider + 1] / rates[best])
-        can_pay = (width + 1) / (costs.base + costs.step + costs.node * width) > 1.1 * rates[best]
+        can_pay = (width + 1) / (base + step + node * width) > 1.1 * rates[best]
         can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
         # At a text's start there is nothing to catch up on. Rows pool their evidence, so more need less.
@@ -93,10 +97,7 @@ class Controller:
         tries = can_pay.any() & jnp.where(can_follow, is_due, is_opening)
         index = jnp.where(tries, wider + 1, best).clip(1 - self.may_rest)
 
-        worth = (
-            jnp.stack([costs.step, costs.node * rows / len(active)])[:, jnp.maximum(index - 1, 0)]
-            * rates[best]
-        )
+        worth = jnp.stack([step, node])[:, jnp.maximum(index - 1, 0)] * rates[best]
         forced, trial = costs.trial
         index = jnp.where(trial == NO_TRIAL, index, forced)
         worth = jnp.stack([worth, jnp.array([jnp.inf, 0]), jnp.zeros(2), jnp.zeros(2)])[trial]

@@ -12,7 +12,7 @@ import pytest
 import specjax
 from specjax import SpecjaxError, costs, inspection, loading, scheduler
 from specjax.cli.main import main
-from specjax.controller import TYPICAL, Controller, Costs
+from specjax.controller import TYPICAL, Controller, Costs, Record
 from specjax.decoder import requests_for
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
@@ -77,6 +77,15 @@ def test_it_leaves_speculation_when_the_text_turns_unpredictable_and_comes_back(
 
 def test_a_batch_that_cannot_gain_never_drafts():
     assert not rounds_of(RightWhen(0, 999), Priced(12, True, node=0.95), 300, rows=16)[0].any()
+
+
+@pytest.mark.parametrize(("live", "alpha", "drafts"), [(16, 0.7, False), (8, 0.7, False), (8, 0.95, True)])
+def test_a_batch_that_drains_counts_that_its_plain_step_gets_cheaper(live, alpha, drafts):
+    """With 8 rows a plain step costs 0.68 of the full batch's, and a draft for each adds 0.6: 1.88 times."""
+    table = Costs(*np.array([[1.18, 1.24], [0.1, 0.1], [0.64, 0.6]], np.float32))
+    means = np.tile(np.float32([[alpha, 1, 1], [alpha**2, 1, 1]]), (16, 1, 1))
+    record = Record(means, np.zeros((16, 2)), np.ones((16, 2)), np.ones((16, 2), np.int32))
+    assert (Controller(12, True).choose(table, record, np.arange(16) < live).rung > 0) == drafts
 
 
 def test_a_batch_that_gains_only_from_a_very_good_draft_finds_that_out():

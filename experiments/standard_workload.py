@@ -114,11 +114,12 @@ def measure(args: argparse.Namespace, record: dict[str, Any], stack: ExitStack) 
     llama_plain = stack.enter_context(server())
     llama_drafted = stack.enter_context(drafted(best["draft"], best["draft_max"], best["draft_p_min"]))
     systems |= {"llama.cpp plain": llama_plain.run, "llama.cpp speculative": llama_drafted.run}
-    peer = Transformers(TARGET, DRAFT, thread_count())
-    for mode in ("plain", "assisted", "lookup"):
-        systems[f"transformers {mode}"] = functools.partial(peer.run, mode)
-    record["versions"] = {name: version(name) for name in ("specjax", "transformers", "torch")}
-    record["versions"]["llama.cpp"] = llama_plain.version
+    record.setdefault("versions", {"specjax": version("specjax"), "llama.cpp": llama_plain.version})
+    if len(record["prompts"]) < args.transformers_prompts:
+        peer = Transformers(TARGET, DRAFT, thread_count())
+        for mode in ("plain", "assisted", "lookup"):
+            systems[f"transformers {mode}"] = functools.partial(peer.run, mode)
+        record["versions"] |= {name: version(name) for name in ("transformers", "torch")}
     for system in systems.values():
         system(tuning[0].tokens[:8], 4)
 

@@ -54,9 +54,10 @@ __attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t w
   const int64_t steps = ceil_div(width, kParts<T>), stride = gap * steps * kPanel * kParts<T>;
   Vec sum[P][R][kVectors] = {};
   for (int64_t step = steps; step > 0; step--, panel += kPanel * kParts<T>) {
-    UNROLL for (int line = 0; line < kPanel / 16; line++, ahead += pace)
-      UNROLL for (int p = 0; p < P; p++)
-        __builtin_prefetch(ahead + p * stride * sizeof(T), 0, P > 1 ? 3 : 2);
+    if constexpr (P > 1) {
+      UNROLL for (int p = 0; p < P; p++) fetch<true>(ahead + p * stride * sizeof(T));
+      ahead += kLine;
+    } else fetch_on(ahead, pace);
     UNROLL for (int pass = 0; pass < kPasses<T>; pass++, x += R) {
       UNROLL for (int p = 0; p < P; p++) {
         Vec weights[kVectors];
@@ -124,7 +125,7 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
   // With few rows, a product's first `gap` tasks take several panels each.
   const int64_t panel_bytes = panel_lines<T>(width) * kPanel * 4;
-  const int64_t lead = groups > 1 ? panel_bytes : 6144;
+  const int64_t lead = groups > 1 ? panel_bytes : kPages > 1 ? kBlock : 6144;
   const int64_t wide = kQuantised<T> ? 1 : abreast(count);
   auto gap_of = [&](const Product<T>& product) { return wide > 1 ? product.columns / kPanel / wide : 0; };
   auto tasks_of = [&](const Product<T>& product) {

@@ -73,7 +73,7 @@ __attribute__((noinline)) void integer_tile(const uint32_t* x, const T* panel, i
                                             int64_t column, int64_t columns, const char* ahead, int pace) {
   const float* line = reinterpret_cast<const float*>(panel);
   auto next_line = [&] {
-    UNROLL for (int part = 0; part < kPanel / 16; part++, ahead += pace) __builtin_prefetch(ahead, 0, 2);
+    fetch_on(ahead, pace);
     return std::exchange(line, line + kPanel);
   };
   float gains[R], results[R][kPanel] = {};

@@ -16,17 +16,18 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 // A tile of kRows x kVectors accumulators has to fit in the vector registers.
-// With few rows, a core reads memory faster by walking up to kAbreast distant panels at once.
+// A core may read memory faster in several streams: by walking up to kAbreast distant panels at once when
+// there are few rows, or by asking for kPages neighbouring pages in turn.
 #if defined(__AVX512F__) && defined(__SSE4A__)  // AMD's, which is a tenth faster with one
-constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1;
+constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1, kPages = 1;
 #elif defined(__AVX512F__)
-constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 4;
+constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1, kPages = 8;
 #elif defined(__AVX2__) && defined(__FMA__)
-constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3;
+constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3, kPages = 1;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRows = 6, kVectors = 4, kAbreast = 1;
+constexpr int kLanes = 4, kRows = 6, kVectors = 4, kAbreast = 1, kPages = 1;
 #else
-constexpr int kLanes = 4, kRows = 3, kVectors = 4, kAbreast = 1;
+constexpr int kLanes = 4, kRows = 3, kVectors = 4, kAbreast = 1, kPages = 1;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -41,6 +42,21 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <class T> constexpr int kParts = 4 / sizeof(T);     // float vectors in one vector of T
 template <class T> constexpr int kStep = kLanes * kParts<T>;  // elements in one vector of T
+
+// Asks for one line of a panel, into the nearest cache or the next.
+template <bool Nearest> INLINE void fetch(const char* at) {
+  UNROLL for (int part = 0; part < kPanel / 16; part++) __builtin_prefetch(at + 64 * part, 0, Nearest ? 3 : 2);
+}
+
+// Moves on through a stream, `pace` bytes for each cache line that is read. At full pace, it asks for
+// the pages of a block in turn, and so for all of a block while it passes through it.
+constexpr uintptr_t kPage = 4096, kBlock = kPages * kPage, kLine = kPanel * 4;
+INLINE void fetch_on(const char*& ahead, int pace) {
+  const uintptr_t at = reinterpret_cast<uintptr_t>(ahead), line = at % kBlock / kLine;
+  if (kPages > 1 && pace == 64) fetch<true>(ahead - at % kBlock + line % kPages * kPage + line / kPages * kLine);
+  else fetch<false>(ahead);
+  ahead += pace * kPanel / 16;
+}
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 

@@ -18,6 +18,7 @@ WIDEST = 15
 MEMORY = 0.9  # what is left of a round's weight after the next
 PROBING = 0.007  # the share of time that trying a wider draft may waste
 FOLLOWING = 0.02  # and that an idle draft may take to read the text, as it must before each try
+HORIZON = 32  # rounds in which that reading has to pay for itself
 SETTLED = 0.1  # a dearer draft is left for good only when assumptions have less than this share of the means
 USUAL_ALPHA, USUAL_STEPS = 0.7, 4  # assumed of a text until it has been tried
 # What `costs.py` has a round do: draft the least, draft the most, and also verify it.
@@ -81,7 +82,9 @@ class Controller:
         live = rows / len(active)
         plain = jnp.maximum(1 - costs.node[0] * (1 - live), live)
         base, step, node = 1 + (costs.base - 1) / plain, costs.step / plain, costs.node * live / plain
-        cost = base + (step * steps + node * nodes) / rows
+        # An idle draft must first read what it missed, at its own share of a node's cost for each token.
+        missed = jnp.where(active, record.waited[:, 0], 0).sum()
+        cost = base + (step * steps + node * nodes + costs.step[0] * node[0] * missed / HORIZON) / rows
         rates = jnp.append(1.0, (1 + accepted / rows) / cost)  # as speed-ups
         best = jnp.argmax(rates)
 
@@ -92,8 +95,7 @@ class Controller:
         can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
         # At a text's start there is nothing to catch up on. Rows pool their evidence, so more need less.
-        doubt, waited = (jnp.where(active, x[:, 0], 0).sum() for x in (record.doubt, record.waited))
-        is_opening = (waited == 0) & (doubt / rows**2 > SETTLED)
+        is_opening = (missed == 0) & (jnp.where(active, record.doubt[:, 0], 0).sum() / rows**2 > SETTLED)
         tries = can_pay.any() & jnp.where(can_follow, is_due, is_opening)
         index = jnp.where(tries, wider + 1, best).clip(1 - self.may_rest)
 

@@ -24,10 +24,19 @@ def test_the_default_gamma_is_measured_too():
     assert found.auto.value > 0 and "\n auto " in str(found)
 
 
-@pytest.mark.parametrize(("auto", "advice"), [(1.6, "gamma auto, for about 1.60"), (1.3, "with gamma 4")])
-def test_auto_is_advised_unless_a_fixed_gamma_is_clearly_faster(auto, advice):
+@pytest.mark.parametrize(
+    ("auto", "spread", "advice"),
+    [
+        (1.6, 0.2, "gamma auto, for about 1.60"),
+        (1.3, 0.2, "with gamma 4"),
+        (1.6, float("nan"), "Unclear: gamma auto"),
+    ],
+)
+def test_auto_is_advised_unless_a_fixed_gamma_is_clearly_faster(auto, spread, advice):
     table = pd.DataFrame({"gamma": [4], "speedup": [1.7], "low": [1.5], "high": [1.9]})
-    found = Prediction("", "", Estimate(0.5), 1, 1, 0.1, 0.1, table, Estimate(auto, auto - 0.2, auto + 0.2))
+    found = Prediction(
+        "", "", Estimate(0.5), 1, 1, 0.1, 0.1, table, Estimate(auto, auto - spread, auto + spread)
+    )
     assert advice in found.recommendation
 
 

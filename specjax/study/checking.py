@@ -55,8 +55,11 @@ class Prediction:
     def recommendation(self) -> str:
         best = self.by_gamma.loc[self.by_gamma.speedup.idxmax()]
         gain = f"{best.speedup:.2f} times plain decoding's speed"
-        if self.auto and self.auto.low > 1 and self.auto.value >= max(WORTHWHILE, best.low):
-            return f"Speculate with gamma auto, for about {self.auto.value:.2f} times plain decoding's speed."
+        if self.auto and self.auto.value >= max(WORTHWHILE, best.low):
+            gain = f"{self.auto.value:.2f} times plain decoding's speed"
+            if self.auto.low > 1:
+                return f"Speculate with gamma auto, for about {gain}."
+            return f"Unclear: gamma auto gave {gain}, on too little text. Try more prompts or --seconds."
         if self.by_gamma[["speedup", "high"]].max(axis=None) < WORTHWHILE:
             return f"Do not speculate: the best gamma tried gives {gain}."
         if not best.low > 1 or best.speedup < WORTHWHILE:
@@ -82,7 +85,7 @@ class Prediction:
             costs = f"{row.verify_cost:11.2f}   {row.round_cost:10.2f}   {row.tokens_per_round:16.2f}"
             lines.append(f"{row.gamma:5}   {costs}   {Estimate(row.speedup, row.low, row.high)}")
         if self.auto:
-            lines.append(f"{'auto':>5}{self.auto!s:>{48 + len(str(self.auto))}}")
+            lines.append(f"{'auto':>5}   {'measured, with its own cheap drafts':>42}   {self.auto}")
         if self.by_gamma.verify_cost.min() < LEAST_VERIFY_COST:
             lines.append("Verifying cannot cost so little: the timings are noisy. Is the machine busy?")
         return "\n".join([*lines, "", self.recommendation])

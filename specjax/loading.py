@@ -31,6 +31,7 @@ from specjax.models.head_config import HeadConfig
 from specjax.models.model import LanguageModel
 from specjax.models.network import AS_STORED, Form, Network
 from specjax.models.sharding import make_mesh
+from specjax.models.toy import open_model
 from specjax.models.weights import StoredWeights
 from specjax.protocols import Drafter, Verifier
 from specjax.requests import checked_gamma, checked_number
@@ -95,14 +96,14 @@ class Setup:
         draft_vocabulary: int | None,
         target_weights: str,
         devices: Sequence[Any] | None = None,
-        open_model: Callable[[Name], Any] = Checkpoint,
+        open_model: Callable[[Name], Any] = open_model,
     ) -> None:
         self.gamma, self.batch_size = checked_gamma(gamma), checked_number("batch_size", batch_size)
         if isinstance(verifier, str):
             verifier = VERIFIERS.get(verifier_name(verifier, self.gamma == AUTO), verifier)
         if not isinstance(verifier, Verifier):
             raise SpecjaxError(
-                f"verifier is {verifier!r:.80}; give auto, {', '.join(VERIFIERS)} or a Verifier()"
+                f"verifier is {verifier!r:.80}; give auto, {', '.join(VERIFIERS)} or, in Python, a Verifier()"
             )
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")

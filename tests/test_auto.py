@@ -79,12 +79,15 @@ def test_a_batch_that_cannot_gain_never_drafts():
     assert not rounds_of(RightWhen(0, 999), Priced(12, True, node=0.95), 300, rows=16)[0].any()
 
 
-@pytest.mark.parametrize(("live", "alpha", "drafts"), [(16, 0.7, False), (8, 0.7, False), (8, 0.95, True)])
-def test_a_batch_that_drains_counts_that_its_plain_step_gets_cheaper(live, alpha, drafts):
+@pytest.mark.parametrize(
+    ("live", "alpha", "missed", "drafts"),
+    [(16, 0.7, 1, False), (8, 0.7, 1, False), (8, 0.95, 1, True), (8, 0.95, 500, False)],
+)
+def test_a_batch_that_drains_counts_its_cheaper_step_and_the_drafts_backlog(live, alpha, missed, drafts):
     """With 8 rows a plain step costs 0.68 of the full batch's, and a draft for each adds 0.6: 1.88 times."""
     table = Costs(*np.array([[1.18, 1.24], [0.1, 0.1], [0.64, 0.6]], np.float32))
     means = np.tile(np.float32([[alpha, 1, 1], [alpha**2, 1, 1]]), (16, 1, 1))
-    record = Record(means, np.zeros((16, 2)), np.ones((16, 2)), np.ones((16, 2), np.int32))
+    record = Record(means, np.zeros((16, 2)), np.ones((16, 2)), np.full((16, 2), missed))
     assert (Controller(12, True).choose(table, record, np.arange(16) < live).rung > 0) == drafts
 
 
@@ -258,6 +261,12 @@ def test_the_clock_does_not_pace_a_loop_whose_widths_change_its_samples():
 def test_each_replica_drafts_as_widely_as_one_alone():
     setup = loading.Setup.with_defaults(target=tiny.LLAMA, draft="lookup", mesh={"data": 2})
     assert setup.engine(setup.blank_models()).loop.widths(2) == (0, 4, 11)
+
+
+def test_the_toy_pair_of_the_smoke_configs_can_generate(capsys):
+    pair = ["--target", "toy:target", "--draft", "toy:draft", "--gamma", "2", "--mesh", "model=1"]
+    assert main(["generate", "Hi", *pair, "--max-new-tokens", "9"]) == 0
+    assert "9 tokens in" in capsys.readouterr().err
 
 
 def test_a_target_drafts_for_itself_in_four_bits():

@@ -8,7 +8,7 @@ from specjax.cli.terminal import Terminal
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_study_arguments(parser)
-    parser.add_argument("--tokens", type=int, metavar="N", help="sampled from the real models (default: 384)")
+    parser.add_argument("--tokens", type=int, metavar="N", help="to sample, at the least (default: 384)")
     parser.add_argument("--level", type=float, metavar="P", help="the false-alarm rate (default: 0.01)")
     parser.epilog = "The exit status is 3 if the audit fails."
 

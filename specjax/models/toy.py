@@ -37,10 +37,10 @@ _SPOKEN = list(b" abcdefghijklmnopqrstuvwxyz.")
 
 def open_model(name: Any) -> Checkpoint:
     """As `Checkpoint`, and also `toy:target`, `toy:draft` and `random:MODEL`."""
+    if not isinstance(name, str) or not name.startswith(("toy:", "random:")):
+        return Checkpoint(name)
     if name.startswith("random:"):
         return _Untrained(name)
-    if not name.startswith("toy:"):
-        return Checkpoint(name)
     if name not in LAYERS:
         raise SpecjaxError(f"there is no model {name!r}; {suggestion(name, LAYERS)}")
     checkpoint = Checkpoint(_toy_folder(LAYERS[name]))

@@ -148,9 +148,7 @@ class Auditor:
         parted = [self._divergence(cell, *each) for each in answers if each[1] != each[2]]
         if not parted:
             tokens = sum(len(plain) for _, plain, _ in answers)
-            text = (
-                f"greedy output equals plain decoding's in {len(answers)} answers of {tokens:,} tokens in all"
-            )
+            text = f"greedy output equals plain decoding's in {len(answers)} answer(s), {tokens:,} tokens"
             return Finding(True if answers else None, text)
         rounding = -1 if self._is_bit_exact else ROUNDING[self.bench.experiment["dtype"]]
         faults = [text for margin, text in parted if not margin <= rounding]

@@ -15,9 +15,7 @@ import jax
 from experiments.common import DRAFT, TARGET, machine, save_json
 from specjax.engine import SMALLEST_CAPACITY
 from specjax.kernels import cpu
-from specjax.models.checkpoint import Checkpoint
-from specjax.models.model import LanguageModel
-from specjax.models.sharding import make_mesh
+from specjax.loading import Setup
 
 PROMPT = "Write a Python function that checks whether a number is prime."
 
@@ -35,10 +33,11 @@ def run_demo() -> dict[str, float]:
     return {"first token, s": first_token, "peak memory, GB": usage.ru_maxrss * 1024 / 1e9}
 
 
-def weights_and_cache(name: str) -> int:
-    model = LanguageModel(Checkpoint(name).config, "bfloat16", make_mesh({}), cpu)
-    arrays = model.params, jax.eval_shape(lambda: model.init_cache(1, SMALLEST_CAPACITY))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+def weights_and_caches() -> int:
+    models = Setup.with_defaults(target=TARGET, draft=DRAFT).blank_models(cpu)
+    arrays = jax.eval_shape(lambda: [each.init_cache(1, SMALLEST_CAPACITY) for each in models])
+    leaves = jax.tree.leaves((arrays, [each.params for each in models]))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
 
 
 def main() -> None:
@@ -47,7 +46,7 @@ def main() -> None:
     args = parser.parse_args()
     first, *warm = (run_demo() for _ in range(4))
     figures = {"first run": first, "warm runs": warm}
-    figures["weights and caches, GB"] = (weights_and_cache(TARGET) + weights_and_cache(DRAFT)) / 1e9
+    figures["weights and caches, GB"] = weights_and_caches() / 1e9
     print(figures)
     if args.out:
         save_json(args.out, {"machine": machine(), **figures})

@@ -57,7 +57,6 @@ class Suite(NamedTuple):
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SUITES = {
-    "greedy": Suite(["plain", "auto"]),
     "techniques": Suite([name for name in SYSTEMS if name not in ("gamma 2, int8", "gamma 6, int8")], 6),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),

@@ -30,9 +30,10 @@ from specjax.loading import Setup
 from specjax.loop import State
 from specjax.models.toy import open_model
 from specjax.requests import Request
+from specjax.scheduler import UNWATCHED_SECONDS
 
-TURN_SECONDS = 0.25
-NO_LOOKUP = "+ trees"
+TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
+NO_LOOKUP, LONG_TASKS = "+ trees", ("summarization", "rag")
 SYSTEMS: dict[str, dict[str, Any]] = {
     "plain": {"draft": None},
     "gamma 4": {"gamma": 4},
@@ -42,6 +43,7 @@ SYSTEMS: dict[str, dict[str, Any]] = {
     "auto": {},
     "int4": {"draft_weights": "int4"},
     "32,768 tokens": {"draft_vocabulary": 32768},
+    "8,192 tokens": {"draft_vocabulary": 8192},
     "lookup": {"draft": "lookup"},
     "self": {"draft": "self"},
     "random draft": {"draft": f"random:{DRAFT}"},
@@ -53,17 +55,18 @@ class Suite(NamedTuple):
     prompts: int = 24
     temperature: float = 0.0
     rows: int = 1
+    short: bool = False  # leaves out the tasks with long prompts
 
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LADDER = ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"]
 SUITES = {
-    "techniques": Suite([name for name in SYSTEMS if name not in ("gamma 2, int8", "gamma 6, int8")], 6),
+    "techniques": Suite([*LADDER, "32,768 tokens", "lookup", "self", "random draft"], 6),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),
-    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16),
-    "head": Suite(
-        ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"], 6
-    ),
+    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, short=True),
+    "head": Suite(LADDER, 6),
+    "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, short=True),
 }
 
 
@@ -114,10 +117,11 @@ class Race:
                 states[name], seconds = self._start(name, read, requests)
             found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
             found[name] |= {"widths": [], "counts": []}
+        turn = TURN_SECONDS if len(requests) == 1 else UNWATCHED_SECONDS
         while going := [name for name in names if np.any(states[name].rows.active)]:
             name = min(going, key=lambda name: found[name]["tokens"])
             engine, record = self.engine(name)[0], found[name]
-            rounds = max(1, round(TURN_SECONDS * len(record["widths"]) / (record["decode"] or 1)))
+            rounds = max(1, round(turn * len(record["widths"]) / (record["decode"] or 1)))
             started = engine.clock()
             states[name], trace, rounds = engine.run(states[name], rounds)
             record["decode"] += engine.clock() - started
@@ -131,8 +135,8 @@ class Race:
 
 
 def groups(suite: Suite, workload: list[Prompt]) -> Iterator[list[Prompt]]:
-    """A batch takes the tasks with short prompts, as long ones would make it a test of prefill."""
-    prompts = [x for x in workload if suite.rows == 1 or x.task not in ("summarization", "rag")]
+    """Long prompts would make a batch a test of prefill, and may not fit GPT-2's context."""
+    prompts = [x for x in workload if not suite.short or x.task not in LONG_TASKS]
     return (prompts[first : first + suite.rows] for first in range(0, suite.prompts, suite.rows))
 
 
@@ -170,9 +174,10 @@ def main() -> None:
         parser.error("the suite `head` needs --head")
 
     usual = Race(TARGET, DRAFT)
-    workload, _ = choose_prompts(args.spec_bench, usual.target)
+    pairs = {"head": (HEAD_TARGET, args.head), "gpt2": ("gpt2", "distilgpt2")}
     for title in args.suites or [title for title in SUITES if title != "head" or args.head]:
-        race = Race(HEAD_TARGET, args.head) if title == "head" else usual
+        race = Race(*pairs[title]) if title in pairs else usual
+        workload, _ = choose_prompts(args.spec_bench, race.target)
         suite, races = SUITES[title], record["suites"].setdefault(title, [])
         for group in list(groups(suite, workload))[len(races) :]:
             options = {"max_new_tokens": NEW_TOKENS, "temperature": suite.temperature, "seed": len(races)}

@@ -15,7 +15,8 @@ from specjax.loop import TRACE_ROUNDS, Loop, Round, State
 from specjax.transcript import Transcript
 
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
-WATCHED_SECONDS, UNWATCHED_SECONDS = 0.03, 0.5
+# Each call of a large batch faults its temporaries in again, which takes some 7 ms on a CPU.
+WATCHED_SECONDS, UNWATCHED_SECONDS = 0.03, 1.0
 HEADROOM = 128  # a cache starts with room for at least this many new tokens, and doubles when it fills
 
 

@@ -12,7 +12,7 @@ import argparse
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -33,7 +33,7 @@ TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning",
 PER_TASK, NEW_TOKENS = 4, 128
 # llama.cpp's longest draft, and the confidence below which it stops drafting.
 DRAFT_SETTINGS = ((3, 0.0), (2, 0.0), (4, 0.0), (7, 0.0), (3, 0.4), (7, 0.4), (7, 0.7))
-TUNING_TASKS, TUNING_TOKENS = ("conversation", "translation", "qa", "math_reasoning"), 40
+SHORT_TASKS, TUNING_TOKENS = ("conversation", "translation", "qa", "math_reasoning"), 40
 
 System = Callable[[list[int], int], Timing]
 
@@ -45,16 +45,19 @@ class Prompt:
     tokens: list[int]
 
 
-def choose_prompts(path: Path, target: Checkpoint) -> tuple[list[Prompt], list[Prompt]]:
+def choose_prompts(
+    path: Path, target: Checkpoint, tasks: Sequence[str] = TASKS
+) -> tuple[list[Prompt], list[Prompt]]:
     """The workload, with the tasks taking turns, and a few other short rows to tune llama.cpp on."""
-    by_task: dict[str, list[Prompt]] = {task: [] for task in TASKS}
+    by_task: dict[str, list[Prompt]] = {task: [] for task in tasks}
     for row in read_prompts(path):
         task = row.category if row.category in TASKS else "conversation"
-        by_task[task].append(Prompt(task, row.where, requests_for(target, [row.prompt])[0].prompt))
+        if task in tasks:
+            by_task[task].append(Prompt(task, row.where, requests_for(target, [row.prompt])[0].prompt))
     if min(map(len, by_task.values())) < 2 * PER_TASK:
         raise specjax.SpecjaxError(f"{path} lacks rows of some task; give Spec-Bench's question.jsonl")
     workload = [rows[len(rows) * i // PER_TASK] for i in range(PER_TASK) for rows in by_task.values()]
-    return workload, [by_task[task][1] for task in TUNING_TASKS]
+    return workload, [by_task[task][1] for task in SHORT_TASKS]
 
 
 def tune_llama_cpp(

@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 from experiments.common import DRAFT, TARGET, machine, save_json
-from experiments.standard_workload import NEW_TOKENS, Prompt, choose_prompts
+from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt, choose_prompts
 from specjax.decoder import requests_for
 from specjax.drafters import growth
 from specjax.engine import Engine
@@ -33,7 +33,7 @@ from specjax.requests import Request
 from specjax.scheduler import UNWATCHED_SECONDS
 
 TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
-NO_LOOKUP, LONG_TASKS = "+ trees", ("summarization", "rag")
+NO_LOOKUP = "+ trees"
 SYSTEMS: dict[str, dict[str, Any]] = {
     "plain": {"draft": None},
     "gamma 4": {"gamma": 4},
@@ -55,7 +55,7 @@ class Suite(NamedTuple):
     prompts: int = 24
     temperature: float = 0.0
     rows: int = 1
-    short: bool = False  # leaves out the tasks with long prompts
+    tasks: Sequence[str] = TASKS  # long prompts make a batch a test of prefill, and overflow GPT-2's context
 
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -64,9 +64,9 @@ SUITES = {
     "techniques": Suite([*LADDER, "32,768 tokens", "lookup", "self", "random draft"], 6),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),
-    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, short=True),
+    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, tasks=SHORT_TASKS),
     "head": Suite(LADDER, 6),
-    "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, short=True),
+    "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, tasks=SHORT_TASKS),
 }
 
 
@@ -135,9 +135,7 @@ class Race:
 
 
 def groups(suite: Suite, workload: list[Prompt]) -> Iterator[list[Prompt]]:
-    """Long prompts would make a batch a test of prefill, and may not fit GPT-2's context."""
-    prompts = [x for x in workload if not suite.short or x.task not in LONG_TASKS]
-    return (prompts[first : first + suite.rows] for first in range(0, suite.prompts, suite.rows))
+    return (workload[first : first + suite.rows] for first in range(0, suite.prompts, suite.rows))
 
 
 def summary(races: list[dict[str, Any]]) -> pd.DataFrame:
@@ -177,8 +175,8 @@ def main() -> None:
     pairs = {"head": (HEAD_TARGET, args.head), "gpt2": ("gpt2", "distilgpt2")}
     for title in args.suites or [title for title in SUITES if title != "head" or args.head]:
         race = Race(*pairs[title]) if title in pairs else usual
-        workload, _ = choose_prompts(args.spec_bench, race.target)
         suite, races = SUITES[title], record["suites"].setdefault(title, [])
+        workload, _ = choose_prompts(args.spec_bench, race.target, suite.tasks)
         for group in list(groups(suite, workload))[len(races) :]:
             options = {"max_new_tokens": NEW_TOKENS, "temperature": suite.temperature, "seed": len(races)}
             found = race.run(suite.systems, requests_for(race.target, [x.tokens for x in group], **options))

@@ -12,7 +12,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"target": "toy:target", "draft": "toy:draft", "mesh": {}, "max_new_tokens": 16, "rounds": 100}
-SMALL |= {"points": [(0.6, 2)], "losses": ["lk"], "steps": 2, "tested": 4}
+SMALL |= {"points": [(0.6, 2)], "losses": ["lk"], "steps": 2, "tested": 4, "gamma": 4}
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/extending.md", "notebooks/first_steps.ipynb"])

@@ -19,7 +19,7 @@ MEMORY = 0.9  # what is left of a round's weight after the next
 PROBING = 0.007  # the share of time that trying a wider draft may waste
 FOLLOWING = 0.02  # and that an idle draft may take to read the text, as it must before each try
 HORIZON = 32  # rounds in which that reading has to pay for itself
-SETTLED = 0.1  # a dearer draft is left for good only when assumptions have less than this share of the means
+SETTLED = 0.1  # a dearer draft is left only when assumptions have less than this share of the means
 USUAL_ALPHA, USUAL_STEPS = 0.7, 4  # assumed of a text until it has been tried
 # What `costs.py` has a round do: draft the least, draft the most, and also verify it.
 NO_TRIAL, SHALLOW, DEEP, FULL = range(4)

@@ -13,7 +13,6 @@ from specjax.distill.store import Store
 from specjax.distill.students import Material, choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import TeacherParams, Trainer
-from specjax.models.toy import open_model
 from tests import tiny
 
 PLAIN_HEAD, NORMED_HEAD = tiny.REFERENCE / "head-plain", tiny.REFERENCE / "head-normed"
@@ -52,7 +51,7 @@ class Parts:
     """A trainer at its start, with the teacher online."""
 
     def __init__(self, changes, examples=()):
-        self.student = student = choose_student(recipe(changes), open_model=open_model)
+        self.student = student = choose_student(recipe(changes))
         with tempfile.TemporaryDirectory() as folder:
             teacher = LoadedTeacher(student.setup, student.taps, Store(Path(folder)), 1)
         self.trainer = Trainer(student, teacher, 10)

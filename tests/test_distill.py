@@ -55,7 +55,7 @@ def kill():
 
 
 def stored_state(folder, step, changes):
-    student = choose_student(recipe(changes), open_model=open_model)
+    student = choose_student(recipe(changes))
     layout = Trainer(student, Teacher(student.setup, student.taps), 1).layout
     state, progress = Checkpoints(folder / "checkpoints").restore(step, layout)
     return [np.asarray(leaf) for leaf in jax.tree.leaves(state)], progress

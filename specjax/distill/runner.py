@@ -29,7 +29,6 @@ from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training
 from specjax.errors import SpecjaxError
 from specjax.loading import choose_kernels, network
-from specjax.models.toy import open_model
 from specjax.requests import Request
 from specjax.study.provenance import circumstances
 
@@ -44,7 +43,7 @@ def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distilla
     recipe, folder = read_recipe(config, changes), Path(out).expanduser()
     if jax.process_count() > 1:
         raise SpecjaxError("training runs on one host; start a single process")
-    student = choose_student(recipe, open_model=open_model)
+    student = choose_student(recipe)
     setup, sources = student.setup, Sources(recipe, student.setup.target)
     corpus = None if sources.writes_prompts else sources.split()
     revisions = {

@@ -262,7 +262,7 @@ def _inverse_sizes(material: Material) -> Float[np.ndarray, " F"]:
 
 
 def choose_student(recipe: Recipe, **where: Any) -> Student:
-    """`where` is `open_model`, and any `devices`."""
+    """`where` is any `open_model` and `devices` for the `Setup`."""
     draft = None if recipe.student == NEW_HEAD else recipe.student
     if draft in ("none", "lookup", "self"):
         raise SpecjaxError(f"student is {draft!r}, which has no weights; give a model, a head or {NEW_HEAD}")

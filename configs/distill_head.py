@@ -18,11 +18,11 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.target, config.student = "HuggingFaceTB/SmolLM2-360M-Instruct", "eagle3"
     config.head.taps, config.head.vocabulary, config.head.kv_heads = (16, 29, 32), 4096, 15
-    config.data.prompts, config.data.count, config.data.cache_features = "train.jsonl", 1200, True
+    config.data.prompts, config.data.count, config.data.cache_features = "train.jsonl", 2800, True
     config.data.max_new_tokens = 144
     config.head.unroll, config.train.remat = 2, False
     config.train.optimiser, config.train.learning_rate = "muon", 2e-3
-    config.train.epochs, config.train.rows, config.train.length = 2.5, 6, 480
+    config.train.epochs, config.train.rows, config.train.length = 2, 6, 480
     config.eval.held_out, config.eval.gamma, config.eval.times = 32, 3, 5
     config.eval.prompts, config.eval.rename = "question.jsonl", dict.fromkeys(MT_BENCH, "conversation")
     config.eval.focus, config.eval.per_category = "math_reasoning", 5

@@ -1,6 +1,6 @@
 """Prints the tables of a stored run of the standard workload.
 
-python -m experiments.standard_tables experiments/results/standard_workload.json
+python -m experiments.standard_tables experiments/results/standard_workload_zen4.json
 """
 
 import json

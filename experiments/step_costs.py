@@ -1,6 +1,6 @@
 """What one step costs on this CPU: against the streaming rate, and by how many tokens it verifies.
 
-    python -m experiments.step_costs --out experiments/results/step_costs.json
+    python -m experiments.step_costs --out step_costs.json
 
 Everything is timed in the real loop, in turns, so that a drift in the machine's speed falls on all alike.
 """

@@ -10,7 +10,7 @@ the machine's speed falls on all alike. The same command resumes, and prints the
 import argparse
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class Suite(NamedTuple):
     temperature: float = 0.0
     rows: int = 1
     tasks: Sequence[str] = TASKS  # long prompts make a batch a test of prefill, and overflow GPT-2's context
+    repeats: int = 1  # one batch is over too soon to show a few percent
 
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -66,7 +67,7 @@ SUITES = {
     "greedy": Suite(["plain", "auto"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),
     "random": Suite(["plain", "random draft"], 6),
-    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, tasks=SHORT_TASKS),
+    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, tasks=SHORT_TASKS, repeats=4),
     "head": Suite(LADDER, 6),
     "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, tasks=SHORT_TASKS),
 }
@@ -136,8 +137,9 @@ class Race:
         return found
 
 
-def groups(suite: Suite, workload: list[Prompt]) -> Iterator[list[Prompt]]:
-    return (workload[first : first + suite.rows] for first in range(0, suite.prompts, suite.rows))
+def groups(suite: Suite, workload: list[Prompt]) -> list[list[Prompt]]:
+    firsts = range(0, suite.prompts, suite.rows)
+    return [workload[first : first + suite.rows] for first in firsts] * suite.repeats
 
 
 def summary(races: list[dict[str, Any]]) -> pd.DataFrame:
@@ -179,7 +181,7 @@ def main() -> None:
         race = Race(*pairs[title]) if title in pairs else usual
         suite, races = SUITES[title], record["suites"].setdefault(title, [])
         workload, _ = choose_prompts(args.spec_bench, race.target, suite.tasks)
-        for group in list(groups(suite, workload))[len(races) :]:
+        for group in groups(suite, workload)[len(races) :]:
             options = {"max_new_tokens": NEW_TOKENS, "temperature": suite.temperature, "seed": len(races)}
             found = race.run(suite.systems, requests_for(race.target, [x.tokens for x in group], **options))
             for each in found.values():

@@ -2,7 +2,7 @@
 
     specjax run configs/head_speed.py --out runs/head_speed --config.prompts=PATH/question.jsonl
 
-About four minutes on two cores.
+About five minutes on two cores.
 """
 
 from ml_collections import ConfigDict

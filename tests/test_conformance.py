@@ -179,6 +179,7 @@ def test_known_faults_are_absent_and_would_be_caught(p, q, settings, faulty):
     assert fit(replace(loop, **fault), [0, 0], 2, count, **settings) < CAUGHT
 
 
+@pytest.mark.exhaustive
 def test_bfloat16_logits_are_drawn_in_float32():
     logits = np.zeros((1, 1, 10_000), "f")
     logits[..., 0] = 6  # rare tokens beat this one only through the far tail of the noise

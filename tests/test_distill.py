@@ -141,6 +141,7 @@ def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, m
     assert lines == (tmp_path / "whole/data/answers.jsonl").read_text().count("\n")
 
 
+@pytest.mark.exhaustive
 def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(tmp_path, monkeypatch, caplog):
     head = NEW_HEAD | {"data.folder": tmp_path / "data", "train.optimiser": "muon"}
     cached = head | {"data.cache_features": True}

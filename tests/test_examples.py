@@ -32,7 +32,10 @@ def code_cells(path):
     return [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
 
 
-@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", "own_drafter", "distillation"])
+SLOW_NOTEBOOKS = [pytest.param(x, marks=pytest.mark.exhaustive) for x in ("own_drafter", "distillation")]
+
+
+@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", *SLOW_NOTEBOOKS])
 def test_the_notebook_runs_at_small_size_and_is_stored_with_its_outputs(name, monkeypatch, small_tables):
     cells, names, shown = code_cells(ROOT / "notebooks" / f"{name}.ipynb"), {}, []
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))

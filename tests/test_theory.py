@@ -18,6 +18,7 @@ def test_a_round_gives_one_token_and_each_draft_that_is_reached_and_accepted(alp
     assert theory.speedup(alpha, gamma, cost) == pytest.approx(expected / (1 + gamma * cost))
 
 
+@pytest.mark.exhaustive
 def test_the_loop_gives_the_tables_tokens_per_round_and_not_those_of_a_nearby_alpha():
     table = simulate(rounds=3000)
     assert np.all(abs(table.measured - table.tokens_per_round) < 4 * table.standard_error)

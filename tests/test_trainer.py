@@ -95,6 +95,7 @@ def test_muon_orthogonalises_as_optax_does(shape):
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_mixed_precision_keeps_float32_weights_and_nearly_the_same_gradient():
     changes = {"target": tiny.LLAMA, "student": PLAIN_HEAD, "train.rows": 3, "head.unroll": 2}
     exact, mixed = (Parts(changes | {"train.dtype": dtype}) for dtype in ("float32", "bfloat16"))
@@ -103,7 +104,9 @@ def test_mixed_precision_keeps_float32_weights_and_nearly_the_same_gradient():
     assert {weight.dtype.name for weight in mixed.state.trained.values()} == {"float32"}
 
 
-@pytest.mark.parametrize("draft", [tiny.QWEN, PLAIN_HEAD], ids=["model", "head"])
+@pytest.mark.parametrize(
+    "draft", [pytest.param(tiny.QWEN, marks=pytest.mark.exhaustive), PLAIN_HEAD], ids=["model", "head"]
+)
 def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
     decoder, parts = (
         tiny.decoder(tiny.LLAMA, draft, verifier="coupled"),

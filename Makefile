@@ -9,9 +9,10 @@ READY := $(VENV)/.installed
 demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
 
-# Most of the time goes on compiling tiny models, so this turns LLVM's optimiser off. test-all leaves it on.
+# Most of the time goes on compiling tiny models, so this takes XLA's quickest way. test-all takes the default.
+test: export XLA_FLAGS := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 test: $(READY)
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-all: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m ""

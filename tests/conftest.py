@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 jax.config.update("jax_compilation_cache_dir", str(CACHE / "programs"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000, 20, 20)  # tracing makes many objects that live on, and each collection walks them
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

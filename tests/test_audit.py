@@ -22,7 +22,6 @@ def audit_command(*arguments):
     return main(["audit", "--target", "toy:target", "--mesh", "model=1", *arguments])
 
 
-@pytest.mark.exhaustive
 def test_the_command_passes_an_exact_verifier(capsys):
     assert audit_command("--draft", "toy:draft") == 0
     assert capsys.readouterr().out.count("pass:") == 3

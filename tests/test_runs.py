@@ -89,10 +89,10 @@ def test_a_killed_run_resumes_loses_nothing_and_then_refuses_another_config(tmp_
     assert len(run.requests) == 2 * sum(map(len, run.prompts.turns))
     assert run.rounds.groupby(KEY).size().sum() == run.requests.rounds.sum()
     printed = capsys.readouterr()
-    assert "Verdict: reject" in printed.out and " left" in printed.err
+    assert "Verdict: reject" in printed.out and " left" in printed.err and "already ended" not in printed.err
 
     before = {path: path.read_bytes() for path in out.iterdir()}
-    assert main(arguments) == 3
+    assert main(arguments) == 3 and "already ended" in capsys.readouterr().err
     assert main([*arguments, "--config.gamma=2"]) == 2
     assert "gamma = [4], not [2]" in capsys.readouterr().err
     assert before == {path: path.read_bytes() for path in out.iterdir()}

@@ -60,6 +60,8 @@ def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distilla
         if folders.has_work_left(folder):
             with files.sole_writer(data_folder, "data.folder"):
                 _Run(student, folder, Store(data_folder)).finish(sources, corpus)
+        else:
+            log.warning("This run had already ended; to train again, choose another --out")
         return results.load(folder)
 
 

@@ -58,7 +58,9 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
         runner.play(plan(bench, experiment.cells, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))
         chosen = verdicts.select(load_run(folder).requests, experiment.thresholds)
         runner.play(plan(bench, chosen, CONFIRMATION), later=[])
-        if not (folder / folders.VERDICT).exists():
+        if (folder / folders.VERDICT).exists():
+            log.warning("This run had already ended; to measure again, choose another --out")
+        else:
             requests, exact = load_run(folder).requests, experiment.thresholds.exact
             findings = {cell: auditing.audit_results(bench, cell, requests) for cell in chosen if exact}
             verdict = verdicts.judge(requests, experiment.thresholds, chosen, findings)

@@ -105,7 +105,9 @@ def test_the_smoke_config_leaves_a_better_draft_and_its_records(tmp_path, capsys
         distill.plots.positions(finished)._repr_png_()
     )
 
-    assert main(arguments) == 0 and capsys.readouterr().out == shown
+    assert main(arguments) == 0
+    again = capsys.readouterr()
+    assert again.out == shown and "already ended" in again.err
     assert main([*arguments, "--config.train.loss=lk"]) == 2
     assert "holds a run with train.loss = 'forward_kl', not 'lk'" in capsys.readouterr().err
 
@@ -141,7 +143,6 @@ def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, m
     assert lines == (tmp_path / "whole/data/answers.jsonl").read_text().count("\n")
 
 
-@pytest.mark.exhaustive
 def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(tmp_path, monkeypatch, caplog):
     head = NEW_HEAD | {"data.folder": tmp_path / "data", "train.optimiser": "muon"}
     cached = head | {"data.cache_features": True}
@@ -247,3 +248,15 @@ def test_the_command_goes_on_after_a_real_signal(tmp_path, number):
         assert tiny.run_command("distill", "--out", tmp_path / name, *flags).returncode == 0
     ours, theirs = (stored_state(tmp_path / name, 600, {})[0] for name in ("broken", "whole"))
     assert all(np.array_equal(*pair) for pair in zip(ours, theirs, strict=True))
+
+
+def test_a_position_that_few_rounds_reached_is_drawn_hollow_and_off_the_line(tmp_path):
+    prompt = {"category": "a", "tokens": 72, "before": [0] * 61 + [1] * 4 + [2], "after": [1] * 36}
+    manifest = {"config": {"eval.gamma": 3}}
+    finished = distill.Distillation(tmp_path, manifest, None, {"prompts": [prompt]})
+    frame = finished.by_position()
+    assert frame.before_rounds.tolist() == [66, 5, 1] and frame.after_rounds.tolist() == [36, 36, 0]
+    before, hollow, after = distill.plots.positions(finished).axes[0].lines
+    np.testing.assert_allclose(before.get_ydata(), [5 / 66, np.nan, np.nan])
+    np.testing.assert_allclose(after.get_ydata(), [1, 0, np.nan])
+    assert hollow.get_fillstyle() == "none" and hollow.get_xydata().tolist() == [[2, 0.2], [3, 0]]

@@ -11,6 +11,7 @@ from specjax.study.plots import Figure, new_figure
 __all__ = ["curves", "positions"]
 
 SMOOTHING = 0.05  # of a run's steps
+FEW_ROUNDS = 30
 
 
 def _named(runs: Sequence[Distillation]) -> list[tuple[str, Distillation]]:
@@ -44,7 +45,13 @@ def positions(run: Distillation, category: str = ALL) -> Figure:
     frame = _named([run])[0][1].by_position(category)
     with new_figure(1, height=3) as (figure, (ax,)):
         for side in SIDES:
-            ax.plot(frame.position, frame[side], "o-", clip_on=False)[0].set_gid(side)
+            is_thin = frame[f"{side}_rounds"].between(1, FEW_ROUNDS - 1)
+            (line,) = ax.plot(frame.position, frame[side].mask(is_thin), "o-", clip_on=False, gid=side)
+            if len(thin := frame[is_thin]):
+                ax.plot(
+                    thin.position, thin[side], "o", color=line.get_color(), fillstyle="none", clip_on=False
+                )
+                ax.set_title(f"A hollow point rests on fewer than {FEW_ROUNDS} rounds", pad=10)
         ax.set(
             xlabel="Position in the round",
             ylabel="Accepted, when reached",

@@ -69,7 +69,7 @@ class Distillation:
         return pd.DataFrame(rows)
 
     def by_position(self, category: str = ALL) -> pd.DataFrame:
-        """How often each draft of a round was accepted, of the rounds that got as far as it."""
+        """How often each draft of a round was accepted, and how many rounds got as far as it."""
         if not (prompts := self._prompts(category)):
             raise SpecjaxError(f"there is no category {category!r}; choose one from table()")
         columns = {"position": (positions := np.arange(1, self.manifest["config"]["eval.gamma"] + 1))}
@@ -81,6 +81,7 @@ class Distillation:
             ]
             reached = (accepted >= positions - 1).sum(0) - (np.reshape(last, (-1, 1)) == positions).sum(0)
             columns[side] = (accepted >= positions).sum(0) / np.where(reached, reached, np.nan)
+            columns[f"{side}_rounds"] = reached
         return pd.DataFrame(columns)
 
     def verdict(self) -> str:

@@ -23,15 +23,16 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from experiments.common import machine, save_json, without_draft
-from specjax import SpecjaxError, memory
+from specjax import SpecjaxError
+from specjax.api.loading import Setup
 from specjax.cli.options import mesh_sizes
-from specjax.engine import Engine, blank_rows
-from specjax.loading import Setup
-from specjax.loop import Loop
+from specjax.core.loop import Loop
+from specjax.core.protocols import Span, Tree
+from specjax.engine import memory
+from specjax.engine.engine import Engine, blank_rows
+from specjax.models.checkpoints.shapes import Shape
 from specjax.models.config import parse_config
 from specjax.models.model import LanguageModel
-from specjax.models.shapes import Shape
-from specjax.protocols import Span, Tree
 
 DEADLINE_SECONDS = 280
 REPEATS = 3

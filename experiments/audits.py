@@ -14,7 +14,7 @@ from typing import Any
 
 from experiments.common import DRAFT, machine, save_json
 from specjax import study
-from specjax.loading import Setup
+from specjax.api.loading import Setup
 from specjax.study.auditing import TOKENS, Auditor
 from specjax.study.bench import Bench
 from specjax.study.config import read_experiment

@@ -5,13 +5,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from specjax import files
-from specjax.defaults import DEFAULT_DRAFT as DRAFT
-from specjax.defaults import DEFAULT_TARGET as TARGET
+from specjax.api.defaults import DEFAULT_DRAFT as DRAFT
+from specjax.api.defaults import DEFAULT_TARGET as TARGET
+from specjax.core.loop import Loop
+from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.none import NoDrafter
-from specjax.loop import Loop
-from specjax.machine import describe
-from specjax.verifiers import VERIFIERS
+from specjax.utils import files
+from specjax.utils.machine import describe
 
 __all__ = ["DRAFT", "TARGET", "machine", "save_json", "without_draft"]
 

@@ -23,11 +23,11 @@ import specjax
 from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
 from experiments.peers import LlamaCpp, Timing, Transformers
 from experiments.standard_tables import tables
-from specjax.decoder import requests_for
-from specjax.engine import Engine
-from specjax.kernels.build import thread_count
-from specjax.models.checkpoint import Checkpoint
-from specjax.prompt_files import read_prompts
+from specjax.api.decoder import requests_for
+from specjax.engine.engine import Engine
+from specjax.inputs.prompt_files import read_prompts
+from specjax.kernels.cpu.build import thread_count
+from specjax.models.checkpoints.checkpoint import Checkpoint
 
 TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_TASK, NEW_TOKENS = 4, 128

@@ -13,9 +13,9 @@ from pathlib import Path
 import jax
 
 from experiments.common import DRAFT, TARGET, machine, save_json
-from specjax.engine import SMALLEST_CAPACITY
-from specjax.kernels import cpu
-from specjax.loading import Setup
+from specjax.api.loading import Setup
+from specjax.engine.engine import SMALLEST_CAPACITY
+from specjax.kernels.cpu import backend as cpu
 
 PROMPT = "Write a Python function that checks whether a number is prime."
 

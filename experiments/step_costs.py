@@ -17,10 +17,10 @@ import numpy as np
 
 import specjax
 from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
-from specjax.decoder import requests_for
-from specjax.engine import Engine
-from specjax.kernels.build import thread_count
-from specjax.protocols import Tree
+from specjax.api.decoder import requests_for
+from specjax.core.protocols import Tree
+from specjax.engine.engine import Engine
+from specjax.kernels.cpu.build import thread_count
 
 ROUNDS = 3  # in one turn
 

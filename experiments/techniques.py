@@ -23,14 +23,14 @@ import pandas as pd
 
 from experiments.common import DRAFT, TARGET, machine, save_json
 from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt, choose_prompts
-from specjax.decoder import requests_for
+from specjax.api.decoder import requests_for
+from specjax.api.loading import Setup
+from specjax.api.requests import Request
+from specjax.core.loop import State
 from specjax.drafters import growth
-from specjax.engine import Engine
-from specjax.loading import Setup
-from specjax.loop import State
-from specjax.models.toy import open_model
-from specjax.requests import Request
-from specjax.scheduler import UNWATCHED_SECONDS
+from specjax.engine.engine import Engine
+from specjax.engine.scheduler import UNWATCHED_SECONDS
+from specjax.models.checkpoints.toy import open_model
 
 TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
 NO_LOOKUP = "+ trees"

@@ -8,13 +8,13 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from specjax.errors import SpecjaxError
-from specjax.results import Result, Stats
+from specjax.engine.results import Result, Stats
+from specjax.utils.errors import SpecjaxError
 
 if TYPE_CHECKING:
-    from specjax.decoder import Decoder
-    from specjax.loading import load
-    from specjax.protocols import Context, Draft, Drafter, Span, Verdict, Verifier
+    from specjax.api.decoder import Decoder
+    from specjax.api.loading import load
+    from specjax.core.protocols import Context, Draft, Drafter, Span, Verdict, Verifier
     from specjax.study.runs import Run, load_run
 
 __all__ = [
@@ -41,8 +41,8 @@ def __getattr__(name: str) -> Any:
     """Imports JAX on first use, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
-    homes = {"load": "loading", "Decoder": "decoder", "load_run": "study.runs", "Run": "study.runs"}
-    return getattr(importlib.import_module(f"specjax.{homes.get(name, 'protocols')}"), name)
+    homes = {"load": "api.loading", "Decoder": "api.decoder", "load_run": "study.runs", "Run": "study.runs"}
+    return getattr(importlib.import_module(f"specjax.{homes.get(name, 'core.protocols')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,8 +10,8 @@ import time
 
 from jax._src.lib import _jax
 
-from specjax import hosts
 from specjax.cli.main import main
+from specjax.engine import hosts
 from specjax.models.model import LanguageModel
 
 _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")

@@ -21,10 +21,10 @@ def test_a_wheel_runs_outside_the_checkout_with_the_cpu_kernels(parrot, tmp_path
     for data in ("report.html", "prompts/tasks.jsonl"):
         assert (site / "specjax" / "study" / data).exists()
     script = (
-        "import specjax.cli.main as cli, specjax.kernels.build as build;"
+        "import specjax.cli.main as cli, specjax.kernels.cpu.build as build;"
         f"cli.main(['generate', 'a', '--max-new-tokens', '2', '--target', {str(parrot)!r}]);"
         "print(build.SOURCES, bool(build.load()))"
     )
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
     printed = subprocess.check_output([sys.executable, "-c", script], **options)
-    assert printed == f"Hi\n{site / 'specjax' / 'kernels'} True\n"
+    assert printed == f"Hi\n{site / 'specjax' / 'kernels' / 'cpu'} True\n"

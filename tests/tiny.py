@@ -14,13 +14,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import specjax
-from specjax.kernels import xla
-from specjax.models import toy
-from specjax.models.checkpoint import Checkpoint
+from specjax.core.protocols import Span
+from specjax.kernels.xla import backend as xla
+from specjax.models.checkpoints import toy
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.checkpoints.toy import END, write_tokenizer
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
-from specjax.models.toy import END, write_tokenizer
-from specjax.protocols import Span
 
 REFERENCE = Path(__file__).parent / "reference"
 FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "gpt2")

@@ -5,9 +5,10 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from specjax import Context, Draft, Drafter, Verdict, sampling
+from specjax import Context, Draft, Drafter, Verdict
+from specjax.core import sampling
+from specjax.core.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
 from specjax.drafters.model import ModelDrafter
-from specjax.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
 
 
 def _at(values, accepted):

@@ -5,7 +5,7 @@ import argparse
 from specjax.cli import options
 from specjax.cli.plan import memory_lines
 from specjax.cli.terminal import Terminal
-from specjax.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

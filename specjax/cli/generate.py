@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from specjax.cli import options
 from specjax.cli.terminal import COLOURS, Terminal, painted
-from specjax.errors import SpecjaxError
-from specjax.prompt_files import read_prompts
+from specjax.inputs.prompt_files import read_prompts
+from specjax.utils.errors import SpecjaxError
 
 if TYPE_CHECKING:
-    from specjax.loading import Setup
-    from specjax.transcript import Transcript
+    from specjax.api.loading import Setup
+    from specjax.engine.outputs import Transcript
 
 _DECODING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
@@ -66,9 +66,9 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         )
 
     terminal.progress("Starting")
-    from specjax import hosts
-    from specjax.decoder import requests_for
-    from specjax.loading import Setup
+    from specjax.api.decoder import requests_for
+    from specjax.api.loading import Setup
+    from specjax.engine import hosts
 
     options.join_hosts(args, terminal)
     options.keep_compiled_programs()

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from specjax import config_files, termination
 from specjax.cli import audit, check, distill, generate, plan, report, run
 from specjax.cli.terminal import Terminal
-from specjax.errors import SpecjaxError, brief
+from specjax.inputs import config_files
+from specjax.utils import termination
+from specjax.utils.errors import SpecjaxError, brief
 
 COMMANDS = {
     command.__name__.rpartition(".")[2]: command

@@ -5,10 +5,10 @@ import logging
 import os
 import re
 
+from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.cli.terminal import Terminal
-from specjax.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
-from specjax.errors import brief
-from specjax.paths import cache_folder
+from specjax.utils.errors import brief
+from specjax.utils.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def add_host_arguments(parser: argparse.ArgumentParser) -> None:
 def join_hosts(args: argparse.Namespace, terminal: Terminal) -> None:
     import jax
 
-    from specjax import hosts
+    from specjax.engine import hosts
 
     if args.distributed or given(args, "coordinator", "num_processes", "process_id"):
         terminal.progress("Waiting for the other processes")

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from specjax.cli import options
 from specjax.cli.terminal import Terminal
-from specjax.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError
 
 if TYPE_CHECKING:
-    from specjax.planning import Plan
+    from specjax.api.planning import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     terminal.progress("Starting")
-    from specjax.planning import make_plan
+    from specjax.api.planning import make_plan
 
     plan = make_plan(args.topology, args.context, **options.model_arguments(args))
     terminal.write("\n".join(_lines(plan, args.topology)) + "\n")

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from specjax.cli.terminal import Terminal
-from specjax.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

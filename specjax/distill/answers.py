@@ -11,17 +11,17 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32
 
+from specjax.api.requests import Request
+from specjax.core.loop import Loop
+from specjax.core.protocols import Span, Tree
+from specjax.core.verifiers import VERIFIERS
 from specjax.distill.store import Store
 from specjax.drafters.none import NoDrafter
-from specjax.engine import Engine
-from specjax.errors import SpecjaxError
-from specjax.loop import Loop
+from specjax.engine.engine import Engine
+from specjax.engine.outputs import Transcript
+from specjax.engine.scheduler import Batch
 from specjax.models.model import LanguageModel
-from specjax.protocols import Span, Tree
-from specjax.requests import Request
-from specjax.scheduler import Batch
-from specjax.transcript import Transcript
-from specjax.verifiers import VERIFIERS
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.protocols import Span
-from specjax.requests import Request
+from specjax.api.requests import Request
+from specjax.core.protocols import Span
 
 
 class Example(NamedTuple):

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 
 from specjax.distill.batches import Position
 from specjax.distill.trainer import TrainState
-from specjax.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, brief
 
 
 class Progress(NamedTuple):

@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from specjax.config_files import locate
-from specjax.decoder import requests_for
+from specjax.api.decoder import requests_for
+from specjax.api.requests import Request
 from specjax.distill import given
 from specjax.distill.batches import Example
 from specjax.distill.config import Recipe
-from specjax.errors import ContextError, SpecjaxError, suggestion
-from specjax.files import digest
-from specjax.models.checkpoint import Checkpoint
-from specjax.requests import Request
+from specjax.inputs.config_files import locate
+from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.study.prompt_sets import by_category, evenly_spaced
+from specjax.utils.errors import ContextError, SpecjaxError, suggestion
+from specjax.utils.files import digest
 
 log = logging.getLogger(__name__)
 

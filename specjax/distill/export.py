@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
-from specjax import files
 from specjax.distill.config import NEW_HEAD
 from specjax.distill.results import DRAFT, Distillation
 from specjax.distill.students import Arrays, HeadStudent, Student
+from specjax.utils import files
 
 
 def write_draft(student: Student, weights: Arrays, finished: Distillation) -> None:

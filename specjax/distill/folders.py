@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from specjax import files
 from specjax.distill.results import DRAFT, FORMAT, MANIFEST, METRICS, RESULTS, read_manifest
-from specjax.errors import SpecjaxError
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError
 
 CHECKPOINTS, DATA = "checkpoints", "data"
 ELSEWHERE = "in another --out, where data.folder can name this run's data"

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from specjax import prompt_files
-from specjax.decoder import requests_for
+from specjax.api.decoder import requests_for
 from specjax.distill.batches import Example
-from specjax.errors import ContextError, SpecjaxError
-from specjax.models.checkpoint import Checkpoint
+from specjax.inputs import prompt_files
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.utils.errors import ContextError, SpecjaxError
 
 _ANSWER_KEYS = ("answer", "output", "response", "completion")
 Document = str | list[int] | list[dict[str, str]]  # text, token ids or a whole chat

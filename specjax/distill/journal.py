@@ -9,8 +9,8 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 from tensorboardX.summary import scalar
 
-from specjax import files
 from specjax.distill.results import HELD_OUT, METRICS, read_metrics
+from specjax.utils import files
 
 
 class Journal:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels import packed
+from specjax.kernels.xla import training as packed
 
 CHUNK_LOGITS = 2**23  # on each device
 

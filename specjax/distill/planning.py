@@ -7,14 +7,14 @@ from typing import Any
 
 import jax
 
-from specjax import memory
+from specjax.api.planning import RESERVED, tpu_devices
 from specjax.distill.batches import Packed
 from specjax.distill.config import Recipe, read_recipe
 from specjax.distill.students import choose_student
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
-from specjax.models.shapes import Shape
-from specjax.planning import RESERVED, tpu_devices
+from specjax.engine import memory
+from specjax.models.checkpoints.shapes import Shape
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from specjax.distill.results import ALL, HELD_OUT, SIDES, TRAIN, Distillation
-from specjax.errors import SpecjaxError
 from specjax.study.plots import Figure, new_figure
+from specjax.utils.errors import SpecjaxError
 
 __all__ = ["curves", "positions"]
 

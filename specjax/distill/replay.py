@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
+from specjax.api.loading import drafter_for
+from specjax.api.requests import Request
+from specjax.core.loop import TRACE_ROUNDS, Loop
+from specjax.core.protocols import Span
+from specjax.core.verifiers import VERIFIERS
 from specjax.distill.batches import Example
-from specjax.engine import Engine
-from specjax.loading import drafter_for
-from specjax.loop import TRACE_ROUNDS, Loop
+from specjax.engine.engine import Engine
 from specjax.models.config import ModelConfig
-from specjax.protocols import Span
-from specjax.requests import Request
-from specjax.verifiers import VERIFIERS
 
 log = logging.getLogger(__name__)
 

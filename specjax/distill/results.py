@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from specjax import files
-from specjax.errors import SpecjaxError
-from specjax.study.intervals import Estimate, ratio_of_rates
+from specjax.runs.intervals import Estimate, ratio_of_rates
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError
 
 FORMAT = {"format": "specjax-distillation", "format_version": 1}
 MANIFEST, METRICS, RESULTS, DRAFT = "manifest.json", "metrics.jsonl", "results.json", "draft"

@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax import files, memory, termination
+from specjax.api.loading import choose_kernels, network
+from specjax.api.requests import Request
 from specjax.distill import export, folders, results
 from specjax.distill.answers import Author
 from specjax.distill.batches import Example, Stream
@@ -27,10 +28,10 @@ from specjax.distill.students import Arrays, Material, Student, choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training
-from specjax.errors import SpecjaxError
-from specjax.loading import choose_kernels, network
-from specjax.requests import Request
+from specjax.engine import memory
 from specjax.study.provenance import circumstances
+from specjax.utils import files, termination
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Float
 from safetensors.numpy import save
 
-from specjax import files
-from specjax.errors import SpecjaxError
-from specjax.models.weights import mapped_tensors
-from specjax.requests import Request
+from specjax.api.requests import Request
+from specjax.models.checkpoints.weights import mapped_tensors
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError
 
 FORMAT = {"format": "specjax-distill-data", "format_version": 1}
 

@@ -13,22 +13,24 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 from transformers import AutoConfig
 
+from specjax.api.loading import Setup, choose_kernels, network
 from specjax.distill.batches import Example, Packed
 from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
-from specjax.errors import SpecjaxError
-from specjax.kernels import cpu, packed, packed_cpu
-from specjax.loading import Setup, choose_kernels, network
-from specjax.models.config import ARCHITECTURES, ModelConfig
-from specjax.models.head_config import (
+from specjax.drafters.eagle.config import (
     HeadConfig,
     new_head,
     parse_model_or_head,
     speculators_config,
     usual_taps,
 )
+from specjax.kernels.cpu import backend as cpu
+from specjax.kernels.cpu import training as packed_cpu
+from specjax.kernels.xla import training as packed
+from specjax.models.checkpoints.weights import EMBEDDING, published
+from specjax.models.config import ARCHITECTURES, ModelConfig
 from specjax.models.network import Weights
-from specjax.models.weights import EMBEDDING, published
+from specjax.utils.errors import SpecjaxError
 
 Arrays = dict[str, np.ndarray]
 SCALE = "fc.scale"

@@ -11,17 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32
 
+from specjax.api.loading import Setup, choose_kernels
+from specjax.api.requests import Request
 from specjax.distill.answers import Author
 from specjax.distill.batches import Example, Packed, lay_out, pack
 from specjax.distill.losses import Output
 from specjax.distill.store import Store
-from specjax.errors import SpecjaxError
-from specjax.kernels import packed, xla
-from specjax.loading import Setup, choose_kernels
+from specjax.kernels.xla import backend as xla
+from specjax.kernels.xla import training as packed
 from specjax.models.model import LanguageModel
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
-from specjax.requests import Request
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -10,16 +10,16 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float32
 
+from specjax.core.protocols import Tree
 from specjax.distill import losses
 from specjax.distill.batches import Example, Packed, Row, lay_out
 from specjax.distill.folders import ELSEWHERE
 from specjax.distill.muon import muon
 from specjax.distill.students import LATER_STEP_WEIGHT, Student
 from specjax.distill.teacher import Teacher
-from specjax.errors import SpecjaxError
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
-from specjax.protocols import Tree
+from specjax.utils.errors import SpecjaxError
 
 
 class TrainState(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax import memory, termination
 from specjax.distill.batches import Position, Stream
 from specjax.distill.checkpoints import Checkpoints, Progress
 from specjax.distill.folders import CHECKPOINTS, ELSEWHERE
@@ -17,7 +16,9 @@ from specjax.distill.journal import Journal
 from specjax.distill.results import HELD_OUT, TRAIN
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Report, TeacherParams, Trainer, TrainState
-from specjax.errors import SpecjaxError
+from specjax.engine import memory
+from specjax.utils import termination
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax import sampling
+from specjax.core import sampling
+from specjax.core.protocols import Context, Draft, Span, Tree, TreeSpan
+from specjax.core.trees import pick
 from specjax.drafters.lookup import longest_copy
-from specjax.protocols import Context, Draft, Span, Tree, TreeSpan
-from specjax.trees import pick
 
 # docs/auto.md says how these were chosen.
 DEPTH, BEAM, CHILDREN = 8, 2, 4

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.protocols import Context, Draft, Drafter, Tree
+from specjax.core.protocols import Context, Draft, Drafter, Tree
 
 LONGEST_MATCH = 4
 

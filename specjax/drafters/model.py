@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
+from specjax.core.protocols import Context, Draft, Drafter, Span, Tree
+from specjax.core.trees import pick
 from specjax.drafters import growth
-from specjax.protocols import Context, Draft, Drafter, Span, Tree
-from specjax.trees import pick
 
 BACKLOG_CHUNK = 16  # tokens read at once under a controller, which may have drafted nothing for long
 

@@ -1,6 +1,6 @@
 """The drafter of plain decoding."""
 
-from specjax.protocols import Context, Draft, Drafter, Tree
+from specjax.core.protocols import Context, Draft, Drafter, Tree
 
 
 class NoDrafter(Drafter):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float32
 from transformers import AutoConfig
 
-from specjax.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, brief
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

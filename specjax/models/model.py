@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.kernels import xla
+from specjax.core.protocols import Span
+from specjax.kernels.xla import backend as xla
+from specjax.models.checkpoints.weights import EMBEDDING
 from specjax.models.config import ModelConfig
 from specjax.models.network import AS_STORED, Form, Network, Weights
 from specjax.models.transformer import Transformer
-from specjax.models.weights import EMBEDDING
-from specjax.protocols import Span
 
 OUTPUT = "lm_head.weight"
 

@@ -15,9 +15,10 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from specjax.kernels import cpu, xla
 from specjax.kernels.cache import KeyValues
+from specjax.kernels.cpu import backend as cpu
 from specjax.kernels.quantised import quantise
+from specjax.kernels.xla import backend as xla
 from specjax.models.config import ModelConfig
 from specjax.models.sharding import axis_sources, sharding
 

@@ -10,9 +10,9 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
-from specjax.errors import SpecjaxError
+from specjax.drafters.eagle.config import HeadConfig
 from specjax.models.config import ModelConfig
-from specjax.models.head_config import HeadConfig
+from specjax.utils.errors import SpecjaxError
 
 # The whole of the parallelism. Axes that are not named here are replicated.
 RULES = {"rows": "data"} | dict.fromkeys(

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float32, Int
 
+from specjax.core.protocols import Span
 from specjax.kernels.cache import KeyValues, Rotation
 from specjax.models.config import ModelConfig
-from specjax.protocols import Span
 
 Sizes = Mapping[str, int]  # the length of each named axis
 

@@ -11,13 +11,13 @@ import pandas as pd
 from jaxtyping import Array, Float32
 from scipy import special
 
-from specjax.controller import Controller
+from specjax.api.loading import choose_kernels
+from specjax.api.requests import Request, checked_number
+from specjax.core.loop import Loop
+from specjax.core.protocols import Draft, Verifier
 from specjax.drafters.model import ModelDrafter
-from specjax.kernels import cpu
-from specjax.loading import choose_kernels
-from specjax.loop import Loop
-from specjax.protocols import Draft, Verifier
-from specjax.requests import Request, checked_number
+from specjax.engine.controller import Controller
+from specjax.kernels.cpu import backend as cpu
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED, PLAIN, Cell, gamma_name

@@ -11,23 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
-from specjax.controller import Controller
-from specjax.decoder import requests_for
-from specjax.engine import Engine
-from specjax.errors import SpecjaxError
-from specjax.loading import Setup
-from specjax.loop import Watch
-from specjax.models.checkpoint import Checkpoint
+from specjax.api.decoder import requests_for
+from specjax.api.loading import Setup
+from specjax.api.requests import Request
+from specjax.core.loop import Watch
+from specjax.core.protocols import Draft
+from specjax.core.trees import pick
+from specjax.engine.controller import Controller
+from specjax.engine.engine import Engine
+from specjax.engine.outputs import RoundRecord, Transcript
+from specjax.engine.scheduler import serve
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.checkpoints.toy import open_model
 from specjax.models.model import LanguageModel
-from specjax.models.toy import open_model
-from specjax.protocols import Draft
-from specjax.requests import Request
-from specjax.scheduler import serve
 from specjax.study.cells import CONTROLLED, PLAIN, Cell
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
-from specjax.transcript import RoundRecord, Transcript
-from specjax.trees import pick
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -14,17 +14,17 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from specjax.engine import Engine
-from specjax.errors import SpecjaxError
-from specjax.loop import Rows, State
-from specjax.protocols import Tree
-from specjax.requests import Request, checked_number
-from specjax.scheduler import WATCHED_SECONDS, Batch
+from specjax.api.requests import Request, checked_number
+from specjax.core.loop import Rows, State
+from specjax.core.protocols import Tree
+from specjax.engine.engine import Engine
+from specjax.engine.outputs import Transcript
+from specjax.engine.scheduler import WATCHED_SECONDS, Batch
+from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import CONTROLLED, Cell
 from specjax.study.config import read_experiment
-from specjax.study.intervals import Estimate, bootstrap
-from specjax.transcript import Transcript
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

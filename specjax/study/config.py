@@ -10,8 +10,17 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from specjax import config_files
-from specjax.config_values import (
+from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
+from specjax.api.loading import AUTO, verifier_name
+from specjax.api.requests import checked_gamma, checked_number
+from specjax.core.protocols import Drafter, Verifier
+from specjax.core.verifiers import VERIFIERS
+from specjax.inputs import config_files
+from specjax.study.cells import CONTROLLED, PLAIN, Cell
+from specjax.study.metrics import MEASURES
+from specjax.study.verdicts import Thresholds
+from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.values import (
     COUNT,
     POSITIVE,
     count_or_all,
@@ -22,15 +31,6 @@ from specjax.config_values import (
     renaming,
     text,
 )
-from specjax.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
-from specjax.errors import SpecjaxError, suggestion
-from specjax.loading import AUTO, verifier_name
-from specjax.protocols import Drafter, Verifier
-from specjax.requests import checked_gamma, checked_number
-from specjax.study.cells import CONTROLLED, PLAIN, Cell
-from specjax.study.metrics import MEASURES
-from specjax.study.verdicts import Thresholds
-from specjax.verifiers import VERIFIERS
 
 MAX_CELLS = 10_000  # with each seed counted
 _FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

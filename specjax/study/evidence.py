@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 from scipy import stats
 
-from specjax import sampling
-from specjax.engine import Engine
-from specjax.protocols import Model, Span, Tree
-from specjax.requests import Request
+from specjax.api.requests import Request
+from specjax.core import sampling
+from specjax.core.protocols import Model, Span, Tree
+from specjax.engine.engine import Engine
 
 RAREST = -8.0  # log-probabilities are scored no lower, as one rare token must not decide the test
 RIDGE = 0.25  # the variance of one coin: scores that barely varied cannot raise an alarm

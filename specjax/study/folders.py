@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specjax import files
-from specjax.errors import SpecjaxError
 from specjax.study.cells import CELL, REQUEST
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from specjax.runs.intervals import LEVEL, Estimate, ratio_of_rates
 from specjax.study.cells import CHOICE, REQUEST, WORKLOAD
-from specjax.study.intervals import LEVEL, Estimate, ratio_of_rates
 
 MEASURES = {"decode": "decode_seconds", "end_to_end": "latency_seconds"}
 PERCENTILES = (50, 95, 99)

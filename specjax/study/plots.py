@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from specjax.errors import SpecjaxError
 from specjax.study import metrics, tables, theory
 from specjax.study.cells import CELL, CONTROLLED, REQUEST
 from specjax.study.runs import Run
+from specjax.utils.errors import SpecjaxError
 
 __all__ = ["acceptance", "categories", "choices", "gamma", "latency", "load", "speedups", "theory_against"]
 

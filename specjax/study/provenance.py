@@ -16,14 +16,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from specjax import machine
-from specjax.files import digest
-from specjax.kernels import build
-from specjax.loading import choose_kernels
-from specjax.models.checkpoint import Checkpoint
-from specjax.protocols import Drafter, Verifier
+from specjax.api.loading import choose_kernels
+from specjax.core.protocols import Drafter, Verifier
+from specjax.core.verifiers import VERIFIERS
+from specjax.kernels.cpu import build
+from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.study.bench import Bench
-from specjax.verifiers import VERIFIERS
+from specjax.utils import machine
+from specjax.utils.files import digest
 
 PACKAGE = Path(__file__).parents[1]
 _PACKAGES = {"specjax", "jax", "jaxlib", "libtpu", "flax", "numpy", "scipy", "pandas"}

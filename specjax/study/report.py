@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from specjax import files
 from specjax.study import metrics, plots, tables
 from specjax.study.runs import Run
+from specjax.utils import files
 
 MOST_ROWS = 2000  # of a table
 WORST, EXAMPLES, PROMPT_CHARACTERS = 10, 30, 1200  # for each run

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specjax import files, memory
-from specjax.errors import SpecjaxError
-from specjax.scheduler import Batch
+from specjax.engine import memory
+from specjax.engine.outputs import Transcript
+from specjax.engine.scheduler import Batch
 from specjax.study import auditing, folders, provenance, traffic, verdicts
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import CONFIRMATION, PLAIN, SELECTION, Cell
@@ -18,7 +18,8 @@ from specjax.study.config import read_experiment
 from specjax.study.prompt_sets import Conversation
 from specjax.study.report import write_report
 from specjax.study.runs import Run, load_run
-from specjax.transcript import Transcript
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from specjax import files
-from specjax.errors import SpecjaxError, brief
 from specjax.study import folders, metrics
 from specjax.study.cells import CELL, CONTROLLED, PLAIN
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError, brief
 
 _COUNTS = [
     "new_tokens",

@@ -10,14 +10,14 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
+from specjax.api.requests import checked_number
+from specjax.core.loop import TRACE_ROUNDS, Loop, Params, Round, Rows, State
+from specjax.core.protocols import Span
+from specjax.core.trees import pick
+from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter
-from specjax.engine import blank_rows
-from specjax.loop import TRACE_ROUNDS, Loop, Params, Round, Rows, State
-from specjax.protocols import Span
-from specjax.requests import checked_number
+from specjax.engine.engine import blank_rows
 from specjax.study import theory
-from specjax.trees import pick
-from specjax.verifiers import VERIFIERS
 
 
 class TableModel:

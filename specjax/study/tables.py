@@ -5,9 +5,9 @@ from typing import Any
 
 import pandas as pd
 
+from specjax.runs.intervals import Estimate
 from specjax.study.cells import CELL, CHOICE, CONTROLLED, gamma_name
 from specjax.study.folders import changes_since_start
-from specjax.study.intervals import Estimate
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specjax.scheduler import Batch
-from specjax.transcript import Transcript
+from specjax.engine.outputs import Transcript
+from specjax.engine.scheduler import Batch
 
 
 @dataclass

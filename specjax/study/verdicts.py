@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from specjax.runs.intervals import LEVEL, Estimate, bootstrap
 from specjax.study import metrics
 from specjax.study.cells import CELL, CONFIRMATION, SELECTION, Cell
-from specjax.study.intervals import LEVEL, Estimate, bootstrap
 
 ADOPT, REJECT, INCONCLUSIVE = "adopt", "reject", "inconclusive"
 LEAST_PROMPTS = 5  # with fewer, a bootstrap interval cannot keep its level

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float32
 
-from specjax.decoder import requests_for
-from specjax.protocols import Draft
-from specjax.requests import Prompt
-from specjax.sampling import value_at
+from specjax.api.decoder import requests_for
+from specjax.api.requests import Prompt
+from specjax.core.protocols import Draft
+from specjax.core.sampling import value_at
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED
 from specjax.study.config import read_experiment

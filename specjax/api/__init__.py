@@ -1,0 +1,1 @@
+"""From names and prompts to a decoder and its requests, or to a plan."""

@@ -1,0 +1,90 @@
+"""The host's side of decoding: prompts in, results or streamed text out."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from specjax.api.requests import Prompt, Request, make_requests
+from specjax.engine import hosts
+from specjax.engine.engine import Engine
+from specjax.engine.outputs import Transcript
+from specjax.engine.results import Result
+from specjax.engine.scheduler import serve
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.utils.errors import SpecjaxError
+
+
+class Decoder:
+    """Made by `specjax.load`."""
+
+    def __init__(self, engine: Engine, target: Checkpoint, batch_size: int) -> None:
+        self._engine, self._target, self._batch_size = engine, target, batch_size
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        max_new_tokens: int | Sequence[int] = 128,
+        temperature: float | Sequence[float] = 0.0,
+        top_k: int | Sequence[int] = 0,
+        top_p: float | Sequence[float] = 1.0,
+        min_p: float | Sequence[float] = 0.0,
+        repetition_penalty: float | Sequence[float] = 1.0,
+        seed: int | Sequence[int] = 0,
+        stop: str | Sequence[str] = (),
+        eos_token_ids: int | Sequence[int] | None = None,
+        raw: bool = False,
+    ) -> list[Result]:
+        """One result for each prompt, in order.
+
+        A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
+        token ids. Numbers may be lists with one value for each prompt. One `seed` gives every prompt a
+        stream of its own; a list gives each exactly that seed.
+        """
+        requests = make_requests(
+            self._target,
+            prompts,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=stop,
+            eos_token_ids=eos_token_ids,
+            raw=raw,
+        )
+        transcripts, progress = self._start(requests, streaming=False)
+        for _ in progress:
+            pass
+        return [transcript.result() for transcript in transcripts]
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+        """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
+        (transcript,), progress = self._start(requests_for(self._target, [prompt], **options), streaming=True)
+        texts = ("".join(piece.text for piece in transcript.take_pieces()) for _ in progress)
+        return (text for text in texts if text)
+
+    def _start(self, requests: list[Request], streaming: bool) -> tuple[list[Transcript], Iterator[None]]:
+        hosts.require_agreement("prompts or settings", requests, streaming)
+        transcripts = [Transcript(request, self._target.tokenizer) for request in requests]
+        return transcripts, serve(self._engine, transcripts, self._batch_size, streaming)
+
+
+def requests_for(
+    target: Checkpoint, prompts: Any, labels: Sequence[str] = (), **options: Any
+) -> list[Request]:
+    """The requests that `Decoder.generate` would make, for callers that have no decoder yet."""
+    defaults = defaults_of(Decoder.generate)
+    if unknown := sorted(options.keys() - defaults.keys()):
+        raise SpecjaxError(f"there is no option {unknown[0]!r}; choose from {', '.join(defaults)}")
+    return make_requests(target, prompts, labels=labels, **defaults | options)
+
+
+def defaults_of(function: Callable) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {
+        parameter.name: parameter.default
+        for parameter in parameters
+        if parameter.default is not parameter.empty
+    }

@@ -1,0 +1,1 @@
+"""The five stages of a round, and the protocols of their parts."""

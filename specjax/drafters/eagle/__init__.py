@@ -1,0 +1,1 @@
+"""EAGLE-3 heads (Li et al., 2025)."""

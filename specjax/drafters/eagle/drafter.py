@@ -1,0 +1,42 @@
+"""Drafts with an EAGLE-3 head.
+
+Slot t of its cache is made from the target's features at token t, together with token t + 1. Drafting fills
+slots from the head's guesses at those features, and the next round writes the accepted ones again.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float32
+
+from specjax.core.protocols import Span, Tree
+from specjax.core.trees import pick
+from specjax.drafters.eagle.network import HeadModel, Hidden
+from specjax.drafters.model import DraftState, ModelDrafter
+
+
+class HeadDrafter(ModelDrafter):
+    offset = 1
+
+    def __init__(self, model: HeadModel) -> None:
+        super().__init__(model)
+        self.taps = model.config.taps
+
+    def init(self, rows: int, capacity: int) -> DraftState:
+        fused = jnp.zeros((rows, capacity, self.model.config.hidden), self.model.buffer_dtype)
+        return super().init(rows, capacity)._replace(features=fused)
+
+    def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
+        fused = self.model.module(params).fuse(self.model.ops, features, span.live)
+        return state._replace(features=span.write(state.features, fused))
+
+    def _forward(self, params: Tree, span: Span, carried: Tree, cache: Tree) -> tuple[Hidden, Hidden, Tree]:
+        hidden, carried, layer = self.model.module(params)(self.model.ops, carried, cache[0], span)
+        return hidden, carried, [layer]
+
+    def _read(self, params: Tree, state: DraftState, text: Span) -> tuple[Hidden, Hidden, Tree]:
+        skip = (text.start == 0).astype(jnp.int32)  # nothing comes before a text's first token
+        tokens = jax.vmap(lambda row, by: jnp.where(by, jnp.roll(row, -1), row))(text.tokens, skip)
+        pairs = Span(tokens, text.start - 1 + skip, jnp.maximum(text.count - skip, 0))
+        return self._forward(
+            params, pairs, pick(state.features, pairs.positions).astype(jnp.float32), state.cache
+        )

@@ -1,0 +1,1 @@
+"""The loop's compiled programs, and the host's work around them."""

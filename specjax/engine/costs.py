@@ -1,0 +1,116 @@
+"""The controller's table of costs: measured in the real loop, once for each machine, pair and batch size."""
+
+import contextlib
+import logging
+import os
+from importlib.metadata import version
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jaxtyping import Float, Float32
+
+from specjax.engine import hosts
+from specjax.engine.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
+from specjax.engine.engine import Engine, blank_rows
+from specjax.kernels.cpu import build
+from specjax.utils import files, machine
+from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.paths import cache_folder
+
+log = logging.getLogger(__name__)
+
+FORMAT = {"format": "specjax-costs", "format_version": 1}
+FEWEST_TURNS, MOST_TURNS, SECONDS = 5, 25, 5.0
+_FIELDS = ("base", "step", "node")
+Table = Float32[np.ndarray, "3 2"]
+
+
+def cost_table(engine: Engine, rows: int) -> Costs:
+    """Every host uses the first one's."""
+    name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
+    # A user's class can change its cost and keep its name, so it is measured at every load.
+    is_kept = all(part.startswith("specjax.") for part in _parts(engine))
+    if is_kept and (table := _from_first_host(_stored(name))).any():
+        return Costs(*table)
+    table = _from_first_host(_measure(engine, rows))
+    if not table.any():
+        log.info("The target's step is too short to be timed, so typical costs are used")
+        return TYPICAL
+    if is_kept:
+        about = {"rows": rows, "widths": engine.loop.widths(rows)[1:]}
+        try:
+            fields = dict(zip(_FIELDS, table.tolist(), strict=True))
+            files.write_json(cache_folder("costs") / name, FORMAT | about | fields)
+        except (OSError, SpecjaxError) as error:
+            log.warning("The measured costs will not be kept (%s); set SPECJAX_CACHE", brief(error))
+    return Costs(*table)
+
+
+def _parts(engine: Engine) -> list[str]:
+    kinds = type(engine.loop.drafter), type(engine.loop.verifier)
+    return [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+
+
+def _identity(engine: Engine, rows: int) -> Any:
+    device = engine.mesh.devices.flat[0]
+    arrays = [(x.shape, x.dtype, x.sharding.spec) for x in jax.tree.leaves(engine.params[:2])]
+    hardware = machine.describe(), device.device_kind, dict(engine.mesh.shape), build.thread_count()
+    software = version("specjax"), jax.__version__, os.environ.get("SPECJAX_CXXFLAGS")
+    return [FORMAT, software, hardware, _parts(engine), arrays, engine.loop.policy, rows]
+
+
+def _stored(name: str) -> Table:
+    """Zeros if there is none that can be used."""
+    with contextlib.suppress(OSError, SpecjaxError, KeyError, TypeError, ValueError, OverflowError):
+        found = files.require_format(cache_folder("costs") / name, FORMAT)
+        table = np.array([found[field] for field in _FIELDS], np.float32).reshape(3, 2)
+        if np.isfinite(table).all() and (table >= 0).all() and (table[0] >= 1).all():
+            return table
+    return np.zeros((3, 2), np.float32)
+
+
+def _from_first_host(value: Any) -> Any:
+    hosts.wait_for_all()
+    return np.asarray(multihost_utils.broadcast_one_to_all(value)) if jax.process_count() > 1 else value
+
+
+def _measure(engine: Engine, rows: int) -> Table:
+    """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
+    texts: Any = blank_rows(rows, engine.capacity_for(4), engine.loop.target.logit_width)
+    texts.length[:], texts.limit[:], texts.active[:] = 4, 100, True  # four zeros, so that lookup matches
+    state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
+    # The host's share of a call, a plain step without and with the target, and three rounds of each width.
+    trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]
+    trials += [(1, index, kind) for index in (1, 2) for kind in (SHALLOW, DEEP, FULL)]
+    while len(turns) < MOST_TURNS:
+        log.info("Measuring what drafts cost on this machine (once)")
+        turns.append([])
+        for rounds, *trial in trials:
+            state = jax.block_until_ready(engine.begin(state, texts))
+            started = engine.clock()
+            state, trace, _ = engine.run(state, rounds, nominal._replace(trial=np.array(trial, np.int32)))
+            turns[-1].append((engine.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
+        if len(turns) >= FEWEST_TURNS and _from_first_host(np.array(turns, "f")[..., 0].sum()) > SECONDS:
+            break
+    return table_of(np.array(turns))
+
+
+def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
+    """From each trial's seconds, draft steps and drafts verified. Zeros if noise drowns a plain step."""
+    (call, idle, plain), rounds = turns[:, :3, :1].swapaxes(0, 1), turns[:, 3:].reshape(-1, 2, 3, 3)
+    shallow, deep, full = rounds[..., 0].transpose(2, 0, 1)
+    _, steps, nodes = rounds[0].T
+    if np.quantile(plain - call, 0.25) <= 0:
+        return np.zeros((3, 2), np.float32)
+    unit = np.median(plain - call)
+
+    def cost(seconds: np.ndarray, units: Any = 1) -> np.ndarray:
+        return np.maximum(np.median(seconds, 0), 0) / unit / np.where(units > 0, units, np.inf)
+
+    step = cost(deep - shallow, steps[1] - steps[0])
+    step = np.where(steps[1] > steps[0], step, step[1])  # a width of 1 has a single step
+    base = 1 + np.maximum(cost(shallow - idle) - step * steps[0], 0)
+    node = np.where(nodes[2] > 0, cost(full - deep - (plain - idle), nodes[2]), TYPICAL.node)
+    return np.array([base, step, node], np.float32)

@@ -1,0 +1,1 @@
+"""Users' files: prompts, conversations, configs and their overrides."""

@@ -1,0 +1,91 @@
+"""Compiles the C++ kernels on first use, caches the library and registers it with JAX."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib
+from filelock import FileLock
+
+from specjax.utils import machine
+from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.paths import cache_folder
+
+log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+CALLS = ("specjax_linear", "specjax_attend", "specjax_keep", "specjax_normalise", "specjax_activate")
+FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-DNDEBUG", "-w")
+MAX_THREADS = 1024
+
+
+def _processor() -> str:
+    """What a native build depends on, so that machines can share a cache folder."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else [platform.processor()]
+    wanted = {line for line in lines if line.startswith(("model name", "flags", "Features", "CPU part"))}
+    return "\n".join([platform.machine(), *platform.libc_ver(), *sorted(wanted or lines)])
+
+
+def thread_count() -> int:
+    asked = os.environ.get("SPECJAX_THREADS")
+    if not asked:
+        return machine.cores()
+    if not asked.isdecimal() or not 1 <= int(asked) <= MAX_THREADS:
+        raise SpecjaxError(f"SPECJAX_THREADS is {asked!r}; set it to a number from 1 to {MAX_THREADS}")
+    return int(asked)
+
+
+def _compile(flags: list[str], library: Path) -> None:
+    compiler = (
+        shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ["c++", "g++", "clang++"]))[:1]
+    )
+    if not compiler or not shutil.which(compiler[0]):
+        raise OSError("no C++ compiler was found; install g++ or clang++, or set CXX")
+    log.info("Compiling the CPU kernels (once)")
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        built = Path(folder, library.name)
+        command = [*compiler, *flags, "-I", jax.ffi.include_dir(), SOURCES / "bindings.cc", "-o", built]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise OSError(f"{compiler[0]} failed: {done.stderr}")
+        built.replace(library)
+
+
+def open_library() -> ctypes.CDLL:
+    """The kernels for this source, processor and jaxlib. One process builds while others wait."""
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    flags = [*FLAGS, *shlex.split(os.environ.get("SPECJAX_CXXFLAGS", native))]
+    sources = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])]
+    digest = hashlib.sha256(repr((sources, flags, _processor(), jaxlib.__version__)).encode()).hexdigest()
+    library = cache_folder("kernels") / f"{digest[:24]}.so"
+    with FileLock(library.with_suffix(".lock")):
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError:  # not built yet, or damaged
+            _compile(flags, library)
+            return ctypes.CDLL(str(library))
+
+
+@functools.cache
+def load() -> ctypes.CDLL | None:
+    """Makes `cpu.py` usable, or says in one line why it cannot be."""
+    threads = thread_count()
+    try:
+        library = open_library()
+    except OSError as error:
+        log.warning("Using XLA, which is slower than the CPU kernels: %s", brief(error))
+        return None
+    library.specjax_start(threads)
+    for name in CALLS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return library

@@ -1,0 +1,1 @@
+"""Plain JAX, which runs on any chip and any mesh."""

@@ -1,0 +1,1 @@
+"""Published models: their files, configs, tokenizers and weights."""

@@ -1,0 +1,85 @@
+"""A published model: its config and tokenizer at once, and its weights on demand."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from specjax.drafters.eagle.config import parse_model_or_head
+from specjax.models.checkpoints.hub import ModelFiles, small_files
+from specjax.models.checkpoints.weights import StoredWeights
+from specjax.utils.errors import SpecjaxError, brief
+
+
+class Checkpoint:
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+            raise SpecjaxError(f"{name!r:.80} does not name a model; give a hub id or a folder")
+        self.name = os.fspath(name)
+        with self._named_errors():
+            self._files = ModelFiles(self.name)
+            raw = self._files.read_json("config.json")
+            if raw is None:
+                raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
+            self.raw, self.config = raw, parse_model_or_head(raw)
+            self.tokenizer = self._read_tokenizer()
+            self.end_tokens = self._read_end_tokens(raw)
+
+    @contextlib.contextmanager
+    def _named_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except SpecjaxError as error:
+            raise SpecjaxError(f"{self.name!r}: {error}") from None
+
+    def _read_tokenizer(self) -> Any:
+        """None if the model comes without one. It then takes and gives token ids alone."""
+        folder = self._files.folder
+        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            return None
+        try:
+            with self._files.in_plain_utf8() as plain:
+                return AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
+        except Exception as error:  # tokenizers raises bare Exceptions
+            raise SpecjaxError(
+                f"the tokenizer cannot be read ({brief(error)}); fetch its files again"
+            ) from None
+
+    def _read_end_tokens(self, config: dict[str, Any]) -> tuple[int, ...]:
+        ids = (self._files.read_json("generation_config.json") or {}).get(
+            "eos_token_id", config.get("eos_token_id")
+        )
+        ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
+        if not all(type(token) is int for token in ids):
+            raise SpecjaxError(f"eos_token_id is {ids!r:.80}; make it an id or a list of ids")
+        return tuple(token for token in ids if 0 <= token < self.config.vocabulary)
+
+    def weights(
+        self, expected: dict[str, tuple[int, ...]], lender: Callable[[], StoredWeights] | None = None
+    ) -> StoredWeights:
+        with self._named_errors():
+            return StoredWeights(self._files.weight_files(), self.config.family, expected, lender)
+
+    def companion_files(self) -> dict[str, bytes]:
+        """The tokenizer and the generation config."""
+        with self._files.in_plain_utf8() as folder:
+            return {
+                path.name: path.read_bytes() for path in small_files(folder) if path.name != "config.json"
+            }
+
+    def revision(self) -> str:
+        with self._named_errors():
+            return self._files.revision()
+
+    def require_same_tokenizer(self, draft: "Checkpoint") -> None:
+        """Ids must mean the same to both. One of them may have added tokens at the end."""
+        if self.tokenizer is None or draft.tokenizer is None:
+            return
+        fewer, more = sorted((self.tokenizer.get_vocab(), draft.tokenizer.get_vocab()), key=len)
+        if not fewer.items() <= more.items():
+            raise SpecjaxError(
+                f"{self.name!r} and {draft.name!r} have different tokenizers; "
+                "choose a draft from the target's own family, or 'lookup'"
+            )

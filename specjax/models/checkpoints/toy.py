@@ -1,0 +1,114 @@
+"""Models that need no download or no training: for smoke tests, and for seeing a useless draft at work."""
+
+import json
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.config import parse_config
+from specjax.models.model import LanguageModel
+from specjax.models.sharding import make_mesh
+from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.files import explained_writing
+from specjax.utils.paths import cache_folder
+
+END = 256  # the byte tokenizer's one special token
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": END + 1,
+    "hidden_size": 48,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "eos_token_id": END,
+}
+LAYERS = {"toy:target": 2, "toy:draft": 1}  # the draft is the target without its last layer
+_SPOKEN = list(b" abcdefghijklmnopqrstuvwxyz.")
+
+
+def open_model(name: Any) -> Checkpoint:
+    """As `Checkpoint`, and also `toy:target`, `toy:draft` and `random:MODEL`."""
+    if not isinstance(name, str) or not name.startswith(("toy:", "random:")):
+        return Checkpoint(name)
+    if name.startswith("random:"):
+        return _Untrained(name)
+    if name not in LAYERS:
+        raise SpecjaxError(f"there is no model {name!r}; {suggestion(name, LAYERS)}")
+    checkpoint = Checkpoint(_toy_folder(LAYERS[name]))
+    checkpoint.name = name
+    return checkpoint
+
+
+def _random_weight(name: str, shape: tuple[int, ...], spread: float) -> np.ndarray:
+    if len(shape) == 1:
+        return np.full(shape, name.endswith("weight"), np.float32)
+    return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32) * spread
+
+
+class _Untrained(Checkpoint):
+    """A model's shapes and tokenizer, with random weights. It is its own `StoredWeights`."""
+
+    def __init__(self, name: str) -> None:
+        self._model = open_model(name.removeprefix("random:"))
+        vars(self).update(vars(self._model), name=name)
+
+    def weights(self, expected: dict[str, tuple[int, ...]], lender: Any = None) -> Any:
+        self._shapes = expected
+        return self
+
+    def sample(self) -> list[bytes]:
+        return []
+
+    def read(self, name: str) -> np.ndarray:
+        return _random_weight(name, self._shapes[name], 0.02)
+
+
+def stored_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return LanguageModel(parse_config(config), "float32", make_mesh({})).stored_shapes()
+
+
+def _toy_folder(layers: int) -> Path:
+    with explained_writing(Path("SPECJAX_CACHE")):
+        folder = cache_folder("toy") / f"layers-{layers}"
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                partial = Path(tempfile.mkdtemp(dir=folder.parent))
+                _write_toy(partial, CONFIG | {"num_hidden_layers": layers})
+                partial.rename(folder)
+    return folder
+
+
+def _write_toy(folder: Path, config: dict[str, Any]) -> None:
+    spreads = {"embed_tokens.weight": 1.0, "lm_head.weight": 0.6}
+    weights = {
+        name: _random_weight(name, shape, spreads.get(name, 0.1 if "layers.1." in name else 0.2))
+        for name, shape in stored_shapes(config).items()
+    }
+    weights["lm_head.weight"][~np.isin(np.arange(END + 1), _SPOKEN)] = 0  # so that it babbles in letters
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder)
+
+
+def write_tokenizer(folder: Path, order: Any = range(256)) -> None:
+    """Token i is byte `order[i]`."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    others = [byte for byte in range(256) if byte not in printable]
+    letters = [chr(byte if byte in printable else 256 + others.index(byte)) for byte in order]
+    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}>"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,0 +1,1 @@
+"""Errors, checks of values, atomic files, paths and signals."""

@@ -1,0 +1,135 @@
+"""One step of training, and its agreement with decoding."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import save_file
+
+from specjax.api.decoder import requests_for
+from specjax.distill.batches import Example
+from specjax.distill.muon import muon
+from specjax.distill.replay import Replay
+from specjax.engine.outputs import Transcript
+from specjax.engine.scheduler import serve
+from specjax.kernels.xla import training as packed
+from specjax.study.bench import overlap
+from tests import tiny
+from tests.distilling import NEW_HEAD, PLAIN_HEAD, Parts
+
+EXAMPLES = [Example(tokens, 3) for tokens in tiny.random_prompts(30, 9, 20, 12)]
+ROWS = [[EXAMPLES[0], EXAMPLES[1]], [EXAMPLES[2]], [EXAMPLES[3]]]
+
+
+def tensors_in(folder):
+    return {name: x for path in folder.glob("*.safetensors") for name, x in tiny.load_file(path).items()}
+
+
+def export(parts, folder):
+    weights = parts.student.finished(jax.tree.map(np.asarray, parts.state.trained | parts.state.frozen))
+    tensors = parts.student.exported(weights)
+    save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(parts.student.raw))
+    return folder
+
+
+@pytest.mark.parametrize("family", ["llama3", "mistral", "gpt2"])
+def test_training_and_export_keep_what_transformers_wrote(family, tmp_path):
+    folder, expected = tiny.REFERENCE / family, tiny.expected(family)
+    parts = Parts({"target": folder, "student": folder, "train.length": 128})
+    logits, _ = parts.logits([[EXAMPLES[1], Example([*expected["tokens"], 0], 1)]])
+    np.testing.assert_allclose(logits[0, 0, 8:][: len(expected["logits"])], expected["logits"], atol=3e-4)
+    ours, theirs = tensors_in(export(parts, tmp_path)), tensors_in(folder)
+    assert ours.keys() == theirs.keys() and all(
+        np.array_equal(ours[name], theirs[name].astype("f")) for name in ours
+    )
+    assert tiny.Checkpoint(tmp_path).config == tiny.Checkpoint(folder).config
+
+
+def test_a_new_head_keeps_an_unusual_rope_in_training_decoding_and_export(tmp_path):
+    from tests.drafters.test_heads import drafted_logits
+
+    target = tiny.REFERENCE / "llama3"
+    parts = Parts({"target": target} | NEW_HEAD | {"head.unroll": 3}, EXAMPLES)
+    trained, _ = parts.logits([[EXAMPLES[0]]])
+    assert (
+        tiny.Checkpoint(export(parts, tmp_path)).config.frequencies
+        == tiny.Checkpoint(target).config.frequencies
+    )
+    decoded = drafted_logits(tiny.decoder(target, tmp_path), EXAMPLES[0].tokens, 18)
+    np.testing.assert_allclose(
+        decoded[decoded > -np.inf].reshape(3, -1), trained[[0, 1, 2], 0, [17, 18, 19]], atol=3e-4
+    )
+
+
+def test_a_cut_down_model_keeps_the_chosen_layers_with_their_windows(tmp_path):
+    folder = tiny.REFERENCE / "qwen2"
+    cut = tiny.Checkpoint(export(Parts({"target": folder, "student": folder, "layers": [1]}), tmp_path))
+    windows = tiny.Checkpoint(folder).config.windows
+    assert windows[0] != windows[1] and cut.config.windows == (windows[1],)
+    ours, theirs = tensors_in(tmp_path), tensors_in(folder)
+    assert all(np.array_equal(ours[name], theirs[name.replace("layers.0", "layers.1")]) for name in ours)
+
+
+def test_meshes_accumulation_and_remat_do_not_change_a_step():
+    changes = {"target": tiny.LLAMA, "student": tiny.QWEN, "train.embeddings": True, "train.loss": "lk"}
+    whole = Parts(changes | {"train.rows": 3, "train.remat": False})
+    split = Parts(changes | {"train.rows": 1, "train.accumulation": 3, "mesh": {"data": 2, "model": 4}})
+    reports = whole.step(ROWS), split.step(ROWS)
+    assert reports[0].sums.positions == [sum(len(example.tokens) - 3 for example in EXAMPLES)]
+    np.testing.assert_allclose(*(np.hstack(jax.tree.leaves(report)) for report in reports), rtol=1e-4)
+    for ours, theirs in zip(
+        *(jax.tree.leaves(parts.state.optimiser) for parts in (whole, split)), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert "model" in split.state.trained["layers.0.self_attn.q_proj.weight"].sharding.spec
+
+
+@pytest.mark.parametrize("shape", [(7, 20), (20, 7)])
+def test_muon_orthogonalises_as_optax_does(shape):
+    gradient = {"w": np.random.default_rng(0).normal(size=shape).astype("f")}
+    rules = muon(lambda _: 0.1, 0.0, packed, "float32"), optax.contrib.muon(0.1, consistent_rms=0.2)
+    ours, theirs = (rule.update(gradient, rule.init(gradient), gradient)[0]["w"] for rule in rules)
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_mixed_precision_keeps_float32_weights_and_nearly_the_same_gradient():
+    changes = {"target": tiny.LLAMA, "student": PLAIN_HEAD, "train.rows": 3, "head.unroll": 2}
+    exact, mixed = (Parts(changes | {"train.dtype": dtype}) for dtype in ("float32", "bfloat16"))
+    norms = [parts.step(ROWS).gradient_norm for parts in (exact, mixed)]
+    assert norms[0] != norms[1] and norms[0] == pytest.approx(norms[1], rel=0.05)
+    assert {weight.dtype.name for weight in mixed.state.trained.values()} == {"float32"}
+
+
+@pytest.mark.parametrize(
+    "draft", [pytest.param(tiny.QWEN, marks=pytest.mark.exhaustive), PLAIN_HEAD], ids=["model", "head"]
+)
+def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
+    decoder, parts = (
+        tiny.decoder(tiny.LLAMA, draft, verifier="coupled"),
+        Parts({"target": tiny.LLAMA, "student": draft}),
+    )
+    prompts = tiny.random_prompts(2, 5, 9, 14)
+    requests = requests_for(decoder._target, prompts, max_new_tokens=40, temperature=[0.0, 1.0, 1.0, 3.0])
+    live = [Transcript(request, None) for request in requests]
+    list(serve(decoder._engine.variant(watch=overlap), live, 4))
+    texts = [Example(prompt + each.tokens, len(prompt)) for prompt, each in zip(prompts, live, strict=True)]
+    accepted = [[record.accepted for record in each.rounds] for each in live]
+
+    teacher = parts.trainer.teacher
+    replay = Replay(teacher.config, 67, 4, lambda text: teacher.live_features_of(text, 64))
+    assert replay.accepted(decoder._engine.loop.drafter.model, requests, texts) == accepted
+    assert sum(map(sum, accepted)) > 5
+
+    # Scored only where the loop began a round, the trainer's first step sees what the loop's first draft did.
+    gradient = jax.jit(parts.trainer.gradient)
+    for text, each in list(zip(texts, live, strict=True))[:3]:
+        starts = text.prompt_length - 1 + np.cumsum([0] + [record.tokens for record in each.rounds[:-1]])
+        batch = parts.part([[text]])
+        batch.trained[0] = np.isin(np.arange(64), starts)
+        sums, _ = gradient(parts.state, parts.teacher, batch)
+        measured = sums.alpha if each.request.settings["temperature"] else sums.agreement
+        assert measured[0] == pytest.approx(sum(record.notes[0] for record in each.rounds), abs=1e-3)

@@ -1,0 +1,54 @@
+"""Every family against what transformers computed. tests/record_reference.py made the records."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from specjax.api.loading import choose_kernels
+from specjax.kernels.xla import backend as xla
+from specjax.models.sharding import make_mesh
+from tests import tiny
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logits_match_transformers_in_both_forms(family):
+    expected = tiny.expected(family)
+    for ops in {xla, choose_kernels(make_mesh({}))}:
+        logits = tiny.logits_of(tiny.language_model(tiny.REFERENCE / family, ops), [expected["tokens"]])
+        np.testing.assert_allclose(logits[0], expected["logits"], atol=2e-4)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_greedy_tokens_match_transformers(family, kernels):
+    expected = tiny.expected(family)
+    decoder = tiny.decoder(tiny.REFERENCE / family, "lookup", kernels)
+    assert tiny.tokens(decoder, [expected["tokens"][:9]], 24) == [expected["greedy"].tolist()]
+
+
+def test_the_real_smollm2_matches_transformers():
+    expected = json.loads((tiny.REFERENCE / "smollm2.json").read_text())
+    decoder = tiny.decoder.__wrapped__(tiny.REAL, "lookup")
+    (result,) = decoder.generate(expected["prompt"], 32)
+    assert (result.tokens, result.text) == (expected["greedy"], expected["text"])
+    assert result.stats.prompt_tokens == len(expected["prompt_tokens"])
+    logits = tiny.logits_of(decoder._engine.loop.target, [expected["prompt_tokens"]])[0, -1]
+    np.testing.assert_allclose(np.asarray(logits)[expected["top_ids"]], expected["top_logits"], atol=1e-3)
+
+
+def test_gradients_of_the_xla_form_match_finite_differences():
+    model, text = tiny.language_model(tiny.QWEN), tiny.expected("qwen3")["tokens"][:8]
+    random = np.random.default_rng(0)
+    direction = {
+        name: random.normal(0, 0.1, weight.shape).astype("f") for name, weight in model.params.items()
+    }
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(step):
+        moved = jax.tree.map(lambda weight, change: weight + step * change, model.params, direction)
+        return -jax.nn.log_softmax(tiny.logits_of(model, [text], moved))[0, :, 0].mean()
+
+    np.testing.assert_allclose(loss(0.0)[1], (loss(1e-3)[0] - loss(-1e-3)[0]) / 2e-3, rtol=0.02)

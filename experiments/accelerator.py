@@ -27,9 +27,9 @@ from specjax import SpecjaxError
 from specjax.api.loading import Setup
 from specjax.cli.options import mesh_sizes
 from specjax.core.loop import Loop
-from specjax.core.protocols import Span, Tree
+from specjax.core.protocols import PyTree, Span
 from specjax.engine import memory
-from specjax.engine.engine import Engine, blank_rows
+from specjax.engine.engine import Engine, idle_rows
 from specjax.models.checkpoints.shapes import Shape
 from specjax.models.config import parse_config
 from specjax.models.model import LanguageModel
@@ -58,14 +58,14 @@ def bandwidth(mesh: Mesh, size: int) -> float:
 
 def randomise(model: LanguageModel) -> None:
     @functools.cache
-    def maker(blank: jax.ShapeDtypeStruct) -> Callable:
+    def maker(abstract: jax.ShapeDtypeStruct) -> Callable:
         def make(key: jax.Array) -> jax.Array:
-            return jax.random.uniform(key, blank.shape, blank.dtype, -0.03, 0.03) + (blank.ndim == 1)
+            return jax.random.uniform(key, abstract.shape, abstract.dtype, -0.03, 0.03) + (abstract.ndim == 1)
 
-        return jax.jit(make, out_shardings=blank.sharding)
+        return jax.jit(make, out_shardings=abstract.sharding)
 
-    blanks = enumerate(model.params.items())
-    model.params = {name: maker(blank)(jax.random.key(index)) for index, (name, blank) in blanks}
+    abstracts = enumerate(model.params.items())
+    model.params = {name: maker(abstract)(jax.random.key(index)) for index, (name, abstract) in abstracts}
 
 
 class Bench:
@@ -74,9 +74,9 @@ class Bench:
     def __init__(self, engine: Engine, rows: int, context: int, steps: int) -> None:
         self.engine, self.rows, self.context, self.steps = engine, engine.rows_for(rows, rows), context, steps
 
-    def _state(self, engine: Engine) -> Tree:
+    def _state(self, engine: Engine) -> PyTree:
         capacity = engine.capacity_for(self.context + (1 + REPEATS) * self.steps)
-        rows: Any = blank_rows(self.rows, capacity, engine.loop.target.logit_width)
+        rows: Any = idle_rows(self.rows, capacity, engine.loop.target.logit_width)
         rows.length[:], rows.limit[:], rows.active[:] = self.context, capacity, True
         return engine.start(rows)
 
@@ -94,8 +94,8 @@ class Bench:
         """The model alone, with its output layer."""
 
         @functools.partial(jax.jit, donate_argnums=1)
-        def passes(params: Tree, cache: Tree, span: Span) -> Tree:
-            def one(_: int, carry: tuple[Tree, Span]) -> tuple[Tree, Span]:
+        def passes(params: PyTree, cache: PyTree, span: Span) -> PyTree:
+            def one(_: int, carry: tuple[PyTree, Span]) -> tuple[PyTree, Span]:
                 hidden, _, cache = model.forward(params, *carry)
                 never = model.unembed(params, hidden, span.live).max(-1) > 1e30  # so that nothing is skipped
                 return cache, replace(span, tokens=carry[1].tokens + never)
@@ -106,7 +106,7 @@ class Bench:
         cache = state.cache if model is self.engine.loop.target else state.drafter.cache
         carry = [cache, Span(np.zeros((self.rows, nodes), np.int32), ones * self.context, ones * nodes)]
 
-        def work() -> Tree:
+        def work() -> PyTree:
             carry[0], span = passes(model.params, *carry)
             return span
 
@@ -199,7 +199,7 @@ def main() -> None:
         arguments = {"target": args.target, "draft": args.draft, "mesh": args.mesh, "gamma": 4}
         arguments["dtype"] = "float32" if small else "bfloat16"
         setup = Setup.with_defaults(**arguments, open_model=cut_down if small else Shape)
-        models, room = setup.blank_models(), memory.room_on_each_device(setup.mesh)
+        models, room = setup.abstract_models(), memory.room_on_each_device(setup.mesh)
         memory.require_room(models, setup.mesh, room)
     except SpecjaxError as error:
         parser.error(str(error))

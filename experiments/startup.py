@@ -34,7 +34,7 @@ def run_demo() -> dict[str, float]:
 
 
 def weights_and_caches() -> int:
-    models = Setup.with_defaults(target=TARGET, draft=DRAFT).blank_models(cpu)
+    models = Setup.with_defaults(target=TARGET, draft=DRAFT).abstract_models(cpu)
     arrays = jax.eval_shape(lambda: [each.init_cache(1, SMALLEST_CAPACITY) for each in models])
     leaves = jax.tree.leaves((arrays, [each.params for each in models]))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)

@@ -18,7 +18,7 @@ import numpy as np
 import specjax
 from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
 from specjax.api.decoder import requests_for
-from specjax.core.protocols import Tree
+from specjax.core.protocols import PyTree
 from specjax.engine.engine import Engine
 from specjax.kernels.cpu.build import thread_count
 
@@ -29,8 +29,8 @@ class FreeDrafter(specjax.Drafter):
     """Always fills the draft, at no cost."""
 
     def propose(
-        self, params: Tree, state: Tree, context: specjax.Context, width: int
-    ) -> tuple[specjax.Draft, Tree]:
+        self, params: PyTree, state: PyTree, context: specjax.Context, width: int
+    ) -> tuple[specjax.Draft, PyTree]:
         return specjax.Draft(jnp.full((len(context.length), width), 100)), state
 
 

@@ -86,7 +86,7 @@ class Race:
         if name not in self._engines:
             options = self._pair | {"open_model": self._open} | SYSTEMS[name]
             setup = Setup.with_defaults(**options)
-            engine = setup.engine(setup.filled_models(self._loaded))
+            engine = setup.engine(setup.load_models(self._loaded))
             self._engines[name] = engine, jax.jit(engine.loop.drafter.prefill, donate_argnums=1)
         return self._engines[name]
 

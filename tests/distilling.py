@@ -10,7 +10,7 @@ import numpy as np
 from specjax import distill
 from specjax.distill.config import read_recipe
 from specjax.distill.store import Store
-from specjax.distill.students import Material, choose_student
+from specjax.distill.students import InitialiserInputs, choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from tests import tiny
@@ -55,8 +55,8 @@ class Parts:
         with tempfile.TemporaryDirectory() as folder:
             teacher = LoadedTeacher(student.setup, student.taps, Store(Path(folder)), 1)
         self.trainer = Trainer(student, teacher, 10)
-        material = Material(teacher.weight, examples, lambda each: teacher.live_features_of(each, 64))
-        self.state = self.trainer.start(student.initial(material))
+        inputs = InitialiserInputs(teacher.weight, examples, lambda each: teacher.live_features_of(each, 64))
+        self.state = self.trainer.start(student.initial(inputs))
         self.teacher = TeacherParams(teacher.top(student.model.dtype), teacher.body())
 
     def part(self, rows):

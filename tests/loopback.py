@@ -17,6 +17,6 @@ from specjax.models.model import LanguageModel
 _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
 hosts.JOIN_SECONDS = int(os.environ.get("JOIN", hosts.JOIN_SECONDS))
 if "LATE" in os.environ and sys.argv[-1] == "1":
-    fill = LanguageModel.fill
-    LanguageModel.fill = lambda *arguments: time.sleep(int(os.environ["LATE"])) or fill(*arguments)
+    fill = LanguageModel.load_weights
+    LanguageModel.load_weights = lambda *arguments: time.sleep(int(os.environ["LATE"])) or fill(*arguments)
 sys.exit(main())

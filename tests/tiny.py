@@ -55,7 +55,7 @@ def random_prompts(*lengths, vocabulary=64):
 def language_model(folder, ops=xla, dtype="float32", mesh=None):
     checkpoint = Checkpoint(folder)
     model = LanguageModel(checkpoint.config, dtype, make_mesh(mesh or {}), ops)
-    model.fill(checkpoint.weights(model.stored_shapes()).read)
+    model.load_weights(checkpoint.weights(model.stored_shapes()).read)
     return model
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from specjax.api.requests import Prompt, Request, make_requests
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.engine.results import Result
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -54,21 +54,21 @@ class Decoder:
             eos_token_ids=eos_token_ids,
             raw=raw,
         )
-        transcripts, progress = self._start(requests, streaming=False)
+        outputs, progress = self._start(requests, streaming=False)
         for _ in progress:
             pass
-        return [transcript.result() for transcript in transcripts]
+        return [output.result() for output in outputs]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
-        (transcript,), progress = self._start(requests_for(self._target, [prompt], **options), streaming=True)
-        texts = ("".join(piece.text for piece in transcript.take_pieces()) for _ in progress)
+        (output,), progress = self._start(requests_for(self._target, [prompt], **options), streaming=True)
+        texts = ("".join(piece.text for piece in output.take_pieces()) for _ in progress)
         return (text for text in texts if text)
 
-    def _start(self, requests: list[Request], streaming: bool) -> tuple[list[Transcript], Iterator[None]]:
+    def _start(self, requests: list[Request], streaming: bool) -> tuple[list[RequestOutput], Iterator[None]]:
         hosts.require_agreement("prompts or settings", requests, streaming)
-        transcripts = [Transcript(request, self._target.tokenizer) for request in requests]
-        return transcripts, serve(self._engine, transcripts, self._batch_size, streaming)
+        outputs = [RequestOutput(request, self._target.tokenizer) for request in requests]
+        return outputs, serve(self._engine, outputs, self._batch_size, streaming)
 
 
 def requests_for(

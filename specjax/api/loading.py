@@ -34,7 +34,7 @@ from specjax.models.checkpoints.toy import open_model
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import ModelConfig
 from specjax.models.model import LanguageModel
-from specjax.models.network import AS_STORED, Form, Network
+from specjax.models.network import AS_STORED, Network, WeightFormat
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import choice, optional
@@ -77,8 +77,8 @@ def load(
         draft_vocabulary: A draft model proposes only the first so many tokens.
         target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
     """
-    forms = draft_weights, draft_vocabulary, target_weights
-    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size, shard_draft, *forms).load()
+    weight_formats = draft_weights, draft_vocabulary, target_weights
+    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size, shard_draft, *weight_formats).load()
 
 
 class Setup:
@@ -117,7 +117,7 @@ class Setup:
                     raise SpecjaxError(f"draft is {draft!r}; did you mean {meant!r}?")
         self.verifier, self.dtype, self.shard_draft = verifier, dtype, bool(shard_draft)
         self.mesh = make_mesh(mesh, devices)
-        self.target_form = Form(BITS[choice("target_weights", target_weights, list(BITS))])
+        self.target_format = WeightFormat(BITS[choice("target_weights", target_weights, list(BITS))])
         self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
         self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
 
@@ -152,23 +152,25 @@ class Setup:
     def with_defaults(cls, **arguments: Any) -> "Setup":
         return cls(**defaults_of(load) | arguments)
 
-    def _draft_form(self, ops: ModuleType) -> Form:
+    def _draft_format(self, ops: ModuleType) -> WeightFormat:
         # Only on the CPU kernels has a smaller form been measured to be faster.
         fastest = "int8" if self.gamma == AUTO and ops is cpu else "full"
         cut = self._draft_vocabulary
-        return Form(
+        return WeightFormat(
             BITS[self._draft_weights.replace(AUTO, fastest)],
             cut if cut and cut < self.draft_config.vocabulary else None,
         )
 
-    def blank_models(self, ops: ModuleType = xla) -> list[Any]:
+    def abstract_models(self, ops: ModuleType = xla) -> list[Any]:
         """The target and any draft model, as shapes."""
         models: list[Network] = [
-            LanguageModel(self.target.config, self.dtype, self.mesh, ops, True, self.target_form)
+            LanguageModel(self.target.config, self.dtype, self.mesh, ops, True, self.target_format)
         ]
         if not isinstance(self.draft, Drafter):
-            form = self._draft_form(ops)
-            models.append(network(self.draft_config, self.dtype, self.mesh, ops, self.shard_draft, form))
+            weight_format = self._draft_format(ops)
+            models.append(
+                network(self.draft_config, self.dtype, self.mesh, ops, self.shard_draft, weight_format)
+            )
         return models
 
     def engine(self, models: list[Any]) -> Engine:
@@ -182,27 +184,32 @@ class Setup:
         return Engine(loop, self.mesh, context, cost_table)
 
     def load(self) -> Decoder:
-        return Decoder(self.engine(self.filled_models({})), self.target, self.batch_size)
+        return Decoder(self.engine(self.load_models({})), self.target, self.batch_size)
 
     def stored_weights(self, checkpoint: Checkpoint, model: Network) -> StoredWeights:
         """A head that comes with no embedding uses the target's."""
 
         def of_target() -> StoredWeights:
-            return self.target.weights(self.blank_models()[0].stored_shapes())
+            return self.target.weights(self.abstract_models()[0].stored_shapes())
 
         return checkpoint.weights(model.stored_shapes(), of_target if isinstance(model, HeadModel) else None)
 
-    def filled_models(
-        self, loaded: dict[tuple[Checkpoint, Form], Any], ops: ModuleType | None = None
+    def load_models(
+        self, loaded: dict[tuple[Checkpoint, WeightFormat], Any], ops: ModuleType | None = None
     ) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        models, checkpoints = self.blank_models(ops or choose_kernels(self.mesh)), (self.target, self.draft)
+        models, checkpoints = (
+            self.abstract_models(ops or choose_kernels(self.mesh)),
+            (self.target, self.draft),
+        )
         # Every file is checked before any is read, and the draft's first, as its download is the shorter.
-        keys = [(checkpoint, model.form) for checkpoint, model in zip(checkpoints, models, strict=False)]
+        keys = [
+            (checkpoint, model.weight_format) for checkpoint, model in zip(checkpoints, models, strict=False)
+        ]
         pairs = [(key[0], model) for key, model in zip(keys, models, strict=True) if key not in loaded][::-1]
         held = [*loaded.values(), *(model for _, model in pairs[::-1])]
         memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
-        configs = [(model.config, model.dtype, model.split, model.form) for model in models]
+        configs = [(model.config, model.dtype, model.split, model.weight_format) for model in models]
         options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
         hosts.require_agreement("models or options", configs, options, self.mesh.shape)
         stored = [self.stored_weights(*pair) for pair in pairs]
@@ -210,17 +217,22 @@ class Setup:
         for (checkpoint, model), weights in zip(pairs, stored, strict=True):
             log.info("Loading %s", checkpoint.name)
             with memory.explained_exhaustion():
-                model.fill(weights.read)
-            loaded[checkpoint, model.form] = model
+                model.load_weights(weights.read)
+            loaded[checkpoint, model.weight_format] = model
         hosts.wait_for_all()
         return [loaded[key] for key in keys]
 
 
 def network(
-    config: ModelConfig, dtype: str, mesh: Mesh, ops: ModuleType, split: bool, form: Form = AS_STORED
+    config: ModelConfig,
+    dtype: str,
+    mesh: Mesh,
+    ops: ModuleType,
+    split: bool,
+    weight_format: WeightFormat = AS_STORED,
 ) -> Network:
     kind = HeadModel if isinstance(config, HeadConfig) else LanguageModel
-    return kind(config, dtype, mesh, ops, split, form)
+    return kind(config, dtype, mesh, ops, split, weight_format)
 
 
 def verifier_name(name: str, is_controlled: bool) -> str:

@@ -85,7 +85,7 @@ def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
     context = min(4000, longest) if context is None else context
     if not 1 <= context <= longest:
         raise SpecjaxError(f"context is {context}; give a whole number from 1 to the target's {longest:,}")
-    models = setup.blank_models()
+    models = setup.abstract_models()
     memory.require_room(models, setup.mesh, chip.memory - RESERVED)
     engine = setup.engine(models)
     rows, capacity = engine.rows_for(setup.batch_size, setup.batch_size), engine.capacity_for(context)

@@ -13,7 +13,7 @@ from specjax.utils.errors import SpecjaxError
 
 if TYPE_CHECKING:
     from specjax.api.loading import Setup
-    from specjax.engine.outputs import Transcript
+    from specjax.engine.outputs import RequestOutput
 
 _DECODING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
@@ -78,40 +78,40 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     hosts.require_agreement("prompts or settings", requests)  # now, and not only after the download
     decoder = setup.load()
 
-    transcripts, progress = decoder._start(requests, streaming=not args.json)
+    outputs, progress = decoder._start(requests, streaming=not args.json)
     started = decoder._engine.clock()
-    for number, transcript in enumerate(transcripts, 1):
-        if len(transcripts) > 1 and not args.json:
-            terminal.write(f"--- {number} of {len(transcripts)} ---\n")
-        terminal.progress(f"Answering prompt {number} of {len(transcripts)}")
-        _show(transcript, progress, args, terminal)
+    for number, output in enumerate(outputs, 1):
+        if len(outputs) > 1 and not args.json:
+            terminal.write(f"--- {number} of {len(outputs)} ---\n")
+        terminal.progress(f"Answering prompt {number} of {len(outputs)}")
+        _show(output, progress, args, terminal)
     legend = " | " + " ".join(painted(origin, origin) for origin in COLOURS) if args.color else ""
-    terminal.note(_summary(transcripts, decoder._engine.clock() - started, setup), legend)
+    terminal.note(_summary(outputs, decoder._engine.clock() - started, setup), legend)
 
 
 def _show(
-    transcript: "Transcript", progress: Iterator[None], args: argparse.Namespace, terminal: Terminal
+    output: "RequestOutput", progress: Iterator[None], args: argparse.Namespace, terminal: Terminal
 ) -> None:
-    """Follows one transcript to its end. Later ones grow meanwhile, and wait their turn."""
+    """Follows one output to its end. Later ones grow meanwhile, and wait their turn."""
     while True:
-        for text, origin in () if args.json else transcript.take_pieces():
+        for text, origin in () if args.json else output.take_pieces():
             terminal.write(text, origin if args.color else "plain")
-        if transcript.finish_reason:
+        if output.finish_reason:
             break
         next(progress)
-    result = transcript.result()
+    result = output.result()
     if args.json:
         terminal.write(json.dumps(dataclasses.asdict(result)) + "\n")
-    elif result.tokens and transcript.tokenizer is None:
+    elif result.tokens and output.tokenizer is None:
         terminal.write(" ".join(map(str, result.tokens)))
     terminal.end_line()
 
 
-def _summary(transcripts: list["Transcript"], seconds: float, setup: "Setup") -> str:
+def _summary(outputs: list["RequestOutput"], seconds: float, setup: "Setup") -> str:
     def total(name: str) -> float:
-        return sum(getattr(transcript.stats, name) for transcript in transcripts)
+        return sum(getattr(output.stats, name) for output in outputs)
 
-    tokens = sum(len(transcript.tokens) for transcript in transcripts)
+    tokens = sum(len(output.tokens) for output in outputs)
     decoding = seconds - total("prefill_seconds")  # not the rows' sum, as a batch shares its rounds
     parts = [f"{tokens} tokens in {decoding:.1f} s"]
     if tokens:
@@ -122,9 +122,9 @@ def _summary(transcripts: list["Transcript"], seconds: float, setup: "Setup") ->
         parts.append(
             f"fell back to plain decoding in {total('plain_rounds') / total('rounds'):.0%} of rounds"
         )
-    if setup.target_form.bits:
-        parts.append(f"exact for the {setup.target_form.bits}-bit target")
+    if setup.target_format.bits:
+        parts.append(f"exact for the {setup.target_format.bits}-bit target")
     parts.append(f"prefill {total('prefill_seconds'):.1f} s")
-    if cut_short := sum(transcript.finish_reason == "length" for transcript in transcripts):
-        parts.append("hit the length limit" if len(transcripts) == 1 else f"{cut_short} hit the length limit")
+    if cut_short := sum(output.finish_reason == "length" for output in outputs):
+        parts.append("hit the length limit" if len(outputs) == 1 else f"{cut_short} hit the length limit")
     return " | ".join(parts)

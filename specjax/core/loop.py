@@ -23,8 +23,8 @@ from specjax.core.protocols import (
     Effort,
     Model,
     Policy,
+    PyTree,
     Span,
-    Tree,
     TreeSpan,
     Verdict,
     Verifier,
@@ -34,13 +34,13 @@ from specjax.utils.errors import SpecjaxError
 TRACE_ROUNDS = 64  # the most rounds in one call of `run`
 
 # Takes notes on a round, for the trace, from the completed draft and the target's distributions.
-Watch = Callable[[Draft, Float32[Array, "B N V"]], Tree]
+TraceHook = Callable[[Draft, Float32[Array, "B N V"]], PyTree]
 
 
 class Params(NamedTuple):
-    target: Tree
-    drafter: Tree
-    policy: Tree = None
+    target: PyTree
+    drafter: PyTree
+    policy: PyTree = None
 
 
 @struct.dataclass
@@ -67,9 +67,9 @@ class State:
     """Every array leads with B, so that a new request can replace a finished row."""
 
     rows: Rows
-    cache: Tree
-    drafter: Tree
-    policy: Tree = None
+    cache: PyTree
+    drafter: PyTree
+    policy: PyTree = None
 
 
 @struct.dataclass
@@ -85,7 +85,7 @@ class Round:
     steps: Any = None  # [B]: the drafter's passes
     width: Any = None  # [B]: as the policy chose
     at_leaf: Any = None  # [B]: in a tree, nothing was drafted after the last accepted node
-    notes: Tree = None
+    notes: PyTree = None
 
 
 class _Carry(NamedTuple):
@@ -104,7 +104,7 @@ class Loop:
     drafter: Drafter
     verifier: Verifier
     width: int  # with a policy, the most that it chooses
-    watch: Watch = lambda draft, logp: None
+    trace_hook: TraceHook = lambda draft, logp: None
     policy: Policy | None = None
 
     def round(self, params: Params, state: State, width: int, choice: Choice = _FIXED) -> tuple[State, Round]:
@@ -167,13 +167,13 @@ class Loop:
             # A loop for each, one after another. With `lax.switch`, XLA would copy every cache.
             for index, width in enumerate(widths):
                 carry = jax.lax.while_loop(
-                    lambda now, index=index: unfinished(now) & (now.choice.rung == index),  # type: ignore[misc]
+                    lambda now, index=index: unfinished(now) & (now.choice.width_index == index),  # type: ignore[misc]
                     functools.partial(step, width),
                     carry,
                 )
             return carry
 
-        blank = jax.eval_shape(lambda: self._blank_round(rows, widths[-1]))
+        blank = jax.eval_shape(lambda: self._empty_round(rows, widths[-1]))
         trace = jax.tree.map(lambda field: jnp.zeros((TRACE_ROUNDS, *field.shape), field.dtype), blank)
         body = each_width if self.policy else functools.partial(step, self.width)
         return jax.lax.while_loop(unfinished, body, _Carry(state, trace, jnp.int32(0), choose(state)))[:3]
@@ -181,7 +181,7 @@ class Loop:
     def widths(self, rows: int) -> tuple[int, ...]:
         return self.policy.widths(rows) if self.policy else (self.width,)
 
-    def _propose(self, params: Params, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
+    def _propose(self, params: Params, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         if not width:
             return Draft(context.tokens[:, :0], steps=0), state
         proposal = self.drafter.propose(params.drafter, state, context, width)
@@ -199,9 +199,9 @@ class Loop:
         at_leaf = jnp.zeros_like(record.failed)
         if draft.parents is not None and draft.valid is not None:
             at_leaf = ~((draft.parents == path.max(1, keepdims=True)) & draft.valid).any(1)
-        return replace(record, steps=steps, width=width, at_leaf=at_leaf, notes=self.watch(draft, logp))
+        return replace(record, steps=steps, width=width, at_leaf=at_leaf, notes=self.trace_hook(draft, logp))
 
-    def _blank_round(self, rows: int, width: int) -> Round:
+    def _empty_round(self, rows: int, width: int) -> Round:
         count, nodes = jnp.zeros(rows, jnp.int32), jnp.zeros((rows, width + 1), jnp.int32)
         logp = sampling.certain(nodes, self.target.logit_width)
         draft = Draft(nodes[:, 1:], nodes[:, 1:] > 0, logp[:, 1:])
@@ -213,8 +213,8 @@ class Loop:
         return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter_state, chunk))
 
     def _show(
-        self, params: Params, state: Tree, span: Span, features: Float32[Array, "B N F"] | None
-    ) -> Tree:
+        self, params: Params, state: PyTree, span: Span, features: Float32[Array, "B N F"] | None
+    ) -> PyTree:
         return (
             state if features is None else self.drafter.read_features(params.drafter, state, span, features)
         )
@@ -246,7 +246,7 @@ def _keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"], Key[
     return jax.vmap(for_row)(rows.seed, rows.length)
 
 
-def _checked(proposal: tuple[Draft, Tree], shape: tuple[int, int, int]) -> tuple[Draft, Tree]:
+def _checked(proposal: tuple[Draft, PyTree], shape: tuple[int, int, int]) -> tuple[Draft, PyTree]:
     if not isinstance(proposal, tuple) or len(proposal) != 2 or not isinstance(proposal[0], Draft):
         raise SpecjaxError(f"`propose` gave a {type(proposal).__name__}; make it return (Draft, state)")
     for name, wanted in {
@@ -289,8 +289,8 @@ def _distributions(
 ) -> tuple[Float32[Array, "B N V"], Bool[Array, "B N"]]:
     """The target's distribution after each node, and whether its logits were finite."""
     finite = jnp.isfinite(logits)
-    sees = span.branches[1] if span.branches else jnp.tri(logits.shape[1], dtype=bool)
-    on_path = jnp.where(sees, span.tokens[:, None], -1)
+    ancestor_mask = span.branches[1] if span.branches else jnp.tri(logits.shape[1], dtype=bool)
+    on_path = jnp.where(ancestor_mask, span.tokens[:, None], -1)
     logp = sampling.distribution(jnp.where(finite, logits, 0), rows.settings, rows.seen, on_path)
     return logp, finite.all(-1)
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 from specjax.core import sampling
 from specjax.kernels.cache import Branches
 
-Tree = Any  # arrays in any nesting that JAX can flatten
+PyTree = Any  # arrays in any nesting that JAX can flatten
 
 
 @struct.dataclass
@@ -58,15 +58,15 @@ class TreeSpan(Span):
     """Nodes in the slots from `start`. Of the slots from `base`, each sees its ancestors' and its own."""
 
     base: Int[Array, " B"]
-    sees: Bool[Array, "B N M"]
+    ancestor_mask: Bool[Array, "B N M"]
 
     @property
     def positions(self) -> Int[Array, "B N"]:
-        return self.base[:, None] + self.sees.sum(-1) - 1
+        return self.base[:, None] + self.ancestor_mask.sum(-1) - 1
 
     @property
     def branches(self) -> Branches:
-        return self.base, self.sees
+        return self.base, self.ancestor_mask
 
 
 @struct.dataclass
@@ -170,27 +170,29 @@ class Drafter(ABC):
     """Proposes tokens. Only `propose` is required. Every method is traced into a compiled program."""
 
     #: Weights. They reach the methods as an argument, so that they are not compiled in as constants.
-    params: Tree = None
+    params: PyTree = None
     #: Layers of the target whose inputs `read_features` gets. One past the last layer names its output.
     taps: tuple[int, ...] = ()
 
-    def init(self, rows: int, capacity: int) -> Tree:
+    def init(self, rows: int, capacity: int) -> PyTree:
         """The state for rows that hold no text. Every array in it has one leading entry per row."""
         return None
 
-    def prefill(self, params: Tree, state: Tree, chunk: Span) -> Tree:
+    def prefill(self, params: PyTree, state: PyTree, chunk: Span) -> PyTree:
         """Reads the next chunk of a prompt. The prompt's last token is in no chunk."""
         return state
 
     @abstractmethod
-    def propose(self, params: Tree, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
+    def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         """Drafts `width` tokens for each row."""
 
-    def observe(self, params: Tree, state: Tree, committed: Span) -> Tree:
+    def observe(self, params: PyTree, state: PyTree, committed: Span) -> PyTree:
         """Sees what the round added to the text."""
         return state
 
-    def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
+    def read_features(
+        self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
+    ) -> PyTree:
         """Gets the target's `taps`, side by side, at each token that it has read and that stands.
 
         Those are a prompt's chunks, and after a round node 0 and the accepted drafts.
@@ -213,7 +215,7 @@ class Verifier(ABC):
 
 
 class Choice(NamedTuple):
-    rung: Int[Array, ""]  # the index of one of the policy's widths
+    width_index: Int[Array, ""]  # the index of one of the policy's widths
     effort: Effort | None
     verified: Bool[Array, ""]  # False gives the target nothing to read, so that the rest can be timed alone
 
@@ -222,23 +224,23 @@ class Policy(Protocol):
     """Chooses each round's width. Its state leads with B."""
 
     @property
-    def params(self) -> Tree: ...
+    def params(self) -> PyTree: ...
 
     def widths(self, rows: int) -> tuple[int, ...]: ...
 
-    def init(self, rows: int) -> Tree: ...
+    def init(self, rows: int) -> PyTree: ...
 
-    def choose(self, params: Tree, state: Tree, active: Bool[Array, " B"], /) -> Choice: ...
+    def choose(self, params: PyTree, state: PyTree, active: Bool[Array, " B"], /) -> Choice: ...
 
     def update(
         self,
-        state: Tree,
+        state: PyTree,
         width: int,
         accepted: Int[Array, "B W"],
         steps: Array,
         proposed: Int[Array, " B"],
         /,
-    ) -> Tree:
+    ) -> PyTree:
         """`accepted` has the numbers of the accepted nodes, and then zeros."""
 
 
@@ -246,7 +248,7 @@ class Model(Protocol):
     """A causal language model with a cache that is addressed by position."""
 
     @property
-    def params(self) -> Tree: ...
+    def params(self) -> PyTree: ...
 
     @property
     def vocabulary(self) -> int:
@@ -256,18 +258,18 @@ class Model(Protocol):
     def logit_width(self) -> int:
         """V: the vocabulary, plus any padding that a mesh needs. Padding has no probability."""
 
-    def init_cache(self, rows: int, capacity: int) -> Tree: ...
+    def init_cache(self, rows: int, capacity: int) -> PyTree: ...
 
     def forward(
-        self, params: Tree, cache: Tree, span: Span, taps: tuple[int, ...] = ()
-    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, Tree]:
+        self, params: PyTree, cache: PyTree, span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
         """The hidden states that `unembed` takes, the features at any `taps`, and the cache."""
 
     def keep(
-        self, cache: Tree, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
-    ) -> Tree:
+        self, cache: PyTree, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
+    ) -> PyTree:
         """After a tree from slot `start`, the cache as if only `path[:count]` had been read."""
 
     def unembed(
-        self, params: Tree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
+        self, params: PyTree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]: ...

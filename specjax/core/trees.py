@@ -13,10 +13,10 @@ def ancestry(parents: Int[Array, "B W"]) -> Bool[Array, "B N N"]:
     return reaches
 
 
-def path_to(last: Int[Array, " B"], sees: Bool[Array, "B N N"]) -> Int[Array, "B N"]:
+def path_to(last: Int[Array, " B"], ancestor_mask: Bool[Array, "B N N"]) -> Int[Array, "B N"]:
     """The nodes from the root to `last`, and then zeros."""
-    node, on_path = jnp.arange(sees.shape[1]), pick(sees, last[:, None])
-    is_at_depth = on_path & (sees.sum(-1)[:, None] - 1 == node[:, None])
+    node, on_path = jnp.arange(ancestor_mask.shape[1]), pick(ancestor_mask, last[:, None])
+    is_at_depth = on_path & (ancestor_mask.sum(-1)[:, None] - 1 == node[:, None])
     return jnp.where(is_at_depth, node, 0).max(-1)
 
 

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Float32
 
 from specjax.api.requests import Request
 from specjax.core.loop import Loop
-from specjax.core.protocols import Span, Tree
+from specjax.core.protocols import PyTree, Span
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.store import Store
 from specjax.drafters.none import NoDrafter
 from specjax.engine.engine import Engine
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import Batch
 from specjax.models.model import LanguageModel
 from specjax.utils.errors import SpecjaxError
@@ -35,14 +35,16 @@ class _Recorder(NoDrafter):
         self.taps, self._width = taps, len(taps) * model.config.hidden
         self._dtype = model.buffer_dtype
 
-    def init(self, rows: int, capacity: int) -> Tree:
+    def init(self, rows: int, capacity: int) -> PyTree:
         return jnp.zeros((rows, capacity, self._width), self._dtype) if self.taps else None
 
-    def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
+    def read_features(
+        self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
+    ) -> PyTree:
         return span.write(state, features)
 
 
-class Author:
+class Generator:
     """`identity` names the weights in the store. `load` is called only if an answer is missing."""
 
     def __init__(
@@ -80,23 +82,23 @@ class Author:
             self._engine = Engine(loop, self._mesh, model.config.context)
         self._engine.use(model.params, None)
         batch = Batch(self._engine, min(self._batch_size, len(requests)), watched=False)
-        queue, last = deque(Transcript(request, None) for request in requests), time.perf_counter()
-        while queue or batch.seated:
+        queue, last = deque(RequestOutput(request, None) for request in requests), time.perf_counter()
+        while queue or batch.running:
             log.info(
                 "Generating %s: %d of %d",
                 what,
-                total - len(queue) - len(batch.seated),
+                total - len(queue) - len(batch.running),
                 total,
                 extra={"lasting": True},
             )
             while queue and batch.has_room:
                 batch.admit(queue.popleft())
-            rows = {id(transcript): row for row, transcript in batch.seated.items()}
-            for transcript in batch.advance():
-                if transcript.failure:
-                    raise SpecjaxError(transcript.failure)
-                text = transcript.request.prompt + transcript.tokens
+            rows = {id(output): row for row, output in batch.running.items()}
+            for output in batch.advance():
+                if output.failure:
+                    raise SpecjaxError(output.failure)
+                text = output.request.prompt + output.tokens
                 if keep and batch.state:
-                    keep(text, np.asarray(batch.state.drafter[rows[id(transcript)]])[: len(text) - 1])
+                    keep(text, np.asarray(batch.state.drafter[rows[id(output)]])[: len(text) - 1])
                 seconds, last = time.perf_counter() - last, time.perf_counter()
-                self._store.add_answer(self.identity, transcript.request, transcript.tokens, seconds)
+                self._store.add_answer(self.identity, output.request, output.tokens, seconds)

@@ -52,14 +52,14 @@ class Checkpoints:
 
     def restore(self, step: int, layout: TrainState) -> tuple[TrainState, Progress]:
         """Onto the mesh of `layout`, whichever it was saved from."""
-        blanks, path = _named(layout), self._folder / str(step)
+        abstracts, path = _named(layout), self._folder / str(step)
         try:
-            stored = self._orbax.restore(path, blanks | {"progress": np.zeros(4, np.int64)})
+            stored = self._orbax.restore(path, abstracts | {"progress": np.zeros(4, np.int64)})
         except Exception as error:
             remedy = "delete that folder to go on from an earlier step"
             raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); {remedy}") from None
         step, block, row, seed = stored["progress"].tolist()
-        state = jax.tree.unflatten(jax.tree.structure(layout), [stored[name] for name in blanks])
+        state = jax.tree.unflatten(jax.tree.structure(layout), [stored[name] for name in abstracts])
         return state, Progress(step, Position(block, row), seed)
 
     def keep_only(self, steps: Collection[int]) -> None:

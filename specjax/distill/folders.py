@@ -13,7 +13,7 @@ ELSEWHERE = "in another --out, where data.folder can name this run's data"
 _INPUTS = {"revisions": "other weights", "data_hash": "other data"}
 
 
-def claim(folder: Path, inputs: dict[str, Any], circumstances: dict[str, Any]) -> None:
+def claim(folder: Path, inputs: dict[str, Any], environment: dict[str, Any]) -> None:
     """The caller holds the folder's lock."""
     inputs = json.loads(json.dumps(inputs))
     if not (folder / MANIFEST).exists():
@@ -21,7 +21,7 @@ def claim(folder: Path, inputs: dict[str, Any], circumstances: dict[str, Any]) -
             raise SpecjaxError(
                 f"{str(folder)!r} holds files that this run would replace; choose another --out"
             )
-        files.write_json(folder / MANIFEST, FORMAT | inputs | circumstances | {"resumed": []})
+        files.write_json(folder / MANIFEST, FORMAT | inputs | environment | {"resumed": []})
         return
     stored = read_manifest(folder)
     old, new = stored["config"], inputs["config"]
@@ -32,7 +32,7 @@ def claim(folder: Path, inputs: dict[str, Any], circumstances: dict[str, Any]) -
     if causes:
         raise SpecjaxError(f"{str(folder)!r} holds a run with {causes[0]}; go on {ELSEWHERE}")
     if not (folder / RESULTS).exists():
-        files.write_json(folder / MANIFEST, stored | {"resumed": [*stored.get("resumed", []), circumstances]})
+        files.write_json(folder / MANIFEST, stored | {"resumed": [*stored.get("resumed", []), environment]})
 
 
 def has_work_left(folder: Path) -> bool:

@@ -32,7 +32,7 @@ class TrainingPlan:
         return sum(self.needs.values()) <= self.room - RESERVED
 
 
-def blank_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherParams, Packed]:
+def abstract_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherParams, Packed]:
     """A trainer and its step's arguments, from the models' configs alone."""
     student = choose_student(recipe, open_model=Shape, devices=devices)
     teacher = Teacher(student.setup, student.taps)
@@ -48,7 +48,7 @@ def blank_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherPara
 def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
     chip, devices = tpu_devices(topology)
     recipe = read_recipe(config, changes)
-    trainer, params, batch = blank_step(recipe, devices)
+    trainer, params, batch = abstract_step(recipe, devices)
     log.info("Compiling the training step for %s", topology)
     with memory.explained_exhaustion(Trainer.SMALLER):
         step = trainer.compile(params, batch)

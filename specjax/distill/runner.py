@@ -17,19 +17,19 @@ import numpy as np
 from specjax.api.loading import choose_kernels, network
 from specjax.api.requests import Request
 from specjax.distill import export, folders, results
-from specjax.distill.answers import Author
+from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Stream
 from specjax.distill.config import NEW_HEAD, read_recipe
 from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.replay import Replay
 from specjax.distill.results import Distillation
 from specjax.distill.store import Store
-from specjax.distill.students import Arrays, Material, Student, choose_student
+from specjax.distill.students import Arrays, InitialiserInputs, Student, choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training
 from specjax.engine import memory
-from specjax.study.provenance import circumstances
+from specjax.study.provenance import environment
 from specjax.utils import files, termination
 from specjax.utils.errors import SpecjaxError
 
@@ -57,7 +57,7 @@ def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distilla
         raise SpecjaxError("data.folder is the run's own folder; give another, or leave it unset")
 
     with termination.listening(), memory.explained_exhaustion(), files.sole_writer(folder):
-        folders.claim(folder, inputs, circumstances(setup.mesh))
+        folders.claim(folder, inputs, environment(setup.mesh))
         if folders.has_work_left(folder):
             with files.sole_writer(data_folder, "data.folder"):
                 _Run(student, folder, Store(data_folder)).finish(sources, corpus)
@@ -79,7 +79,7 @@ class _Run:
 
     def finish(self, sources: Sources, corpus: Corpus | None) -> None:
         recipe, student, teacher = self._recipe, self._student, self._teacher
-        corpus = corpus or sources.split(lambda requests: teacher.author.answer(requests, "prompts"))
+        corpus = corpus or sources.split(lambda requests: teacher.generator.answer(requests, "prompts"))
         held_out, test, examples = self._gather(corpus)
         stream = Stream(
             [*examples, *corpus.for_student],
@@ -94,7 +94,7 @@ class _Run:
             teacher,
             recipe.train.steps or math.ceil(recipe.train.epochs * stream.rows_in_epoch() / rows),
         )
-        initial = functools.cache(lambda: student.initial(self._material(examples)))
+        initial = functools.cache(lambda: student.initial(self._initialiser_inputs(examples)))
 
         def measure(state: TrainState) -> dict[str, float]:
             accepted = np.concatenate(
@@ -111,7 +111,9 @@ class _Run:
             training.run(stream, measure)
 
         best = _weights(training.best_state())
-        start = {name: np.asarray(initial()(name), blank.dtype) for name, blank in student.layout.items()}
+        start = {
+            name: np.asarray(initial()(name), abstract.dtype) for name, abstract in student.layout.items()
+        }
         before, after = (
             self._replay.accepted(self._draft(weights), corpus.test, test) for weights in (start, best)
         )
@@ -123,7 +125,7 @@ class _Run:
                 "student": len(corpus.for_student),
                 "given": len(corpus.given),
             },
-            "generating_seconds": round(teacher.author.seconds, 1),
+            "generating_seconds": round(teacher.generator.seconds, 1),
             "prompts": [
                 {
                     "category": category,
@@ -157,15 +159,15 @@ class _Run:
             return in_epoch + train.steps * train.accumulation * train.rows * train.length
         return in_epoch * math.ceil(train.epochs)
 
-    def _material(self, examples: list[Example]) -> Material:
+    def _initialiser_inputs(self, examples: list[Example]) -> InitialiserInputs:
         teacher = self._teacher
         features_of: Callable = teacher.features_of
         if not self._recipe.data.cache_features:
             features_of = functools.partial(teacher.live_features_of, length=self._recipe.train.length)
-        return Material(teacher.weight, examples, features_of)
+        return InitialiserInputs(teacher.weight, examples, features_of)
 
     @functools.cached_property
-    def _student_author(self) -> Author:
+    def _student_generator(self) -> Generator:
         """Its answers lie with the checkpoints, as a resumed run has lost the weights that wrote them."""
         folder = self._folder / folders.CHECKPOINTS / "samples"
         with files.explained_writing(folder):
@@ -174,13 +176,13 @@ class _Run:
         def load() -> Any:
             return self._draft(_weights(self._training.state))
 
-        return Author(None, load, self._mesh, Store(folder), self._recipe.data.batch_size)
+        return Generator(None, load, self._mesh, Store(folder), self._recipe.data.batch_size)
 
     def _sample(self, block: int, requests: list[Request]) -> list[Example]:
-        author = self._student_author
-        author.identity = block
+        generator = self._student_generator
+        generator.identity = block
         fresh = [replace(each, seed=(each.seed[0], (each.seed[1] + block) % 2**32)) for each in requests]
-        answers = author.answer(fresh, "the student's answers")
+        answers = generator.answer(fresh, "the student's answers")
         known = self._teacher.config.vocabulary
         examples = [
             Example(each.prompt + [min(token, known - 1) for token in answer], len(each.prompt))
@@ -199,7 +201,7 @@ class _Run:
         model = network(
             self._student.config, self._recipe.dtype, self._mesh, choose_kernels(self._mesh), False
         )
-        model.fill(self._rounded(weights).__getitem__)
+        model.load_weights(self._rounded(weights).__getitem__)
         return model
 
 

@@ -20,9 +20,9 @@ from specjax.utils.errors import SpecjaxError
 FORMAT = {"format": "specjax-distill-data", "format_version": 1}
 
 
-def _key(author: Any, request: Request) -> str:
+def _key(generator: Any, request: Request) -> str:
     fields = "prompt", "budget", "settings", "seed", "end_tokens", "stop"
-    return files.digest([author, {field: getattr(request, field) for field in fields}])
+    return files.digest([generator, {field: getattr(request, field) for field in fields}])
 
 
 class Store:
@@ -45,15 +45,15 @@ class Store:
                 raise SpecjaxError(f"{str(self._answers_path)!r}: line {number} has no tokens; delete it")
             self._answers[str(record.get("key"))] = record
 
-    def answer(self, author: Any, request: Request) -> list[int] | None:
-        return self._answers.get(_key(author, request), {}).get("tokens")
+    def answer(self, generator: Any, request: Request) -> list[int] | None:
+        return self._answers.get(_key(generator, request), {}).get("tokens")
 
-    def seconds(self, author: Any, request: Request) -> float:
+    def seconds(self, generator: Any, request: Request) -> float:
         """The answer's share of the time that generating took."""
-        return self._answers[_key(author, request)].get("seconds", 0.0)
+        return self._answers[_key(generator, request)].get("seconds", 0.0)
 
-    def add_answer(self, author: Any, request: Request, tokens: list[int], seconds: float) -> None:
-        key = _key(author, request)
+    def add_answer(self, generator: Any, request: Request, tokens: list[int], seconds: float) -> None:
+        key = _key(generator, request)
         record = {"key": key, "tokens": tokens, "seconds": round(seconds, 3)}
         files.append_record(self._answers_path, record)
         self._answers[key] = record

@@ -41,7 +41,7 @@ LATER_STEP_WEIGHT = (
 
 
 @dataclass(frozen=True)
-class Material:
+class InitialiserInputs:
     """What a new head starts from."""
 
     target: Callable[[str], np.ndarray]  # reads a weight; "output" is the output layer
@@ -72,7 +72,7 @@ class Student(ABC):
         return weights
 
     @abstractmethod
-    def initial(self, material: Material) -> Callable[[str], np.ndarray]: ...
+    def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]: ...
 
     @abstractmethod
     def predict(
@@ -92,7 +92,7 @@ class Student(ABC):
         return packed.Texts(batch.positions, jnp.float32 if self.ops is packed_cpu else self.model.dtype)
 
     def _source_weights(self) -> Any:
-        return self.setup.stored_weights(self.setup.draft, self.setup.blank_models()[1])
+        return self.setup.stored_weights(self.setup.draft, self.setup.abstract_models()[1])
 
 
 class ModelStudent(Student):
@@ -113,7 +113,7 @@ class ModelStudent(Student):
         super().__init__(recipe, setup, raw, parse_model_or_head(raw))
         self._shared = min(self.config.vocabulary, setup.target.config.vocabulary)
 
-    def initial(self, material: Material) -> Callable[[str], np.ndarray]:
+    def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
         stored, kept = self._source_weights(), self.recipe.layers or range(len(self.config.windows))
         return lambda name: stored.read(re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name))
 
@@ -174,17 +174,17 @@ class HeadStudent(Student):
         others = {name: weight for name, weight in weights.items() if name != SCALE}
         return others | {"fc.weight": weights["fc.weight"] * weights[SCALE]}
 
-    def initial(self, material: Material) -> Callable[[str], np.ndarray]:
+    def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
         if not self._is_new:
             stored = self._source_weights()
             return lambda name: np.ones(self.layout[SCALE].shape) if name == SCALE else stored.read(name)
-        ids = _commonest(material.examples, self.config.vocabulary, self.config.draft_vocabulary)
-        scale = _inverse_sizes(material)[: self.layout[SCALE].shape[0]]
+        ids = _commonest(inputs.examples, self.config.vocabulary, self.config.draft_vocabulary)
+        scale = _inverse_sizes(inputs)[: self.layout[SCALE].shape[0]]
         makers = {
             "d2t": lambda: ids - np.arange(len(ids)),
-            "lm_head.weight": lambda: material.target("output")[ids],
-            EMBEDDING: lambda: material.target(EMBEDDING),
-            "norm.weight": lambda: material.target("norm.weight"),
+            "lm_head.weight": lambda: inputs.target("output")[ids],
+            EMBEDDING: lambda: inputs.target(EMBEDDING),
+            "norm.weight": lambda: inputs.target("norm.weight"),
             SCALE: lambda: scale,
             "fc.weight": lambda: self._passing_on_one_tap(scale),
         }
@@ -255,9 +255,9 @@ def _commonest(examples: Sequence[Example], vocabulary: int, count: int) -> Int[
     return np.sort(np.argsort(-seen, kind="stable")[:count])
 
 
-def _inverse_sizes(material: Material) -> Float[np.ndarray, " F"]:
+def _inverse_sizes(inputs: InitialiserInputs) -> Float[np.ndarray, " F"]:
     # A text's first token has outsize features.
-    sample = [material.features_of(example)[1:] for example in material.examples[:SCALE_EXAMPLES]]
+    sample = [inputs.features_of(example)[1:] for example in inputs.examples[:SCALE_EXAMPLES]]
     features = np.concatenate(sample).astype(np.float32)
     squares = (features**2).sum(0) / max(len(features), 1)
     return 1 / np.sqrt(squares + 1e-3 * squares.mean() + 1e-12)

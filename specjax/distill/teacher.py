@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32
 
 from specjax.api.loading import Setup, choose_kernels
 from specjax.api.requests import Request
-from specjax.distill.answers import Author
+from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Packed, lay_out, pack
 from specjax.distill.losses import Output
 from specjax.distill.store import Store
@@ -32,7 +32,7 @@ class Teacher:
 
     def __init__(self, setup: Setup, taps: tuple[int, ...]) -> None:
         self.setup, self.config = setup, setup.target.config
-        self.model: LanguageModel = setup.blank_models(packed)[0]
+        self.model: LanguageModel = setup.abstract_models(packed)[0]
         last = len(self.config.windows)
         self.layers = taps if last in taps else (*taps, last)
         self._last_at, self._tapped = self.layers.index(last), len(taps) * self.config.hidden
@@ -42,7 +42,7 @@ class Teacher:
         """The final norm and the output layer: all that stored features still need."""
         layout = self.model.stored_layout()
         matrix = layout[self.output_name].update(dtype=dtype)
-        return {name: blank for name, blank in layout.items() if name.startswith("norm.")} | {
+        return {name: abstract for name, abstract in layout.items() if name.startswith("norm.")} | {
             "output": matrix
         }
 
@@ -67,7 +67,7 @@ class LoadedTeacher(Teacher):
         identity = [setup.target.name, setup.target.revision(), self.model.dtype.name]
         self._store, self._reader = store, [identity, self.layers]
         self._models: dict[Any, LanguageModel] = {}
-        self.author = Author(
+        self.generator = Generator(
             identity, lambda: self._filled(choose_kernels(setup.mesh)), setup.mesh, store, batch_size
         )
         self._read = jax.jit(self.read)
@@ -75,15 +75,15 @@ class LoadedTeacher(Teacher):
     def _filled(self, ops: Any) -> LanguageModel:
         if ops not in self._models:
             self._models.clear()  # the CPU form has a layout of its own, and one copy is enough
-            self.author.forget_weights()
-            self._models[ops] = self.setup.filled_models({}, ops)[0]
+            self.generator.forget_weights()
+            self._models[ops] = self.setup.load_models({}, ops)[0]
         return self._models[ops]
 
     def body(self) -> Weights:
         return self._filled(xla).params
 
     def unload_unless_needed(self, is_online: bool) -> None:
-        self.author.forget_weights()
+        self.generator.forget_weights()
         self._models = {ops: model for ops, model in self._models.items() if is_online and ops is xla}
 
     @functools.cached_property
@@ -94,13 +94,13 @@ class LoadedTeacher(Teacher):
         return self._stored.read(self.output_name if name == "output" else name)
 
     def top(self, dtype: Any) -> Weights:
-        def place(name: str, blank: jax.ShapeDtypeStruct) -> Array:
-            return jax.device_put(np.array(self.weight(name), blank.dtype, order="C"), blank.sharding)
+        def place(name: str, abstract: jax.ShapeDtypeStruct) -> Array:
+            return jax.device_put(np.array(self.weight(name), abstract.dtype, order="C"), abstract.sharding)
 
-        return {name: place(name, blank) for name, blank in self.top_layout(dtype).items()}
+        return {name: place(name, abstract) for name, abstract in self.top_layout(dtype).items()}
 
     def answer(self, requests: Sequence[Request], what: str, keep_features: bool) -> list[Example]:
-        answers = self.author.answer(requests, what, self.layers, self._keep if keep_features else None)
+        answers = self.generator.answer(requests, what, self.layers, self._keep if keep_features else None)
         examples = [
             Example(r.prompt + answer, len(r.prompt)) for r, answer in zip(requests, answers, strict=True)
         ]
@@ -138,7 +138,7 @@ class LoadedTeacher(Teacher):
         self, requests: Sequence[Request], given: Sequence[Example], more_tokens: int
     ) -> None:
         """Of the features that the store lacks."""
-        answers = [self._store.answer(self.author.identity, each) for each in requests]
+        answers = [self._store.answer(self.generator.identity, each) for each in requests]
         texts = [r.prompt + (answer or [0] * r.budget) for r, answer in zip(requests, answers, strict=True)]
         texts += [each.tokens for each in given]
         tokens = more_tokens + sum(len(x) for x in texts if not self._store.has_features(self._reader, x))

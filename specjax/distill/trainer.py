@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float32
 
-from specjax.core.protocols import Tree
+from specjax.core.protocols import PyTree
 from specjax.distill import losses
 from specjax.distill.batches import Example, Packed, Row, lay_out
 from specjax.distill.folders import ELSEWHERE
@@ -25,7 +25,7 @@ from specjax.utils.errors import SpecjaxError
 class TrainState(NamedTuple):
     trained: Weights  # float32, whatever the products are computed in
     frozen: Weights
-    optimiser: Tree
+    optimiser: PyTree
 
 
 class TeacherParams(NamedTuple):
@@ -72,11 +72,11 @@ class Trainer:
     def layout(self) -> TrainState:
         """The state's shapes and shardings. The optimiser's moments lie where their weights do."""
         weights = self.student.layout
-        trained = {name: blank for name, blank in weights.items() if self.student.is_trained(name)}
+        trained = {name: abstract for name, abstract in weights.items() if self.student.is_trained(name)}
 
-        def place(path: tuple, blank: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def place(path: tuple, abstract: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             weight = trained.get(getattr(path[-1], "key", ""))
-            return blank.update(sharding=weight.sharding if weight else sharding(self.mesh, ()))
+            return abstract.update(sharding=weight.sharding if weight else sharding(self.mesh, ()))
 
         optimiser = jax.tree.map_with_path(place, jax.eval_shape(self._optimiser.init, trained))
         return TrainState(
@@ -117,13 +117,13 @@ class Trainer:
 
         output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
         settings = student.token_ids(state.frozen), self.options.temperature, self.mesh.size, student.ops
-        sums, slope = losses.compare(
+        sums, gradient = losses.compare(
             self.options.loss, output, wanted, counted, self._step_weights, *settings
         )
-        return sums, backward(slope)[0]
+        return sums, backward(gradient)[0]
 
     def _step(self, state: TrainState, teacher: TeacherParams, parts: Packed) -> tuple[TrainState, Report]:
-        def add(total: Tree, part: Packed) -> tuple[Tree, None]:
+        def add(total: PyTree, part: Packed) -> tuple[PyTree, None]:
             return jax.tree.map(jnp.add, total, self.gradient(state, teacher, part)), None
 
         if self.options.accumulation == 1:
@@ -164,5 +164,5 @@ class Trainer:
             )
 
 
-def _shardings(arrays: Tree) -> Tree:
+def _shardings(arrays: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.sharding, arrays)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core import sampling
-from specjax.core.protocols import Context, Draft, Span, Tree, TreeSpan
+from specjax.core.protocols import Context, Draft, PyTree, Span, TreeSpan
 from specjax.core.trees import pick
 from specjax.drafters.lookup import longest_copy
 
@@ -24,11 +24,11 @@ class Step(NamedTuple):
     """What a network gives at K nodes."""
 
     logits: Float32[Array, "B K V"]
-    carried: Tree  # [B, K, ...]: for the step that reads a node's child
-    cache: Tree
+    carried: PyTree  # [B, K, ...]: for the step that reads a node's child
+    cache: PyTree
 
 
-Advance = Callable[[Span, Tree, Tree], Step]  # from the span, what its parents carried, and the cache
+Advance = Callable[[Span, PyTree, PyTree], Step]  # from the span, what its parents carried, and the cache
 
 
 def likeliest(scores: Float32[Array, "B K V"]) -> tuple[Int[Array, "B K C"], Float32[Array, "B K C"]]:
@@ -49,15 +49,15 @@ def _mean(values: Float32[Array, " B"], rows: Bool[Array, " B"]) -> Float32[Arra
 
 def chain(
     advance: Advance, root: Step, slot: Int[Array, " B"], context: Context, width: int
-) -> tuple[Draft, Tree]:
+) -> tuple[Draft, PyTree]:
     """Draws each draft. A row stops after an unsure one, and never drops it: only that is exact."""
     effort, rows = context.effort, len(slot)
 
     class Grown(NamedTuple):
         draft: Draft
         chance: Float32[Array, " B"]  # that every draft so far is accepted
-        carried: Tree
-        cache: Tree
+        carried: PyTree
+        cache: PyTree
 
     def add(draft: Draft, chance: Array, step: Step, going: Array) -> Grown:
         index = draft.steps
@@ -99,12 +99,12 @@ class _Beam(NamedTuple):
     places: Int[Array, "B K"]  # among the candidates
     chances: Float32[Array, "B K"]
     is_copy: Bool[Array, "B K"]  # the path to it is the one that lookup gives
-    sees: Bool[Array, "B K slots"]
+    ancestor_mask: Bool[Array, "B K slots"]
 
 
 def tree(
     advance: Advance, root: Step, slot: Int[Array, " B"], context: Context, width: int
-) -> tuple[Draft, Tree]:
+) -> tuple[Draft, PyTree]:
     """Reads the likeliest few nodes of each depth, and keeps the likeliest of all their children.
 
     Li et al. (2024) shape EAGLE-2's trees so. Here lookup adds its guess, and the depth varies.
@@ -140,11 +140,15 @@ def tree(
         last, size = steps - 1, found.tokens.shape[2]
         chances, chosen = jax.lax.top_k(found.chances[:, last], beam_size)
         tokens, parents = pick(found.tokens[:, last], chosen), chosen // (size // beam_size)
-        is_own = jnp.arange(beam.sees.shape[2]) == last * beam_size + jnp.arange(beam_size)[:, None]
+        is_own = jnp.arange(beam.ancestor_mask.shape[2]) == last * beam_size + jnp.arange(beam_size)[:, None]
         is_live = context.active[:, None] & (chances * NEXT_CHANCE >= effort.least_node)
         is_copy = pick(beam.is_copy, parents) & (tokens == copied[:, last, None])
-        beam = _Beam(last * size + chosen, chances * is_live, is_copy, pick(beam.sees, parents) | is_own)
-        span = TreeSpan(tokens, slot + last * beam_size, is_live.sum(1, dtype=jnp.int32), slot, beam.sees)
+        beam = _Beam(
+            last * size + chosen, chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own
+        )
+        span = TreeSpan(
+            tokens, slot + last * beam_size, is_live.sum(1, dtype=jnp.int32), slot, beam.ancestor_mask
+        )
         step = advance(span, jax.tree.map(lambda x: pick(x, parents), carried), cache)
         new = children(beam, step.logits, steps)
         found = jax.tree.map(lambda old, more: old.at[:, steps].set(more[:, 0]), found, new)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.protocols import Context, Draft, Drafter, Tree
+from specjax.core.protocols import Context, Draft, Drafter, PyTree
 
 LONGEST_MATCH = 4
 
@@ -30,6 +30,6 @@ def longest_copy(context: Context, width: int) -> tuple[Int[Array, "B W"], Int[A
 class LookupDrafter(Drafter):
     """No match, no draft."""
 
-    def propose(self, params: Tree, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
+    def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         drafts, matched = longest_copy(context, width)
         return Draft(drafts, valid=jnp.broadcast_to(matched[:, None] > 0, drafts.shape)), state

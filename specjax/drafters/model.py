@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
-from specjax.core.protocols import Context, Draft, Drafter, Span, Tree
+from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
 from specjax.core.trees import pick
 from specjax.drafters import growth
 
@@ -15,9 +15,9 @@ BACKLOG_CHUNK = 16  # tokens read at once under a controller, which may have dra
 
 
 class DraftState(NamedTuple):
-    cache: Tree
+    cache: PyTree
     read: Int[Array, " B"]  # how many of the text's tokens the cache stands for
-    features: Tree = None
+    features: PyTree = None
 
 
 class ModelDrafter(Drafter):
@@ -33,36 +33,36 @@ class ModelDrafter(Drafter):
         return DraftState(self.model.init_cache(rows, capacity), jnp.zeros(rows, jnp.int32))
 
     def _forward(
-        self, params: Tree, span: Span, carried: Tree, cache: Tree
-    ) -> tuple[Float32[Array, "B N H"], Tree, Tree]:
+        self, params: PyTree, span: Span, carried: PyTree, cache: PyTree
+    ) -> tuple[Float32[Array, "B N H"], PyTree, PyTree]:
         """Hidden states, what a node's child needs of it, and the cache."""
         hidden, _, cache = self.model.forward(params, cache, span)
         return hidden, None, cache
 
     def _read(
-        self, params: Tree, state: DraftState, text: Span
-    ) -> tuple[Float32[Array, "B N H"], Tree, Tree]:
+        self, params: PyTree, state: DraftState, text: Span
+    ) -> tuple[Float32[Array, "B N H"], PyTree, PyTree]:
         return self._forward(params, text, None, state.cache)
 
-    def prefill(self, params: Tree, state: Tree, chunk: Span) -> Tree:
+    def prefill(self, params: PyTree, state: PyTree, chunk: Span) -> PyTree:
         return state._replace(cache=self._read(params, state, chunk)[-1], read=state.read + chunk.count)
 
     def _catch_up(
-        self, params: Tree, state: DraftState, context: Context, size: int
-    ) -> tuple[DraftState, Tree]:
+        self, params: PyTree, state: DraftState, context: Context, size: int
+    ) -> tuple[DraftState, PyTree]:
         """Also gives the hidden state at each row's last token, and what that carries."""
 
         def unread(state: DraftState) -> Int[Array, " B"]:
             return jnp.where(context.active, context.length - state.read, 0)
 
-        def read_chunk(state: DraftState) -> tuple[DraftState, Tree]:
+        def read_chunk(state: DraftState) -> tuple[DraftState, PyTree]:
             count = jnp.minimum(unread(state), size)
             text = Span(pick(context.tokens, state.read[:, None] + jnp.arange(size)), state.read, count)
             *outputs, cache = self._read(params, state, text)
             last = jax.tree.map(lambda x: pick(x, count[:, None] - 1), outputs)
             return state._replace(cache=cache, read=state.read + count), last
 
-        def go_on(carry: tuple[DraftState, Tree]) -> tuple[DraftState, Tree]:
+        def go_on(carry: tuple[DraftState, PyTree]) -> tuple[DraftState, PyTree]:
             state, last = read_chunk(carry[0])
             has_read = unread(carry[0])[:, None, None] > 0
             return state, jax.tree.map(lambda new, old: jnp.where(has_read, new, old), last, carry[1])
@@ -71,14 +71,14 @@ class ModelDrafter(Drafter):
         nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(read_chunk, state)[1])
         return jax.lax.while_loop(lambda carry: unread(carry[0]).any(), go_on, (state, nothing))
 
-    def propose(self, params: Tree, state: Tree, context: Context, width: int) -> tuple[Draft, Tree]:
+    def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         effort, ready = context.effort, context.active & (context.length > self.offset)
         context = replace(context, active=ready)
         state, (hidden, carried) = self._catch_up(
             params, state, context, BACKLOG_CHUNK if effort else width + 1
         )
 
-        def advance(span: Span, carried: Tree, cache: Tree) -> growth.Step:
+        def advance(span: Span, carried: PyTree, cache: PyTree) -> growth.Step:
             hidden, carried, cache = self._forward(params, span, carried, cache)
             return growth.Step(self.model.unembed(params, hidden, span.live), carried, cache)
 

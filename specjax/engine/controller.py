@@ -41,7 +41,7 @@ class Record(NamedTuple):
     """Of each row, for the narrow width and then for what the wide one adds to it."""
 
     means: Float32[Array, "B 2 3"]  # drafts accepted, draft steps, and drafts verified
-    doubt: Float32[Array, "B 2"]  # the share that assumptions still have in those means
+    uncertainty: Float32[Array, "B 2"]  # the share that assumptions still have in those means
     weight: Float32[Array, "B 2"]
     waited: Int[Array, "B 2"]  # rounds since it last ran
 
@@ -75,7 +75,7 @@ class Controller:
             width.clip(0, USUAL_STEPS),
             width,
         ]
-        means = record.means + record.doubt[..., None] * np.diff(np.stack(usual, 1), axis=0, prepend=0)
+        means = record.means + record.uncertainty[..., None] * np.diff(np.stack(usual, 1), axis=0, prepend=0)
         accepted, steps, nodes = (jnp.where(active[:, None, None], means, 0).sum(0).cumsum(0)).T
         rows = jnp.maximum(active.sum(), 1)
         # The costs are a full batch's. An idle row saves a plain step what a draft would add to it.
@@ -95,7 +95,9 @@ class Controller:
         can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
         # At a text's start there is nothing to catch up on. Rows pool their evidence, so more need less.
-        is_opening = (missed == 0) & (jnp.where(active, record.doubt[:, 0], 0).sum() / rows**2 > SETTLED)
+        is_opening = (missed == 0) & (
+            jnp.where(active, record.uncertainty[:, 0], 0).sum() / rows**2 > SETTLED
+        )
         tries = can_pay.any() & jnp.where(can_follow, is_due, is_opening)
         index = jnp.where(tries, wider + 1, best).clip(1 - self.may_rest)
 
@@ -123,4 +125,6 @@ class Controller:
         weight = record.weight * MEMORY + has_run
         share = has_run / jnp.maximum(weight, 1)
         means = record.means + share[..., None] * (seen - record.means)
-        return Record(means, record.doubt * (1 - share), weight, jnp.where(has_run, 0, record.waited + 1))
+        return Record(
+            means, record.uncertainty * (1 - share), weight, jnp.where(has_run, 0, record.waited + 1)
+        )

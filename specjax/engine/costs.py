@@ -13,7 +13,7 @@ from jaxtyping import Float, Float32
 
 from specjax.engine import hosts
 from specjax.engine.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
-from specjax.engine.engine import Engine, blank_rows
+from specjax.engine.engine import Engine, idle_rows
 from specjax.kernels.cpu import build
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief
@@ -78,7 +78,7 @@ def _from_first_host(value: Any) -> Any:
 
 def _measure(engine: Engine, rows: int) -> Table:
     """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
-    texts: Any = blank_rows(rows, engine.capacity_for(4), engine.loop.target.logit_width)
+    texts: Any = idle_rows(rows, engine.capacity_for(4), engine.loop.target.logit_width)
     texts.length[:], texts.limit[:], texts.active[:] = 4, 100, True  # four zeros, so that lookup matches
     state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
     # The host's share of a call, a plain step without and with the target, and three rounds of each width.

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from specjax.api.requests import Request
 from specjax.core.loop import Loop, Params, Round, Rows, State
-from specjax.core.protocols import Span, Tree
+from specjax.core.protocols import PyTree, Span
 from specjax.core.sampling import Settings
 from specjax.engine import hosts, memory
 from specjax.kernels.cache import SLOT_BLOCK, KeyValues
@@ -41,10 +41,14 @@ class Engine:
     """Each program is compiled once for each number of rows and capacity, and the time is kept apart."""
 
     def __init__(
-        self, loop: Loop, mesh: Mesh, context: int, cost_table: Callable[["Engine", int], Tree] | None = None
+        self,
+        loop: Loop,
+        mesh: Mesh,
+        context: int,
+        cost_table: Callable[["Engine", int], PyTree] | None = None,
     ) -> None:
         """`cost_table` gives the policy's `params` for a number of rows."""
-        self._cost_table, self._costs = cost_table, dict[int, Tree]()
+        self._cost_table, self._costs = cost_table, dict[int, PyTree]()
         self.loop, self.mesh, self.context = loop, mesh, context
         self._everywhere = sharding(mesh, ())
         self.use(loop.target.params, loop.drafter.params)
@@ -52,7 +56,7 @@ class Engine:
         self._shared = _Shared()
         self._loops: dict[tuple, jax.stages.Compiled] = {}
 
-    def use(self, target: Tree, drafter: Tree) -> None:
+    def use(self, target: PyTree, drafter: PyTree) -> None:
         """Other weights of the same shapes need no other programs."""
         policy = self.loop.policy and self.loop.policy.params
         self.params = Params(*jax.tree.map(self._on_mesh, (target, drafter, policy)))
@@ -65,7 +69,7 @@ class Engine:
             self._shared.compile_seconds += self.clock() - started
 
     def variant(self, **changes: Any) -> "Engine":
-        """With another `verifier`, `width`, `watch` or `policy`, which keeps to its typical costs.
+        """With another `verifier`, `width`, `trace_hook` or `policy`, which keeps to its typical costs.
 
         It shares this one's clock, and can run its states.
         """
@@ -93,11 +97,11 @@ class Engine:
         data = self.mesh.shape["data"]
         return math.ceil(min(batch_size, 1 << (requests - 1).bit_length()) / data) * data
 
-    def _blank_rows(self, rows: int, capacity: int) -> Rows:
-        return blank_rows(rows, capacity, self.loop.target.logit_width)
+    def _idle_rows(self, rows: int, capacity: int) -> Rows:
+        return idle_rows(rows, capacity, self.loop.target.logit_width)
 
     def _row_of(self, request: Request, capacity: int) -> Rows:
-        row: Any = self._blank_rows(1, capacity)
+        row: Any = self._idle_rows(1, capacity)
         row.tokens[0, : len(request.prompt)] = request.prompt
         row.length[0], row.limit[0] = len(request.prompt), len(request.prompt) + request.budget
         row.active[0], row.seed[0] = True, request.seed
@@ -122,11 +126,11 @@ class Engine:
             axes = (row_axis, None, head_axis) if leaf.ndim == 3 else (row_axis, head_axis)[: leaf.ndim]
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes))
 
-        shapes = jax.eval_shape(self.loop.init, self._blank_rows(rows, capacity))
+        shapes = jax.eval_shape(self.loop.init, self._idle_rows(rows, capacity))
         return jax.tree.map(place, shapes, is_leaf=lambda leaf: isinstance(leaf, KeyValues))
 
     def lower(
-        self, function: Callable, shape: tuple[int, int], *args: Tree, donate: bool = True, extras: int = 0
+        self, function: Callable, shape: tuple[int, int], *args: PyTree, donate: bool = True, extras: int = 0
     ) -> jax.stages.Lowered:
         """`function(state, ...)` gives a state of `shape`, and then `extras` that every host reads."""
         state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape))
@@ -150,7 +154,7 @@ class Engine:
             self.prefill, (1, capacity), self.layout(1, capacity), self.params, self.chunk([0], 0)
         )
 
-    def _call(self, function: Callable, shape: tuple[int, int], *args: Tree, **options: Any) -> Any:
+    def _call(self, function: Callable, shape: tuple[int, int], *args: PyTree, **options: Any) -> Any:
         key = (function.__name__, shape, _shape(args[0]))
         programs = self._loops if function == self.decode else self._shared.programs
         if key not in programs:
@@ -161,7 +165,7 @@ class Engine:
             self._shared.compile_seconds += time.perf_counter() - started
         return programs[key](*args)
 
-    def _allocate(self, function: Callable, *args: Tree, beside: State | None = None) -> State:
+    def _allocate(self, function: Callable, *args: PyTree, beside: State | None = None) -> State:
         """Runs a program that makes a new state, shaped like its last argument."""
         shape = _shape(args[-1])
         memory.require_room_for_caches((self.params, self.layout(*shape), beside), self.mesh, *shape)
@@ -180,10 +184,10 @@ class Engine:
         return self._allocate(self.loop.init, rows)
 
     def empty(self, rows: int, capacity: int) -> State:
-        return self.start(self._blank_rows(rows, capacity))
+        return self.start(self._idle_rows(rows, capacity))
 
     def grow(self, state: State, capacity: int) -> State:
-        blank = self._blank_rows(_shape(state)[0], capacity)
+        blank = self._idle_rows(_shape(state)[0], capacity)
         return self._allocate(self._grow, state, blank, beside=state)
 
     def begin(self, used: State, rows: Rows) -> State:
@@ -202,7 +206,7 @@ class Engine:
         """As `prefilled`, for all the rows of a new state at once."""
         each = [self._row_of(request, capacity) for request in requests]
         joined = jax.tree.map(
-            lambda *parts: np.concatenate(parts), *each, self._blank_rows(rows - len(each), capacity)
+            lambda *parts: np.concatenate(parts), *each, self._idle_rows(rows - len(each), capacity)
         )
         prompts = [request.prompt[:-1] for request in requests] + [[]] * (rows - len(each))
         return functools.reduce(self._read, self.chunks(prompts), self.start(joined))
@@ -241,7 +245,7 @@ class Engine:
         """After a failure: a masked slot that is not finite would still spoil the next request."""
         self._shared.spare = None
 
-    def run(self, state: State, max_rounds: int, costs: Tree = None) -> tuple[State, Round, int]:
+    def run(self, state: State, max_rounds: int, costs: PyTree = None) -> tuple[State, Round, int]:
         costs = costs or self._costs.get(_shape(state)[0], self.params.policy)
         params = self.params._replace(policy=jax.tree.map(self._on_mesh, costs))
         state, *report = self._call(self.decode, _shape(state), state, params, np.int32(max_rounds), extras=2)
@@ -274,7 +278,7 @@ class Engine:
         return jax.tree.map(copy_in, state, self.loop.init(blank))
 
 
-def blank_rows(rows: int, capacity: int, logit_width: int) -> Rows:
+def idle_rows(rows: int, capacity: int, logit_width: int) -> Rows:
     """Idle rows, as NumPy arrays that the host can fill in."""
 
     def full(value: Any, dtype: Any, *shape: int) -> Any:

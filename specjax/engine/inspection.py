@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import jax
 
-from specjax.core.protocols import Tree
+from specjax.core.protocols import PyTree
 from specjax.kernels.cache import KeyValues
 
 _HEADER = re.compile(r"(?:ENTRY )?%([\w.\-]+) \(.*\{$")
@@ -59,7 +59,7 @@ def _in_loops(computations: dict[str, list[Instruction]]) -> Iterator[Instructio
             pending += [each for each in computations[name] if each.operation in _CONTROL]
 
 
-def cache_copies(program: jax.stages.Compiled, layout: Tree) -> list[str]:
+def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
     """Instructions inside loops that make a whole cache anew, in any type or order of axes."""
     layers = jax.tree.leaves(layout, is_leaf=lambda leaf: isinstance(leaf, KeyValues))
     shards = {c.keys.sharding.shard_shape(c.keys.shape) for c in layers if isinstance(c, KeyValues)}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax.sharding import Mesh
 
-from specjax.core.protocols import Tree
+from specjax.core.protocols import PyTree
 from specjax.models.network import Network
 from specjax.utils import machine
 from specjax.utils.errors import SpecjaxError, brief
@@ -16,7 +16,7 @@ from specjax.utils.errors import SpecjaxError, brief
 _HEADROOM = 0.85  # the share of a device that advice lets weights take; caches need the rest
 
 
-def bytes_per_device(arrays: Tree) -> int:
+def bytes_per_device(arrays: PyTree) -> int:
     leaves = {id(leaf): leaf for leaf in jax.tree.leaves(arrays)}.values()  # a draft may share the target's
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
@@ -59,7 +59,7 @@ def require_room(models: Sequence[Network], mesh: Mesh, room: float) -> None:
     )
 
 
-def require_room_for_caches(held: Tree, mesh: Mesh, rows: int, capacity: int) -> None:
+def require_room_for_caches(held: PyTree, mesh: Mesh, rows: int, capacity: int) -> None:
     """On a CPU, running out would get the process killed without a word."""
     needed, room = bytes_per_device(held), room_on_each_device(mesh)
     if needed > room:

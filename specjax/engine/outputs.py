@@ -22,10 +22,10 @@ class RoundRecord(NamedTuple):
     width: int = 0
     seconds: float = 0.0
     rows: int = 1  # the requests that shared it
-    notes: Any = None  # from the loop's `watch`
+    notes: Any = None  # from the loop's `trace_hook`
 
 
-class Transcript:
+class RequestOutput:
     def __init__(self, request: Request, tokenizer: Any) -> None:
         self.request, self.tokenizer = request, tokenizer
         self.tokens: list[int] = []

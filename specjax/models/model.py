@@ -13,7 +13,7 @@ from specjax.core.protocols import Span
 from specjax.kernels.xla import backend as xla
 from specjax.models.checkpoints.weights import EMBEDDING
 from specjax.models.config import ModelConfig
-from specjax.models.network import AS_STORED, Form, Network, Weights
+from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
 from specjax.models.transformer import Transformer
 
 OUTPUT = "lm_head.weight"
@@ -29,12 +29,17 @@ class LanguageModel(Network):
         mesh: Mesh,
         ops: ModuleType = xla,
         split: bool = True,
-        form: Form = AS_STORED,
+        weight_format: WeightFormat = AS_STORED,
     ) -> None:
         # A form changes the output layer and not the embedding, so the two can no longer be one matrix.
-        self._copies_output = config.tied and form != AS_STORED
+        self._copies_output = config.tied and weight_format != AS_STORED
         super().__init__(
-            replace(config, tied=config.tied and form == AS_STORED), dtype, mesh, ops, split, form
+            replace(config, tied=config.tied and weight_format == AS_STORED),
+            dtype,
+            mesh,
+            ops,
+            split,
+            weight_format,
         )
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -42,8 +47,8 @@ class LanguageModel(Network):
         whole = {} if self.config.tied or self._copies_output else {OUTPUT: shapes[EMBEDDING]}
         return {name: shape for name, shape in shapes.items() if name != OUTPUT} | whole
 
-    def fill(self, read: Callable[[str], np.ndarray]) -> None:
-        super().fill(lambda name: read(EMBEDDING if name == OUTPUT and self._copies_output else name))
+    def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
+        super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and self._copies_output else name))
 
     def _build(self, sizes: Mapping[str, int]) -> Transformer:
         return Transformer(self.config, sizes)

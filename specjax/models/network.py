@@ -26,19 +26,19 @@ Weights = dict[str, Array]
 LOADING_THREADS = 2
 
 
-class Form(NamedTuple):
+class WeightFormat(NamedTuple):
     """What is done to a model's weights as they load, to make it cheaper."""
 
     bits: int = 0  # of every matrix but the embeddings; 0 leaves them as they are
     vocabulary: int | None = None  # the output layer keeps the first so many tokens
 
 
-AS_STORED = Form()
+AS_STORED = WeightFormat()
 _quantise = functools.partial(jax.jit, quantise, static_argnums=1)
 
 
 class Network(ABC):
-    """Until `fill` is called, `params` holds shapes and shardings alone."""
+    """Until `load_weights` is called, `params` holds shapes and shardings alone."""
 
     def __init__(
         self,
@@ -47,12 +47,12 @@ class Network(ABC):
         mesh: Mesh,
         ops: ModuleType = xla,
         split: bool = True,
-        form: Form = AS_STORED,
+        weight_format: WeightFormat = AS_STORED,
     ) -> None:
         self.config, self.dtype, self.mesh, self.ops = config, jnp.dtype(dtype), mesh, ops
-        self.vocabulary, self.split, self.form = config.vocabulary, split, form
+        self.vocabulary, self.split, self.weight_format = config.vocabulary, split, weight_format
         self._platform = mesh.devices.flat[0].platform
-        self._sources = axis_sources(config, mesh.shape["model"] if split else 1, form.vocabulary)
+        self._sources = axis_sources(config, mesh.shape["model"] if split else 1, weight_format.vocabulary)
         # For an array that XLA writes in place. On a CPU it would widen a bfloat16 one, whole, every time.
         self.buffer_dtype = jnp.dtype(jnp.float32) if self._platform == "cpu" else self.dtype
         sizes = {axis: len(sources) for axis, sources in self._sources.items()}
@@ -61,9 +61,9 @@ class Network(ABC):
         self._graph, state = nnx.split(self._build(sizes))
         self._structure = jax.tree.structure(state)
         self._axes = {
-            ".".join(map(str, path)): blank.get_value().axes for path, blank in nnx.to_flat_state(state)
+            ".".join(map(str, path)): abstract.get_value().axes for path, abstract in nnx.to_flat_state(state)
         }
-        self._blanks = {
+        self._abstract = {
             name: jax.ShapeDtypeStruct(
                 tuple(sizes[axis] for axis in axes),
                 self.dtype if len(axes) == 2 else jnp.float32,
@@ -71,18 +71,20 @@ class Network(ABC):
             )
             for name, axes in self._axes.items()
         }
-        self.params: dict = {name: self._formed(name, blank) for name, blank in self._blanks.items()}
+        self.params: dict = {
+            name: self._quantised(name, abstract) for name, abstract in self._abstract.items()
+        }
 
     def _bits(self, name: str) -> int:
-        return self.form.bits if len(self._axes[name]) == 2 and not name.startswith("embed_") else 0
+        return self.weight_format.bits if len(self._axes[name]) == 2 and not name.startswith("embed_") else 0
 
-    def _formed(self, name: str, blank: jax.ShapeDtypeStruct) -> Any:
+    def _quantised(self, name: str, abstract: jax.ShapeDtypeStruct) -> Any:
         if not self._bits(name):
-            return blank
-        shapes = jax.eval_shape(_quantise(), blank, self._bits(name))
+            return abstract
+        shapes = jax.eval_shape(_quantise(), abstract, self._bits(name))
         by_row = sharding(self.mesh, self._axes[name][:1] if self.split else ())
         is_even = shapes.codes.shape[1] % self.mesh.shape["model"] == 0
-        where = blank.sharding if is_even else by_row
+        where = abstract.sharding if is_even else by_row
         return shapes.replace(
             codes=shapes.codes.update(sharding=where), scales=shapes.scales.update(sharding=by_row)
         )
@@ -98,11 +100,13 @@ class Network(ABC):
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         """What a checkpoint must hold: the shapes without padding."""
-        return {name: blank.shape for name, blank in self.stored_layout().items()}
+        return {name: abstract.shape for name, abstract in self.stored_layout().items()}
 
     def stored_layout(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Float32 weights in the stored shapes. An axis that the mesh would need padded stays whole."""
-        sizes = {axis: len(x) for axis, x in axis_sources(self.config, 1, self.form.vocabulary).items()}
+        sizes = {
+            axis: len(x) for axis, x in axis_sources(self.config, 1, self.weight_format.vocabulary).items()
+        }
         even = {axis for axis in sizes if self.split and len(self._sources[axis]) == sizes[axis]}
         return {
             name: jax.ShapeDtypeStruct(
@@ -116,38 +120,38 @@ class Network(ABC):
     def padded(self, stored: Weights) -> Weights:
         """`params` from weights in the stored shapes. Gradients pass back, and those of copies add up."""
         params = {}
-        for name, blank in self._blanks.items():
-            weight = stored[name].astype(blank.dtype)
+        for name, abstract in self._abstract.items():
+            weight = stored[name].astype(abstract.dtype)
             for index, axis in enumerate(self._axes[name]):
                 if len(sources := self._sources[axis]) != weight.shape[index]:
                     sources = np.where(sources < 0, weight.shape[index], sources)
                     weight = jnp.take(weight, sources, index, mode="fill", fill_value=0)
-            params[name] = jax.lax.with_sharding_constraint(weight, blank.sharding)
+            params[name] = jax.lax.with_sharding_constraint(weight, abstract.sharding)
         return params
 
-    def fill(self, read: Callable[[str], np.ndarray]) -> None:
+    def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
         """Reads each shard straight to its device, so that no host holds more than a few at a time."""
 
         panels = {}
         if self.ops is cpu:  # that form has a layout of its own, and one device
-            matrices = {name: blank for name, blank in self._blanks.items() if blank.ndim == 2}
+            matrices = {name: abstract for name, abstract in self._abstract.items() if abstract.ndim == 2}
             rooms = cpu.allocate(list(matrices.values()), list(map(self._bits, matrices)))
             panels = dict(zip(matrices, rooms, strict=True))
 
         def place(name: str) -> Array:
-            blank = self._blanks[name]
+            abstract = self._abstract[name]
             if name in panels:
-                cpu.arrange(read(name)[: blank.shape[0]], panels[name], self._bits(name))
-                return jax.device_put(panels[name], sharding(blank.sharding.mesh, ()), may_alias=True)
+                cpu.arrange(read(name)[: abstract.shape[0]], panels[name], self._bits(name))
+                return jax.device_put(panels[name], sharding(abstract.sharding.mesh, ()), may_alias=True)
 
             def shard(index: Any) -> np.ndarray:
                 wanted = [
                     self._sources[axis][part] for axis, part in zip(self._axes[name], index, strict=True)
                 ]
                 # Always a copy, or a CPU device would go on reading the file, which may be replaced.
-                return np.array(_pick(read(name), wanted), blank.dtype, order="C")
+                return np.array(_pick(read(name), wanted), abstract.dtype, order="C")
 
-            return jax.make_array_from_callback(blank.shape, blank.sharding, shard).block_until_ready()
+            return jax.make_array_from_callback(abstract.shape, abstract.sharding, shard).block_until_ready()
 
         def formed(name: str, weight: Array) -> Any:
             if name in panels or not self._bits(name):
@@ -157,7 +161,7 @@ class Network(ABC):
 
         # Programs start from this thread alone, so that every host starts them in one order.
         names, params = list(self._axes), dict[str, Any]()
-        at_once = 8 if self.form.bits and not panels else len(names)
+        at_once = 8 if self.weight_format.bits and not panels else len(names)
         with ThreadPoolExecutor(LOADING_THREADS) as pool:
             for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):
                 params |= {name: formed(name, x) for name, x in zip(some, pool.map(place, some), strict=True)}

@@ -22,7 +22,7 @@ Sizes = Mapping[str, int]  # the length of each named axis
 
 
 @dataclass(frozen=True)
-class Blank:
+class AbstractWeight:
     """Stands in for a weight."""
 
     axes: tuple[str, ...]
@@ -30,8 +30,8 @@ class Blank:
 
 class Linear(nnx.Module):
     def __init__(self, sizes: Sizes, outputs: str, inputs: str, bias: bool = False) -> None:
-        self.weight: nnx.Param = nnx.Param(Blank((outputs, inputs)))
-        self.bias: nnx.Param | None = nnx.Param(Blank((outputs,))) if bias else None
+        self.weight: nnx.Param = nnx.Param(AbstractWeight((outputs, inputs)))
+        self.bias: nnx.Param | None = nnx.Param(AbstractWeight((outputs,))) if bias else None
         self.outputs, self.inputs = sizes[outputs], sizes[inputs]
 
     def rows(self, ops: ModuleType, ids: Int[Array, "B N"]) -> Float32[Array, "B N inputs"]:
@@ -58,8 +58,8 @@ def rotation_at(config: ModelConfig, span: Span) -> Rotation | None:
 
 class Norm(nnx.Module):
     def __init__(self, config: ModelConfig, axis: str = "hidden") -> None:
-        self.weight: nnx.Param = nnx.Param(Blank((axis,)))
-        self.bias: nnx.Param | None = nnx.Param(Blank((axis,))) if config.layer_norm else None
+        self.weight: nnx.Param = nnx.Param(AbstractWeight((axis,)))
+        self.bias: nnx.Param | None = nnx.Param(AbstractWeight((axis,))) if config.layer_norm else None
         self.epsilon = config.epsilon
 
     def __call__(self, ops: ModuleType, x: Float32[Array, "... K"]) -> Float32[Array, "... K"]:

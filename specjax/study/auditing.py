@@ -206,13 +206,13 @@ class Auditor:
         output, drafts, done = [], [], 0
         while done < tokens:
             log.info("Sampled %d of %d tokens", done, tokens)
-            for transcript in bench.answer(
+            for answered in bench.answer(
                 cell, list(itertools.islice(requests, cell.batch_size)), draft_evidence
             ):
-                answer = np.clip(transcript.tokens, 0, loop.target.vocabulary - 1)
-                drafts += [record.notes for record in transcript.rounds]
+                answer = np.clip(answered.tokens, 0, loop.target.vocabulary - 1)
+                drafts += [record.notes for record in answered.rounds]
                 chunks = [
-                    self._reader(cell, m).distributions(transcript.request, answer.tolist()) for m in models
+                    self._reader(cell, m).distributions(answered.request, answer.tolist()) for m in models
                 ]
                 for (logp, index), *others in zip(*chunks, strict=True):
                     logq = others[0][0] if others else None

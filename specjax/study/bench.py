@@ -14,12 +14,12 @@ from jaxtyping import Array, Float32
 from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
 from specjax.api.requests import Request
-from specjax.core.loop import Watch
+from specjax.core.loop import TraceHook
 from specjax.core.protocols import Draft
 from specjax.core.trees import pick
 from specjax.engine.controller import Controller
 from specjax.engine.engine import Engine
-from specjax.engine.outputs import RoundRecord, Transcript
+from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.toy import open_model
@@ -107,18 +107,18 @@ class Bench:
                 setup = self._setup(
                     draft=self.experiment.drafts[draft], verifier=self.experiment.verifiers[controlled_by]
                 )
-            self._engines[key] = setup.engine(setup.filled_models(self._loaded))
+            self._engines[key] = setup.engine(setup.load_models(self._loaded))
         return self._engines[key]
 
-    def engine(self, cell: Cell, watch: Watch = overlap, may_rest: bool = True) -> Engine:
+    def engine(self, cell: Cell, trace_hook: TraceHook = overlap, may_rest: bool = True) -> Engine:
         """With `may_rest` off, gamma auto drafts in every round."""
         if not cell.gamma:
             return self._loaded_engine(PLAIN, None)
         is_controlled, verifier = cell.gamma == CONTROLLED, self.experiment.verifiers[cell.verifier]
-        key = cell.draft, cell.verifier, cell.gamma, watch, may_rest or not is_controlled
+        key = cell.draft, cell.verifier, cell.gamma, trace_hook, may_rest or not is_controlled
         if key not in self._variants:
             engine = self._loaded_engine(cell.draft, cell.verifier if is_controlled else None)
-            changes: dict[str, Any] = {"watch": watch}
+            changes: dict[str, Any] = {"trace_hook": trace_hook}
             if not is_controlled:
                 changes |= {"verifier": verifier, "width": cell.gamma}
             elif not may_rest:
@@ -128,12 +128,14 @@ class Bench:
             self._variants[key] = engine.variant(**changes)
         return self._variants[key]
 
-    def transcript(self, request: Request) -> Transcript:
-        return Transcript(request, self.target.tokenizer)
+    def new_output(self, request: Request) -> RequestOutput:
+        return RequestOutput(request, self.target.tokenizer)
 
-    def answer(self, cell: Cell, requests: list[Request], watch: Watch = overlap) -> list[Transcript]:
+    def answer(
+        self, cell: Cell, requests: list[Request], trace_hook: TraceHook = overlap
+    ) -> list[RequestOutput]:
         """For audits, to which a round with no draft shows nothing."""
-        transcripts = [self.transcript(request) for request in requests]
-        for _ in serve(self.engine(cell, watch, may_rest=False), transcripts, cell.batch_size):
+        outputs = [self.new_output(request) for request in requests]
+        for _ in serve(self.engine(cell, trace_hook, may_rest=False), outputs, cell.batch_size):
             pass
-        return transcripts
+        return outputs

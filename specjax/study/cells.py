@@ -29,7 +29,7 @@ class Cell(NamedTuple):
         return self._replace(draft=PLAIN, verifier=PLAIN, gamma=0)
 
     @property
-    def seats(self) -> int:
+    def slots(self) -> int:
         return min(self.batch_size, self.concurrency or self.batch_size)
 
     def __str__(self) -> str:

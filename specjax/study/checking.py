@@ -16,9 +16,9 @@ from jaxtyping import Float
 
 from specjax.api.requests import Request, checked_number
 from specjax.core.loop import Rows, State
-from specjax.core.protocols import Tree
+from specjax.core.protocols import PyTree
 from specjax.engine.engine import Engine
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import WATCHED_SECONDS, Batch
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
@@ -117,11 +117,11 @@ class _Trial:
         self.batch = Batch(self.engines[gammas[-1]], cell.batch_size, watched=True)
         self.requests: Iterator[Request] = itertools.repeat(bench.warm_up_request(cell, 1))
         self.full_length = min(LONGEST_ANSWER, bench.experiment["max_new_tokens"])
-        self.widths: dict[Transcript, list[int]] = defaultdict(list)  # of each of its rounds
+        self.widths: dict[RequestOutput, list[int]] = defaultdict(list)  # of each of its rounds
 
     def _filled(self) -> State:
         while self.batch.has_room:
-            self.batch.admit(self.bench.transcript(next(self.requests)))
+            self.batch.admit(self.bench.new_output(next(self.requests)))
         assert self.batch.state is not None
         return self.batch.state
 
@@ -137,17 +137,17 @@ class _Trial:
     def _round(self, gamma: int, rounds: int) -> float:
         """Seconds for one."""
         self._filled()
-        self.batch.engine, seated = self.engines[gamma], list(self.batch.seated.values())
+        self.batch.engine, running = self.engines[gamma], list(self.batch.running.values())
         if failed := [each.failure for each in self.batch.advance(rounds) if each.failure]:
             raise SpecjaxError(failed[0])
-        for each in seated:
+        for each in running:
             self.widths[each] += [gamma] * (len(each.rounds) - len(self.widths[each]))
-        return seated[0].rounds[-1].seconds
+        return running[0].rounds[-1].seconds
 
     def _cycle(self, rounds: int) -> list[float]:
         return [self._plain_step(rounds), *(self._round(gamma, rounds) for gamma in self.engines)]
 
-    def _measure(self, seconds: float) -> tuple[Float[np.ndarray, " widths"], list[Transcript]]:
+    def _measure(self, seconds: float) -> tuple[Float[np.ndarray, " widths"], list[RequestOutput]]:
         """Seconds for a plain step and for a round of each width, and the answers that count.
 
         Categories differ so much that each must have its turn. So answers are cut to a length at which
@@ -230,24 +230,24 @@ class _Trial:
 def _proposer(engine: Engine) -> Callable:
     loop = engine.loop
 
-    def propose(params: Tree, state: Tree, rows: Rows) -> Tree:
+    def propose(params: PyTree, state: PyTree, rows: Rows) -> PyTree:
         keys = jax.random.split(jax.random.key(0), (len(rows.length), loop.width + 1))
         return loop.drafter.propose(params, state, rows.context(keys, loop.target.vocabulary), loop.width)
 
     return jax.jit(propose, donate_argnums=1)
 
 
-def _counts(transcript: Transcript, widths: list[int], full_length: int) -> list[float]:
+def _counts(output: RequestOutput, widths: list[int], full_length: int) -> list[float]:
     """First drafts accepted and possible, later ones likewise, the two sums of alpha, and the length.
 
     An answer that was cut short stands for one of full length.
     """
-    records, seen = transcript.rounds, len(transcript.tokens)
+    records, seen = output.rounds, len(output.tokens)
     accepted = np.array([record.accepted for record in records])
     possible = np.minimum(widths, [record.tokens for record in records])  # an answer's end rejects nothing
     overlaps = list(itertools.chain.from_iterable(record.notes[: reached(record)] for record in records))
     first, later = np.minimum(accepted, 1).sum(), np.maximum(accepted - 1, 0).sum()
-    length = seen if transcript.finish_reason in ("eos", "stop") else full_length
+    length = seen if output.finish_reason in ("eos", "stop") else full_length
     sums = first, len(records), later, (possible - 1).sum(), sum(overlaps), len(overlaps), seen
     return [each * length / seen for each in sums]
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 from specjax.api.requests import Request
 from specjax.core import sampling
-from specjax.core.protocols import Model, Span, Tree
+from specjax.core.protocols import Model, PyTree, Span
 from specjax.engine.engine import Engine
 
 RAREST = -8.0  # log-probabilities are scored no lower, as one rare token must not decide the test
@@ -81,7 +81,7 @@ class Reader:
         self._empty = jax.jit(model.init_cache, static_argnums=(0, 1))
         self._read = jax.jit(self._forward, donate_argnums=1)
 
-    def _forward(self, params: Tree, cache: Tree, span: Span, wanted: Array) -> tuple[Array, Tree]:
+    def _forward(self, params: PyTree, cache: PyTree, span: Span, wanted: Array) -> tuple[Array, PyTree]:
         hidden, _, cache = self._model.forward(params, cache, span)
         return self._model.unembed(params, hidden, wanted)[0], cache
 

@@ -60,10 +60,10 @@ class RunWriter:
     The caller holds the folder's lock.
     """
 
-    def __init__(self, folder: Path, inputs: dict, circumstances: dict, prompts: list[dict]) -> None:
+    def __init__(self, folder: Path, inputs: dict, environment: dict, prompts: list[dict]) -> None:
         self.folder, self._prompts, self._has_begun = folder, prompts, False
-        inputs, circumstances = json.loads(json.dumps([inputs, circumstances], default=int))
-        self._manifest = {"format": FORMAT, "format_version": VERSION} | inputs | circumstances
+        inputs, environment = json.loads(json.dumps([inputs, environment], default=int))
+        self._manifest = {"format": FORMAT, "format_version": VERSION} | inputs | environment
         self._manifest["resumed"] = []
         stored = read_manifest(folder) if (folder / MANIFEST).exists() else None
         others = PROMPTS, RESULTS, ROUNDS, VERDICT, REPORT
@@ -76,7 +76,7 @@ class RunWriter:
         }
         if stored is not None:
             self._require_same(stored, inputs)
-            self._manifest = stored | {"resumed": [*stored.get("resumed", []), circumstances]}
+            self._manifest = stored | {"resumed": [*stored.get("resumed", []), environment]}
 
     def _begin(self) -> None:
         if changed := changes_since_start(self._manifest):

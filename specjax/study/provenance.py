@@ -75,7 +75,7 @@ def _instructions(code: Any) -> Any:
     return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]
 
 
-def circumstances(mesh: Mesh) -> dict[str, Any]:
+def environment(mesh: Mesh) -> dict[str, Any]:
     installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.engine import memory
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import Batch
 from specjax.study import auditing, folders, provenance, traffic, verdicts
 from specjax.study.bench import Bench, reached
@@ -52,7 +52,7 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
         prompts = [vars(each) for each in bench.conversations]
         runner = _Runner(
             bench,
-            folders.RunWriter(folder, inputs, provenance.circumstances(bench.setups[PLAIN].mesh), prompts),
+            folders.RunWriter(folder, inputs, provenance.environment(bench.setups[PLAIN].mesh), prompts),
         )
         # Which cells will be confirmed is not known yet, but how many is.
         stand_ins = list({cell.baseline: cell for cell in experiment.cells}.values())
@@ -130,7 +130,7 @@ class _Runner:
             self._warm_up(cell)
         for wave in waves:
             cell, conversations = wave.cell, wave.conversations
-            batch = Batch(self.bench.engine(cell), cell.seats, watched=True)
+            batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
             arrivals = [0.0] * cell.concurrency
             if cell.rate:
                 arrivals = traffic.poisson_arrivals(
@@ -141,9 +141,9 @@ class _Runner:
 
     def _warm_up(self, cell: Cell) -> None:
         """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
-        batch = Batch(self.bench.engine(cell), cell.seats, watched=True)
-        batch.admit(self.bench.transcript(self.bench.warm_up_request(cell, 3)))
-        while batch.seated:
+        batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
+        batch.admit(self.bench.new_output(self.bench.warm_up_request(cell, 3)))
+        while batch.running:
             batch.advance()
         batch.close()
 
@@ -158,14 +158,12 @@ class _Runner:
                 try:
                     if None in answers:
                         raise SpecjaxError("an earlier turn failed")
-                    transcript = self.bench.transcript(
-                        self.bench.request(wave.cell, wave.seed, each, answers)
-                    )
+                    output = self.bench.new_output(self.bench.request(wave.cell, wave.seed, each, answers))
                 except SpecjaxError as error:
                     outcome = {"error": str(error), "text": ""}, {}
                 else:
-                    times = yield transcript
-                    outcome = _outcome(transcript, times, batch)
+                    times = yield output
+                    outcome = _outcome(output, times, batch)
             if is_new:
                 about = dict(zip(folders.KEY, key, strict=True), category=each.category, split=each.split)
                 self.writer.add(about | outcome[0], outcome[1])
@@ -181,11 +179,11 @@ class _Runner:
         log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
 
 
-def _outcome(transcript: Transcript, times: traffic.Times, batch: Batch) -> tuple[dict, dict[str, list]]:
+def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple[dict, dict[str, list]]:
     """A row of results, and its rounds."""
-    if transcript.failure:
-        return {"error": transcript.failure, "text": ""}, {}
-    result, records, pieces = transcript.result(), transcript.rounds, transcript.take_pieces()
+    if output.failure:
+        return {"error": output.failure, "text": ""}, {}
+    result, records, pieces = output.result(), output.rounds, output.take_pieces()
     overlaps = [
         [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
     ]

@@ -16,7 +16,7 @@ from specjax.core.protocols import Span
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter
-from specjax.engine.engine import blank_rows
+from specjax.engine.engine import idle_rows
 from specjax.study import theory
 
 
@@ -35,9 +35,9 @@ class TableModel:
     ) -> tuple[Float[Array, "B N V"], Float[Array, "B N F"] | None, Array]:
         cache, parents = span.write(cache, span.tokens), span.positions - 1
         if span.branches:
-            base, sees = span.branches
-            is_parent = sees & (sees.cumsum(-1) == sees.sum(-1, keepdims=True) - 1)
-            parents = base[:, None] + jnp.where(is_parent, jnp.arange(sees.shape[2]), -1).max(-1)
+            base, ancestor_mask = span.branches
+            is_parent = ancestor_mask & (ancestor_mask.cumsum(-1) == ancestor_mask.sum(-1, keepdims=True) - 1)
+            parents = base[:, None] + jnp.where(is_parent, jnp.arange(ancestor_mask.shape[2]), -1).max(-1)
         logits = params.at[pick(cache, parents), span.tokens].get(mode="clip")
         return logits, jnp.tile(logits, len(taps)) if taps else None, cache
 
@@ -78,7 +78,7 @@ class Sampler:
     ) -> tuple[list[tuple[int, ...]], Round]:
         """The answers, and the trace's first round."""
         loop, size = self.loop, len(prompt)
-        rows: Any = blank_rows(count, capacity, loop.target.logit_width)
+        rows: Any = idle_rows(count, capacity, loop.target.logit_width)
         rows.tokens[:, :size], rows.length[:], rows.limit[:] = prompt, size, size + budget
         rows.active[:] = rows.seen[:, prompt] = True
         rows.seed[:] = np.random.default_rng(seed).integers(2**32, size=(count, 2))

@@ -58,8 +58,8 @@ def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     ]
 
 
-def _text(values: pd.Series, form: str) -> list[str]:
-    return ["" if pd.isna(value) else format(value, form) for value in values]
+def _text(values: pd.Series, weight_format: str) -> list[str]:
+    return ["" if pd.isna(value) else format(value, weight_format) for value in values]
 
 
 def _seconds(values: pd.Series) -> list[str]:

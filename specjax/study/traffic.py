@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import Batch
 
 
@@ -23,7 +23,7 @@ class Times:
 
 
 # Gives its requests one at a time, and is sent the times of each when that is answered.
-Client = Generator[Transcript, Times, None]
+Client = Generator[RequestOutput, Times, None]
 
 
 def poisson_arrivals(rate: float, count: int, *seed: int) -> list[float]:
@@ -36,42 +36,42 @@ def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> 
     The clock skips the time when nobody is there, and stops while a client does its own work.
     """
     clock, outside = batch.engine.clock, deque(clients[len(arrivals) :])
-    queue: list[tuple[float, int, Transcript]] = []
-    open_requests: dict[Transcript, tuple[Client, Times]] = {}
+    queue: list[tuple[float, int, RequestOutput]] = []
+    open_requests: dict[RequestOutput, tuple[Client, Times]] = {}
     asked = 0
 
     def ask(client: Client, now: float, answered: Times | None = None) -> None:
         nonlocal asked
         while True:
             try:
-                transcript = next(client) if answered is None else client.send(answered)
+                output = next(client) if answered is None else client.send(answered)
                 break
             except StopIteration:
                 if not outside:
                     return
                 client, answered = outside.popleft(), None
         asked += 1
-        open_requests[transcript] = client, Times(now)
-        heapq.heappush(queue, (now, asked, transcript))
+        open_requests[output] = client, Times(now)
+        heapq.heappush(queue, (now, asked, output))
 
     for client, arrival in zip(clients, arrivals, strict=False):
         ask(client, arrival)
     now = 0.0
     while open_requests:
-        now = now if batch.seated else max(now, queue[0][0])
+        now = now if batch.running else max(now, queue[0][0])
         origin = clock() - now
         while queue and queue[0][0] <= now and batch.has_room:
-            transcript = heapq.heappop(queue)[2]
-            open_requests[transcript][1].admitted = now
-            batch.admit(transcript)
+            output = heapq.heappop(queue)[2]
+            open_requests[output][1].admitted = now
+            batch.admit(output)
             now = clock() - origin
-        seated, finished = list(batch.seated.values()), batch.advance()
+        running, finished = list(batch.running.values()), batch.advance()
         now = clock() - origin
-        for transcript in seated:
-            if math.isnan((times := open_requests[transcript][1]).first_token):
+        for output in running:
+            if math.isnan((times := open_requests[output][1]).first_token):
                 times.first_token = now
-        for transcript in finished:
-            client, times = open_requests.pop(transcript)
+        for output in finished:
+            client, times = open_requests.pop(output)
             times.finished = now
             ask(client, now, times)
     batch.close()

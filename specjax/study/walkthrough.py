@@ -55,7 +55,7 @@ def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
         "temperature": cell.temperature,
         "seed": experiment["seed"][0],
     }
-    (transcript,) = bench.answer(cell, requests_for(bench.target, [prompt], **options), _notes)
+    (output,) = bench.answer(cell, requests_for(bench.target, [prompt], **options), _notes)
 
     def spelt(*tokens: Any) -> str:
         return repr(tokenizer.decode(list(map(int, tokens)))) if tokenizer else " ".join(map(str, tokens))
@@ -66,8 +66,8 @@ def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
         )
 
     drafts, draws, rounds, done = [], [], [], 0
-    for number, record in enumerate(transcript.rounds, 1):
-        notes, kept = record.notes, transcript.tokens[done : (done := done + record.tokens)]
+    for number, record in enumerate(output.rounds, 1):
+        notes, kept = record.notes, output.tokens[done : (done := done + record.tokens)]
         for at in range(record.proposed):
             p, q = notes["p"][at], notes["q"][at]
             fate = ("accepted", "rejected", "discarded")[np.sign(at - record.accepted) + 1]
@@ -83,7 +83,7 @@ def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
 
     table = frame(drafts, "position", "token", "q", "p", "target's favourites", "chance", "fate")
     return Walk(
-        text=transcript.result().text,
+        text=output.result().text,
         draft=table[["position", "token", "q"]],
         verify=table[["position", "token", "p", "target's favourites"]],
         accept=table[["position", "token", "p", "q", "chance", "fate"]],

@@ -58,7 +58,7 @@ def random_head():
     model = HeadModel(replace(parse_model_or_head(layer), taps=(0,)), "float32", make_mesh({}))
     random = np.random.default_rng(0)
     weights = {name: random.normal(0.2, 0.5, shape) for name, shape in model.stored_shapes().items()}
-    model.fill((weights | {"d2t": np.array([0, 1])}).get)
+    model.load_weights((weights | {"d2t": np.array([0, 1])}).get)
     return model
 
 

@@ -61,13 +61,15 @@ def test_nodes_have_the_logits_of_chains_and_the_kept_path_goes_on_as_one(form, 
     (empty, read, keep), (prompt, tokens) = passes(*form), tiny.random_prompts(length, WIDTH + 1)
     check = functools.partial(np.testing.assert_allclose, rtol=0, atol=0 if form[1] is cpu else 1e-4)
     _, cache = read(empty, chain(prompt, 0))
-    start, sees = np.array([length]), trees.ancestry(jnp.array([parents]))
-    logits, branched = read(cache, TreeSpan(np.array([tokens]), start, np.array([WIDTH + 1]), start, sees))
+    start, ancestor_mask = np.array([length]), trees.ancestry(jnp.array([parents]))
+    logits, branched = read(
+        cache, TreeSpan(np.array([tokens]), start, np.array([WIDTH + 1]), start, ancestor_mask)
+    )
     for node in [*range(WIDTH + 1), last]:
         way = [tokens[each] for each in way_to(node, parents)]
         expected, straight = read(cache, chain(way, length))
         check(logits[node], expected[len(way) - 1])
-    kept = keep(branched, start, trees.path_to(jnp.array([last]), sees), np.array([len(way)]))
+    kept = keep(branched, start, trees.path_to(jnp.array([last]), ancestor_mask), np.array([len(way)]))
     check(*(read(each, chain([7], length + len(way)))[0][0] for each in (kept, straight)))
 
 

@@ -18,7 +18,7 @@ from tensorboardX.proto.event_pb2 import Event
 import specjax
 from specjax import SpecjaxError, distill
 from specjax.cli.main import main
-from specjax.distill.answers import Author
+from specjax.distill.answers import Generator
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.config import read_recipe
 from specjax.distill.journal import Journal
@@ -151,7 +151,7 @@ def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(t
     with pytest.raises(Killed):
         run(tmp_path / "moved", cached)
     assert "features take up to 0.00 GB" in caplog.text
-    monkeypatch.setattr(Author, "_generate", None)  # everything is stored by now
+    monkeypatch.setattr(Generator, "_generate", None)  # everything is stored by now
     moved = run(tmp_path / "moved", cached | {"mesh": {"data": 2, "model": 3}})
     online = run(tmp_path / "online", head)
     for ours, theirs in zip(

@@ -106,7 +106,11 @@ def questions(target, requests):
 @given(st.integers(0, 1000))
 def test_duplicates_do_not_cross_the_split(target, tmp_path_factory, seed):
     folder = tmp_path_factory.getbasetemp()
-    spellings = [form.format(i) for i in range(12) for form in ("what is {}", "What is {}?", "what is {}")]
+    spellings = [
+        weight_format.format(i)
+        for i in range(12)
+        for weight_format in ("what is {}", "What is {}?", "what is {}")
+    ]
     chats = [{"prompt": f"WHAT IS {i}!", "answer": "so"} for i in range(12)]
     files = {"data.prompts": write_lines(folder / "p.jsonl", spellings), "data.count": None}
     files["data.given"] = write_lines(folder / "g.jsonl", chats)

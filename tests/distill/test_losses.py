@@ -69,8 +69,10 @@ def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch)
 
 
 def test_whole_logits_are_never_held():
-    blank = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
-    student, teacher = (Output(blank((*steps, 1, 2048, 64)), blank((128_000, 64))) for steps in ((1,), ()))
-    arguments = student, teacher, blank((1, 1, 2048), dtype=bool), blank((1,))
+    abstract = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
+    student, teacher = (
+        Output(abstract((*steps, 1, 2048, 64)), abstract((128_000, 64))) for steps in ((1,), ())
+    )
+    arguments = student, teacher, abstract((1, 1, 2048), dtype=bool), abstract((1,))
     program = jax.jit(functools.partial(losses.compare, "lk")).lower(*arguments).compile()
     assert program.memory_analysis().temp_size_in_bytes < 0.3e9 < 2048 * 128_000 * 4

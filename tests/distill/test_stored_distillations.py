@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from specjax import SpecjaxError, distill
-from specjax.distill.answers import Author
+from specjax.distill.answers import Generator
 from tests import tiny
 from tests.distilling import run
 
@@ -37,7 +37,7 @@ def test_format_1_opens_whole():
 
 def test_format_1_resumes_from_its_checkpoint_and_its_data(copy, monkeypatch):
     monkeypatch.chdir(tiny.REFERENCE.parents[1])
-    monkeypatch.setattr(Author, "_generate", None)
+    monkeypatch.setattr(Generator, "_generate", None)
     (copy / "results.json").unlink()
     for name in ("draft", "checkpoints/20"):
         shutil.rmtree(copy / name)

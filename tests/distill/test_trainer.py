@@ -12,7 +12,7 @@ from specjax.api.decoder import requests_for
 from specjax.distill.batches import Example
 from specjax.distill.muon import muon
 from specjax.distill.replay import Replay
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import serve
 from specjax.kernels.xla import training as packed
 from specjax.study.bench import overlap
@@ -114,8 +114,8 @@ def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
     )
     prompts = tiny.random_prompts(2, 5, 9, 14)
     requests = requests_for(decoder._target, prompts, max_new_tokens=40, temperature=[0.0, 1.0, 1.0, 3.0])
-    live = [Transcript(request, None) for request in requests]
-    list(serve(decoder._engine.variant(watch=overlap), live, 4))
+    live = [RequestOutput(request, None) for request in requests]
+    list(serve(decoder._engine.variant(trace_hook=overlap), live, 4))
     texts = [Example(prompt + each.tokens, len(prompt)) for prompt, each in zip(prompts, live, strict=True)]
     accepted = [[record.accepted for record in each.rounds] for each in live]
 

@@ -20,7 +20,7 @@ from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import costs, inspection, scheduler
 from specjax.engine.controller import TYPICAL, Controller, Costs, Record
-from specjax.engine.engine import blank_rows
+from specjax.engine.engine import idle_rows
 from specjax.study.simulation import TableModel
 from tests import tiny
 from tests.distilling import PLAIN_HEAD
@@ -55,7 +55,7 @@ def rounds_of(drafter, policy, length, rows=1):
     """Each round's width, the text's length before it, and its cost by the table."""
     target = TableModel(9 * np.roll(np.eye(5, dtype="f"), 1, 1)[None])
     loop = Loop(target, drafter, VERIFIERS["coupled"], 11, policy=policy)
-    texts = blank_rows(rows, 1024, 5)
+    texts = idle_rows(rows, 1024, 5)
     texts.limit[:], texts.active[:] = length, True
     state, run, found = loop.init(texts), jax.jit(loop.run), []
     while np.any(state.rows.active):
@@ -90,7 +90,7 @@ def test_a_batch_that_drains_counts_its_cheaper_step_and_the_drafts_backlog(live
     table = Costs(*np.array([[1.18, 1.24], [0.1, 0.1], [0.64, 0.6]], np.float32))
     means = np.tile(np.float32([[alpha, 1, 1], [alpha**2, 1, 1]]), (16, 1, 1))
     record = Record(means, np.zeros((16, 2)), np.ones((16, 2)), np.full((16, 2), missed))
-    assert (Controller(12, True).choose(table, record, np.arange(16) < live).rung > 0) == drafts
+    assert (Controller(12, True).choose(table, record, np.arange(16) < live).width_index > 0) == drafts
 
 
 def test_a_batch_that_gains_only_from_a_very_good_draft_finds_that_out():
@@ -234,16 +234,16 @@ class NamesNoNode(CoupledVerifier):
 
 def first_round(drafter, verifier=VERIFIERS["coupled"]):
     target = TableModel(9 * np.roll(np.eye(5, dtype="f"), 1, 1)[None])
-    loop, texts = Loop(target, drafter, verifier, 3), blank_rows(1, 64, 5)
+    loop, texts = Loop(target, drafter, verifier, 3), idle_rows(1, 64, 5)
     texts.limit[:], texts.active[:] = 9, True
     return jax.jit(loop.round, static_argnums=2)(Params(target.params, None), loop.init(texts), 3)[1]
 
 
 @pytest.mark.parametrize(("nodes", "origin"), [(2, "bonus"), (3, "resampled")])
 def test_the_token_after_a_leaf_is_a_bonus(nodes, origin):
-    transcript = Mock()
-    scheduler._transcribe(transcript, jax.tree.map(lambda x: x[0], first_round(Forks(nodes))))
-    counts, options = transcript.add_round.call_args
+    output = Mock()
+    scheduler._record_round(output, jax.tree.map(lambda x: x[0], first_round(Forks(nodes))))
+    counts, options = output.add_round.call_args
     assert counts == ([1, 2], nodes, 1) and options["at_leaf"] == (origin == "bonus")
 
 
@@ -262,7 +262,7 @@ def test_the_clock_does_not_pace_a_loop_whose_widths_change_its_samples():
 
 def test_each_replica_drafts_as_widely_as_one_alone():
     setup = loading.Setup.with_defaults(target=tiny.LLAMA, draft="lookup", mesh={"data": 2})
-    assert setup.engine(setup.blank_models()).loop.widths(2) == (0, 4, 11)
+    assert setup.engine(setup.abstract_models()).loop.widths(2) == (0, 4, 11)
 
 
 def test_the_toy_pair_of_the_smoke_configs_can_generate(capsys):
@@ -276,7 +276,7 @@ def test_a_target_drafts_for_itself_in_four_bits():
     (result,) = decoder.generate(PROMPTS[:1], 60)
     assert [result.tokens] == tiny.tokens(plain, PROMPTS[:1], 60)
     assert (
-        decoder._engine.loop.drafter.model.form.bits == 4
+        decoder._engine.loop.drafter.model.weight_format.bits == 4
         and 0 < result.stats.accepted < result.stats.proposed
     )
 

@@ -13,7 +13,7 @@ import specjax
 from specjax.api.loading import Setup
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.config import read_recipe
-from specjax.distill.planning import blank_step
+from specjax.distill.planning import abstract_step
 from specjax.engine import inspection, memory
 from specjax.models.checkpoints.shapes import Shape
 from specjax.models.sharding import make_mesh
@@ -167,7 +167,7 @@ def test_the_sharded_loop_lowers_for_accelerators(draft, options):
 @pytest.mark.exhaustive
 def test_so_does_the_training_step_of_the_8b_recipe():
     recipe = read_recipe(tiny.REFERENCE.parents[1] / "configs/distill_8b.py", {})
-    trainer, params, batch = blank_step(recipe, jax.devices())
+    trainer, params, batch = abstract_step(recipe, jax.devices())
     assert_lowers_for_accelerators(trainer.trace(params, batch))
 
 
@@ -190,5 +190,5 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_pa
     ],
 )
 def test_built_in_shapes_have_the_published_sizes(name, billions):
-    (model,) = Setup.with_defaults(target=name, mesh={}, open_model=Shape).blank_models()
-    assert round(sum(blank.size for blank in model.params.values()) / 1e9, 2) == billions
+    (model,) = Setup.with_defaults(target=name, mesh={}, open_model=Shape).abstract_models()
+    assert round(sum(abstract.size for abstract in model.params.values()) / 1e9, 2) == billions

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax.api.decoder import requests_for
-from specjax.engine.outputs import Transcript
+from specjax.engine.outputs import RequestOutput
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from tests import tiny
 from tests.tiny import END, PARROT_SAYS
@@ -71,21 +71,19 @@ LETTERS = "ab 🙂é日"
 )
 def test_pieces_join_to_the_text_before_the_first_stop_string(parrot, text, stops, round_size):
     ids = [*text.encode(), END]
-    transcript = Transcript(
-        requests_for(checkpoint(parrot), "x", stop=stops)[0], checkpoint(parrot).tokenizer
-    )
+    output = RequestOutput(requests_for(checkpoint(parrot), "x", stop=stops)[0], checkpoint(parrot).tokenizer)
     streamed = ""
-    while not transcript.finish_reason:
-        transcript.add_round(ids[len(transcript.tokens) :][:round_size], 0, 0)
-        streamed += "".join(piece.text for piece in transcript.take_pieces())
+    while not output.finish_reason:
+        output.add_round(ids[len(output.tokens) :][:round_size], 0, 0)
+        streamed += "".join(piece.text for piece in output.take_pieces())
     # The first to be completed wins, and of those the one that began first.
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert streamed == transcript.result().text == text[: min(ends)[1] if ends else None]
-    assert transcript.finish_reason == ("stop" if ends else "eos")
+    assert streamed == output.result().text == text[: min(ends)[1] if ends else None]
+    assert output.finish_reason == ("stop" if ends else "eos")
 
 
 @pytest.mark.parametrize(("accepted", "last"), [(1, "resampled"), (2, "bonus")])
 def test_pieces_know_where_their_tokens_came_from(parrot, accepted, last):
-    transcript = Transcript(requests_for(checkpoint(parrot), "x")[0], checkpoint(parrot).tokenizer)
-    transcript.add_round([*b"abc"[: accepted + 1]], 2, accepted)
-    assert [piece.origin for piece in transcript.take_pieces()] == ["accepted"] * accepted + [last]
+    output = RequestOutput(requests_for(checkpoint(parrot), "x")[0], checkpoint(parrot).tokenizer)
+    output.add_round([*b"abc"[: accepted + 1]], 2, accepted)
+    assert [piece.origin for piece in output.take_pieces()] == ["accepted"] * accepted + [last]

@@ -62,8 +62,8 @@ def test_products_for_training_agree_with_their_gradients(rows, width, outputs, 
     def results(ops):
         x, matrix = normal(2, rows, width), normal(outputs, width).astype(dtype)
         out, backward = jax.vjp(lambda x, matrix: ops.multiplier(matrix)(x), x, matrix)
-        slope = normal(2, rows, outputs, seed=1) * (np.arange(rows) % 3 > 0)[:, None]
-        return out, *(part.astype("f") for part in backward(slope))
+        gradient = normal(2, rows, outputs, seed=1) * (np.arange(rows) % 3 > 0)[:, None]
+        return out, *(part.astype("f") for part in backward(gradient))
 
     for ours, theirs in zip(*jax.jit(lambda: (results(packed_cpu), results(packed)))(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=0.2 if dtype == jnp.bfloat16 else 1e-4)

@@ -12,7 +12,7 @@ from specjax.kernels.cpu import build
 from specjax.kernels.quantised import quantise
 from specjax.kernels.xla import backend as xla
 from specjax.models.model import LanguageModel
-from specjax.models.network import Form
+from specjax.models.network import WeightFormat
 from specjax.models.sharding import make_mesh
 from tests import tiny
 
@@ -51,8 +51,8 @@ def test_both_forms_agree_with_the_rounded_weights_and_no_row_depends_on_another
 def test_a_cut_and_quantised_model_has_nearly_the_first_logits(family, ops, mesh):
     assert build.load()
     checkpoint, expected = tiny.Checkpoint(tiny.REFERENCE / family), tiny.expected(family)
-    model = LanguageModel(checkpoint.config, "float32", make_mesh(mesh), ops, True, Form(8, 40))
-    model.fill(checkpoint.weights(model.stored_shapes()).read)
+    model = LanguageModel(checkpoint.config, "float32", make_mesh(mesh), ops, True, WeightFormat(8, 40))
+    model.load_weights(checkpoint.weights(model.stored_shapes()).read)
     error = tiny.logits_of(model, [expected["tokens"]])[0] - expected["logits"][:, :40]
     assert 1e-4 < error.std() < 0.1 * expected["logits"].std()
 

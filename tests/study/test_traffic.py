@@ -15,28 +15,28 @@ class Job:
 class Counter:
     """A batch, and its engine, in which every round takes one second."""
 
-    def __init__(self, seats):
-        self.engine, self.seats, self.seated, self.now, self.most = self, seats, {}, 0.0, 0
+    def __init__(self, slots):
+        self.engine, self.slots, self.running, self.now, self.most = self, slots, {}, 0.0, 0
 
     @property
     def has_room(self):
-        return len(self.seated) < self.seats
+        return len(self.running) < self.slots
 
     def clock(self):
         return self.now
 
     def admit(self, job):
-        self.seated[job] = job
-        self.most = max(self.most, len(self.seated))
+        self.running[job] = job
+        self.most = max(self.most, len(self.running))
 
     def advance(self):
         self.now += 1
-        for job in self.seated:
+        for job in self.running:
             job.rounds -= 1
-        return [self.seated.pop(job) for job in list(self.seated) if not job.rounds]
+        return [self.running.pop(job) for job in list(self.running) if not job.rounds]
 
     def close(self):
-        assert not self.seated
+        assert not self.running
 
 
 def play(batch, conversations, arrivals):
@@ -58,9 +58,9 @@ def test_queueing_counts_in_latency_and_a_clients_own_work_does_not():
 
 
 @given(st.lists(st.lists(st.integers(1, 5), max_size=3), min_size=1), st.integers(1, 4), st.integers(1, 4))
-def test_every_turn_is_served_in_order_within_the_concurrency(conversations, seats, concurrency):
-    seen = play(batch := Counter(seats), conversations, [0.0] * concurrency)
-    assert batch.most == min(seats, concurrency, sum(map(bool, conversations)))
+def test_every_turn_is_served_in_order_within_the_concurrency(conversations, slots, concurrency):
+    seen = play(batch := Counter(slots), conversations, [0.0] * concurrency)
+    assert batch.most == min(slots, concurrency, sum(map(bool, conversations)))
     for turns, times in zip(conversations, seen, strict=True):
         assert [each.finished - each.admitted for each in times] == turns
         assert [each.arrived for each in times[1:]] == [each.finished for each in times[:-1]]

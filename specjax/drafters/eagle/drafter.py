@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from specjax.core.protocols import Span, Tree
+from specjax.core.protocols import PyTree, Span
 from specjax.core.trees import pick
 from specjax.drafters.eagle.network import HeadModel, Hidden
 from specjax.drafters.model import DraftState, ModelDrafter
@@ -25,15 +25,19 @@ class HeadDrafter(ModelDrafter):
         fused = jnp.zeros((rows, capacity, self.model.config.hidden), self.model.buffer_dtype)
         return super().init(rows, capacity)._replace(features=fused)
 
-    def read_features(self, params: Tree, state: Tree, span: Span, features: Float32[Array, "B N F"]) -> Tree:
+    def read_features(
+        self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
+    ) -> PyTree:
         fused = self.model.module(params).fuse(self.model.ops, features, span.live)
         return state._replace(features=span.write(state.features, fused))
 
-    def _forward(self, params: Tree, span: Span, carried: Tree, cache: Tree) -> tuple[Hidden, Hidden, Tree]:
+    def _forward(
+        self, params: PyTree, span: Span, carried: PyTree, cache: PyTree
+    ) -> tuple[Hidden, Hidden, PyTree]:
         hidden, carried, layer = self.model.module(params)(self.model.ops, carried, cache[0], span)
         return hidden, carried, [layer]
 
-    def _read(self, params: Tree, state: DraftState, text: Span) -> tuple[Hidden, Hidden, Tree]:
+    def _read(self, params: PyTree, state: DraftState, text: Span) -> tuple[Hidden, Hidden, PyTree]:
         skip = (text.start == 0).astype(jnp.int32)  # nothing comes before a text's first token
         tokens = jax.vmap(lambda row, by: jnp.where(by, jnp.roll(row, -1), row))(text.tokens, skip)
         pairs = Span(tokens, text.start - 1 + skip, jnp.maximum(text.count - skip, 0))

@@ -87,7 +87,7 @@ class HeadModel(Network):
         offsets = {"d2t": jax.ShapeDtypeStruct((size,), jnp.int32, sharding=everywhere)}
         return super().stored_layout() | (offsets if self.is_reduced else {})
 
-    def fill(self, read: Callable[[str], np.ndarray]) -> None:
+    def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
         own = np.arange(self.config.draft_vocabulary)
         ids = own + read("d2t").astype(np.int64) if self.is_reduced else own
         if ids.min() < 0 or ids.max() >= self.vocabulary or len(np.unique(ids)) < len(ids):
@@ -96,7 +96,7 @@ class HeadModel(Network):
             )
         columns = np.full(self.vocabulary, -1, np.int32)
         columns[ids] = own
-        super().fill(read)
+        super().load_weights(read)
         self.params["columns"] = jax.make_array_from_callback(
             columns.shape, sharding(self.mesh, ()), columns.__getitem__
         )

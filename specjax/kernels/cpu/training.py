@@ -32,13 +32,13 @@ def _product(x: Float32[Array, "M K"], matrix: Array, forward: Array, backward: 
     return _times(x, forward, len(matrix))
 
 
-def _slopes(kept: tuple[Array, Array], slope: Float32[Array, "M O"]) -> tuple:
+def _gradients(kept: tuple[Array, Array], gradient: Float32[Array, "M O"]) -> tuple:
     x, backward = kept
-    by_matrix = _times(slope.T, cpu.arranged(x.astype(backward.dtype).T), x.shape[1])
-    return _times(slope, backward, x.shape[1]), by_matrix.astype(backward.dtype), None, None
+    by_matrix = _times(gradient.T, cpu.arranged(x.astype(backward.dtype).T), x.shape[1])
+    return _times(gradient, backward, x.shape[1]), by_matrix.astype(backward.dtype), None, None
 
 
-_product.defvjp(lambda x, *matrices: (_product(x, *matrices), (x, matrices[-1])), _slopes)
+_product.defvjp(lambda x, *matrices: (_product(x, *matrices), (x, matrices[-1])), _gradients)
 
 
 def linear(

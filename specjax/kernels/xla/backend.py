@@ -145,10 +145,12 @@ def _ages(slot: Int[Array, " S"], own: Int[Array, "B N"], branches: Branches | N
     """How many tokens before each node a slot comes. Negative if the node cannot see it."""
     if branches is None:
         return own[..., None] - slot
-    base, sees = branches
-    offset, depth = slot - base[:, None, None], sees.sum(-1, keepdims=True)
-    in_tree = jnp.where(sees, depth - sees.cumsum(-1), -1)[..., None]
-    at_slots = jnp.where(offset[:, :, None] == jnp.arange(sees.shape[2])[:, None], in_tree, -1).max(2)
+    base, ancestor_mask = branches
+    offset, depth = slot - base[:, None, None], ancestor_mask.sum(-1, keepdims=True)
+    in_tree = jnp.where(ancestor_mask, depth - ancestor_mask.cumsum(-1), -1)[..., None]
+    at_slots = jnp.where(offset[:, :, None] == jnp.arange(ancestor_mask.shape[2])[:, None], in_tree, -1).max(
+        2
+    )
     return jnp.where(offset < 0, depth - 1 - offset, at_slots)
 
 

@@ -57,10 +57,12 @@ class Checkpoint:
         return tuple(token for token in ids if 0 <= token < self.config.vocabulary)
 
     def weights(
-        self, expected: dict[str, tuple[int, ...]], lender: Callable[[], StoredWeights] | None = None
+        self,
+        expected: dict[str, tuple[int, ...]],
+        fallback_weights: Callable[[], StoredWeights] | None = None,
     ) -> StoredWeights:
         with self._named_errors():
-            return StoredWeights(self._files.weight_files(), self.config.family, expected, lender)
+            return StoredWeights(self._files.weight_files(), self.config.family, expected, fallback_weights)
 
     def companion_files(self) -> dict[str, bytes]:
         """The tokenizer and the generation config."""

@@ -61,7 +61,7 @@ class _Untrained(Checkpoint):
         self._model = open_model(name.removeprefix("random:"))
         vars(self).update(vars(self._model), name=name)
 
-    def weights(self, expected: dict[str, tuple[int, ...]], lender: Any = None) -> Any:
+    def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: Any = None) -> Any:
         self._shapes = expected
         return self
 

@@ -96,7 +96,7 @@ def published(weights: dict[str, np.ndarray], family: str) -> dict[str, np.ndarr
 class StoredWeights:
     """Checks every name, shape and type from the files' headers, before any weight is read.
 
-    `lender` gives the weights whose embedding stands in for a missing one.
+    `fallback_weights` gives the weights whose embedding stands in for a missing one.
     """
 
     def __init__(
@@ -104,7 +104,7 @@ class StoredWeights:
         paths: Sequence[Path],
         family: str,
         expected: dict[str, tuple[int, ...]],
-        lender: Callable[[], "StoredWeights"] | None = None,
+        fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
         self._is_gpt2 = family == "gpt2"
         self._stored = {
@@ -113,10 +113,12 @@ class StoredWeights:
             for name, tensor in _tensors(path)
             for ours, third in (_from_gpt2(name) if self._is_gpt2 else {name: None}).items()
         }
-        self._lender = lender() if lender and EMBEDDING not in self._stored else None
+        self._fallback_weights = (
+            fallback_weights() if fallback_weights and EMBEDDING not in self._stored else None
+        )
         remedy = "check that config.json and the weights belong together"
         for name, shape in expected.items():
-            if name not in self._stored and not (self._lender and name == EMBEDDING):
+            if name not in self._stored and not (self._fallback_weights and name == EMBEDDING):
                 raise SpecjaxError(f"the weight {name} is missing; {remedy}")
             if (found := self.read(name).shape) != shape:
                 raise SpecjaxError(f"the weight {name} has shape {found}, not {shape}; {remedy}")
@@ -134,8 +136,8 @@ class StoredWeights:
 
     def read(self, name: str) -> np.ndarray:
         """A view of the file: only the parts that are touched take memory, and only while it is held."""
-        if self._lender and name == EMBEDDING:
-            return self._lender.read(name)
+        if self._fallback_weights and name == EMBEDDING:
+            return self._fallback_weights.read(name)
         tensor, third = self._stored[name]
         values = tensor.mapped()
         if self._is_gpt2 and name.startswith("layers."):

@@ -31,7 +31,7 @@ from specjax.core.protocols import PyTree, Span
 from specjax.engine import memory
 from specjax.engine.engine import Engine, idle_rows
 from specjax.models.checkpoints.shapes import Shape
-from specjax.models.config import parse_config
+from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
 
 DEADLINE_SECONDS = 280
@@ -81,7 +81,7 @@ class Bench:
         return engine.start(rows)
 
     def round_seconds(self, loop: Loop) -> float:
-        engine = Engine(loop, self.engine.mesh, self.engine.context)
+        engine = Engine(loop, self.engine.backend, self.engine.context)
         state, seconds = self._state(engine), []
         for _ in range(1 + REPEATS):
             started = time.perf_counter()
@@ -162,7 +162,7 @@ def transformers_passes(shape: Shape, args: argparse.Namespace) -> dict[tuple[in
         for batch in args.batches:
             cache = DynamicCache()
             past = torch.zeros((batch, config.kv_heads, args.context, config.head_dim), dtype=dtype)
-            for layer in range(len(config.windows)):
+            for layer in range(len(config.layers)):
                 cache.update(past, past, layer)
             for gamma in (0, *args.gammas):
                 found[batch, gamma] = 1e3 * best_seconds(functools.partial(one_pass, cache, batch, gamma + 1))
@@ -174,7 +174,7 @@ def transformers_passes(shape: Shape, args: argparse.Namespace) -> dict[tuple[in
 def cut_down(name: str) -> Shape:
     """A sixteenth of the layers and of the vocabulary."""
     shape = Shape(name)
-    layers, vocabulary = math.ceil(len(shape.config.windows) / 16), shape.config.vocabulary // 16
+    layers, vocabulary = math.ceil(len(shape.config.layers) / 16), shape.config.vocabulary // 16
     shape.raw = shape.raw | {"num_hidden_layers": layers, "vocab_size": vocabulary}
     shape.config = parse_config(shape.raw)
     return shape

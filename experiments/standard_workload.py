@@ -84,7 +84,7 @@ def our_systems() -> dict[str, System]:
     speculative = specjax.load(TARGET, DRAFT, batch_size=1)
     engine = speculative._engine
     loop = without_draft(engine.loop)
-    plain = specjax.Decoder(Engine(loop, engine.mesh, engine.context), speculative._target, 1)
+    plain = specjax.Decoder(Engine(loop, engine.backend, engine.context), speculative._target, 1)
 
     def run(decoder: specjax.Decoder, prompt: list[int], budget: int) -> Timing:
         (result,) = decoder.generate([prompt], budget)

@@ -15,7 +15,6 @@ import jax
 from experiments.common import DRAFT, TARGET, machine, save_json
 from specjax.api.loading import Setup
 from specjax.engine.engine import SMALLEST_CAPACITY
-from specjax.kernels.cpu import backend as cpu
 
 PROMPT = "Write a Python function that checks whether a number is prime."
 
@@ -34,7 +33,7 @@ def run_demo() -> dict[str, float]:
 
 
 def weights_and_caches() -> int:
-    models = Setup.with_defaults(target=TARGET, draft=DRAFT).abstract_models(cpu)
+    models = Setup.with_defaults(target=TARGET, draft=DRAFT).abstract_models()
     arrays = jax.eval_shape(lambda: [each.init_cache(1, SMALLEST_CAPACITY) for each in models])
     leaves = jax.tree.leaves((arrays, [each.params for each in models]))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)

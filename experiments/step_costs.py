@@ -68,7 +68,7 @@ def main() -> None:
     loops = {"plain step": without_draft(engine.loop)}
     loops |= {f"verify {tokens}": replace(free, width=tokens - 1) for tokens in (2, 4, 5, 6, 8, 12)}
     loops[f"round at gamma {engine.loop.width}"] = engine.loop
-    engines = {name: Engine(loop, engine.mesh, engine.context) for name, loop in loops.items()}
+    engines = {name: Engine(loop, engine.backend, engine.context) for name, loop in loops.items()}
 
     prompt = np.random.default_rng(0).integers(100, 10_000, args.context)
     (request,) = requests_for(decoder._target, [prompt], max_new_tokens=10**6, eos_token_ids=[])

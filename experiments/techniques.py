@@ -25,10 +25,10 @@ from experiments.common import DRAFT, TARGET, machine, save_json
 from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt, choose_prompts
 from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
-from specjax.api.requests import Request
 from specjax.core.loop import State
 from specjax.drafters import growth
 from specjax.engine.engine import Engine
+from specjax.engine.request import Request
 from specjax.engine.scheduler import UNWATCHED_SECONDS
 from specjax.models.checkpoints.toy import open_model
 

@@ -1,5 +1,8 @@
 import gc
 import os
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -35,6 +38,30 @@ def parrot(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_parrot(tmp_path_factory.mktemp("parrot"))
+
+
+@pytest.fixture
+def two_hosts():
+    """Starts a command as two processes on loopback, with two devices each."""
+    started = []
+
+    def start(*arguments, second=(), count=2, stderr=subprocess.PIPE):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            address = f"127.0.0.1:{unused.getsockname()[1]}"
+        command = [sys.executable, "-m", "tests.loopback", *map(str, arguments)]
+        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
+        options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+        options |= {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}}
+        processes = []
+        for ending in (["0"], ["1", *second])[:count]:
+            processes.append(subprocess.Popen(command + ending, cwd=Path(__file__).parents[1], **options))
+        started.extend(processes)
+        return processes
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture

@@ -15,7 +15,10 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax.core.protocols import Span
-from specjax.kernels.xla import backend as xla
+from specjax.kernels.cpu import build
+from specjax.kernels.cpu.backend import CpuBackend
+from specjax.kernels.tpu.backend import TpuBackend
+from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.checkpoints import toy
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.toy import END, write_tokenizer
@@ -52,9 +55,14 @@ def random_prompts(*lengths, vocabulary=64):
     return [random.integers(vocabulary, size=length).tolist() for length in lengths]
 
 
-def language_model(folder, ops=xla, dtype="float32", mesh=None):
+def backend(name="xla", mesh=None):
+    assert build.load()
+    return {"xla": XlaBackend, "cpu": CpuBackend, "tpu": TpuBackend}[name](make_mesh(mesh or {}))
+
+
+def language_model(folder, kernels="xla", dtype="float32", mesh=None):
     checkpoint = Checkpoint(folder)
-    model = LanguageModel(checkpoint.config, dtype, make_mesh(mesh or {}), ops)
+    model = LanguageModel(checkpoint.config, dtype, backend(kernels, mesh))
     model.load_weights(checkpoint.weights(model.stored_shapes()).read)
     return model
 

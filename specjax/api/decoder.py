@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from specjax.api.requests import Prompt, Request, make_requests
+from specjax.api.requests import Prompt, make_requests
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
 from specjax.engine.results import Result
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint

@@ -1,18 +1,17 @@
 """From names to a decoder, in two steps, so that mistakes are found before any weights are fetched."""
 
 import difflib
+import functools
 import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from specjax.api.decoder import Decoder, defaults_of
-from specjax.api.requests import checked_gamma, checked_number
 from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Verifier
 from specjax.core.verifiers import VERIFIERS
@@ -23,12 +22,11 @@ from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.none import NoDrafter
 from specjax.engine import hosts, memory
-from specjax.engine.controller import ACCELERATOR_RIDGE, CPU_RIDGE, Controller
+from specjax.engine.controller import Controller
 from specjax.engine.costs import cost_table
 from specjax.engine.engine import Engine
-from specjax.kernels.cpu import backend as cpu
-from specjax.kernels.cpu import build
-from specjax.kernels.xla import backend as xla
+from specjax.kernels.protocols import Backend
+from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.toy import open_model
 from specjax.models.checkpoints.weights import StoredWeights
@@ -37,7 +35,7 @@ from specjax.models.model import LanguageModel
 from specjax.models.network import AS_STORED, Network, WeightFormat
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.values import choice, optional
+from specjax.utils.values import checked_gamma, checked_number, choice, optional
 
 log = logging.getLogger(__name__)
 
@@ -152,24 +150,28 @@ class Setup:
     def with_defaults(cls, **arguments: Any) -> "Setup":
         return cls(**defaults_of(load) | arguments)
 
-    def _draft_format(self, ops: ModuleType) -> WeightFormat:
-        # Only on the CPU kernels has a smaller form been measured to be faster.
-        fastest = "int8" if self.gamma == AUTO and ops is cpu else "full"
+    @functools.cached_property
+    def backend(self) -> Backend:
+        """Kernels are built and checked on first use, after every quicker check."""
+        return choose_backend(self.mesh)
+
+    def _draft_format(self) -> WeightFormat:
+        fastest = self.backend.draft_weights if self.gamma == AUTO else "full"
         cut = self._draft_vocabulary
         return WeightFormat(
             BITS[self._draft_weights.replace(AUTO, fastest)],
             cut if cut and cut < self.draft_config.vocabulary else None,
         )
 
-    def abstract_models(self, ops: ModuleType = xla) -> list[Any]:
+    def abstract_models(self, backend: Backend | None = None) -> list[Any]:
         """The target and any draft model, as shapes."""
+        backend = backend or self.backend
         models: list[Network] = [
-            LanguageModel(self.target.config, self.dtype, self.mesh, ops, True, self.target_format)
+            LanguageModel(self.target.config, self.dtype, backend, True, self.target_format)
         ]
         if not isinstance(self.draft, Drafter):
-            weight_format = self._draft_format(ops)
             models.append(
-                network(self.draft_config, self.dtype, self.mesh, ops, self.shard_draft, weight_format)
+                network(self.draft_config, self.dtype, backend, self.shard_draft, self._draft_format())
             )
         return models
 
@@ -177,11 +179,10 @@ class Setup:
         target, *drafts = models
         drafter, context = drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
         if isinstance(self.gamma, int):
-            return Engine(Loop(target, drafter, self.verifier, self.gamma), self.mesh, context)
-        ridge = CPU_RIDGE if self.mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_RIDGE
-        policy = Controller(ridge * self.mesh.shape["data"], self.verifier.takes_trees)
+            return Engine(Loop(target, drafter, self.verifier, self.gamma), self.backend, context)
+        policy = Controller(self.backend.ridge * self.mesh.shape["data"], self.verifier.takes_trees)
         loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
-        return Engine(loop, self.mesh, context, cost_table)
+        return Engine(loop, self.backend, context, cost_table)
 
     def load(self) -> Decoder:
         return Decoder(self.engine(self.load_models({})), self.target, self.batch_size)
@@ -195,13 +196,10 @@ class Setup:
         return checkpoint.weights(model.stored_shapes(), of_target if isinstance(model, HeadModel) else None)
 
     def load_models(
-        self, loaded: dict[tuple[Checkpoint, WeightFormat], Any], ops: ModuleType | None = None
+        self, loaded: dict[tuple[Checkpoint, WeightFormat], Any], backend: Backend | None = None
     ) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        models, checkpoints = (
-            self.abstract_models(ops or choose_kernels(self.mesh)),
-            (self.target, self.draft),
-        )
+        models, checkpoints = self.abstract_models(backend), (self.target, self.draft)
         # Every file is checked before any is read, and the draft's first, as its download is the shorter.
         keys = [
             (checkpoint, model.weight_format) for checkpoint, model in zip(checkpoints, models, strict=False)
@@ -226,13 +224,12 @@ class Setup:
 def network(
     config: ModelConfig,
     dtype: str,
-    mesh: Mesh,
-    ops: ModuleType,
+    backend: Backend,
     split: bool,
     weight_format: WeightFormat = AS_STORED,
 ) -> Network:
     kind = HeadModel if isinstance(config, HeadConfig) else LanguageModel
-    return kind(config, dtype, mesh, ops, split, weight_format)
+    return kind(config, dtype, backend, split, weight_format)
 
 
 def verifier_name(name: str, is_controlled: bool) -> str:
@@ -242,12 +239,3 @@ def verifier_name(name: str, is_controlled: bool) -> str:
 
 def drafter_for(model: Any) -> Drafter:
     return HeadDrafter(model) if isinstance(model, HeadModel) else ModelDrafter(model)
-
-
-def choose_kernels(mesh: Mesh) -> ModuleType:
-    """Our C++ on a single CPU device, if it builds. XLA everywhere else."""
-    choice = os.environ.get("SPECJAX_KERNELS") or "auto"
-    if choice not in ("auto", "xla"):
-        raise SpecjaxError(f"SPECJAX_KERNELS is {choice!r}; set it to auto or xla")
-    one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
-    return cpu if choice == "auto" and one_cpu and build.load() else xla

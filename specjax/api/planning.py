@@ -25,6 +25,10 @@ class Chip:
     bandwidth: float  # bytes a second
     axes: int  # of its topologies
 
+    @property
+    def usable_memory(self) -> float:
+        return self.memory - RESERVED
+
 
 # Nominal figures, as in JAX's `pallas.tpu.get_tpu_info_for_chip`.
 CHIPS = {
@@ -55,7 +59,7 @@ class Plan:
         return sum(self.needs.values()) <= self.chip.memory - RESERVED
 
 
-def tpu_devices(topology: str) -> tuple[Chip, list[Any]]:
+def planned_devices(topology: str) -> tuple[Chip, list[Any]]:
     parts = re.fullmatch(r"(\w+):([1-9]\d?(?:x[1-9]\d?){1,2})", topology)
     if not parts or parts[1] not in CHIPS or parts[2].count("x") + 1 != CHIPS[parts[1]].axes:
         raise SpecjaxError(f"topology is {topology!r}; give one like v5e:2x4, v6e:4x4, v4:2x2x2 or v5p:2x2x1")
@@ -79,7 +83,7 @@ def tpu_devices(topology: str) -> tuple[Chip, list[Any]]:
 
 def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
     """`arguments` are those of `load`. `context` is the longest text, prompt and answer together."""
-    chip, devices = tpu_devices(topology)
+    chip, devices = planned_devices(topology)
     setup = Setup.with_defaults(**arguments, devices=devices, open_model=Shape)
     longest = setup.target.config.context
     context = min(4000, longest) if context is None else context

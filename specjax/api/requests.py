@@ -1,45 +1,18 @@
 """Checks what a caller asked for, and turns it into one request for each prompt. Needs no weights."""
 
-import math
-import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from specjax.engine.request import Request
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError, brief
+from specjax.utils.values import checked_number, is_integer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-# name: (whole numbers only, least, most)
-_RANGES: dict[str, tuple[bool, float, float]] = {
-    "max_new_tokens": (True, 0, math.inf),
-    "temperature": (False, 0, 1e6),
-    "top_k": (True, 0, 2**31 - 1),
-    "top_p": (False, 1e-30, 1),
-    "min_p": (False, 0, 1),
-    "repetition_penalty": (False, 1e-6, 1e6),
-    "seed": (True, 0, math.inf),
-    "gamma": (True, 0, 64),
-    "batch_size": (True, 1, 2**16),
-}
 _CHARACTERS_PER_TOKEN = 256  # longer than any token, so that a huge text is refused without tokenizing it
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    budget: int  # new tokens, already cut to the context
-    settings: Mapping[str, float]  # the fields of `sampling.Settings`
-    seed: tuple[int, ...]  # two 32-bit words
-    end_tokens: tuple[int, ...]
-    stop: tuple[str, ...]
-
-
-def _is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _as_list(value: Any) -> list[Any] | None:
@@ -47,26 +20,6 @@ def _as_list(value: Any) -> list[Any] | None:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else None
-
-
-def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | None = None) -> Any:
-    whole, least, most = limits or _RANGES[name]
-    is_number = (
-        _is_integer(value) if whole else isinstance(value, numbers.Real) and not isinstance(value, bool)
-    )
-    if not is_number or not least <= value <= most:
-        span = f"from {least:g} " + ("up" if most == math.inf else f"to {most:,.0f}")
-        raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number {span}")
-    return int(value) if whole else float(value)
-
-
-def checked_gamma(value: Any) -> int | str:
-    if isinstance(value, str) and value == "auto":
-        return value
-    try:
-        return checked_number("gamma", value)
-    except SpecjaxError as error:
-        raise SpecjaxError(f"{error}, or 'auto'") from None
 
 
 def _per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
@@ -82,7 +35,7 @@ def _per_prompt(name: str, value: Any, prompts: int) -> list[Any]:
 
 def _token_ids(ids: list[Any], vocabulary: int) -> list[int]:
     for token in ids:
-        if not _is_integer(token) or not 0 <= token < vocabulary:
+        if not is_integer(token) or not 0 <= token < vocabulary:
             raise SpecjaxError(
                 f"{token!r:.80} is not a token id; give whole numbers from 0 to {vocabulary - 1}"
             )

@@ -12,7 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config_argument(parser, required=False)
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--out", metavar="DIR", help="the run's folder; DIR/draft is then a valid --draft")
-    add("--topology", metavar="SLICE", help="only compile the training step, for a TPU slice such as v5e:2x4")
+    add(
+        "--topology",
+        metavar="SLICE",
+        help="only compile the training step, for chips such as h100:8 or v5e:2x4",
+    )
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:

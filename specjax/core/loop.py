@@ -86,6 +86,7 @@ class Round:
     width: Any = None  # [B]: as the policy chose
     at_leaf: Any = None  # [B]: in a tree, nothing was drafted after the last accepted node
     notes: PyTree = None
+    metrics: dict[str, Float32[Array, " B"]] = struct.field(default_factory=dict)  # the parts' own
 
 
 class _Carry(NamedTuple):
@@ -127,8 +128,7 @@ class Loop:
         # 5. Commit: each row advances by its own count, and `run` repeats.
         nodes, finite, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, finite, features))
         rows, record = _commit(rows, nodes, span.count, accepted, verdict.token, finite)
-        if draft.parents is not None:
-            cache = self.target.keep(cache, span.start, path, record.count)
+        cache = self.target.commit(cache, span, path, record.count)
         drafter_state = self._show(params, drafter_state, Span(nodes, span.start, record.count), features)
         committed = Span(record.tokens, state.rows.length, record.count)
         drafter_state = self.drafter.observe(params.drafter, drafter_state, committed)
@@ -209,6 +209,8 @@ class Loop:
 
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
         _, features, cache = self.target.forward(params.target, state.cache, chunk, self.drafter.taps)
+        path = jnp.broadcast_to(jnp.arange(chunk.tokens.shape[1]), chunk.tokens.shape)
+        cache = self.target.commit(cache, chunk, path, chunk.count)
         drafter_state = self._show(params, state.drafter, chunk, features)
         return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter_state, chunk))
 
@@ -223,6 +225,14 @@ class Loop:
         shape = rows.tokens.shape
         policy = self.policy and self.policy.init(shape[0])
         return State(rows, self.target.init_cache(*shape), self.drafter.init(*shape), policy)
+
+    def restart(self, used: State, rows: Rows) -> State:
+        """As `init`, in the memory of a state that is no longer needed."""
+        return replace(self.init(rows), cache=self.target.reset(used.cache))
+
+    @property
+    def params(self) -> Params:
+        return Params(self.target.params, self.drafter.params, self.policy and self.policy.params)
 
 
 def _logged(past: Array, index: Int[Array, ""], new: Array) -> Array:

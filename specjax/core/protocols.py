@@ -14,9 +14,17 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 
 from specjax.core import sampling
-from specjax.kernels.cache import Branches
 
 PyTree = Any  # arrays in any nesting that JAX can flatten
+# A tree's first slot, and which slots from there on lead to each node, its own included.
+Branches = tuple[Int[Array, " B"], Bool[Array, "B N M"]]
+
+
+@struct.dataclass(kw_only=True)
+class LayerCache:
+    """Each kind of layer has its own. `axes` names its arrays' leading axes, for sharding."""
+
+    axes: tuple[str | None, ...] = struct.field(pytree_node=False, default=("rows",))
 
 
 @struct.dataclass
@@ -265,10 +273,11 @@ class Model(Protocol):
     ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
         """The hidden states that `unembed` takes, the features at any `taps`, and the cache."""
 
-    def keep(
-        self, cache: PyTree, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
-    ) -> PyTree:
-        """After a tree from slot `start`, the cache as if only `path[:count]` had been read."""
+    def commit(self, cache: PyTree, span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]) -> PyTree:
+        """After `forward` on a chain or a tree, the cache as if only `path[:count]` had been read."""
+
+    def reset(self, cache: PyTree) -> PyTree:
+        """The cache of rows that begin a new text, in the memory of a used one."""
 
     def unembed(
         self, params: PyTree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]

@@ -8,10 +8,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Float32
 
-from specjax.api.requests import Request
 from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
 from specjax.core.verifiers import VERIFIERS
@@ -19,6 +17,7 @@ from specjax.distill.store import Store
 from specjax.drafters.none import NoDrafter
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
 from specjax.engine.scheduler import Batch
 from specjax.models.model import LanguageModel
 from specjax.utils.errors import SpecjaxError
@@ -48,9 +47,9 @@ class Generator:
     """`identity` names the weights in the store. `load` is called only if an answer is missing."""
 
     def __init__(
-        self, identity: Any, load: Callable[[], LanguageModel], mesh: Mesh, store: Store, batch_size: int
+        self, identity: Any, load: Callable[[], LanguageModel], store: Store, batch_size: int
     ) -> None:
-        self.identity, self._load, self._mesh = identity, load, mesh
+        self.identity, self._load = identity, load
         self._store, self._batch_size = store, batch_size
         self.seconds = 0.0  # that the answers given so far took to write, whenever that was
         self._engine: Engine | None = None
@@ -79,7 +78,7 @@ class Generator:
         if self._engine is None or self._engine.loop.drafter.taps != taps:
             # Under `coupled` a seed gives the same text with any draft, so a replay can stand in for it.
             loop = Loop(model, _Recorder(taps, model), VERIFIERS["coupled"], 0)
-            self._engine = Engine(loop, self._mesh, model.config.context)
+            self._engine = Engine(loop, model.backend, model.config.context)
         self._engine.use(model.params, None)
         batch = Batch(self._engine, min(self._batch_size, len(requests)), watched=False)
         queue, last = deque(RequestOutput(request, None) for request in requests), time.perf_counter()

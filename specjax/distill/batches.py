@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.api.requests import Request
 from specjax.core.protocols import Span
+from specjax.engine.request import Request
 
 
 class Example(NamedTuple):

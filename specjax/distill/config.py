@@ -9,13 +9,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from specjax import config_values as check
 from specjax.api.defaults import DEFAULT_TARGET
-from specjax.api.requests import checked_number
 from specjax.distill.losses import LOSSES
 from specjax.inputs import config_files
+from specjax.utils import values as check
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.values import COUNT, POSITIVE
+from specjax.utils.values import COUNT, POSITIVE, checked_number
 
 NEW_HEAD = "eagle3"
 _FROM_ZERO, _SHARE = (True, 0, 2**31), (False, 0, 1)

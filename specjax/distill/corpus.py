@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from specjax.api.decoder import requests_for
-from specjax.api.requests import Request
 from specjax.distill import given
 from specjax.distill.batches import Example
 from specjax.distill.config import Recipe
-from specjax.inputs.config_files import locate
+from specjax.engine.request import Request
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.study.prompt_sets import by_category, evenly_spaced
 from specjax.utils.errors import ContextError, SpecjaxError, suggestion
 from specjax.utils.files import digest
+from specjax.utils.user_code import locate
 
 log = logging.getLogger(__name__)
 

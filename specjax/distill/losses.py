@@ -1,14 +1,13 @@
 """How far the student's distribution q is from the target's p, a chunk of positions at a time."""
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels.xla import training as packed
+from specjax.kernels.protocols import TrainingOperations
 
 CHUNK_LOGITS = 2**23  # on each device
 
@@ -73,6 +72,7 @@ class Output(NamedTuple):
 
 
 def compare(
+    ops: TrainingOperations,
     loss: str,
     student: Output,
     teacher: Output,
@@ -80,8 +80,6 @@ def compare(
     step_weights: Float32[Array, " K"],
     ids: Int[Array, " D"] | None = None,
     temperature: float = 1.0,
-    devices: int = 1,
-    ops: ModuleType = packed,
 ) -> tuple[Sums, Output]:
     """The sums, and the gradient of `step_weights @ sums.loss` with respect to `student`.
 
@@ -90,7 +88,7 @@ def compare(
     """
     steps, rows, length = trained.shape
     widest = max(len(teacher.matrix), steps * len(student.matrix))
-    chunks = -(-length // max(1, CHUNK_LOGITS * devices // (widest * rows)))
+    chunks = -(-length // max(1, CHUNK_LOGITS * ops.mesh.size // (widest * rows)))
     size = -(-length // chunks)
     # Trained positions go first, so that whole chunks of prompts and padding can be skipped.
     order = jnp.argsort(~trained.any(0), axis=1)

@@ -1,6 +1,5 @@
 """Muon (Jordan et al., 2024). optax's own multiplies in float32 with XLA: on a CPU, half of a head's step."""
 
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -8,11 +7,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float32
 
+from specjax.kernels.protocols import TrainingOperations
+
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate serves both (Liu et al., 2025)
 
 
-def orthogonalised(matrix: Float32[Array, "O K"], ops: ModuleType, dtype: Any) -> Float32[Array, "O K"]:
+def orthogonalised(
+    matrix: Float32[Array, "O K"], ops: TrainingOperations, dtype: Any
+) -> Float32[Array, "O K"]:
     """Newton-Schulz iteration, which takes every singular value to about 1."""
     is_tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], COEFFICIENTS
 
@@ -28,7 +31,9 @@ def orthogonalised(matrix: Float32[Array, "O K"], ops: ModuleType, dtype: Any) -
     return (wide.T if is_tall else wide) * ADAM_SIZE * max(matrix.shape) ** 0.5
 
 
-def muon(schedule: optax.Schedule, decay: float, ops: ModuleType, dtype: Any) -> optax.GradientTransformation:
+def muon(
+    schedule: optax.Schedule, decay: float, ops: TrainingOperations, dtype: Any
+) -> optax.GradientTransformation:
     """For matrices."""
     return optax.chain(
         optax.trace(0.9, nesterov=True),

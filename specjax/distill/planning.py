@@ -1,4 +1,4 @@
-"""Compiles a recipe's training step for a TPU slice that is not there."""
+"""Compiles a recipe's training step for TPUs or GPUs that are not there."""
 
 import logging
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from specjax.api.planning import RESERVED, tpu_devices
+from specjax.api.planning import planned_devices
 from specjax.distill.batches import Packed
 from specjax.distill.config import Recipe, read_recipe
 from specjax.distill.students import choose_student
@@ -29,7 +29,7 @@ class TrainingPlan:
 
     @property
     def fits(self) -> bool:
-        return sum(self.needs.values()) <= self.room - RESERVED
+        return sum(self.needs.values()) <= self.room
 
 
 def abstract_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherParams, Packed]:
@@ -46,7 +46,7 @@ def abstract_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherP
 
 
 def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
-    chip, devices = tpu_devices(topology)
+    chip, devices = planned_devices(topology)
     recipe = read_recipe(config, changes)
     trainer, params, batch = abstract_step(recipe, devices)
     log.info("Compiling the training step for %s", topology)
@@ -66,4 +66,4 @@ def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> Trainin
         f"{recipe.student} for {recipe.target} on {topology}: compiled, not run\n"
         f"mesh {mesh}, {train.accumulation} x {train.rows} rows of {train.length:,} tokens a step"
     )
-    return TrainingPlan(title, needs, chip.memory)
+    return TrainingPlan(title, needs, chip.usable_memory)

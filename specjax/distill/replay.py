@@ -13,12 +13,12 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.api.loading import drafter_for
-from specjax.api.requests import Request
 from specjax.core.loop import TRACE_ROUNDS, Loop
 from specjax.core.protocols import Span
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.batches import Example
 from specjax.engine.engine import Engine
+from specjax.engine.request import Request
 from specjax.models.config import ModelConfig
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,10 @@ class RecordedTarget:
         features = jnp.take_along_axis(params.features, span.positions[..., None], 1, mode="clip")
         return following, features.astype(jnp.float32), None
 
-    def keep(self, cache: None, start: Array, path: Array, count: Array) -> None:
+    def commit(self, cache: None, span: Span, path: Array, count: Array) -> None:
+        return None
+
+    def reset(self, cache: None) -> None:
         return None
 
     def unembed(
@@ -74,7 +77,7 @@ class Replay:
         """For each request, how many drafts each round accepted. `texts` are the target's answers."""
         if self._engine is None:
             loop = Loop(self._recorded, drafter_for(draft), VERIFIERS["coupled"], self._gamma)
-            self._engine = Engine(loop, draft.mesh, self._target.context)
+            self._engine = Engine(loop, draft.backend, self._target.context)
         rows = self._engine.rows_for(ROWS, ROWS)
         order = sorted(range(len(texts)), key=lambda index: texts[index].size)
         counts: dict[int, list[int]] = {}

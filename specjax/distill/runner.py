@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.api.loading import choose_kernels, network
-from specjax.api.requests import Request
+from specjax.api.loading import network
 from specjax.distill import export, folders, results
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Stream
@@ -29,6 +28,7 @@ from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training
 from specjax.engine import memory
+from specjax.engine.request import Request
 from specjax.study.provenance import environment
 from specjax.utils import files, termination
 from specjax.utils.errors import SpecjaxError
@@ -57,7 +57,7 @@ def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distilla
         raise SpecjaxError("data.folder is the run's own folder; give another, or leave it unset")
 
     with termination.listening(), memory.explained_exhaustion(), files.sole_writer(folder):
-        folders.claim(folder, inputs, environment(setup.mesh))
+        folders.claim(folder, inputs, environment(setup.backend))
         if folders.has_work_left(folder):
             with files.sole_writer(data_folder, "data.folder"):
                 _Run(student, folder, Store(data_folder)).finish(sources, corpus)
@@ -69,7 +69,7 @@ def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distilla
 class _Run:
     def __init__(self, student: Student, folder: Path, store: Store) -> None:
         self._student, self._folder = student, folder
-        self._recipe, self._mesh = student.recipe, student.setup.mesh
+        self._recipe = student.recipe
         self._teacher = teacher = LoadedTeacher(
             student.setup, student.taps, store, self._recipe.data.batch_size
         )
@@ -176,7 +176,7 @@ class _Run:
         def load() -> Any:
             return self._draft(_weights(self._training.state))
 
-        return Generator(None, load, self._mesh, Store(folder), self._recipe.data.batch_size)
+        return Generator(None, load, Store(folder), self._recipe.data.batch_size)
 
     def _sample(self, block: int, requests: list[Request]) -> list[Example]:
         generator = self._student_generator
@@ -198,9 +198,7 @@ class _Run:
         return {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in finished.items()}
 
     def _draft(self, weights: Arrays) -> Any:
-        model = network(
-            self._student.config, self._recipe.dtype, self._mesh, choose_kernels(self._mesh), False
-        )
+        model = network(self._student.config, self._recipe.dtype, self._student.setup.backend, False)
         model.load_weights(self._rounded(weights).__getitem__)
         return model
 

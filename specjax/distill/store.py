@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 from safetensors.numpy import save
 
-from specjax.api.requests import Request
+from specjax.engine.request import Request
 from specjax.models.checkpoints.weights import mapped_tensors
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError

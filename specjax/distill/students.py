@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 from transformers import AutoConfig
 
-from specjax.api.loading import Setup, choose_kernels, network
+from specjax.api.loading import Setup, network
+from specjax.core.protocols import PyTree
 from specjax.distill.batches import Example, Packed
 from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
@@ -24,11 +25,8 @@ from specjax.drafters.eagle.config import (
     speculators_config,
     usual_taps,
 )
-from specjax.kernels.cpu import backend as cpu
-from specjax.kernels.cpu import training as packed_cpu
-from specjax.kernels.xla import training as packed
-from specjax.models.checkpoints.weights import EMBEDDING, published
-from specjax.models.config import ARCHITECTURES, ModelConfig
+from specjax.models.config import EMBEDDING, ModelConfig
+from specjax.models.families import FAMILIES
 from specjax.models.network import Weights
 from specjax.utils.errors import SpecjaxError
 
@@ -57,10 +55,9 @@ class Student(ABC):
 
     def __init__(self, recipe: Recipe, setup: Setup, raw: dict[str, Any], config: ModelConfig) -> None:
         self.recipe, self.setup, self.raw, self.config = recipe, setup, raw, config
-        self.ops = packed_cpu if choose_kernels(setup.mesh) is cpu else packed
-        prefers_float32 = self.ops is packed and setup.mesh.devices.flat[0].platform == "cpu"
-        dtype = recipe.train.dtype.replace("auto", "float32" if prefers_float32 else "bfloat16")
-        self.model: Any = network(config, dtype, setup.mesh, self.ops, True)
+        self.ops = setup.backend.training
+        dtype = recipe.train.dtype.replace("auto", self.ops.fastest_dtype)
+        self.model: Any = network(config, dtype, setup.backend.unpacked, True)
         self.output_name = EMBEDDING if config.tied else "lm_head.weight"
         self.layout: dict[str, Any] = self.model.stored_layout()
 
@@ -87,17 +84,13 @@ class Student(ABC):
     @abstractmethod
     def exported(self, weights: Arrays) -> Arrays: ...
 
-    def _texts(self, batch: Packed) -> packed.Texts:
-        """Attention is XLA's, which on a CPU is faster in float32."""
-        return packed.Texts(batch.positions, jnp.float32 if self.ops is packed_cpu else self.model.dtype)
-
     def _source_weights(self) -> Any:
         return self.setup.stored_weights(self.setup.draft, self.setup.abstract_models()[1])
 
 
 class ModelStudent(Student):
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        raw, count = dict(setup.draft.raw), len(setup.draft.config.windows)
+        raw, count = dict(setup.draft.raw), len(setup.draft.config.layers)
         if recipe.head != HeadOptions():
             raise SpecjaxError(
                 f"the head.* keys are set, but the student is a model; set student to {NEW_HEAD}"
@@ -107,20 +100,20 @@ class ModelStudent(Student):
                 raise SpecjaxError(f"layers has {max(recipe.layers)}; give layers from 0 to {count - 1}")
             if kinds := AutoConfig.for_model(**raw).to_dict().get("layer_types"):
                 raw["layer_types"] = [kinds[layer] for layer in recipe.layers]
-            raw["n_layer" if raw["model_type"] == "gpt2" else "num_hidden_layers"] = len(recipe.layers)
-        raw["architectures"] = [ARCHITECTURES[raw["model_type"]]]
+            raw[FAMILIES[raw["model_type"]].depth_key] = len(recipe.layers)
+        raw["architectures"] = [FAMILIES[raw["model_type"]].architecture]
         raw |= {key: recipe.dtype for key in ("dtype", "torch_dtype")}
         super().__init__(recipe, setup, raw, parse_model_or_head(raw))
         self._shared = min(self.config.vocabulary, setup.target.config.vocabulary)
 
     def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
-        stored, kept = self._source_weights(), self.recipe.layers or range(len(self.config.windows))
+        stored, kept = self._source_weights(), self.recipe.layers or range(len(self.config.layers))
         return lambda name: stored.read(re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name))
 
     def predict(
         self, weights: Weights, batch: Packed, features: Float32[Array, "B N F"]
     ) -> tuple[Output, Bool[Array, "K B N"]]:
-        texts = [self._texts(batch)] * len(self.config.windows)
+        texts = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
         module = self.model.module(self.model.padded(weights))
         hidden, *_ = module(self.ops, texts, batch.span, remat=self.recipe.train.remat)
         matrix = weights[self.output_name][: self._shared].astype(self.model.dtype)
@@ -130,7 +123,7 @@ class ModelStudent(Student):
         return jnp.arange(self._shared) if self._shared < self.setup.target.config.vocabulary else None
 
     def exported(self, weights: Arrays) -> Arrays:
-        return published(weights, self.config.family)
+        return FAMILIES[self.config.family].published(weights)
 
 
 class HeadStudent(Student):
@@ -145,7 +138,7 @@ class HeadStudent(Student):
                 "layers and data.student_share need a model as the student, not a head; unset them"
             )
         if self._is_new:
-            layers = len(target.config.windows)
+            layers = len(target.config.layers)
             taps = options.taps or usual_taps(layers)
             if list(taps) != sorted(set(taps)) or taps[-1] > layers:
                 raise SpecjaxError(
@@ -192,7 +185,7 @@ class HeadStudent(Student):
 
     def _passing_on_one_tap(self, scale: Float[np.ndarray, " F"]) -> Float[np.ndarray, "H F"]:
         """Late features already mean something to the output layer, where random ones are noise."""
-        last, width = len(self.setup.target.config.windows), self.config.hidden
+        last, width = len(self.setup.target.config.layers), self.config.hidden
         first = width * max((index for index, tap in enumerate(self.taps) if tap < last), default=0)
         return (
             np.eye(width, len(scale), first, "f")
@@ -220,12 +213,15 @@ class HeadStudent(Student):
         """At place t, step k reads token t + k + 1, as when drafting from the features at t."""
         head, span = self.model.module(self.model.padded(weights)), batch.span
 
-        def step(head: Any, before: Array, texts: packed.Texts, ahead: int) -> tuple:
+        def step(head: Any, before: Array, texts: PyTree, ahead: int) -> tuple:
             later = replace(span, tokens=jnp.roll(span.tokens, -ahead, 1), offsets=span.offsets + ahead - 1)
             return head(self.ops, before, texts, later)
 
         apply = jax.checkpoint(step, static_argnums=3) if self.recipe.train.remat else step
-        before, texts = head.fuse(self.ops, features, span.live), self._texts(batch)
+        before, texts = (
+            head.fuse(self.ops, features, span.live),
+            self.ops.texts(batch.positions, self.model.dtype),
+        )
         outputs, counted = [], []
         for ahead in range(1, self.steps + 1):
             hidden, before, texts = apply(head, before, texts, ahead)

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32
 
-from specjax.api.loading import Setup, choose_kernels
-from specjax.api.requests import Request
+from specjax.api.loading import Setup
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Packed, lay_out, pack
 from specjax.distill.losses import Output
 from specjax.distill.store import Store
-from specjax.kernels.xla import backend as xla
-from specjax.kernels.xla import training as packed
+from specjax.engine.request import Request
+from specjax.kernels.protocols import Backend
 from specjax.models.model import LanguageModel
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
@@ -32,8 +31,9 @@ class Teacher:
 
     def __init__(self, setup: Setup, taps: tuple[int, ...]) -> None:
         self.setup, self.config = setup, setup.target.config
-        self.model: LanguageModel = setup.abstract_models(packed)[0]
-        last = len(self.config.windows)
+        self.model: LanguageModel = setup.abstract_models(setup.backend.unpacked)[0]
+        self.ops = self.model.backend.training
+        last = len(self.config.layers)
         self.layers = taps if last in taps else (*taps, last)
         self._last_at, self._tapped = self.layers.index(last), len(taps) * self.config.hidden
         self.output_name = "embed_tokens.weight" if self.config.tied else "lm_head.weight"
@@ -47,15 +47,15 @@ class Teacher:
         }
 
     def read(self, body: Weights, batch: Packed) -> Float32[Array, "B N F"]:
-        texts = [packed.Texts(batch.positions, self.model.dtype)] * len(self.config.windows)
-        features: Any = self.model.forward(body, texts, batch.span, self.layers)[1]
+        texts = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
+        features: Any = self.model.module(body)(self.ops, texts, batch.span, self.layers)[1]
         return features
 
     def split(self, top: Weights, features: Float[Array, "B N F"]) -> tuple[Float32[Array, "B N _"], Output]:
         """What the student reads, and what it should match."""
         features = features.astype(jnp.float32)
         last = jnp.split(features, len(self.layers), -1)[self._last_at]
-        hidden = xla.normalise(last, top["norm.weight"], top.get("norm.bias"), self.config.epsilon)
+        hidden = self.model.module(top).norm(self.ops, last)
         return features[..., : self._tapped], Output(hidden, top["output"])
 
 
@@ -67,24 +67,23 @@ class LoadedTeacher(Teacher):
         identity = [setup.target.name, setup.target.revision(), self.model.dtype.name]
         self._store, self._reader = store, [identity, self.layers]
         self._models: dict[Any, LanguageModel] = {}
-        self.generator = Generator(
-            identity, lambda: self._filled(choose_kernels(setup.mesh)), setup.mesh, store, batch_size
-        )
+        self.generator = Generator(identity, lambda: self._filled(setup.backend), store, batch_size)
         self._read = jax.jit(self.read)
 
-    def _filled(self, ops: Any) -> LanguageModel:
-        if ops not in self._models:
-            self._models.clear()  # the CPU form has a layout of its own, and one copy is enough
+    def _filled(self, backend: Backend) -> LanguageModel:
+        if backend not in self._models:
+            self._models.clear()  # a backend may have a layout of its own, and one copy is enough
             self.generator.forget_weights()
-            self._models[ops] = self.setup.load_models({}, ops)[0]
-        return self._models[ops]
+            self._models[backend] = self.setup.load_models({}, backend)[0]
+        return self._models[backend]
 
     def body(self) -> Weights:
-        return self._filled(xla).params
+        return self._filled(self.setup.backend.unpacked).params
 
     def unload_unless_needed(self, is_online: bool) -> None:
         self.generator.forget_weights()
-        self._models = {ops: model for ops, model in self._models.items() if is_online and ops is xla}
+        if not is_online or self.setup.backend.unpacked not in self._models:
+            self._models.clear()
 
     @functools.cached_property
     def _stored(self) -> Any:

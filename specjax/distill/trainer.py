@@ -116,9 +116,9 @@ class Trainer:
             return student.predict(student.finished(trained | state.frozen), batch, tapped)
 
         output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
-        settings = student.token_ids(state.frozen), self.options.temperature, self.mesh.size, student.ops
+        settings = student.token_ids(state.frozen), self.options.temperature
         sums, gradient = losses.compare(
-            self.options.loss, output, wanted, counted, self._step_weights, *settings
+            student.ops, self.options.loss, output, wanted, counted, self._step_weights, *settings
         )
         return sums, backward(gradient)[0]
 

@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols import Choice, Effort
 
-# Tokens that a pass of the target can read before arithmetic, and not memory, sets its pace.
-CPU_RIDGE, ACCELERATOR_RIDGE = 12, 256
 WIDEST = 15
 MEMORY = 0.9  # what is left of a round's weight after the next
 PROBING = 0.007  # the share of time that trying a wider draft may waste
@@ -50,7 +48,7 @@ class Record(NamedTuple):
 class Controller:
     """Implements `protocols.Policy`."""
 
-    ridge: int
+    ridge: int  # the backend's, for all replicas together
     branches: bool
     widest: int = WIDEST
     may_rest: bool = True  # choose width 0

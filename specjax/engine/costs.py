@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jaxtyping import Float, Float32
 
 from specjax.engine import hosts
@@ -32,9 +31,9 @@ def cost_table(engine: Engine, rows: int) -> Costs:
     name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
     is_kept = all(part.startswith("specjax.") for part in _parts(engine))
-    if is_kept and (table := _from_first_host(_stored(name))).any():
+    if is_kept and (table := hosts.from_first(_stored(name))).any():
         return Costs(*table)
-    table = _from_first_host(_measure(engine, rows))
+    table = hosts.from_first(_measure(engine, rows))
     if not table.any():
         log.info("The target's step is too short to be timed, so typical costs are used")
         return TYPICAL
@@ -56,7 +55,13 @@ def _parts(engine: Engine) -> list[str]:
 def _identity(engine: Engine, rows: int) -> Any:
     device = engine.mesh.devices.flat[0]
     arrays = [(x.shape, x.dtype, x.sharding.spec) for x in jax.tree.leaves(engine.params[:2])]
-    hardware = machine.describe(), device.device_kind, dict(engine.mesh.shape), build.thread_count()
+    hardware = (
+        machine.describe(),
+        device.device_kind,
+        engine.backend.name,
+        dict(engine.mesh.shape),
+        build.thread_count(),
+    )
     software = version("specjax"), jax.__version__, os.environ.get("SPECJAX_CXXFLAGS")
     return [FORMAT, software, hardware, _parts(engine), arrays, engine.loop.policy, rows]
 
@@ -69,11 +74,6 @@ def _stored(name: str) -> Table:
         if np.isfinite(table).all() and (table >= 0).all() and (table[0] >= 1).all():
             return table
     return np.zeros((3, 2), np.float32)
-
-
-def _from_first_host(value: Any) -> Any:
-    hosts.wait_for_all()
-    return np.asarray(multihost_utils.broadcast_one_to_all(value)) if jax.process_count() > 1 else value
 
 
 def _measure(engine: Engine, rows: int) -> Table:
@@ -92,7 +92,7 @@ def _measure(engine: Engine, rows: int) -> Table:
             started = engine.clock()
             state, trace, _ = engine.run(state, rounds, nominal._replace(trial=np.array(trial, np.int32)))
             turns[-1].append((engine.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
-        if len(turns) >= FEWEST_TURNS and _from_first_host(np.array(turns, "f")[..., 0].sum()) > SECONDS:
+        if len(turns) >= FEWEST_TURNS and hosts.from_first(np.array(turns, "f")[..., 0].sum()) > SECONDS:
             break
     return table_of(np.array(turns))
 

@@ -11,21 +11,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from specjax.api.requests import Request
 from specjax.core.loop import Loop, Params, Round, Rows, State
-from specjax.core.protocols import PyTree, Span
+from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.sampling import Settings
 from specjax.engine import hosts, memory
-from specjax.kernels.cache import SLOT_BLOCK, KeyValues
+from specjax.engine.request import Request
+from specjax.kernels.cache import SLOT_BLOCK
+from specjax.kernels.protocols import Backend
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 
 SMALLEST_CAPACITY = 1024
-CPU_CHUNK, ACCELERATOR_CHUNK = 128, 512  # prompt tokens in one prefill call
 
 
 @dataclass
@@ -43,23 +42,22 @@ class Engine:
     def __init__(
         self,
         loop: Loop,
-        mesh: Mesh,
+        backend: Backend,
         context: int,
         cost_table: Callable[["Engine", int], PyTree] | None = None,
     ) -> None:
         """`cost_table` gives the policy's `params` for a number of rows."""
         self._cost_table, self._costs = cost_table, dict[int, PyTree]()
-        self.loop, self.mesh, self.context = loop, mesh, context
-        self._everywhere = sharding(mesh, ())
-        self.use(loop.target.params, loop.drafter.params)
-        self._chunk = CPU_CHUNK if mesh.devices.flat[0].platform == "cpu" else ACCELERATOR_CHUNK
+        self.loop, self.backend, self.mesh, self.context = loop, backend, backend.mesh, context
+        self._everywhere = sharding(self.mesh, ())
+        self.params = jax.tree.map(self._on_mesh, loop.params)
+        self._chunk = backend.prefill_chunk
         self._shared = _Shared()
         self._loops: dict[tuple, jax.stages.Compiled] = {}
 
     def use(self, target: PyTree, drafter: PyTree) -> None:
         """Other weights of the same shapes need no other programs."""
-        policy = self.loop.policy and self.loop.policy.params
-        self.params = Params(*jax.tree.map(self._on_mesh, (target, drafter, policy)))
+        self.params = jax.tree.map(self._on_mesh, self.params._replace(target=target, drafter=drafter))
 
     def prepare(self, rows: int) -> None:
         """Gets the policy its costs. Measuring them needs caches of its own, and counts as compilation."""
@@ -84,7 +82,16 @@ class Engine:
 
     def _on_mesh(self, weight: Any) -> Any:
         placed = getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh
-        return weight if placed else jax.device_put(weight, self._everywhere)
+        if placed:
+            return weight
+        if self._is_planning:
+            return jax.ShapeDtypeStruct(np.shape(weight), jax.typeof(weight).dtype, sharding=self._everywhere)
+        return jax.device_put(weight, self._everywhere)
+
+    @property
+    def _is_planning(self) -> bool:
+        """A target that is only shapes may be on devices that are not there, and can hold no array."""
+        return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.loop.target.params))
 
     def capacity_for(self, length: int) -> int:
         """Cache slots for a text of this length and one more round: a power of two, or the whole context."""
@@ -116,18 +123,19 @@ class Engine:
         """The state's shapes and shardings."""
         row_axis = "rows" if rows % self.mesh.shape["data"] == 0 else None
 
-        def place(leaf: Any, head_axis: str | None = None) -> Any:
-            if isinstance(leaf, KeyValues):
-                return jax.tree.map(lambda half: place(half, "kv_heads" if leaf.split else None), leaf)
+        def place(leaf: Any, axes: tuple[str | None, ...] = ("rows",)) -> Any:
+            if isinstance(leaf, LayerCache):
+                return jax.tree.map(lambda array: place(array, leaf.axes), leaf)
             if leaf.shape[:1] != (rows,):
                 raise SpecjaxError(
                     f"the drafter's state has an array of shape {leaf.shape}; make each lead with rows"
                 )
-            axes = (row_axis, None, head_axis) if leaf.ndim == 3 else (row_axis, head_axis)[: leaf.ndim]
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(self.mesh, axes))
+            return jax.ShapeDtypeStruct(
+                leaf.shape, leaf.dtype, sharding=sharding(self.mesh, (row_axis, *axes[1:]))
+            )
 
         shapes = jax.eval_shape(self.loop.init, self._idle_rows(rows, capacity))
-        return jax.tree.map(place, shapes, is_leaf=lambda leaf: isinstance(leaf, KeyValues))
+        return jax.tree.map(place, shapes, is_leaf=lambda leaf: isinstance(leaf, LayerCache))
 
     def lower(
         self, function: Callable, shape: tuple[int, int], *args: PyTree, donate: bool = True, extras: int = 0
@@ -142,6 +150,7 @@ class Engine:
             out_shardings=results,
             donate_argnums=(0,) * donate,
             keep_unused=True,
+            compiler_options=self.backend.loop_compiler_options if function == self.decode else None,
         )
         return jitted.lower(*args)
 
@@ -261,7 +270,7 @@ class Engine:
         return self.loop.prefill(params, state, chunk)
 
     def _begin(self, used: State, rows: Rows) -> State:
-        return replace(self.loop.init(rows), cache=used.cache)
+        return self.loop.restart(used, rows)
 
     def _insert(self, state: State, single: State, row: jax.Array) -> State:
         return jax.tree.map(

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax._src.distributed import global_state  # JAX has no public barrier with a time-out
 from jax.experimental import multihost_utils
+from numpy.typing import ArrayLike
 
 from specjax.utils.errors import SpecjaxError, brief
 
@@ -53,6 +54,12 @@ def wait_for_all() -> None:
     """After work that takes each host its own time. A collective would give up on a latecomer."""
     if jax.process_count() > 1 and (client := global_state.client) is not None:
         client.wait_at_barrier(f"specjax-{next(_barriers)}", 1000 * PATIENCE_SECONDS)
+
+
+def from_first(value: ArrayLike) -> np.ndarray:
+    """Process 0's, on every process."""
+    wait_for_all()
+    return np.asarray(multihost_utils.broadcast_one_to_all(value) if jax.process_count() > 1 else value)
 
 
 def require_agreement(what: str, *values: object) -> None:

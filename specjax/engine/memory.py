@@ -9,6 +9,7 @@ import jax
 from jax.sharding import Mesh
 
 from specjax.core.protocols import PyTree
+from specjax.kernels.devices import shares_host_memory
 from specjax.models.network import Network
 from specjax.utils import machine
 from specjax.utils.errors import SpecjaxError, brief
@@ -30,7 +31,7 @@ def bytes_read_by_a_pass(model: Network) -> int:
 def room_on_each_device(mesh: Mesh) -> float:
     """In bytes. A process's CPU devices share the machine's memory."""
     devices = mesh.local_devices
-    if devices[0].platform == "cpu":
+    if shares_host_memory(mesh):
         return machine.memory_bytes() / len(devices)
     return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
 
@@ -46,7 +47,7 @@ def require_room(models: Sequence[Network], mesh: Mesh, room: float) -> None:
     if split + whole <= room:
         return
     remedies = ["bfloat16"] if models[0].dtype == "float32" else []
-    if mesh.devices.flat[0].platform == "cpu":  # more devices of one machine bring no more memory
+    if shares_host_memory(mesh):  # more devices of one machine bring no more memory
         remedies.append("a machine with more memory")
     else:
         ways, must_split_draft = mesh.shape["model"], whole > room / 4

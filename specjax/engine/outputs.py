@@ -1,8 +1,9 @@
 """One request's output as it grows: tokens to text, stop strings and counts."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from specjax.api.requests import Request
+from specjax.engine.request import Request
 from specjax.engine.results import FinishReason, Result, Stats
 
 Origin = Literal["accepted", "resampled", "bonus", "plain"]
@@ -23,6 +24,7 @@ class RoundRecord(NamedTuple):
     seconds: float = 0.0
     rows: int = 1  # the requests that shared it
     notes: Any = None  # from the loop's `trace_hook`
+    metrics: Mapping[str, float] = {}  # the parts' own numbers
 
 
 class RequestOutput:

@@ -115,6 +115,7 @@ def _record_round(output: RequestOutput, record: Round, **measured: Any) -> None
     if min(tokens, default=0) < 0:
         raise SpecjaxError(f"the verifier gave the token id {min(tokens)}; mend `verify`")
     measured |= {"scored": int(record.scored), "width": int(record.width), "notes": record.notes}
+    measured["metrics"] = {name: float(value) for name, value in record.metrics.items()}
     output.add_round(tokens, *counts, at_leaf=bool(record.at_leaf), **measured)
 
 

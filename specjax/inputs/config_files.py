@@ -1,20 +1,15 @@
 """Reads an ml-collections config and its `--config.x=y` overrides into plain values with known keys."""
 
 import ast
-import hashlib
-import importlib
 import os
 import re
-import sys
-import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from specjax.utils.errors import SpecjaxError, brief, suggestion
+from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.user_code import explained_failure, import_file
 
-MAX_SOURCE_BYTES = 2**22
 PREFIX = "--config."
 
 
@@ -32,65 +27,6 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return others, overrides
 
 
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise SpecjaxError(f"there is no file {str(path)!r}; check the path")
-    if path.stat().st_size > MAX_SOURCE_BYTES:
-        raise SpecjaxError(f"{str(path)!r} is over {MAX_SOURCE_BYTES:,} bytes; give a Python source file")
-    source = path.read_bytes()
-    name = f"_specjax_user_{hashlib.sha256(source + bytes(path.resolve())).hexdigest()[:16]}"
-    if name not in sys.modules:
-        module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up
-        module.__file__ = str(path)
-        if str(path.resolve().parent) not in sys.path:
-            sys.path.append(str(path.resolve().parent))  # for the file's neighbours
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _failure(source: str, error: Exception) -> SpecjaxError:
-    if isinstance(error, SpecjaxError):
-        return error
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
-    where = f"line {lines[-1]}: " if lines else ""
-    return SpecjaxError(f"{source!r}: {where}{type(error).__name__}: {brief(error)}; mend that file")
-
-
-def names_code(name: str) -> bool:
-    source, _, attribute = name.rpartition(":")
-    is_module = all(part.isidentifier() for part in source.split(".")) and source not in ("toy", "random")
-    return attribute.isidentifier() and (source.endswith(".py") or is_module) and not os.path.isdir(name)
-
-
-def import_instance(name: str, kind: type, beside: Path) -> Any:
-    """What `file.py:Name` or `module:Name` names, called if it is not a `kind` yet."""
-    source, _, attribute = name.rpartition(":")
-    try:
-        if source.endswith(".py"):
-            source = str(locate(source, beside))
-        module = _import_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
-        if not hasattr(module, attribute):
-            public = [k for k, v in vars(module).items() if k[0] != "_" and not isinstance(v, ModuleType)]
-            raise SpecjaxError(f"{source!r} does not define {attribute}; {suggestion(attribute, public)}")
-        found = getattr(module, attribute)
-        found = found() if callable(found) and not isinstance(found, kind) else found
-    except Exception as error:  # users' code can raise anything
-        raise _failure(source, error) from None
-    if not isinstance(found, kind):
-        raise SpecjaxError(f"{name!r} gives a {type(found).__name__}; name a specjax.{kind.__name__}")
-    return found
-
-
-def locate(name: str, beside: Path) -> Path:
-    """A relative path is tried from the working directory, and then from the config's folder."""
-    path = Path(os.path.expanduser(name))
-    return beside / path if not os.path.exists(path) and os.path.exists(beside / path) else path
-
-
 def read_config(name: str) -> dict[str, Any]:
     """What `get_config()` gives. As in ml-collections, `file.py:text` passes it an argument."""
     source, colon, argument = name.partition(".py:")
@@ -98,12 +34,12 @@ def read_config(name: str) -> dict[str, Any]:
     if not source.endswith(".py"):
         raise SpecjaxError(f"{name!r} is not a config; give a Python file that defines get_config()")
     try:
-        module = _import_file(Path(source))
+        module = import_file(Path(source))
         if not hasattr(module, "get_config"):
             raise SpecjaxError(f"{source!r} has no get_config(); define one that returns a ConfigDict")
         config = module.get_config(*[argument] * bool(colon))
     except Exception as error:
-        raise _failure(source, error) from None
+        raise explained_failure(source, error) from None
     return as_dict(config)
 
 

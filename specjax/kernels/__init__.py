@@ -1,1 +1,1 @@
-"""The model's operations in two forms: `xla` runs anywhere, and `cpu` calls our C++."""
+"""A model's operations on each kind of chip. Nothing outside this package asks which chip it is on."""

@@ -1,46 +1,35 @@
 """A transformer as the loop sees it: pure functions of a flat dict of weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from types import ModuleType
-from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols import Span
-from specjax.kernels.xla import backend as xla
-from specjax.models.checkpoints.weights import EMBEDDING
-from specjax.models.config import ModelConfig
+from specjax.kernels.cache import KeyValues
+from specjax.kernels.protocols import Backend
+from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
+from specjax.models.layers.linear import Sizes, project
 from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
 from specjax.models.transformer import Transformer
 
-OUTPUT = "lm_head.weight"
 
-
-class LanguageModel(Network):
+class LanguageModel(Network[Transformer]):
     """Implements `protocols.Model`."""
 
     def __init__(
         self,
         config: ModelConfig,
         dtype: str,
-        mesh: Mesh,
-        ops: ModuleType = xla,
+        backend: Backend,
         split: bool = True,
         weight_format: WeightFormat = AS_STORED,
     ) -> None:
-        # A form changes the output layer and not the embedding, so the two can no longer be one matrix.
+        # A format changes the output layer and not the embedding, so the two can no longer be one matrix.
         self._copies_output = config.tied and weight_format != AS_STORED
-        super().__init__(
-            replace(config, tied=config.tied and weight_format == AS_STORED),
-            dtype,
-            mesh,
-            ops,
-            split,
-            weight_format,
-        )
+        config = replace(config, tied=config.tied and not self._copies_output)
+        super().__init__(config, dtype, backend, split, weight_format)
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = super().stored_shapes()
@@ -50,20 +39,36 @@ class LanguageModel(Network):
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
         super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and self._copies_output else name))
 
-    def _build(self, sizes: Mapping[str, int]) -> Transformer:
+    def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)
 
     def forward(
-        self, params: Weights, cache: list[Any], span: Span, taps: tuple[int, ...] = ()
-    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[Any]]:
-        return self.module(params)(self.ops, cache, span, taps)
+        self, params: Weights, cache: list[KeyValues], span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[KeyValues]]:
+        return self.module(params)(self.backend, cache, span, taps)
 
-    def keep(
-        self, cache: list[Any], start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"]
-    ) -> list[Any]:
-        return [self.ops.keep(layer, start, path, count) for layer in cache]
+    def commit(
+        self, cache: list[KeyValues], span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]
+    ) -> list[KeyValues]:
+        """A chain's accepted entries are in place already."""
+        return self.backend.commit(cache, span.start, path, count) if span.branches else cache
+
+    def reset(self, cache: list[KeyValues]) -> list[KeyValues]:
+        """Attention never reads a slot that the new text has not written."""
+        return cache
+
+    @property
+    def top_names(self) -> list[str]:
+        """The weights that `final_norm` and `unembed` need."""
+        output = EMBEDDING if self.config.tied else OUTPUT
+        return [name for name in self.params if name == output or name.startswith("norm.")]
+
+    def final_norm(self, params: Weights, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
+        """From the last layer's output to what `unembed` takes."""
+        return self.module(params).norm(self.backend, features)
 
     def unembed(
         self, params: Weights, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]:
-        return self.module(params).unembed(self.ops, hidden, live)
+        module = self.module(params)
+        return module.finished_logits(project(self.backend, hidden, live, module.output_layer)[0])

@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
-from specjax.drafters.eagle.config import HeadConfig
+from specjax.kernels.devices import device_grid
 from specjax.models.config import ModelConfig
 from specjax.utils.errors import SpecjaxError
 
@@ -43,10 +42,8 @@ def make_mesh(request: Mapping[str, int] | Mesh | None, devices: Sequence[Any] |
         )
     if isinstance(request, Mesh):
         grid = request.devices.transpose(np.argsort(request.axis_names)).reshape(shape)
-    elif needed == len(available) and available[0].platform == "tpu":
-        grid = mesh_utils.create_device_mesh(shape, available, allow_split_physical_axes=True)
     else:
-        grid = np.array(available[:needed]).reshape(shape)
+        grid = device_grid(shape, available)
     if devices is None and len({device.process_index for device in grid.flat}) < jax.process_count():
         raise SpecjaxError(
             f"{name} leaves a process with no device; use all {len(available)}, or fewer processes"
@@ -82,15 +79,9 @@ def axis_sources(
         "vocabulary": padded(np.arange(config.vocabulary), ways),
         "hidden": np.arange(config.hidden),
         "head_dim": np.arange(config.head_dim),
-        "context": np.arange(config.context if config.frequencies is None else 0),
+        "context": np.arange(config.context if config.learned_positions else 0),
     }
     if cut:
         sources["draft_vocabulary"] = sources["vocabulary"][: cut + -cut % ways]
-    if isinstance(config, HeadConfig):
-        sources |= {
-            "draft_vocabulary": padded(np.arange(config.draft_vocabulary), ways),
-            "pair": np.arange(2 * config.hidden),
-            "feature": np.arange(config.target_hidden),
-            "features": np.arange(config.target_hidden * len(config.taps)),
-        }
-    return sources
+    extra = config.extra_axes.items()
+    return sources | {axis: padded(np.arange(size), ways if axis in RULES else 1) for axis, size in extra}

@@ -11,13 +11,11 @@ import pandas as pd
 from jaxtyping import Array, Float32
 from scipy import special
 
-from specjax.api.loading import choose_kernels
-from specjax.api.requests import Request, checked_number
 from specjax.core.loop import Loop
 from specjax.core.protocols import Draft, Verifier
 from specjax.drafters.model import ModelDrafter
 from specjax.engine.controller import Controller
-from specjax.kernels.cpu import backend as cpu
+from specjax.engine.request import Request
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED, PLAIN, Cell, gamma_name
@@ -25,6 +23,7 @@ from specjax.study.config import read_experiment
 from specjax.study.evidence import Evidence, Reader
 from specjax.study.simulation import Sampler, TableModel
 from specjax.study.verdicts import Finding, rows_of
+from specjax.utils.values import checked_number
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +126,7 @@ class Auditor:
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
         self._short = {"max_new_tokens": min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])}
-        self._is_bit_exact = choose_kernels(bench.setups[PLAIN].mesh) is cpu
+        self._is_bit_exact = bench.setups[PLAIN].backend.is_bit_exact
         self._readers: dict[Any, Reader] = {}
         self._verifier_tests: dict[tuple, VerifierTest] = {}
         self._plain_answers: list[list[int]] = []

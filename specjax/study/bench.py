@@ -13,13 +13,13 @@ from jaxtyping import Array, Float32
 
 from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
-from specjax.api.requests import Request
 from specjax.core.loop import TraceHook
 from specjax.core.protocols import Draft
 from specjax.core.trees import pick
 from specjax.engine.controller import Controller
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput, RoundRecord
+from specjax.engine.request import Request
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.toy import open_model

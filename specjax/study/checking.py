@@ -14,17 +14,18 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from specjax.api.requests import Request, checked_number
 from specjax.core.loop import Rows, State
 from specjax.core.protocols import PyTree
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
 from specjax.engine.scheduler import WATCHED_SECONDS, Batch
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import CONTROLLED, Cell
 from specjax.study.config import read_experiment
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.values import checked_number
 
 log = logging.getLogger(__name__)
 

@@ -12,17 +12,19 @@ from ml_collections import ConfigDict
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.api.loading import AUTO, verifier_name
-from specjax.api.requests import checked_gamma, checked_number
 from specjax.core.protocols import Drafter, Verifier
 from specjax.core.verifiers import VERIFIERS
 from specjax.inputs import config_files
 from specjax.study.cells import CONTROLLED, PLAIN, Cell
 from specjax.study.metrics import MEASURES
 from specjax.study.verdicts import Thresholds
+from specjax.utils import user_code
 from specjax.utils.errors import SpecjaxError, suggestion
 from specjax.utils.values import (
     COUNT,
     POSITIVE,
+    checked_gamma,
+    checked_number,
     count_or_all,
     flag,
     listed,
@@ -126,8 +128,8 @@ def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[s
             raise SpecjaxError(f"{key} is the class {item.__name__}; give an instance, {item.__name__}()")
         elif (name := text(key, PLAIN if item is None else item)).endswith(".py"):
             raise SpecjaxError(f"{key} is the file {name!r}; name the class in it too, as {name}:NAME")
-        elif config_files.names_code(name):
-            parts[name] = config_files.import_instance(name, kind, folder)
+        elif user_code.names_code(name):
+            parts[name] = user_code.import_instance(name, kind, folder)
         else:
             parts[name] = built_in(name)
     return parts

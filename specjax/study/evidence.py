@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 from scipy import stats
 
-from specjax.api.requests import Request
 from specjax.core import sampling
 from specjax.core.protocols import Model, PyTree, Span
 from specjax.engine.engine import Engine
+from specjax.engine.request import Request
 
 RAREST = -8.0  # log-probabilities are scored no lower, as one rare token must not decide the test
 RIDGE = 0.25  # the variance of one coin: scores that barely varied cannot raise an alarm

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specjax.inputs.config_files import locate
 from specjax.inputs.prompt_files import FilePrompt, read_prompts
 from specjax.study.cells import CONFIRMATION, SELECTION
 from specjax.study.config import Experiment
 from specjax.utils.errors import SpecjaxError, suggestion
 from specjax.utils.files import digest
+from specjax.utils.user_code import locate
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from specjax.api.loading import choose_kernels
 from specjax.core.protocols import Drafter, Verifier
 from specjax.core.verifiers import VERIFIERS
 from specjax.kernels.cpu import build
+from specjax.kernels.protocols import Backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.study.bench import Bench
 from specjax.utils import machine
@@ -75,7 +74,8 @@ def _instructions(code: Any) -> Any:
     return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]
 
 
-def environment(mesh: Mesh) -> dict[str, Any]:
+def environment(backend: Backend) -> dict[str, Any]:
+    mesh = backend.mesh
     installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -86,7 +86,7 @@ def environment(mesh: Mesh) -> dict[str, Any]:
         | {
             "device": mesh.devices.flat[0].device_kind,
             "mesh": dict(mesh.shape),
-            "kernels": choose_kernels(mesh).__name__.rpartition(".")[2],
+            "kernels": backend.name,
             "threads": build.thread_count(),
         },
     }

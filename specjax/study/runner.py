@@ -52,7 +52,7 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
         prompts = [vars(each) for each in bench.conversations]
         runner = _Runner(
             bench,
-            folders.RunWriter(folder, inputs, provenance.environment(bench.setups[PLAIN].mesh), prompts),
+            folders.RunWriter(folder, inputs, provenance.environment(bench.setups[PLAIN].backend), prompts),
         )
         # Which cells will be confirmed is not known yet, but how many is.
         stand_ins = list({cell.baseline: cell for cell in experiment.cells}.values())

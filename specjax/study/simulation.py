@@ -10,7 +10,6 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from specjax.api.requests import checked_number
 from specjax.core.loop import TRACE_ROUNDS, Loop, Params, Round, Rows, State
 from specjax.core.protocols import Span
 from specjax.core.trees import pick
@@ -18,6 +17,7 @@ from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter
 from specjax.engine.engine import idle_rows
 from specjax.study import theory
+from specjax.utils.values import checked_number
 
 
 class TableModel:
@@ -41,9 +41,12 @@ class TableModel:
         logits = params.at[pick(cache, parents), span.tokens].get(mode="clip")
         return logits, jnp.tile(logits, len(taps)) if taps else None, cache
 
-    def keep(self, cache: Array, start: Array, path: Int[Array, "B N"], count: Array) -> Int[Array, "B S"]:
-        tokens = pick(cache, start[:, None] + path)
-        return Span(tokens, start, count).write(cache, tokens)
+    def commit(self, cache: Array, span: Span, path: Int[Array, "B N"], count: Array) -> Int[Array, "B S"]:
+        tokens = pick(cache, span.start[:, None] + path)
+        return Span(tokens, span.start, count).write(cache, tokens)
+
+    def reset(self, cache: Int[Array, "B S"]) -> Int[Array, "B S"]:
+        return cache
 
     def unembed(self, params: Array, hidden: Float[Array, "B N V"], live: Array) -> Float[Array, "B N V"]:
         return hidden
@@ -87,7 +90,7 @@ class Sampler:
         for name, value in ({"temperature": 1.0} | settings).items():
             getattr(rows.settings, name)[:] = value
 
-        params = Params(loop.target.params, loop.drafter.params, loop.policy and loop.policy.params)
+        params = loop.params
         state = self._start(params, rows, Span(rows.tokens[:, :size], rows.length * 0, rows.length - 1))
         first_round: Any = None
         while np.any(state.rows.active):

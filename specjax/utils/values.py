@@ -1,18 +1,54 @@
-"""Checks of single config values. Each takes the key, for its error, and gives the value in JSON's terms."""
+"""Checks of single values. Each takes the key, for its error, and gives the value in JSON's terms."""
 
 import math
+import numbers
 import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from specjax.api.requests import checked_number
 from specjax.utils.errors import SpecjaxError, suggestion
 
 Limits = tuple[bool, float, float]  # whole numbers only, least, most
 COUNT, POSITIVE = (True, 1, math.inf), (False, 1e-9, 1e9)
 MAX_VALUES = 10_000
+# name: (whole numbers only, least, most)
+_RANGES: dict[str, tuple[bool, float, float]] = {
+    "max_new_tokens": (True, 0, math.inf),
+    "temperature": (False, 0, 1e6),
+    "top_k": (True, 0, 2**31 - 1),
+    "top_p": (False, 1e-30, 1),
+    "min_p": (False, 0, 1),
+    "repetition_penalty": (False, 1e-6, 1e6),
+    "seed": (True, 0, math.inf),
+    "gamma": (True, 0, 64),
+    "batch_size": (True, 1, 2**16),
+}
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | None = None) -> Any:
+    whole, least, most = limits or _RANGES[name]
+    is_number = (
+        is_integer(value) if whole else isinstance(value, numbers.Real) and not isinstance(value, bool)
+    )
+    if not is_number or not least <= value <= most:
+        span = f"from {least:g} " + ("up" if most == math.inf else f"to {most:,.0f}")
+        raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number {span}")
+    return int(value) if whole else float(value)
+
+
+def checked_gamma(value: Any) -> int | str:
+    if isinstance(value, str) and value == "auto":
+        return value
+    try:
+        return checked_number("gamma", value)
+    except SpecjaxError as error:
+        raise SpecjaxError(f"{error}, or 'auto'") from None
 
 
 def listed(key: str, value: Any) -> list[Any]:

@@ -10,7 +10,7 @@ import specjax
 from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.config import parse_config
+from specjax.models.families import parse_config
 from specjax.utils import machine
 from tests import tiny
 

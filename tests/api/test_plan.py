@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from specjax import SpecjaxError
-from specjax.api.planning import tpu_devices
+from specjax.api.planning import planned_devices
 from specjax.drafters.eagle.config import new_head
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
 from tests import tiny
@@ -20,7 +20,7 @@ needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason
 @pytest.mark.parametrize("topology", ["", "v5e", "v5e:8", "v5e:2x2x2", "v9:2x2", "v5e:0x4"])
 def test_a_topology_that_is_not_one(topology):
     with pytest.raises(SpecjaxError, match="like v5e:2x4"):
-        tpu_devices(topology)
+        planned_devices(topology)
 
 
 @needs_libtpu

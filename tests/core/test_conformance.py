@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from specjax import Draft, Drafter
-from specjax.api.loading import choose_kernels
 from specjax.core import sampling
 from specjax.core.loop import Loop
 from specjax.core.verifiers import VERIFIERS
@@ -21,7 +20,6 @@ from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.drafters.none import NoDrafter
 from specjax.engine.controller import Controller
-from specjax.models.sharding import make_mesh
 from specjax.study.simulation import TableModel, fixed_table
 from tests import tiny, toy, wrong
 from tests.toy import CAUGHT, FALSE_ALARM, fit, random_table
@@ -55,7 +53,7 @@ def random_head():
     """It reads the table's logits as features, and lacks one of the three tokens."""
     layer = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 3, "num_attention_heads": 1}
     layer |= {"hidden_size": 4, "intermediate_size": 4, "draft_vocab_size": 2, "target_hidden_size": 3}
-    model = HeadModel(replace(parse_model_or_head(layer), taps=(0,)), "float32", make_mesh({}))
+    model = HeadModel(replace(parse_model_or_head(layer), taps=(0,)), "float32", tiny.backend())
     random = np.random.default_rng(0)
     weights = {name: random.normal(0.2, 0.5, shape) for name, shape in model.stored_shapes().items()}
     model.load_weights((weights | {"d2t": np.array([0, 1])}).get)
@@ -137,8 +135,7 @@ def test_the_suite_catches_wrong_implementations(drafter, verifier):
 
 
 def test_real_transformers_follow_the_target():
-    ops = choose_kernels(make_mesh({}))
-    target, draft = tiny.language_model(tiny.LLAMA, ops), tiny.language_model(tiny.LLAMA, ops, "bfloat16")
+    target, draft = tiny.language_model(tiny.LLAMA, "cpu"), tiny.language_model(tiny.LLAMA, "cpu", "bfloat16")
     draft.params = draft.params | {"norm.weight": draft.params["norm.weight"] * 3}  # overconfident
     exact = toy.enumerate_exactly(
         lambda text: tiny.logits_of(target, [(text + [0] * 8)[:8]])[0, len(text) - 1], PROMPT, 3, top_k=2

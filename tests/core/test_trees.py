@@ -13,9 +13,6 @@ import specjax
 from specjax import Span
 from specjax.core import trees
 from specjax.core.protocols import TreeSpan
-from specjax.kernels.cpu import backend as cpu
-from specjax.kernels.cpu import build
-from specjax.kernels.xla import backend as xla
 from tests import tiny
 
 WIDTH = 9
@@ -33,15 +30,14 @@ def test_a_path_follows_the_parents(parents, last):
 
 
 @functools.cache
-def passes(family, ops, dtype, layout):
-    model = tiny.language_model(tiny.REFERENCE / family, ops, dtype)
-    model._platform = layout
+def passes(family, kernels, dtype):
+    model = tiny.language_model(tiny.REFERENCE / family, kernels, dtype)
 
     def read(cache, span):
         hidden, _, cache = model.forward(model.params, cache, span)
         return model.unembed(model.params, hidden, span.live)[0], cache
 
-    return model.init_cache(1, 128), jax.jit(read), jax.jit(model.keep)
+    return model.init_cache(1, 128), jax.jit(read), jax.jit(model.commit)
 
 
 def chain(tokens, start):
@@ -51,25 +47,23 @@ def chain(tokens, start):
 @tiny.on_cpu_only
 @pytest.mark.parametrize(
     "form",
-    [("qwen2", cpu, "bfloat16", "cpu"), ("gpt2", cpu, "float32", "cpu"), ("qwen2", xla, "float32", "tpu")],
+    [("qwen2", "cpu", "bfloat16"), ("gpt2", "cpu", "float32"), ("qwen2", "tpu", "float32")],
     ids=["windows", "gpt2", "xla"],
 )
 @settings(max_examples=15)
 @given(PARENTS, st.integers(0, WIDTH), st.integers(0, 63))
 def test_nodes_have_the_logits_of_chains_and_the_kept_path_goes_on_as_one(form, parents, last, length):
-    assert build.load()
     (empty, read, keep), (prompt, tokens) = passes(*form), tiny.random_prompts(length, WIDTH + 1)
-    check = functools.partial(np.testing.assert_allclose, rtol=0, atol=0 if form[1] is cpu else 1e-4)
+    check = functools.partial(np.testing.assert_allclose, rtol=0, atol=0 if form[1] == "cpu" else 1e-4)
     _, cache = read(empty, chain(prompt, 0))
     start, ancestor_mask = np.array([length]), trees.ancestry(jnp.array([parents]))
-    logits, branched = read(
-        cache, TreeSpan(np.array([tokens]), start, np.array([WIDTH + 1]), start, ancestor_mask)
-    )
+    tree = TreeSpan(np.array([tokens]), start, np.array([WIDTH + 1]), start, ancestor_mask)
+    logits, branched = read(cache, tree)
     for node in [*range(WIDTH + 1), last]:
         way = [tokens[each] for each in way_to(node, parents)]
         expected, straight = read(cache, chain(way, length))
         check(logits[node], expected[len(way) - 1])
-    kept = keep(branched, start, trees.path_to(jnp.array([last]), ancestor_mask), np.array([len(way)]))
+    kept = keep(branched, tree, trees.path_to(jnp.array([last]), ancestor_mask), np.array([len(way)]))
     check(*(read(each, chain([7], length + len(way)))[0][0] for each in (kept, straight)))
 
 

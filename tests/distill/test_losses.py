@@ -12,6 +12,7 @@ from scipy import spatial, special, stats
 
 from specjax.distill import losses
 from specjax.distill.losses import LOSSES, Output
+from tests import tiny
 
 
 @settings(max_examples=25)
@@ -63,7 +64,9 @@ def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch)
         return weights @ sums[0], sums
 
     gradient, sums = jax.jit(jax.grad(whole, has_aux=True))(student)
-    found = jax.jit(functools.partial(losses.compare, name))(student, teacher, trained, weights, ids, 0.7)
+    found = jax.jit(functools.partial(losses.compare, tiny.backend().training, name))(
+        student, teacher, trained, weights, ids, 0.7
+    )
     for ours, expected in zip([*found[0], *found[1]], [*sums, *gradient], strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4)
 
@@ -74,5 +77,7 @@ def test_whole_logits_are_never_held():
         Output(abstract((*steps, 1, 2048, 64)), abstract((128_000, 64))) for steps in ((1,), ())
     )
     arguments = student, teacher, abstract((1, 1, 2048), dtype=bool), abstract((1,))
-    program = jax.jit(functools.partial(losses.compare, "lk")).lower(*arguments).compile()
+    program = (
+        jax.jit(functools.partial(losses.compare, tiny.backend().training, "lk")).lower(*arguments).compile()
+    )
     assert program.memory_analysis().temp_size_in_bytes < 0.3e9 < 2048 * 128_000 * 4

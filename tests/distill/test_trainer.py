@@ -14,7 +14,6 @@ from specjax.distill.muon import muon
 from specjax.distill.replay import Replay
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import serve
-from specjax.kernels.xla import training as packed
 from specjax.study.bench import overlap
 from tests import tiny
 from tests.distilling import NEW_HEAD, PLAIN_HEAD, Parts
@@ -55,8 +54,8 @@ def test_a_new_head_keeps_an_unusual_rope_in_training_decoding_and_export(tmp_pa
     parts = Parts({"target": target} | NEW_HEAD | {"head.unroll": 3}, EXAMPLES)
     trained, _ = parts.logits([[EXAMPLES[0]]])
     assert (
-        tiny.Checkpoint(export(parts, tmp_path)).config.frequencies
-        == tiny.Checkpoint(target).config.frequencies
+        tiny.Checkpoint(export(parts, tmp_path)).config.layers[0].frequencies
+        == tiny.Checkpoint(target).config.layers[0].frequencies
     )
     decoded = drafted_logits(tiny.decoder(target, tmp_path), EXAMPLES[0].tokens, 18)
     np.testing.assert_allclose(
@@ -67,8 +66,8 @@ def test_a_new_head_keeps_an_unusual_rope_in_training_decoding_and_export(tmp_pa
 def test_a_cut_down_model_keeps_the_chosen_layers_with_their_windows(tmp_path):
     folder = tiny.REFERENCE / "qwen2"
     cut = tiny.Checkpoint(export(Parts({"target": folder, "student": folder, "layers": [1]}), tmp_path))
-    windows = tiny.Checkpoint(folder).config.windows
-    assert windows[0] != windows[1] and cut.config.windows == (windows[1],)
+    layers = tiny.Checkpoint(folder).config.layers
+    assert layers[0] != layers[1] and cut.config.layers == (layers[1],)
     ours, theirs = tensors_in(tmp_path), tensors_in(folder)
     assert all(np.array_equal(ours[name], theirs[name.replace("layers.0", "layers.1")]) for name in ours)
 
@@ -90,7 +89,10 @@ def test_meshes_accumulation_and_remat_do_not_change_a_step():
 @pytest.mark.parametrize("shape", [(7, 20), (20, 7)])
 def test_muon_orthogonalises_as_optax_does(shape):
     gradient = {"w": np.random.default_rng(0).normal(size=shape).astype("f")}
-    rules = muon(lambda _: 0.1, 0.0, packed, "float32"), optax.contrib.muon(0.1, consistent_rms=0.2)
+    rules = (
+        muon(lambda _: 0.1, 0.0, tiny.backend().training, "float32"),
+        optax.contrib.muon(0.1, consistent_rms=0.2),
+    )
     ours, theirs = (rule.update(gradient, rule.init(gradient), gradient)[0]["w"] for rule in rules)
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 

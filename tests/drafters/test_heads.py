@@ -109,7 +109,7 @@ def test_the_specforge_layout_loads_and_borrows_the_targets_embedding(tmp_path):
 
 def test_a_head_that_names_no_taps_gets_the_usual_ones(tmp_path):
     head = tiny.Checkpoint(copy_of(PLAIN_HEAD, tmp_path / "head", eagle_aux_hidden_state_layer_ids=None))
-    target = replace(tiny.Checkpoint(tiny.LLAMA).config, windows=(0,) * 32)
+    target = replace(tiny.Checkpoint(tiny.LLAMA).config, layers=(None,) * 32)
     assert head.config.fitted_to(target, "head").taps == (2, 16, 29)
 
 

@@ -1,13 +1,10 @@
 """Two real processes, with two devices each."""
 
+import functools
 import itertools
 import json
 import os
-import socket
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -16,24 +13,8 @@ from tests import tiny
 
 
 @pytest.fixture
-def start():
-    processes = []
-
-    def start(*arguments, second=(), count=2, stderr=subprocess.PIPE):
-        with socket.create_server(("127.0.0.1", 0)) as unused:
-            address = f"127.0.0.1:{unused.getsockname()[1]}"
-        command = [sys.executable, "-m", "tests.loopback", "generate", *map(str, arguments)]
-        command += ["--coordinator", address, "--num-processes", "2", "--process-id"]
-        options = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
-        options |= {"env": os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}}
-        for ending in (["0"], ["1", *second])[:count]:
-            processes.append(subprocess.Popen(command + ending, cwd=Path(__file__).parents[2], **options))
-        return processes
-
-    yield start
-    for process in processes:
-        process.kill()
-        process.wait()
+def start(two_hosts):
+    return functools.partial(two_hosts, "generate")
 
 
 def test_two_processes_give_the_tokens_of_one_and_only_the_first_prints(start, talker, tmp_path):

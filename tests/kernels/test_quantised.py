@@ -7,13 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.kernels.cpu import backend as cpu
-from specjax.kernels.cpu import build
+from specjax.kernels.cpu import build, panels
+from specjax.kernels.protocols import Matrix
 from specjax.kernels.quantised import quantise
-from specjax.kernels.xla import backend as xla
 from specjax.models.model import LanguageModel
 from specjax.models.network import WeightFormat
-from specjax.models.sharding import make_mesh
 from tests import tiny
 
 pytestmark = tiny.on_cpu_only
@@ -35,23 +33,27 @@ def test_both_forms_agree_with_the_rounded_weights_and_no_row_depends_on_another
     random = np.random.default_rng(0)
     matrix, x = (random.standard_normal(shape, "f") for shape in ((outputs, width), (1, rows, width)))
     x[0, 0, 0], live = 50, np.ones((1, rows), bool)
-    (room,) = cpu.allocate([matrix], [bits])
-    cpu.arrange(matrix, room, bits)
-    linear = jax.jit(lambda live: cpu.linear(x, [room], [outputs], live)[0])
+    (room,) = panels.allocate([matrix], [bits])
+    panels.arrange(matrix, room, bits)
+    linear = jax.jit(lambda live: panels.linear(x, [Matrix(room, outputs)], live)[0])
     np.testing.assert_allclose(linear(live), x @ rounded(matrix, bits, 8 * bits).T, atol=0.03)
     last = np.arange(rows) == rows - 1
     np.testing.assert_array_equal(linear(last[None]), linear(live) * last[:, None])
-    (theirs,) = jax.jit(lambda: xla.linear(x, [quantise(jnp.array(matrix), bits)], [outputs], live))()
+    (theirs,) = jax.jit(
+        lambda: tiny.backend().linear(x, [Matrix(quantise(jnp.array(matrix), bits), outputs)], live)
+    )()
     np.testing.assert_allclose(
         theirs, x @ rounded(matrix, bits, np.gcd(width, 32) if bits == 4 else width).T, atol=1e-3
     )
 
 
-@pytest.mark.parametrize(("family", "ops", "mesh"), [("gpt2", cpu, {}), ("llama", xla, {"model": 4})])
-def test_a_cut_and_quantised_model_has_nearly_the_first_logits(family, ops, mesh):
+@pytest.mark.parametrize(("family", "kernels", "mesh"), [("gpt2", "cpu", {}), ("llama", "xla", {"model": 4})])
+def test_a_cut_and_quantised_model_has_nearly_the_first_logits(family, kernels, mesh):
     assert build.load()
     checkpoint, expected = tiny.Checkpoint(tiny.REFERENCE / family), tiny.expected(family)
-    model = LanguageModel(checkpoint.config, "float32", make_mesh(mesh), ops, True, WeightFormat(8, 40))
+    model = LanguageModel(
+        checkpoint.config, "float32", tiny.backend(kernels, mesh), True, WeightFormat(8, 40)
+    )
     model.load_weights(checkpoint.weights(model.stored_shapes()).read)
     error = tiny.logits_of(model, [expected["tokens"]])[0] - expected["logits"][:, :40]
     assert 1e-4 < error.std() < 0.1 * expected["logits"].std()

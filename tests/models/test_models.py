@@ -6,17 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.api.loading import choose_kernels
-from specjax.kernels.xla import backend as xla
-from specjax.models.sharding import make_mesh
 from tests import tiny
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logits_match_transformers_in_both_forms(family):
     expected = tiny.expected(family)
-    for ops in {xla, choose_kernels(make_mesh({}))}:
-        logits = tiny.logits_of(tiny.language_model(tiny.REFERENCE / family, ops), [expected["tokens"]])
+    for kernels in ("xla", "cpu"):
+        logits = tiny.logits_of(tiny.language_model(tiny.REFERENCE / family, kernels), [expected["tokens"]])
         np.testing.assert_allclose(logits[0], expected["logits"], atol=2e-4)
 
 

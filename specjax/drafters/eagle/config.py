@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from specjax.models.config import ARCHITECTURES, ModelConfig, parse_config, read_size, require_setting
+from specjax.models.config import ModelConfig, read_size, require_setting
+from specjax.models.families import FAMILIES, parse_config
 from specjax.utils.errors import SpecjaxError
 
 _SPECULATORS_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -28,8 +29,17 @@ class HeadConfig(ModelConfig):
     norm_before_logits: bool = True
     norm_between_steps: bool = False
 
+    @property
+    def extra_axes(self) -> dict[str, int]:
+        return {
+            "draft_vocabulary": self.draft_vocabulary,
+            "pair": 2 * self.hidden,
+            "feature": self.target_hidden,
+            "features": self.target_hidden * len(self.taps),
+        }
+
     def fitted_to(self, target: ModelConfig, name: str) -> "HeadConfig":
-        layers = len(target.windows)
+        layers = len(target.layers)
         taps = self.taps or usual_taps(layers)
         if self.target_hidden != target.hidden:
             cause = f"reads features {self.target_hidden} wide, and the target's are {target.hidden}"
@@ -58,7 +68,7 @@ def parse_model_or_head(raw: dict[str, Any]) -> ModelConfig:
 def _head(raw: dict[str, Any], layer: dict[str, Any], taps: list[int], **flags: Any) -> HeadConfig:
     require_setting("model_type", layer.get("model_type"), ("llama", "qwen3"))
     config = parse_config(layer | {"architectures": None, "tie_word_embeddings": False})
-    require_setting("num_hidden_layers", len(config.windows), (1,))
+    require_setting("num_hidden_layers", len(config.layers), (1,))
     if not all(type(tap) is int for tap in taps) or not all(type(flag) is bool for flag in flags.values()):
         raise ValueError(f"{_TAPS} must be whole numbers, and each norm flag true or false")
     return HeadConfig(
@@ -140,6 +150,9 @@ def _speculators(
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",
             "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {"name_or_path": name, "architectures": [ARCHITECTURES[target.config.family]]},
+            "verifier": {
+                "name_or_path": name,
+                "architectures": [FAMILIES[target.config.family].architecture],
+            },
         },
     }

@@ -28,13 +28,13 @@ class HeadDrafter(ModelDrafter):
     def read_features(
         self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
     ) -> PyTree:
-        fused = self.model.module(params).fuse(self.model.ops, features, span.live)
+        fused = self.model.module(params).fuse(self.model.backend, features, span.live)
         return state._replace(features=span.write(state.features, fused))
 
     def _forward(
         self, params: PyTree, span: Span, carried: PyTree, cache: PyTree
     ) -> tuple[Hidden, Hidden, PyTree]:
-        hidden, carried, layer = self.model.module(params)(self.model.ops, carried, cache[0], span)
+        hidden, carried, layer = self.model.module(params)(self.model.backend, carried, cache[0], span)
         return hidden, carried, [layer]
 
     def _read(self, params: PyTree, state: DraftState, text: Span) -> tuple[Hidden, Hidden, PyTree]:

@@ -4,7 +4,6 @@ Attribute names follow the checkpoints of `speculators`.
 """
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,9 +14,14 @@ from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import Span
 from specjax.drafters.eagle.config import HeadConfig
+from specjax.kernels.protocols import Operations
+from specjax.models.layers.attention import Attention
+from specjax.models.layers.linear import Embedding, Linear, Sizes, project
+from specjax.models.layers.mlp import Mlp
+from specjax.models.layers.norm import Norm
+from specjax.models.layers.rope import rotation_at
 from specjax.models.network import Network, Weights
 from specjax.models.sharding import sharding
-from specjax.models.transformer import Attention, Linear, Mlp, Norm, Sizes, project, rotation_at
 from specjax.utils.errors import SpecjaxError
 
 Hidden = Float32[Array, "B N H"]
@@ -26,14 +30,14 @@ Hidden = Float32[Array, "B N H"]
 class HeadLayer(nnx.Module):
     def __init__(self, config: HeadConfig, sizes: Sizes) -> None:
         self.input_layernorm, self.hidden_norm = Norm(config), Norm(config)
-        self.self_attn = Attention(config, sizes, config.windows[0], inputs="pair")
+        self.self_attn = Attention(config, config.layers[0], sizes, inputs="pair")
         self.post_attention_layernorm = Norm(config)
-        self.mlp = Mlp(config, sizes)
+        self.mlp = Mlp(config, config.layers[0], sizes)
 
 
 class Head(nnx.Module):
     def __init__(self, config: HeadConfig, sizes: Sizes) -> None:
-        self.embed_tokens = Linear(sizes, "vocabulary", "hidden")
+        self.embed_tokens = Embedding(sizes, "vocabulary", "hidden")
         self.input_norm = Norm(config, "features") if config.norm_before_fc else None
         self.fc_norm = nnx.List([Norm(config, "feature") for _ in config.taps if config.fc_norm])
         self.fc = Linear(sizes, "hidden", "features")
@@ -42,7 +46,7 @@ class Head(nnx.Module):
         self.lm_head = Linear(sizes, "draft_vocabulary", "hidden")
         self.config = config
 
-    def fuse(self, ops: ModuleType, features: Float32[Array, "B N F"], live: Bool[Array, "B N"]) -> Hidden:
+    def fuse(self, ops: Operations, features: Float32[Array, "B N F"], live: Bool[Array, "B N"]) -> Hidden:
         if self.input_norm is not None:
             features = self.input_norm(ops, features)
         if self.config.fc_norm:
@@ -50,7 +54,7 @@ class Head(nnx.Module):
             features = jnp.concatenate([norm(ops, x) for norm, x in zip(self.fc_norm, taps, strict=True)], -1)
         return project(ops, features, live, self.fc)[0]
 
-    def __call__(self, ops: ModuleType, before: Hidden, cache: Any, span: Span) -> tuple[Hidden, Hidden, Any]:
+    def __call__(self, ops: Operations, before: Hidden, cache: Any, span: Span) -> tuple[Hidden, Hidden, Any]:
         """`before` stands for the text before each token: fused features, or the last step's guess at them.
 
         Gives what `lm_head` takes, the next step's `before`, and the cache.
@@ -60,14 +64,16 @@ class Head(nnx.Module):
         pair = jnp.concatenate(
             [layer.input_layernorm(ops, self.embed_tokens.rows(ops, span.tokens)), normed], -1
         )
-        attended, cache = layer.self_attn(ops, pair, cache, span, rotation_at(config, span))
-        x = attended + (normed if config.norm_before_residual else before)
-        x = x + layer.mlp(ops, layer.post_attention_layernorm(ops, x), span.live)
+        residual = normed if config.norm_before_residual else before
+        x, cache = layer.self_attn(
+            ops, residual, pair, cache, span, rotation_at(config.layers[0].frequencies, span)
+        )
+        x = layer.mlp(ops, x, layer.post_attention_layernorm(ops, x, layer.mlp.up_proj), span.live)
         final = self.norm(ops, x)
         return final if config.norm_before_logits else x, final if config.norm_between_steps else x, cache
 
 
-class HeadModel(Network):
+class HeadModel(Network[Head]):
     """Beside the weights, `params` has `columns`: each target token's place among the head's, or -1."""
 
     config: HeadConfig
@@ -103,7 +109,7 @@ class HeadModel(Network):
 
     def unembed(self, params: Weights, hidden: Hidden, live: Bool[Array, "B N"]) -> Float32[Array, "B N V"]:
         """Over the target's vocabulary. Tokens that the head lacks have no probability."""
-        logits = project(self.ops, hidden, live, self.module(params).lm_head)[0]
+        logits = project(self.backend, hidden, live, self.module(params).lm_head)[0]
         return jnp.where(
             params["columns"] >= 0, jnp.take(logits, params["columns"], -1, mode="clip"), -jnp.inf
         )

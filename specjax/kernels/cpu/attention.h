@@ -25,7 +25,7 @@ template <class T> struct Attention {
   T *keys, *values;                              // [rows, kv_heads, slots, dim]; a head's keys are in panels
   float* out;                                    // like queries
   const int32_t* base;                           // [rows]: a tree's first slot
-  const bool* sees;                              // [rows, nodes, region]: its slots on the way to each node
+  const bool* ancestor_mask;                     // [rows, nodes, region]: its slots on the way to each node
   int64_t rows, nodes, heads, kv_heads, slots, dim, window, region;  // a chain has no region
 
   void run(Team& team) const {
@@ -95,7 +95,7 @@ template <class T> struct Attention {
       // A node's ancestors are moved to the places that a chain would give them, so that sums come out alike.
       float* scores = weights[r] - begin;
       const int64_t root = region ? base[row] : end_of(r), reach = std::min(region, end_of(r) - root);
-      const bool* is_ancestor = sees + (row * nodes + (first + r) / sharing) * region;
+      const bool* is_ancestor = ancestor_mask + (row * nodes + (first + r) / sharing) * region;
       auto is_seen = [&](int64_t i) { return is_ancestor[i] || i == reach - 1; };
       int64_t end = root;
       for (int64_t i = 0; i < reach; i++)

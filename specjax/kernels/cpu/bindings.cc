@@ -43,20 +43,20 @@ static ffi::Error Linear(Floats x, Flags live, ffi::RemainingArgs weights, ffi::
 
 // The caches arrive twice, as inputs and as the outputs that alias them.
 static ffi::Error Attend(Floats q, Floats k, Floats v, Floats cos, Floats sin, Integers start, Integers count,
-                         ffi::AnyBuffer, ffi::AnyBuffer, Integers base, Flags sees, int64_t window, Output out,
+                         ffi::AnyBuffer, ffi::AnyBuffer, Integers base, Flags ancestor_mask, int64_t window, Output out,
                          ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values) {
   return with_type(*keys, [&](auto element) {
     using T = decltype(element);
     auto shape = q.dimensions(), cache = keys->dimensions();
     Attention<T>{q.typed_data(), k.typed_data(), v.typed_data(), optional(cos), optional(sin),
                  start.typed_data(), count.typed_data(), static_cast<T*>(keys->untyped_data()),
-                 static_cast<T*>(values->untyped_data()), out->typed_data(), base.typed_data(), sees.typed_data(),
+                 static_cast<T*>(values->untyped_data()), out->typed_data(), base.typed_data(), ancestor_mask.typed_data(),
                  shape[0], shape[1], shape[2], cache[1], cache[2], shape[3], window,
-                 sees.dimensions().back()}.run(*team);
+                 ancestor_mask.dimensions().back()}.run(*team);
   });
 }
 
-static ffi::Error Keep(Integers start, Integers path, Integers count, ffi::AnyBuffer, ffi::AnyBuffer,
+static ffi::Error Commit(Integers start, Integers path, Integers count, ffi::AnyBuffer, ffi::AnyBuffer,
                        ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values) {
   return with_type(*keys, [&](auto element) {
     using T = decltype(element);
@@ -105,7 +105,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attend, Attend,
     ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
         .Arg<Integers>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Flags>()
         .Attr<int64_t>("window").Ret<Floats>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_keep, Keep,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_commit, Commit,
     ffi::Ffi::Bind().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
         .Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_normalise, Normalise,

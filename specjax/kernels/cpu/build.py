@@ -23,7 +23,7 @@ from specjax.utils.paths import cache_folder
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
-CALLS = ("specjax_linear", "specjax_attend", "specjax_keep", "specjax_normalise", "specjax_activate")
+CALLS = ("specjax_linear", "specjax_attend", "specjax_commit", "specjax_normalise", "specjax_activate")
 FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-DNDEBUG", "-w")
 MAX_THREADS = 1024
 
@@ -78,7 +78,7 @@ def open_library() -> ctypes.CDLL:
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
-    """Makes `cpu.py` usable, or says in one line why it cannot be."""
+    """Makes the CPU backend usable, or says in one line why it cannot be."""
     threads = thread_count()
     try:
         library = open_library()

@@ -1,30 +1,21 @@
-"""`packed.py` for one CPU device: the C++ kernel multiplies by weights, and gives the gradients of that."""
+"""Training on one CPU device: the C++ kernel multiplies by weights, and gives the gradients of that."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import jax
-from jaxtyping import Array, Bool, Float, Float32
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels.cpu import backend as cpu
-from specjax.kernels.xla.training import activate, attend, embed, normalise
+from specjax.kernels.cpu import panels
+from specjax.kernels.protocols import Matrix
+from specjax.kernels.xla.training import Texts, XlaTraining
 
-__all__ = ["activate", "attend", "embed", "linear", "multiplier", "normalise"]
 
-
-def _times(x: Float32[Array, "M K"], panels: Array, outputs: int) -> Float32[Array, "M O"]:
+def _times(x: Float32[Array, "M K"], arranged: Array, outputs: int) -> Float32[Array, "M O"]:
     # Rows of zeros, such as the gradient at a prompt, cost nothing.
-    return cpu.linear(x[None], [panels], [outputs], (x != 0).any(-1)[None])[0][0]
-
-
-def multiplier(matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
-    """The matrix is arranged once, however often the function is called."""
-    forward, backward = cpu.arranged(matrix), cpu.arranged(matrix.T)
-
-    def apply(x: Array) -> Array:
-        flat = _product(x.reshape(-1, x.shape[-1]), matrix, forward, backward)
-        return flat.reshape(*x.shape[:-1], -1)
-
-    return apply
+    return panels.linear(x[None], [Matrix(arranged, outputs)], (x != 0).any(-1)[None])[0][0]
 
 
 @jax.custom_vjp
@@ -34,14 +25,34 @@ def _product(x: Float32[Array, "M K"], matrix: Array, forward: Array, backward: 
 
 def _gradients(kept: tuple[Array, Array], gradient: Float32[Array, "M O"]) -> tuple:
     x, backward = kept
-    by_matrix = _times(gradient.T, cpu.arranged(x.astype(backward.dtype).T), x.shape[1])
+    by_matrix = _times(gradient.T, panels.arranged(x.astype(backward.dtype).T), x.shape[1])
     return _times(gradient, backward, x.shape[1]), by_matrix.astype(backward.dtype), None, None
 
 
 _product.defvjp(lambda x, *matrices: (_product(x, *matrices), (x, matrices[-1])), _gradients)
 
 
-def linear(
-    x: Float32[Array, "B N K"], matrices: Sequence[Array], widths: Sequence[int], live: Bool[Array, "B N"]
-) -> Sequence[Float32[Array, "B N _"]]:
-    return [multiplier(matrix)(x) for matrix in matrices]
+@dataclass(frozen=True)
+class CpuTraining(XlaTraining):
+    @property
+    def fastest_dtype(self) -> str:
+        return "bfloat16"
+
+    def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
+        """The matrix is arranged once, however often the function is called."""
+        forward, backward = panels.arranged(matrix), panels.arranged(matrix.T)
+
+        def apply(x: Array) -> Array:
+            flat = _product(x.reshape(-1, x.shape[-1]), matrix, forward, backward)
+            return flat.reshape(*x.shape[:-1], -1)
+
+        return apply
+
+    def linear(
+        self, x: Float32[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+    ) -> Sequence[Float32[Array, "B N _"]]:
+        return [self.multiplier(jnp.asarray(matrix.weight))(x) for matrix in matrices]
+
+    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Texts:
+        """Attention is XLA's, which on a CPU is faster in float32."""
+        return Texts(positions, jnp.float32)

@@ -1,17 +1,17 @@
-"""The form of the operations for training: `xla.py`'s, but a row holds several whole texts, and no cache."""
+"""Training in plain JAX."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.kernels.cache import Rotation
-from specjax.kernels.xla.backend import activate, embed, linear, normalise, product, rotate
-
-__all__ = ["Texts", "activate", "attend", "embed", "linear", "multiplier", "normalise"]
+from specjax.core.protocols import Branches
+from specjax.kernels.protocols import Rotation
+from specjax.kernels.xla.operations import XlaOperations, product, rotate
 
 
 @struct.dataclass
@@ -19,47 +19,65 @@ class Texts:
     """Takes a cache's place. Each pass over the same texts adds its keys and values to `passes`."""
 
     positions: Int[Array, "B N"]  # within each text
-    dtype: Any = struct.field(pytree_node=False)
+    dtype: DTypeLike = struct.field(pytree_node=False)
     passes: tuple[tuple[Float[Array, "B N kv_heads D"], Float[Array, "B N kv_heads D"]], ...] = ()
 
 
-def multiplier(matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
-    """The function x -> x @ matrix.T."""
-    return lambda x: product("...k,ok->...o", x, matrix)
+@dataclass(frozen=True)
+class XlaTraining(XlaOperations):
+    """Implements `protocols.TrainingOperations`."""
 
+    @property
+    def fastest_dtype(self) -> str:
+        return "float32" if self.on_cpu else "bfloat16"
 
-def attend(
-    q: Float32[Array, "B N heads D"],
-    k: Float32[Array, "B N kv_heads D"],
-    v: Float32[Array, "B N kv_heads D"],
-    rotation: Rotation | None,
-    texts: Texts,
-    start: Int[Array, " B"],
-    count: Int[Array, " B"],
-    window: int,
-    branches: None = None,
-) -> tuple[Float32[Array, "B N heads D"], Texts]:
-    """A node sees the first pass of its text up to itself, and its own place in each later pass.
+    def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
+        return lambda x: product("...k,ok->...o", x, matrix)
 
-    That is what a head sees in decoding: slots made from the target's features, and then its own drafts.
-    """
-    if rotation is not None:
-        q, k = rotate(q, rotation), rotate(k, rotation)
-    passes = (*texts.passes, (k.astype(texts.dtype), v.astype(texts.dtype)))
-    (keys, values), later = passes[0], passes[1:]
-    queries = q.reshape(*k.shape[:3], -1, k.shape[3]) * k.shape[3] ** -0.5
-    age = jnp.arange(q.shape[1])[:, None] - jnp.arange(q.shape[1])
-    visible = (age >= 0) & (age <= texts.positions[..., None])
-    if window:
-        visible, later = visible & (age + len(later) < window), later[-window:]
+    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Texts:
+        return Texts(positions, dtype)
 
-    scores = jnp.where(visible[:, None, :, None], product("bnhgd,bshd->bhngs", queries, keys), -1e30)
-    own = [(queries * key[:, :, :, None]).sum(-1, keepdims=True).swapaxes(1, 2) for key, _ in later]
-    peak = jnp.concatenate([scores.max(-1, keepdims=True), *own], -1).max(-1, keepdims=True)
-    peak = jax.lax.stop_gradient(peak)
-    weights = jnp.exp(scores - peak)
-    mixed, total = product("bhngs,bshd->bhngd", weights, values), weights.sum(-1, keepdims=True)
-    for score, (_, value) in zip(own, later, strict=True):
-        weight = jnp.exp(score - peak)
-        mixed, total = mixed + weight * value.swapaxes(1, 2)[:, :, :, None], total + weight
-    return (mixed / total).swapaxes(1, 2).reshape(q.shape), Texts(texts.positions, texts.dtype, passes)
+    def attend(
+        self,
+        q: Float32[Array, "B N heads D"],
+        k: Float32[Array, "B N kv_heads D"],
+        v: Float32[Array, "B N kv_heads D"],
+        rotation: Rotation | None,
+        cache: Texts,
+        start: Int[Array, " B"],
+        count: Int[Array, " B"],
+        window: int,
+        branches: Branches | None = None,
+    ) -> tuple[Float32[Array, "B N heads D"], Texts]:
+        """A node sees the first pass of its text up to itself, and its own place in each later pass.
+
+        That is what a head sees in decoding: slots made from the target's features, and then its own drafts.
+        """
+        passes = (*cache.passes, (rotate(k, rotation).astype(cache.dtype), v.astype(cache.dtype)))
+        queries = rotate(q, rotation).reshape(*k.shape[:3], -1, k.shape[3]) * k.shape[3] ** -0.5
+        later, reach = passes[1:], cache.positions + 1
+        if window:
+            later, reach = later[-window:], reach.clip(max=max(window - len(later), 0))
+        mixed, log_total = self._attend_to_texts(queries, *passes[0], reach)
+        for key, value in later:
+            score = (queries * key[:, :, :, None]).sum(-1, keepdims=True)
+            before, log_total = log_total, jnp.logaddexp(log_total, score)
+            mixed = mixed * jnp.exp(before - log_total) + value[:, :, :, None] * jnp.exp(score - log_total)
+        return mixed.reshape(q.shape), Texts(cache.positions, cache.dtype, passes)
+
+    def _attend_to_texts(
+        self,
+        queries: Float32[Array, "B N kv_heads G D"],
+        keys: Float[Array, "B N kv_heads D"],
+        values: Float[Array, "B N kv_heads D"],
+        reach: Int[Array, "B N"],
+    ) -> tuple[Float32[Array, "B N kv_heads G D"], Float32[Array, "B N kv_heads G 1"]]:
+        """Each node sees the `reach` places up to its own. Also gives the log of the softmax's divisor."""
+        age = jnp.arange(keys.shape[1])[:, None] - jnp.arange(keys.shape[1])
+        visible = ((age >= 0) & (age < reach[..., None]))[:, None, :, None]
+        scores = jnp.where(visible, product("bnhgd,bshd->bhngs", queries, keys), -1e30)
+        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        mixed = product("bhngs,bshd->bhngd", weights, values) / total
+        return mixed.swapaxes(1, 2), (peak + jnp.log(total)).swapaxes(1, 2)

@@ -11,8 +11,9 @@ from filelock import FileLock
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.config import parse_config
+from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError, suggestion
@@ -73,7 +74,7 @@ class _Untrained(Checkpoint):
 
 
 def stored_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return LanguageModel(parse_config(config), "float32", make_mesh({})).stored_shapes()
+    return LanguageModel(parse_config(config), "float32", XlaBackend(make_mesh({}))).stored_shapes()
 
 
 def _toy_folder(layers: int) -> Path:

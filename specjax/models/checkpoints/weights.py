@@ -10,23 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from specjax.models.config import EMBEDDING
+from specjax.models.families import FAMILIES
 from specjax.utils.errors import SpecjaxError, brief
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _INTEGERS = {"I64": "int64", "I32": "int32"}  # for a head's `d2t` alone
 # Buffers that old files hold, and what a head needs only in training.
 _NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^t2d$|^verifier_")
-EMBEDDING = "embed_tokens.weight"
-_GPT2_NAMES = {
-    "wte.": "embed_tokens.",
-    "wpe.": "embed_positions.",
-    "ln_f.": "norm.",
-    "ln_1.": "input_layernorm.",
-    "ln_2.": "post_attention_layernorm.",
-    "attn.c_proj.": "self_attn.o_proj.",
-    "mlp.c_fc.": "mlp.up_proj.",
-    "mlp.c_proj.": "mlp.down_proj.",
-}
 
 
 @dataclass(frozen=True)
@@ -66,33 +57,6 @@ def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
     return {name: tensor.mapped() for name, tensor in _tensors(path)}
 
 
-def _from_gpt2(name: str) -> dict[str, int | None]:
-    """Our names for one of GPT-2's tensors. Queries, keys and values each take a third of one."""
-    name = re.sub(r"^h\.", "layers.", name)
-    for theirs, ours in _GPT2_NAMES.items():
-        name = name.replace(theirs, ours)
-    if "attn.c_attn." not in name:
-        return {name: None}
-    return {name.replace("attn.c_attn.", f"self_attn.{part}_proj."): i for i, part in enumerate("qkv")}
-
-
-def published(weights: dict[str, np.ndarray], family: str) -> dict[str, np.ndarray]:
-    """A language model's weights under the names, and in the order of axes, that transformers expects."""
-    if family != "gpt2":
-        return {"model." * (name != "lm_head.weight") + name: value for name, value in weights.items()}
-    renamed = {}
-    for name, value in weights.items():
-        if ".q_proj." in name:
-            value = np.concatenate([weights[name.replace("q_proj", f"{part}_proj")] for part in "qkv"])
-        elif re.search(r"\.[kv]_proj\.", name):
-            continue
-        value = value.T if name.startswith("layers.") else value
-        for theirs, ours in (_GPT2_NAMES | {"attn.c_attn.": "self_attn.q_proj.", "h.": "layers."}).items():
-            name = re.sub(rf"\b{re.escape(ours)}", theirs, name)
-        renamed["transformer." * (name != "lm_head.weight") + name] = value
-    return renamed
-
-
 class StoredWeights:
     """Checks every name, shape and type from the files' headers, before any weight is read.
 
@@ -106,12 +70,11 @@ class StoredWeights:
         expected: dict[str, tuple[int, ...]],
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
-        self._is_gpt2 = family == "gpt2"
         self._stored = {
-            ours: (tensor, third)
+            ours: (tensor, view)
             for path in paths
             for name, tensor in _tensors(path)
-            for ours, third in (_from_gpt2(name) if self._is_gpt2 else {name: None}).items()
+            for ours, view in FAMILIES[family].views(name).items()
         }
         self._fallback_weights = (
             fallback_weights() if fallback_weights and EMBEDDING not in self._stored else None
@@ -138,8 +101,5 @@ class StoredWeights:
         """A view of the file: only the parts that are touched take memory, and only while it is held."""
         if self._fallback_weights and name == EMBEDDING:
             return self._fallback_weights.read(name)
-        tensor, third = self._stored[name]
-        values = tensor.mapped()
-        if self._is_gpt2 and name.startswith("layers."):
-            values = values.T
-        return values if third is None else np.array_split(values, 3)[third]
+        tensor, view = self._stored[name]
+        return view(tensor.mapped())

@@ -1,0 +1,14 @@
+"""One prompt with its settings, checked and tokenized."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    budget: int  # new tokens, already cut to the context
+    settings: Mapping[str, float]  # the fields of `sampling.Settings`
+    seed: tuple[int, ...]  # two 32-bit words
+    end_tokens: tuple[int, ...]
+    stop: tuple[str, ...]

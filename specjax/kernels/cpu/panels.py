@@ -1,0 +1,65 @@
+"""Matrices in the layout that the C++ product streams. `build.load()` must come first."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from ctypes import CDLL, c_int64
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Float32
+
+from specjax.kernels.cpu import build
+from specjax.kernels.protocols import Matrix
+
+_GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
+
+
+def _library() -> CDLL:
+    library = build.load()
+    assert library is not None
+    return library
+
+
+def allocate(matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = ()) -> list[np.ndarray]:
+    """Room for [out, in] matrices, in the layout of linear.h, or with `bits` in that of quantised.h.
+
+    It is all one NumPy block, because that comes in huge pages, which stream up to half as fast again.
+    """
+    panel, shapes = _library().specjax_panel(), []
+    for matrix, size in itertools.zip_longest(matrices, bits):
+        panels, parts = math.ceil(matrix.shape[0] / panel), 4 // matrix.dtype.itemsize
+        shape = panels, math.ceil(matrix.shape[1] / parts), panel, parts
+        if size:
+            shape = panels, math.ceil(matrix.shape[1] / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
+        shapes.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
+    sizes = [x.size * x.dtype.itemsize for x in shapes]  # multiples of 64, the alignment that JAX adopts
+    block = np.empty(sum(sizes) + 64, np.uint8)
+    pieces = np.split(block[-block.ctypes.data % 64 :], np.cumsum(sizes))
+    return [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, shapes, strict=False)]
+
+
+def arrange(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int = 0) -> None:
+    if bits:
+        matrix = np.ascontiguousarray(matrix, np.float32)
+        _library().specjax_quantise(matrix.ctypes, *map(c_int64, matrix.shape), bits, room.ctypes)
+        return
+    panels, lanes, panel, parts = room.shape
+    missing = (0, panels * panel - matrix.shape[0]), (0, lanes * parts - matrix.shape[1])
+    matrix = np.ascontiguousarray(np.pad(matrix, missing) if np.any(missing) else matrix, room.dtype)
+    _library().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
+
+
+def arranged(matrix: Float[Array, "O K"]) -> Float[Array, "panels lanes panel parts"]:
+    """As `arrange`, inside a program."""
+    panel, parts = _library().specjax_panel(), 4 // matrix.dtype.itemsize
+    matrix = jnp.pad(matrix, ((0, -matrix.shape[0] % panel), (0, -matrix.shape[1] % parts)))
+    return matrix.reshape(len(matrix) // panel, panel, -1, parts).swapaxes(1, 2)
+
+
+def linear(
+    x: Float32[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+) -> Sequence[Float32[Array, "B N _"]]:
+    shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], each.outputs), jnp.float32) for each in matrices]
+    return jax.ffi.ffi_call("specjax_linear", shapes)(x, live, *(each.weight for each in matrices))

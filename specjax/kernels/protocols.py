@@ -1,0 +1,163 @@
+"""What a model and the engine ask of a chip.
+
+Activations are float32, and are rounded to the weights' type only to enter a product. A result that can
+only enter a product may come back rounded already. Nodes that are not live may give anything.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol, Self
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.core.protocols import Branches, PyTree
+from specjax.kernels.cache import KeyValues
+from specjax.kernels.quantised import Quantised
+
+Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+Rotation = tuple[Float32[Array, "B N half"], Float32[Array, "B N half"]]  # RoPE's cosines and sines
+Packer = Callable[[Float[np.ndarray, "O K"]], Array]
+
+
+class Matrix(NamedTuple):
+    weight: Array | Quantised  # [outputs, inputs], or as the backend packed that
+    outputs: int
+    model_axis: int | None = None  # the axis that a split model spreads over the mesh
+
+
+class Operations(Protocol):
+    """Hashable, so that it can be a static argument."""
+
+    @property
+    def mesh(self) -> Mesh: ...
+
+    def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
+        """Rows of a matrix, which are `width` long."""
+
+    def linear(
+        self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+    ) -> Sequence[Float32[Array, "B N _"]]:
+        """x through each matrix."""
+
+    def add_linear(
+        self,
+        residual: Float32[Array, "B N O"],
+        x: Float[Array, "B N K"],
+        matrix: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N O"]: ...
+
+    def gated_linear(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N K"],
+        gate: Matrix,
+        up: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float[Array, "B N O"]:
+        """The activation of x through `gate`, times x through `up`."""
+
+    def normalise(
+        self,
+        x: Float32[Array, "*rows K"],
+        scale: Float32[Array, " K"],
+        bias: Float32[Array, " K"] | None,
+        epsilon: float,
+        feeds: Matrix | None = None,
+    ) -> Float[Array, "*rows K"]:
+        """RMS normalisation, or layer normalisation when there is a bias. `feeds` is where all of it goes."""
+
+    def activate(
+        self, activation: Activation, x: Float32[Array, "*rows K"], gain: Float32[Array, "*rows K"] | None
+    ) -> Float32[Array, "*rows K"]: ...
+
+    def attend(
+        self,
+        q: Float32[Array, "B N heads D"],
+        k: Float32[Array, "B N kv_heads D"],
+        v: Float32[Array, "B N kv_heads D"],
+        rotation: Rotation | None,
+        cache: PyTree,
+        start: Int[Array, " B"],
+        count: Int[Array, " B"],
+        window: int,
+        branches: Branches | None = None,
+    ) -> tuple[Float[Array, "B N heads D"], PyTree]:
+        """Stores each row's first `count` keys and values from slot `start`, then attends causally.
+
+        A node sees the last `window` slots up to its own, or all of them when `window` is 0. In a tree,
+        slots of other branches do not count.
+        """
+
+
+class TrainingOperations(Operations, Protocol):
+    """They have gradients, and take weights unpacked. A row holds several whole texts, and no cache."""
+
+    @property
+    def fastest_dtype(self) -> str: ...
+
+    def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
+        """The function x -> x @ matrix.T."""
+
+    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> PyTree:
+        """Takes the place of a layer's cache. `positions` count from 0 in each text."""
+
+
+class Backend(Operations, Protocol):
+    """Decoding on one mesh."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def prefill_chunk(self) -> int:
+        """Prompt tokens of a row in one call."""
+
+    @property
+    def ridge(self) -> int:
+        """Tokens that a pass can read before arithmetic, and not memory, sets its pace."""
+
+    @property
+    def draft_weights(self) -> str:
+        """The fastest format for a draft."""
+
+    @property
+    def is_bit_exact(self) -> bool:
+        """Does a node get the same logits in any chain, tree and batch?"""
+
+    @property
+    def loop_compiler_options(self) -> dict[str, str | int | bool]: ...
+
+    @property
+    def training(self) -> TrainingOperations: ...
+
+    @property
+    def unpacked(self) -> "Backend":
+        """The fastest backend for this mesh whose weights training can read."""
+
+    def for_model(self, split: bool) -> Self:
+        """For a model that is split over the mesh, or copied to each device."""
+
+    def packers(
+        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
+    ) -> Mapping[str, Packer]:
+        """For those matrices that it holds in a layout of its own. Any thread may call each, once."""
+
+    def buffer_dtype(self, dtype: DTypeLike) -> np.dtype:
+        """For an array of activations that XLA updates in place."""
+
+    def init_cache(
+        self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike
+    ) -> KeyValues: ...
+
+    def commit(
+        self,
+        caches: Sequence[KeyValues],
+        start: Int[Array, " B"],
+        path: Int[Array, "B N"],
+        count: Int[Array, " B"],
+    ) -> list[KeyValues]:
+        """Moves the first `count` nodes of `path`, in a tree stored from `start`, to a chain's slots."""

@@ -1,0 +1,1 @@
+"""Plain JAX, with the cache laid out for a TPU."""

@@ -1,0 +1,103 @@
+"""The operations that decoding and training share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.kernels.devices import platform_of
+from specjax.kernels.protocols import Activation, Matrix, Rotation
+from specjax.kernels.quantised import Quantised
+
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
+
+
+def product(pattern: str, x: Array, stored: Array) -> Array:
+    # Accelerators multiply float32 at lower precision unless asked not to.
+    precision = "highest" if stored.dtype == jnp.float32 else None
+    return jnp.einsum(
+        pattern, x.astype(stored.dtype), stored, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def rotate(x: Float32[Array, "B N H D"], rotation: Rotation | None) -> Float32[Array, "B N H D"]:
+    if rotation is None:
+        return x
+    cos, sin = (part[:, :, None] for part in rotation)
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _through(x: Float[Array, "B N K"], matrix: Array | Quantised) -> Float32[Array, "B N O"]:
+    if not isinstance(matrix, Quantised):
+        return product("bnk,ok->bno", x, matrix)
+    # Or XLA would widen the codes ahead of the loop, and read the wide copy in it.
+    held, x = jax.lax.optimization_barrier((matrix, x))
+    weights, scales = held.widened(x.shape[2]), held.scales
+    if scales.shape[1] == 1:
+        return _through(x, weights) * scales[:, 0]
+    return _through(x, (weights.reshape(*scales.shape, -1) * scales[..., None]).reshape(weights.shape))
+
+
+@dataclass(frozen=True)
+class XlaOperations:
+    """All of `protocols.Operations` but attention."""
+
+    mesh: Mesh
+
+    @property
+    def on_cpu(self) -> bool:
+        return platform_of(self.mesh) == "cpu"
+
+    def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
+        # On a CPU, XLA would otherwise widen the whole table to float32 ahead of the loop.
+        table, ids = jax.lax.optimization_barrier((table, ids))
+        return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+
+    def linear(
+        self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+    ) -> Sequence[Float32[Array, "B N _"]]:
+        nodes = x.shape[1]
+        if nodes == 1 and self.on_cpu:  # XLA's one-row bfloat16 product is several times slower there
+            x = jnp.pad(x, ((0, 0), (0, 1), (0, 0)))
+        return [_through(x, matrix.weight)[:, :nodes] for matrix in matrices]
+
+    def add_linear(
+        self,
+        residual: Float32[Array, "B N O"],
+        x: Float[Array, "B N K"],
+        matrix: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N O"]:
+        return residual + self.linear(x, [matrix], live)[0]
+
+    def gated_linear(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N K"],
+        gate: Matrix,
+        up: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float[Array, "B N O"]:
+        return self.activate(activation, *self.linear(x, [gate, up], live))
+
+    def normalise(
+        self,
+        x: Float32[Array, "*rows K"],
+        scale: Float32[Array, " K"],
+        bias: Float32[Array, " K"] | None,
+        epsilon: float,
+        feeds: Matrix | None = None,
+    ) -> Float[Array, "*rows K"]:
+        x = x if bias is None else x - x.mean(-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * scale
+        return x if bias is None else x + bias
+
+    def activate(
+        self, activation: Activation, x: Float32[Array, "*rows K"], gain: Float32[Array, "*rows K"] | None
+    ) -> Float32[Array, "*rows K"]:
+        x = ACTIVATIONS[activation](x)  # type: ignore[operator]
+        return x if gain is None else x * gain

@@ -1,0 +1,23 @@
+"""RMS and layer normalisation."""
+
+from flax import nnx
+from jaxtyping import Array, Float, Float32
+
+from specjax.kernels.protocols import Operations
+from specjax.models.config import ModelConfig
+from specjax.models.layers.linear import AbstractWeight, Linear
+
+
+class Norm(nnx.Module):
+    def __init__(self, config: ModelConfig, axis: str = "hidden") -> None:
+        self.weight: nnx.Param = nnx.Param(AbstractWeight((axis,)))
+        self.bias: nnx.Param | None = nnx.Param(AbstractWeight((axis,))) if config.layer_norm else None
+        self.epsilon = config.epsilon
+
+    def __call__(
+        self, ops: Operations, x: Float32[Array, "*rows K"], feeds: Linear | None = None
+    ) -> Float[Array, "*rows K"]:
+        """If it `feeds` only products like that one, it may come rounded for them."""
+        bias = None if self.bias is None else self.bias.get_value()
+        matrix = None if feeds is None else feeds.matrix
+        return ops.normalise(x, self.weight.get_value(), bias, self.epsilon, matrix)

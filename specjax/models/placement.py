@@ -1,0 +1,99 @@
+"""Takes weights from a checkpoint's shapes to their devices: padded, split, packed or quantised."""
+
+import functools
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Int
+
+from specjax.kernels.protocols import Backend
+from specjax.kernels.quantised import Quantised, quantise
+
+LOADING_THREADS = 2
+QUANTISED_AT_ONCE = 8  # weights that are on the devices in full, waiting their turn
+_quantise = functools.partial(jax.jit, quantise, static_argnums=1)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one weight goes."""
+
+    sources: list[Int[np.ndarray, " size"]]  # for each axis, as `sharding.axis_sources` gives them
+    dtype: np.dtype
+    sharding: NamedSharding
+    enters_products: bool
+    bits: int
+
+    @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(tuple(map(len, self.sources)), self.dtype, sharding=self.sharding)
+
+    @property
+    def held(self) -> jax.ShapeDtypeStruct | Quantised:
+        if not self.bits:
+            return self.abstract
+        shapes = jax.eval_shape(_quantise(), self.abstract, self.bits)
+        by_row = NamedSharding(self.sharding.mesh, PartitionSpec(*self.sharding.spec[:1]))
+        is_even = shapes.codes.shape[1] % self.sharding.mesh.shape["model"] == 0
+        codes = shapes.codes.update(sharding=self.sharding if is_even else by_row)
+        return replace(shapes, codes=codes, scales=shapes.scales.update(sharding=by_row))
+
+    def padded(self, stored: Array) -> Array:
+        """As `read` would place it, inside a program."""
+        weight = stored.astype(self.dtype)
+        for axis, sources in enumerate(self.sources):
+            if len(sources) != weight.shape[axis]:
+                sources = np.where(sources < 0, weight.shape[axis], sources)
+                weight = jnp.take(weight, sources, axis, mode="fill", fill_value=0)
+        return jax.lax.with_sharding_constraint(weight, self.sharding)
+
+    def read(self, stored: np.ndarray) -> Array:
+        """Each shard goes straight to its device, so that no host holds more than a few at a time."""
+
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            wanted = [sources[part] for sources, part in zip(self.sources, index or (), strict=True)]
+            # Always a copy, or a CPU device would go on reading the file, which may be replaced.
+            return np.array(_pick(stored, wanted), self.dtype, order="C")
+
+        return jax.make_array_from_callback(self.abstract.shape, self.sharding, shard).block_until_ready()
+
+    def quantised(self, weight: Array) -> Quantised:
+        return _quantise(out_shardings=jax.tree.map(lambda part: part.sharding, self.held))(weight, self.bits)
+
+
+def load(places: Mapping[str, Place], read: Callable[[str], np.ndarray], backend: Backend) -> dict:
+    matrices = {name: place.abstract for name, place in places.items() if place.enters_products}
+    packers = backend.packers(matrices, {name: places[name].bits for name in matrices})
+    unquantised = {name for name, place in places.items() if place.bits and name not in packers}
+
+    def place(name: str) -> Array:
+        if name in packers:
+            return packers[name](read(name)[: matrices[name].shape[0]])
+        return places[name].read(read(name))
+
+    names, params = list(places), dict[str, Array | Quantised]()
+    at_once = QUANTISED_AT_ONCE if unquantised else len(names)
+    with ThreadPoolExecutor(LOADING_THREADS) as pool:
+        for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):
+            # Programs start from this thread alone, so that every host starts them in one order.
+            for name, weight in zip(some, pool.map(place, some), strict=True):
+                params[name] = places[name].quantised(weight) if name in unquantised else weight
+    return params
+
+
+def _pick(values: np.ndarray, wanted: list[np.ndarray]) -> np.ndarray:
+    """The entries at the wanted indices along each axis, with zeros for -1. A view, where one will do."""
+    for axis, indices in enumerate(wanted):
+        values = values.swapaxes(0, axis)
+        if indices[0] >= 0 and (np.diff(indices) == 1).all():
+            values = values[indices[0] : indices[-1] + 1]
+        else:
+            values = values[np.maximum(indices, 0)]
+            values[indices < 0] = 0
+        values = values.swapaxes(0, axis)
+    return values

@@ -1,44 +1,26 @@
 """The run folder's format, and its one writer. docs/experiments.md describes the files."""
 
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from specjax.runs.manifests import MANIFEST, RunFormat, changes_since_start
 from specjax.study.cells import CELL, REQUEST
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 
-FORMAT, VERSION = "specjax-run", 1
-MANIFEST, PROMPTS, RESULTS, ROUNDS = "manifest.json", "prompts.jsonl", "results.jsonl", "rounds.jsonl"
+PROMPTS, RESULTS, ROUNDS = "prompts.jsonl", "results.jsonl", "rounds.jsonl"
 VERDICT, REPORT = "verdict.json", "report.html"
 KEY = CELL + REQUEST
-_INPUTS = {"revisions": "other weights or code for a part", "tokenizer_hash": "another tokenizer"}
-_INPUTS |= {"prompts_hash": "other prompts"}
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).is_file():
-        raise SpecjaxError(f"{str(folder)!r} has no {MANIFEST}; give a folder that `specjax run` wrote")
-    manifest = files.read_json(folder / MANIFEST)
-    config, version = manifest.get("config"), manifest.get("format_version")
-    if manifest.get("format") != FORMAT or not isinstance(config, dict) or not isinstance(version, int):
-        raise SpecjaxError(f"{str(folder)!r} holds something other than a run; give another folder")
-    if version > VERSION:
-        raise SpecjaxError(
-            f"{str(folder)!r} is in run format {version}, and this release reads up to {VERSION}; "
-            "upgrade specjax"
-        )
-    return manifest
-
-
-def changes_since_start(manifest: dict[str, Any]) -> list[str]:
-    later = [each for each in manifest.get("resumed") or () if isinstance(each, dict)]
-    keys = "code", "packages", "hardware"
-    return [key for key in keys if any(each.get(key) != manifest.get(key) for each in later)]
+_CAUSES = {
+    "revisions": "other weights or code for a part",
+    "tokenizer_hash": "another tokenizer",
+    "prompts_hash": "other prompts",
+}
+FORMAT = RunFormat("specjax-run", 1, "specjax run", (PROMPTS, RESULTS, ROUNDS, VERDICT, REPORT), _CAUSES)
 
 
 def read_rows(path: Path, fields: list[str]) -> Iterator[dict[str, Any]]:
@@ -62,21 +44,12 @@ class RunWriter:
 
     def __init__(self, folder: Path, inputs: dict, environment: dict, prompts: list[dict]) -> None:
         self.folder, self._prompts, self._has_begun = folder, prompts, False
-        inputs, environment = json.loads(json.dumps([inputs, environment], default=int))
-        self._manifest = {"format": FORMAT, "format_version": VERSION} | inputs | environment
-        self._manifest["resumed"] = []
-        stored = read_manifest(folder) if (folder / MANIFEST).exists() else None
-        others = PROMPTS, RESULTS, ROUNDS, VERDICT, REPORT
-        if stored is None and any((folder / name).exists() for name in others):
-            raise SpecjaxError(f"{str(folder)!r} holds files that a run would replace; choose another --out")
+        self._manifest = FORMAT.claim(folder, inputs, environment)
         # What each finished request answered, which its next turn needs. None stands for a failure.
         self.answers: dict[tuple, str | None] = {
             key_of(row): None if row["error"] else row["text"]
             for row in read_rows(folder / RESULTS, [*KEY, "error", "text"])
         }
-        if stored is not None:
-            self._require_same(stored, inputs)
-            self._manifest = stored | {"resumed": [*stored.get("resumed", []), environment]}
 
     def _begin(self) -> None:
         if changed := changes_since_start(self._manifest):
@@ -88,17 +61,6 @@ class RunWriter:
         for name in (RESULTS, ROUNDS):
             files.mend_ending(self.folder / name)
         self._has_begun = True
-
-    def _require_same(self, stored: dict[str, Any], inputs: dict[str, Any]) -> None:
-        old, new = stored["config"], inputs["config"]
-        causes = [
-            f"{key} = {old[key]!r:.80}, not {new[key]!r:.80}"
-            for key in new
-            if old.get(key, new[key]) != new[key]
-        ]
-        causes += [cause for key, cause in _INPUTS.items() if stored.get(key) != inputs[key]]
-        if causes:
-            raise SpecjaxError(f"{str(self.folder)!r} holds a run with {causes[0]}; choose another --out")
 
     def add(self, result: dict[str, Any], rounds: dict[str, list]) -> None:
         """A request counts as finished once its result is written, so that comes last."""

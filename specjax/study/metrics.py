@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from specjax.runs.intervals import LEVEL, Estimate, ratio_of_rates
+from specjax.runs.positions import acceptance_by_position
 from specjax.study.cells import CHOICE, REQUEST, WORKLOAD
 
 MEASURES = {"decode": "decode_seconds", "end_to_end": "latency_seconds"}
@@ -98,14 +99,12 @@ def _gains(pairs: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, same.index, names, float).assign(same_tokens=same)
 
 
-def acceptance_by_position(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
+def acceptance(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     rows = []
     for key, group in rounds[rounds.gamma != 0].groupby(groups):
-        for position in range(1, max(group.gamma.iloc[0], group.accepted.max(), 1) + 1):
-            reached = int(((group.proposed >= position) & (group.accepted >= position - 1)).sum())
-            accepted = int((group.accepted >= position).sum())
-            conditional = accepted / reached if reached else math.nan
-            rows.append([*key, position, len(group), reached, accepted, conditional, accepted / len(group)])
+        positions = max(group.gamma.iloc[0], group.accepted.max(), 1)
+        table = acceptance_by_position(group.proposed, group.accepted, positions)
+        rows += [[*key, *row] for row in table.itertuples(index=False)]
     counts = ["position", "rounds", "reached", "accepted", "conditional", "cumulative"]
     return pd.DataFrame(rows, columns=groups + counts)
 

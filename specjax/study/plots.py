@@ -1,17 +1,13 @@
 """Matplotlib figures of runs and of the theory. They show themselves in a notebook, and need no pyplot."""
 
-import contextlib
-import io
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
-import matplotlib.figure
 import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from specjax.runs.figures import Figure, new_figure, short
 from specjax.study import metrics, tables, theory
 from specjax.study.cells import CELL, CONTROLLED, REQUEST
 from specjax.study.runs import Run
@@ -21,49 +17,10 @@ __all__ = ["acceptance", "categories", "choices", "gamma", "latency", "load", "s
 
 MOST_SERIES, MOST_ROWS = 10, 40  # more cannot be told apart; the tables have them all
 _GAINS = {"speedup": "Decode speed-up", "end_to_end_speedup": "End-to-end speed-up"}
-_STYLE: Any = {
-    "text.parse_math": False,  # a category may be called "$x$"
-    "text.usetex": False,
-    "font.size": 9,
-    "axes.titlesize": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-    "legend.frameon": False,
-}
 
 
 class NothingToPlot(SpecjaxError):
     pass
-
-
-class Figure(matplotlib.figure.Figure):
-    def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # glyphs that the font lacks
-            self.savefig(image, format="png", dpi=110)
-        return image.getvalue()
-
-
-@contextlib.contextmanager
-def new_figure(count: int, height: float = 3.4, **options: Any) -> Iterator[tuple[Figure, Any]]:
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((9, height), layout="constrained")
-        axes = figure.subplots(1, count, squeeze=False, **options)[0]
-        yield figure, axes
-        # Given by hand, as a label that starts with an underscore would be dropped.
-        series = {drawn.get_gid(): drawn for ax in axes for drawn in ax.lines if drawn.get_gid()}
-        if len(series) > 1:
-            legend = figure.legend(series.values(), ["x"] * len(series), loc="outside right upper")
-            for text, label in zip(legend.get_texts(), series, strict=True):
-                text.set_text(_short(label))
-            figure.set_figwidth(max(9, 7.5 + 0.07 * max(len(_short(label)) for label in series)))
-
-
-def _short(label: str) -> str:
-    label = "".join(c if c.isprintable() else " " for c in label)
-    return label if len(label) <= 72 else label[:71] + "…"
 
 
 def _speculative(runs: Sequence[Run], by: str | None = None) -> pd.DataFrame:
@@ -104,7 +61,7 @@ def speedups(*runs: Run) -> Figure:
             ax.errorbar(shown[name], range(len(shown)), xerr=_errors(shown, name), fmt="o", capsize=2)
             ax.axvline(1, color="black", linewidth=0.8)
             ax.set_xlabel(title)
-        axes[0].set_yticks(range(len(shown)), list(map(_short, shown.label)))
+        axes[0].set_yticks(range(len(shown)), list(map(short, shown.label)))
         axes[0].set_ylim(len(shown) - 0.5, -0.5)
         if len(summary) > len(shown):
             figure.suptitle(f"The first {len(shown)} of {len(summary)} cells")
@@ -123,7 +80,7 @@ def categories(*runs: Run) -> Figure:
                 label
             )
         ax.axvline(1, color="black", linewidth=0.8)
-        ax.set_yticks(range(len(order)), list(map(_short, order)))
+        ax.set_yticks(range(len(order)), list(map(short, order)))
         ax.set(ylim=(len(order) - 0.5, -0.5), xlabel="Decode speed-up, with 95% intervals")
     return figure
 

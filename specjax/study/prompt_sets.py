@@ -2,21 +2,18 @@
 
 import itertools
 import logging
-from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from specjax.inputs.prompt_files import FilePrompt, read_prompts
+from specjax.inputs.prompt_files import FilePrompt
+from specjax.inputs.prompt_sets import BUILT_IN as BUILT_IN
+from specjax.inputs.prompt_sets import by_category, evenly_spaced
 from specjax.study.cells import CONFIRMATION, SELECTION
 from specjax.study.config import Experiment
-from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import digest
-from specjax.utils.user_code import locate
 
 log = logging.getLogger(__name__)
-
-BUILT_IN = {f"builtin:{path.stem}": path for path in sorted(Path(__file__).parent.glob("prompts/*.jsonl"))}
 
 
 @dataclass(frozen=True)
@@ -77,27 +74,3 @@ def _distinct(rows: list[tuple[int, FilePrompt]]) -> list[tuple[int, FilePrompt]
     if len(first) < len(rows):
         log.warning("Leaving out %d repeated prompt(s)", len(rows) - len(first))
     return list(first.values())
-
-
-def evenly_spaced(rows: list[Any], most: int | None) -> list[Any]:
-    count = min(most or len(rows), len(rows))
-    return [rows[len(rows) * i // count] for i in range(count)]
-
-
-def by_category(
-    name: str, beside: Path, rename: dict[str, str], categories: list[str] | None = None
-) -> dict[str, list[tuple[int, FilePrompt]]]:
-    """A file's prompts, with their numbers."""
-    if name.startswith("builtin:") and name not in BUILT_IN:
-        raise SpecjaxError(f"there is no prompt set {name!r}; {suggestion(name, BUILT_IN)}")
-    groups, unused = defaultdict(list), set(rename)
-    for number, row in enumerate(read_prompts(BUILT_IN.get(name) or locate(name, beside)), 1):
-        category = row.category or "uncategorised"
-        groups[rename.get(category, category)].append((number, row))
-        unused.discard(category)
-    if unused:
-        log.warning("%r has no category %r to rename", name, min(unused))
-    for wanted in categories or ():
-        if wanted not in groups:
-            raise SpecjaxError(f"{name!r} has no category {wanted!r}; {suggestion(wanted, groups):.300}")
-    return {category: groups[category] for category in categories or groups}

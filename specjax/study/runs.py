@@ -48,7 +48,7 @@ class Run:
     """Made by `specjax.load_run`. docs/experiments.md explains the columns."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, folders.read_manifest(folder)
+        self.folder, self.manifest = folder, folders.FORMAT.read(folder)
         self.name = Path(os.path.abspath(folder)).name
         has_ended = (folder / folders.VERDICT).exists()
         #: `outcome` and `reasons`. None until the run has ended.
@@ -115,7 +115,7 @@ class Run:
 
     def acceptance(self, by: str | None = None) -> pd.DataFrame:
         """Conditional and cumulative acceptance at each position of the draft."""
-        return metrics.acceptance_by_position(self.rounds, self._groups(by))
+        return metrics.acceptance(self.rounds, self._groups(by))
 
     def worst(self, count: int | None = 10) -> pd.DataFrame:
         """Requests beside their plain twins, from the lowest speed-up."""

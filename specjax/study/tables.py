@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from specjax.runs.intervals import Estimate
+from specjax.runs.manifests import changes_since_start
 from specjax.study.cells import CELL, CHOICE, CONTROLLED, gamma_name
-from specjax.study.folders import changes_since_start
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
 

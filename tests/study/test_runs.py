@@ -37,7 +37,7 @@ def no_report(monkeypatch):
 def test_a_sweep_pairs_every_request_and_loads_each_model_once(tmp_path, monkeypatch, no_report):
     (prompts := tmp_path / "prompts.json").write_text(json.dumps(PROMPTS))
     filled, fill = [], LanguageModel.load_weights
-    monkeypatch.setattr(LanguageModel, "fill", lambda model, read: filled.append(fill(model, read)))
+    monkeypatch.setattr(LanguageModel, "load_weights", lambda model, read: filled.append(fill(model, read)))
     options = {"mesh": {}, "prompts": prompts, "per_category": None, "seed": (0, 1), "verifier": "coupled"}
     options |= {"draft": ("toy:draft", "toy:target"), "batch_size": 2, "concurrency": 3, "rate": 1e6}
     run = study.run(SMOKE, tmp_path / "run", **options)

@@ -1,22 +1,32 @@
 """Several processes that run one program together, through `jax.distributed`."""
 
+import contextlib
 import hashlib
 import itertools
+import json
 import re
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax._src.distributed import global_state  # JAX has no public barrier with a time-out
 from jax.experimental import multihost_utils
+from jax.sharding import Sharding
 from numpy.typing import ArrayLike
 
+from specjax.core.protocols import PyTree
+from specjax.utils import termination
 from specjax.utils.errors import SpecjaxError, brief
 
 JOIN_SECONDS = 120
 HEARTBEAT_SECONDS = 30  # a process that is silent for this long is taken for dead, and the others exit
 PATIENCE_SECONDS = 24 * 3600  # for a process that is alive, but still downloading or compiling
-_barriers = itertools.count()
+PARTING_SECONDS = 1  # process 0 holds the coordinator, whose loss would abort the others in mid-sentence
+_barriers, _exchanges = itertools.count(), itertools.count()
+T = TypeVar("T")
 
 
 def check_address(coordinator: str | None, processes: int | None, process: int | None, detect: bool) -> None:
@@ -62,10 +72,79 @@ def from_first(value: ArrayLike) -> np.ndarray:
     return np.asarray(multihost_utils.broadcast_one_to_all(value) if jax.process_count() > 1 else value)
 
 
+def is_first() -> bool:
+    return jax.process_index() == 0
+
+
+def exchange(value: T) -> list[T]:
+    """Every process's value, in order, as JSON carries it. It waits for them all, and uses no device."""
+    if jax.process_count() == 1 or (client := global_state.client) is None:
+        return [value]
+    number, process = next(_exchanges), jax.process_index()
+    client.key_value_set(f"specjax/{number}/{process:09}", json.dumps(value))
+    wait_for_all()
+    if number:  # by now all have read the one before
+        client.key_value_delete(f"specjax/{number - 1}/{process:09}")
+    return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"specjax/{number}/"))]
+
+
+def _outcomes(result: T, error: SpecjaxError | None = None) -> list[T]:
+    """Each process's result. If one has an error, they all raise it."""
+    outcomes = exchange((result, error and str(error)))
+    failed = [(process, message) for process, (_, message) in enumerate(outcomes) if message]
+    if not failed:
+        return [result for result, _ in outcomes]
+    if len(outcomes) > 1 and is_first():
+        time.sleep(PARTING_SECONDS)
+    raise error or SpecjaxError(f"{failed[0][1]} (on process {failed[0][0]})")
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """A SpecjaxError inside, on any process, is raised on all. The code inside must wait for no other."""
+    try:
+        yield
+    except SpecjaxError as error:
+        _outcomes(None, error)
+    _outcomes(None)
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Process 0 does the work. Every process gets its result, as JSON carries it, or its SpecjaxError."""
+    try:
+        result = work() if is_first() else None
+    except SpecjaxError as error:
+        _outcomes(None, error)
+    return _outcomes(result)[0]  # type: ignore[return-value]
+
+
+def anywhere(condition: bool) -> bool:
+    """For a decision that rests on a clock or a signal."""
+    return any(exchange(bool(condition)))
+
+
+def stop_if_terminated() -> None:
+    """Where no work is unsaved: a deferred SIGTERM on any process ends them all."""
+    if anywhere(termination.requested.is_set()):
+        raise termination.Terminated
+
+
 def require_agreement(what: str, *values: object) -> None:
     """Processes that went on with different inputs would hang, or mix their texts."""
     if jax.process_count() > 1:
-        digest = np.frombuffer(hashlib.sha256(repr(values).encode()).digest(), np.uint32)
-        wait_for_all()
-        if (multihost_utils.process_allgather(digest) != digest).any():
-            raise SpecjaxError(f"the processes were given different {what}; give every one the same")
+        digests = exchange(hashlib.sha256(repr(values).encode()).hexdigest())
+        if len(set(digests)) > 1:
+            _outcomes(
+                None, SpecjaxError(f"the processes were given different {what}; give every one the same")
+            )
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """A whole copy on every process, whichever hold its shards."""
+    is_here = array.is_fully_addressable or array.is_fully_replicated
+    return np.array(array if is_here else multihost_utils.process_allgather(array, tiled=True))
+
+
+def to_devices(arrays: PyTree, sharding: Sharding) -> PyTree:
+    """Each process places its own shards. `jax.device_put` would send them all round, to compare them."""
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), arrays)

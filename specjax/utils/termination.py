@@ -39,7 +39,10 @@ def listening() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """The code inside watches `requested`, and saves before it leaves."""
+    """The code inside watches `requested`, and saves before it leaves. Inside another, it adds nothing."""
+    if _has_unsaved_work.is_set():
+        yield
+        return
     _has_unsaved_work.set()
     try:
         yield

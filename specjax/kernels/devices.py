@@ -17,6 +17,11 @@ def shares_host_memory(mesh: Mesh) -> bool:
     return platform_of(mesh) == "cpu"
 
 
+def is_planned(mesh: Mesh) -> bool:
+    """Are its devices only a description, for a compiler?"""
+    return mesh.devices.flat[0] not in jax.devices()
+
+
 def device_grid(shape: Sequence[int], available: Sequence[jax.Device]) -> np.ndarray:
     """The first so many devices. A whole TPU slice is arranged by its wiring."""
     if math.prod(shape) == len(available) and available[0].platform == "tpu":

@@ -141,6 +141,9 @@ class Backend(Operations, Protocol):
     def for_model(self, split: bool) -> Self:
         """For a model that is split over the mesh, or copied to each device."""
 
+    def check_kernels(self, dtype: DTypeLike, head_dim: int, bits: int) -> None:
+        """Warns of any kernel that does not work here for such a model, and will not use it."""
+
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
     ) -> Mapping[str, Packer]:

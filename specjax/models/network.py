@@ -93,6 +93,7 @@ class Network(ABC, Generic[Module]):
         return {name: place.padded(stored[name]) for name, place in self._places.items()}
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
+        self.backend.check_kernels(self.dtype, self.config.head_dim, self.weight_format.bits)
         self.params = placement.load(self._places, read, self.backend)
 
     def module(self, params: Weights) -> Module:

@@ -66,6 +66,9 @@ class XlaBackend(XlaOperations):
     def for_model(self, split: bool) -> Self:
         return replace(self, split=split)
 
+    def check_kernels(self, dtype: DTypeLike, head_dim: int, bits: int) -> None:
+        pass
+
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
     ) -> Mapping[str, Packer]:

@@ -1,6 +1,6 @@
 """The operations that decoding and training share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -12,7 +12,7 @@ from specjax.kernels.devices import platform_of
 from specjax.kernels.protocols import Activation, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
 
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 
 
 def product(pattern: str, x: Array, stored: Array) -> Array:
@@ -99,5 +99,5 @@ class XlaOperations:
     def activate(
         self, activation: Activation, x: Float32[Array, "*rows K"], gain: Float32[Array, "*rows K"] | None
     ) -> Float32[Array, "*rows K"]:
-        x = ACTIVATIONS[activation](x)  # type: ignore[operator]
+        x = ACTIVATIONS[activation](x)
         return x if gain is None else x * gain

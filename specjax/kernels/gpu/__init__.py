@@ -1,0 +1,1 @@
+"""Our Pallas kernels, for NVIDIA cards from Ampere on. On a CPU they run in Pallas' interpreter."""

@@ -1,0 +1,50 @@
+"""Moves a tree's accepted path to a chain's slots, in many caches at once. XLA takes two kernels for each."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Int
+
+from specjax.kernels.gpu import tiles
+
+AT_ONCE = 16  # arrays in one launch, which has a branch for each
+
+
+def commit(
+    stored: Sequence[Float[Array, "B kv_heads S D"]],
+    start: Int[Array, " B"],
+    path: Int[Array, "B N"],
+    count: Int[Array, " B"],
+    interpret: bool,
+) -> list[Float[Array, "B kv_heads S D"]]:
+    rows, kv_heads, _, dim = stored[0].shape
+
+    def kernel(_: list[jax.Ref], start: jax.Ref, path: jax.Ref, count: jax.Ref, *stored: jax.Ref) -> None:
+        head, index, row = map(pl.program_id, range(3))
+        node, lane = jnp.arange(tiles.covering(path.shape[1]))[:, None], jnp.arange(tiles.covering(dim))[None]
+        source = tiles.load(path, (row, node), node < count[row])
+        moves, first = (node < count[row]) & (source != node) & (lane < dim), start[row]
+
+        def move(ref: jax.Ref) -> None:
+            entries = tiles.load(ref, (row, head, first + source, lane), moves)
+            tiles.barrier(interpret)  # one node's old slot may be another's new one
+            tiles.store(ref, (row, head, first + node, lane), entries, moves)
+
+        for number, ref in enumerate(stored):
+            pl.when(index == number)(functools.partial(move, ref))
+
+    moved = []
+    for first in range(0, len(stored), AT_ONCE):
+        some = list(stored[first : first + AT_ONCE])
+        results, aliases = (
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in some],
+            {i: i for i in range(len(some))},
+        )
+        call = tiles.launch(
+            kernel, "commit", results, (kv_heads, len(some), rows), interpret, aliases=aliases
+        )
+        moved += call(some, start, path, count)
+    return moved

@@ -1,0 +1,132 @@
+"""One input through several matrices in one launch, with the activation or the residual sum folded in.
+
+Each output is summed in one order, CHUNK inputs at a time, however many rows there are. cuBLAS chooses its
+order by the shape.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float, Float32
+
+from specjax.kernels.gpu import tiles
+from specjax.kernels.protocols import Activation
+from specjax.kernels.quantised import Quantised
+from specjax.kernels.xla.operations import ACTIVATIONS
+
+CHUNK = 64
+PROGRAMS = 128  # about one for each multiprocessor: fewer cannot draw the memory's whole bandwidth
+
+Weight = Array | Quantised  # [O, K], in 8 bits if it is quantised
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    chunks: int  # in one turn of the loop
+    stages: int  # turns whose loads are on their way
+    warps: int
+
+
+def tiling(rows: int, outputs: int, inputs: int, itemsize: int, matrices: int) -> Tiling:
+    """The largest tiles that still fill the card. A program multiplies `matrices` tiles of weights."""
+    largest = 256 // itemsize
+    down = min(tiles.covering(rows), largest)
+    filling = pl.next_power_of_2(outputs * pl.cdiv(rows, down) // PROGRAMS + 1) // 2
+    across = max(tiles.SMALLEST, min(filling, max(down, 64) // matrices))
+    chunk_bytes = (down + matrices * across) * CHUNK * itemsize
+    chunks = 2 if inputs % (2 * CHUNK) == 0 and 8 * chunk_bytes <= tiles.SHARED_BYTES else 1
+    stages = min(6, tiles.SHARED_BYTES // (chunks * chunk_bytes))
+    return Tiling(down, across, chunks, stages, 8 if down * across * matrices >= 2**14 else 4)
+
+
+def input_dtype(weight: Weight) -> jnp.dtype:
+    return weight.scales.dtype if isinstance(weight, Quantised) else weight.dtype
+
+
+def _codes(weight: Weight) -> Array:
+    return weight.codes if isinstance(weight, Quantised) else weight
+
+
+def _tile(
+    tile: Tiling,
+    activation: Activation | None,
+    x: jax.Ref,
+    weights: Sequence[Weight],
+    residual: jax.Ref | None,
+    out: jax.Ref,
+    first_row: Array,
+    first: Array,
+) -> None:
+    (rows, outputs), inputs = out.shape, x.shape[1]
+    row, output = first_row + jnp.arange(tile.rows), first + jnp.arange(tile.outputs)
+
+    def read(ref: jax.Ref, start: Array, index: Array, column: Array) -> Array:
+        mask = None
+        if ref.shape[0] % len(index) or inputs % CHUNK:
+            mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(CHUNK) < inputs)[None]
+        return tiles.load(ref, (pl.ds(start, len(index)), pl.ds(column, CHUNK)), mask)
+
+    def add(turn: Array, sums: list[Array]) -> list[Array]:
+        for chunk in range(tile.chunks):
+            column = (turn * tile.chunks + chunk) * CHUNK
+            part = read(x, first_row, row, column)
+            # Weights go on the left, where a tensor core takes codes that were widened in registers.
+            sums = [
+                total + tiles.dot(read(_codes(weight), first, output, column), part)  # type: ignore[arg-type]
+                for total, weight in zip(sums, weights, strict=True)
+            ]
+        return sums
+
+    def scaled(total: Array, weight: Weight) -> Array:
+        if not isinstance(weight, Quantised):
+            return total
+        scales = tiles.load(weight.scales, (output, 0), output < outputs)  # type: ignore[arg-type]
+        return total * scales.astype(jnp.float32)[:, None]
+
+    zeros = [jnp.zeros((tile.outputs, tile.rows), jnp.float32)] * len(weights)
+    sums = jax.lax.fori_loop(0, pl.cdiv(inputs, tile.chunks * CHUNK), add, zeros)
+    result, *gain = map(scaled, sums, weights)
+    if activation:
+        result = ACTIVATIONS[activation](result) * gain[0]
+    place, inside = (row[None], output[:, None]), (row < rows)[None] & (output < outputs)[:, None]
+    if residual is not None:
+        result += tiles.load(residual, place, inside)
+    tiles.store(out, place, result, inside)
+
+
+def products(
+    x: Float[Array, "B N K"],
+    weights: Sequence[Weight],
+    residual: Float32[Array, "B N O"] | None,
+    activation: Activation | None,
+    interpret: bool,
+) -> list[Float[Array, "B N _"]]:
+    """A result for each matrix. With an activation, the two are a gate and its gain, and give one result."""
+    dtype, rows = input_dtype(weights[0]), x.shape[0] * x.shape[1]
+    groups = [list(weights)] if activation else [[weight] for weight in weights]
+    widths = [len(_codes(group[0])) for group in groups]
+    tile = tiling(rows, sum(widths), x.shape[2], dtype.itemsize, len(groups[0]))
+    counts = [pl.cdiv(width, tile.outputs) for width in widths]
+
+    def kernel(x: jax.Ref, groups: list[list[Weight]], residual: jax.Ref | None, *outs: jax.Ref) -> None:
+        first_row, index = pl.program_id(0) * tile.rows, pl.program_id(1)
+        for group, out, count in zip(groups, outs, counts, strict=True):
+            work = functools.partial(
+                _tile, tile, activation, x, group, residual, out, first_row, index * tile.outputs
+            )
+            pl.when((index >= 0) & (index < count))(work)
+            index -= count
+
+    results = [jax.ShapeDtypeStruct((rows, width), dtype if activation else jnp.float32) for width in widths]
+    # Neighbouring programs share a tile of weights, which the second then finds in the L2 cache.
+    grid = pl.cdiv(rows, tile.rows), sum(counts)
+    call = tiles.launch(kernel, "products", results, grid, interpret, tile.warps, tile.stages)
+    flat = call(
+        x.astype(dtype).reshape(rows, -1), groups, None if residual is None else residual.reshape(rows, -1)
+    )
+    return [each.reshape(*x.shape[:2], -1) for each in flat]

@@ -14,24 +14,48 @@ from specjax.utils.errors import SpecjaxError
 if TYPE_CHECKING:
     from specjax.api.decoder import Decoder
     from specjax.api.loading import load
-    from specjax.core.protocols import Context, Draft, Drafter, Span, Verdict, Verifier
+    from specjax.core.protocols import Context, Draft, Drafter, Model, Policy, Span, Verdict, Verifier
+    from specjax.core.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
+    from specjax.drafters.eagle.drafter import HeadDrafter
+    from specjax.drafters.lookup import LookupDrafter
+    from specjax.drafters.model import ModelDrafter
+    from specjax.drafters.wrapped import WrappedDrafter
     from specjax.study.runs import Run, load_run
 
 __all__ = [
+    "BlockVerifier",
     "Context",
+    "CoupledVerifier",
     "Decoder",
     "Draft",
     "Drafter",
+    "HeadDrafter",
+    "LookupDrafter",
+    "Model",
+    "ModelDrafter",
+    "Policy",
     "Result",
     "Run",
     "Span",
     "SpecjaxError",
     "Stats",
+    "TokenVerifier",
     "Verdict",
     "Verifier",
+    "WrappedDrafter",
     "load",
     "load_run",
 ]
+_HOMES = {
+    "api.decoder": ["Decoder"],
+    "api.loading": ["load"],
+    "core.verifiers": ["BlockVerifier", "CoupledVerifier", "TokenVerifier"],
+    "drafters.eagle.drafter": ["HeadDrafter"],
+    "drafters.lookup": ["LookupDrafter"],
+    "drafters.model": ["ModelDrafter"],
+    "drafters.wrapped": ["WrappedDrafter"],
+    "study.runs": ["Run", "load_run"],
+}
 
 # We use transformers for tokenizers and configs, so its advice to install PyTorch would mislead.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -41,8 +65,8 @@ def __getattr__(name: str) -> Any:
     """Imports JAX on first use, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
-    homes = {"load": "api.loading", "Decoder": "api.decoder", "load_run": "study.runs", "Run": "study.runs"}
-    return getattr(importlib.import_module(f"specjax.{homes.get(name, 'core.protocols')}"), name)
+    home = next((module for module, names in _HOMES.items() if name in names), "core.protocols")
+    return getattr(importlib.import_module(f"specjax.{home}"), name)
 
 
 def __dir__() -> list[str]:

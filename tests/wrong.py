@@ -27,7 +27,7 @@ class SoftmaxResidual(TokenVerifier):
     """Takes the residual's probabilities for logits."""
 
     def verify(self, draft, logp, keys):
-        accepted, token, _ = vars(super().verify(draft, logp, keys)).values()
+        accepted, token, *_ = vars(super().verify(draft, logp, keys)).values()
         residual = jnp.maximum(jax.nn.softmax(logp[:, :-1]) - jax.nn.softmax(draft.logq), 0)
         resampled = sampling.draw(_at(residual, jnp.minimum(accepted, residual.shape[1] - 1)), keys[:, -1])
         return Verdict(accepted, jnp.where(accepted < residual.shape[1], resampled, token))

@@ -1,10 +1,19 @@
 """The host's side of decoding: prompts in, results or streamed text out."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from specjax.api.requests import Prompt, make_requests
+import numpy as np
+from jaxtyping import Float32
+from transformers import PreTrainedTokenizerBase
+
+from specjax.api import parts
+from specjax.api.features import FeatureReader
+from specjax.api.prompts import Prompt
+from specjax.api.requests import make_requests
+from specjax.core.protocols import Drafter
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
@@ -18,8 +27,33 @@ from specjax.utils.errors import SpecjaxError
 class Decoder:
     """Made by `specjax.load`."""
 
-    def __init__(self, engine: Engine, target: Checkpoint, batch_size: int) -> None:
-        self._engine, self._target, self._batch_size = engine, target, batch_size
+    def __init__(
+        self,
+        engine: Engine,
+        target: Checkpoint,
+        batch_size: int,
+        remake: Callable[..., "Decoder"] | None = None,
+    ) -> None:
+        self._engine, self._target, self._batch_size, self._remake = engine, target, batch_size, remake
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The target's, if it has one."""
+        return self._target.tokenizer
+
+    @property
+    def drafter(self) -> Drafter:
+        """With its weights loaded, to be wrapped or given to `using`."""
+        return self._engine.loop.drafter
+
+    def using(self, **changes: object) -> "Decoder":
+        """Another decoder on the same target's weights, with other arguments of `load`.
+
+        If its parts differ from this one's in their weights alone, it shares the compiled programs too.
+        """
+        if self._remake is None:
+            raise SpecjaxError("this decoder was put together by hand; make it with specjax.load")
+        return self._remake(**changes)
 
     def generate(
         self,
@@ -55,25 +89,44 @@ class Decoder:
             eos_token_ids=eos_token_ids,
             raw=raw,
         )
-        outputs, progress = self._start(requests, streaming=False)
+        outputs, progress = start(self._engine, self._target, requests, self._batch_size, streaming=False)
         for _ in progress:
             pass
         return [output.result() for output in outputs]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
-        (output,), progress = self._start(requests_for(self._target, [prompt], **options), streaming=True)
+        requests = requests_for(self._target, [prompt], **options)
+        (output,), progress = start(self._engine, self._target, requests, self._batch_size, streaming=True)
         texts = ("".join(piece.text for piece in output.take_pieces()) for _ in progress)
         return (text for text in texts if text)
 
-    def _start(self, requests: list[Request], streaming: bool) -> tuple[list[RequestOutput], Iterator[None]]:
-        hosts.require_agreement("prompts or settings", requests, streaming)
-        outputs = [RequestOutput(request, self._target.tokenizer) for request in requests]
-        return outputs, serve(self._engine, outputs, self._batch_size, streaming)
+    def features(
+        self, prompts: str | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
+    ) -> list[Float32[np.ndarray, "_ F"]]:
+        """For each prompt, the target's `taps` side by side at each token, as `read_features` gets them."""
+        if not (taps := parts.checked_taps(taps, self._target)):
+            raise SpecjaxError("taps is empty; give at least one layer's number")
+        texts = [request.prompt for request in requests_for(self._target, prompts, raw=raw)]
+        hosts.require_agreement("prompts or taps", texts, taps)
+        return [self._feature_reader(text, taps) for text in texts]
+
+    @functools.cached_property
+    def _feature_reader(self) -> FeatureReader:
+        return FeatureReader(self._engine)
+
+
+def start(
+    engine: Engine, target: Checkpoint, requests: list[Request], batch_size: int, streaming: bool
+) -> tuple[list[RequestOutput], Iterator[None]]:
+    """The requests' outputs, which grow each time that the iterator is advanced."""
+    hosts.require_agreement("prompts or settings", requests, streaming)
+    outputs = [RequestOutput(request, target.tokenizer) for request in requests]
+    return outputs, serve(engine, outputs, batch_size, streaming)
 
 
 def requests_for(
-    target: Checkpoint, prompts: Any, labels: Sequence[str] = (), **options: Any
+    target: Checkpoint, prompts: str | Sequence[Prompt], labels: Sequence[str] = (), **options: Any
 ) -> list[Request]:
     """The requests that `Decoder.generate` would make, for callers that have no decoder yet."""
     defaults = defaults_of(Decoder.generate)

@@ -1,53 +1,51 @@
 """From names to a decoder, in two steps, so that mistakes are found before any weights are fetched."""
 
-import difflib
 import functools
-import logging
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from specjax.api import parts
 from specjax.api.decoder import Decoder, defaults_of
+from specjax.api.dry_run import check_own_parts
+from specjax.api.parts import AUTO, verifier_name  # noqa: F401
+from specjax.api.reuse import Programs
+from specjax.api.weights import Loaded, load_missing
 from specjax.core.loop import Loop
-from specjax.core.protocols import Drafter, Verifier
+from specjax.core.protocols import Drafter, Model, Policy, Verifier
+from specjax.core.protocols.model import takes_trees
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.eagle.config import HeadConfig
-from specjax.drafters.eagle.drafter import HeadDrafter
-from specjax.drafters.eagle.network import HeadModel
-from specjax.drafters.lookup import LookupDrafter
-from specjax.drafters.model import ModelDrafter
 from specjax.drafters.none import NoDrafter
-from specjax.engine import hosts, memory
+from specjax.drafters.registry import drafter_for, method_of, network
+from specjax.drafters.wrapped import WrappedDrafter
+from specjax.engine import hosts
 from specjax.engine.controller import Controller
 from specjax.engine.costs import cost_table
 from specjax.engine.engine import Engine
 from specjax.kernels.protocols import Backend
 from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.toy import open_model
+from specjax.models.checkpoints.names import Name, open_model
+from specjax.models.checkpoints.own import OwnModel
 from specjax.models.checkpoints.weights import StoredWeights
-from specjax.models.config import ModelConfig
 from specjax.models.model import LanguageModel
-from specjax.models.network import AS_STORED, Network, WeightFormat
+from specjax.models.network import Network, WeightFormat
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.values import checked_gamma, checked_number, choice, optional
+from specjax.utils.values import checked_number, choice, optional
 
-log = logging.getLogger(__name__)
-
-Name = str | os.PathLike[str]
-AUTO = "auto"
 BITS = {"full": 0, "int8": 8, "int4": 4}
+_OF_THE_TARGET = ("target", "dtype", "mesh", "target_weights")  # what `Decoder.using` cannot change
 
 
 def load(
-    target: Name,
+    target: Name | Model,
     draft: Name | Drafter | None = None,
-    gamma: int | str = AUTO,
+    gamma: int | str | Policy = AUTO,
     verifier: str | Verifier = AUTO,
     dtype: str = "bfloat16",
     mesh: Mapping[str, int] | Mesh | None = None,
@@ -58,13 +56,13 @@ def load(
     draft_vocabulary: int | None = None,
     target_weights: str = "full",
 ) -> Decoder:
-    """Loads a target, and whatever drafts for it.
+    """Loads a target, and whatever drafts for it. A part of one's own may also be named as `FILE.py:NAME`.
 
     Args:
-        target: A hub id or a folder.
+        target: A hub id, a folder or a `Model`.
         draft: A model or an EAGLE-3 head by hub id or folder, "lookup", a `Drafter`, None, or "self" for a
             4-bit copy of the target.
-        gamma: Tokens drafted in each round, or "auto" for whatever is fastest, none included.
+        gamma: Tokens drafted in each round, a `Policy`, or "auto" for whatever is fastest, none included.
         verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or with a number "block".
         dtype: "bfloat16" or "float32", for weights and caches.
         mesh: Sizes of the axes "data" and "model", or a `Mesh`. Default: all devices, on "model".
@@ -82,69 +80,80 @@ def load(
 class Setup:
     """The arguments of `load`, checked, with the models' configs and tokenizers."""
 
+    draft: Any  # a Drafter, or whatever `open_model` gives
+
     def __init__(
         self,
-        target: Name,
-        draft: Any,
-        gamma: int | str,
-        verifier: Any,
-        dtype: Any,
-        mesh: Any,
+        target: Name | Model | Checkpoint,
+        draft: Name | Drafter | None,
+        gamma: int | str | Policy,
+        verifier: str | Verifier,
+        dtype: str,
+        mesh: Mapping[str, int] | Mesh | None,
         batch_size: int,
         shard_draft: bool,
         draft_weights: str,
         draft_vocabulary: int | None,
         target_weights: str,
-        devices: Sequence[Any] | None = None,
-        open_model: Callable[[Name], Any] = open_model,
+        devices: Sequence[jax.Device] | None = None,
+        open_model: Callable[[Name], Any] = open_model,  # gives a Checkpoint, or a Shape to stand in for one
     ) -> None:
-        self.gamma, self.batch_size = checked_gamma(gamma), checked_number("batch_size", batch_size)
-        if isinstance(verifier, str):
-            verifier = VERIFIERS.get(verifier_name(verifier, self.gamma == AUTO), verifier)
-        if not isinstance(verifier, Verifier):
-            raise SpecjaxError(
-                f"verifier is {verifier!r:.80}; give auto, {', '.join(VERIFIERS)} or, in Python, a Verifier()"
-            )
+        self.gamma, self.batch_size = parts.gamma(gamma), checked_number("batch_size", batch_size)
+        self.verifier, draft = parts.verifier(verifier, not isinstance(self.gamma, int)), parts.draft(draft)
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
-        if not isinstance(draft, str | os.PathLike | Drafter | None):
-            raise SpecjaxError(f"draft is {draft!r:.80}; give a model's name, 'lookup', a Drafter() or None")
-        if isinstance(draft, str) and not os.path.exists(draft):
-            for meant in difflib.get_close_matches(draft.lower(), ["lookup", "self"], cutoff=0.8):
-                if draft != meant:
-                    raise SpecjaxError(f"draft is {draft!r}; did you mean {meant!r}?")
-        self.verifier, self.dtype, self.shard_draft = verifier, dtype, bool(shard_draft)
-        self.mesh = make_mesh(mesh, devices)
+        self.dtype, self.shard_draft, self.mesh = dtype, bool(shard_draft), make_mesh(mesh, devices)
         self.target_format = WeightFormat(BITS[choice("target_weights", target_weights, list(BITS))])
         self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
         self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
-
-        self.target = open_model(target)
-        if isinstance(self.target.config, HeadConfig):
-            raise SpecjaxError(
-                f"{self.target.name!r} is an EAGLE-3 head; give it as the draft of its own target"
-            )
-        self.draft: Any  # a Drafter, or a model like the target
-        if draft is None or draft == "none" or self.gamma == 0:
+        self._arguments = {
+            "draft": draft,
+            "gamma": self.gamma,
+            "verifier": AUTO if verifier == AUTO else self.verifier,
+            "batch_size": batch_size,
+            "shard_draft": shard_draft,
+            "draft_weights": draft_weights,
+            "draft_vocabulary": draft_vocabulary,
+        }
+        if draft is None or self.gamma == 0:
+            parts.require_nothing_idle(self.gamma, self.verifier)
             # With the coupled verifier and nothing to verify, a round is one seeded draw from the target.
-            self.draft, self.verifier, self.gamma = NoDrafter(), VERIFIERS["coupled"], 0
-        elif draft == "lookup":
-            self.draft = LookupDrafter()
-        elif isinstance(draft, Drafter):
+            draft, self.verifier, self.gamma = NoDrafter(), VERIFIERS["coupled"], 0
+
+        target = parts.target(target)
+        self.target = target if isinstance(target, Checkpoint) else open_model(target)
+        if not (method := method_of(self.target.config)).stands_alone:
+            cause = f"{self.target.name!r} is {method.description}"
+            raise SpecjaxError(f"{cause}; give it as the draft of its own target")
+        if self.target_format.bits or devices:
+            self._require_checkpoint("be quantised" if self.target_format.bits else "be planned for")
+        self._wrapper = draft if isinstance(draft, WrappedDrafter) and draft.inner_name else None
+        self._set_draft(parts.draft(self._wrapper.inner_name) if self._wrapper else draft, open_model)
+
+    def _set_draft(self, draft: Drafter | Name | None, open_model: Callable[[Name], Checkpoint]) -> None:
+        if draft is None:
+            raise SpecjaxError("the draft wraps nothing; give it a drafter, or a draft's name")
+        if isinstance(draft, Drafter):
+            parts.checked_taps(() if draft.taps is None else draft.taps, self.target)
             self.draft = draft
         elif draft == "self":
-            if target_weights == "int4":
+            self._require_checkpoint("draft for itself")
+            if self.target_format.bits == 4:
                 raise SpecjaxError("an int4 target is its own 4-bit copy; give another draft than 'self'")
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         else:
             self.draft = open_model(draft)
             self.target.require_same_tokenizer(self.draft)
-            self.draft_config = self.draft.config
-            if isinstance(self.draft.config, HeadConfig):
-                self.draft_config = self.draft.config.fitted_to(self.target.config, self.draft.name)
-                if draft_vocabulary is not None:
+            if not (method := method_of(self.draft.config)).stands_alone:
+                self._require_checkpoint(f"take {method.description}")
+                if self._draft_vocabulary is not None:
                     raise SpecjaxError("a head has its own vocabulary; leave draft_vocabulary unset")
+            self.draft_config = method.fit(self.draft.config, self.target.config, self.draft.name)
+
+    def _require_checkpoint(self, to: str) -> None:
+        if isinstance(self.target, OwnModel):
+            raise SpecjaxError(f"a target of your own cannot {to}; give a hub id or a folder for that")
 
     @classmethod
     def with_defaults(cls, **arguments: Any) -> "Setup":
@@ -164,10 +173,12 @@ class Setup:
         )
 
     def abstract_models(self, backend: Backend | None = None) -> list[Any]:
-        """The target and any draft model, as shapes."""
+        """The target and any draft model, as shapes. A target of the user's own is as they gave it."""
         backend = backend or self.backend
-        models: list[Network] = [
-            LanguageModel(self.target.config, self.dtype, backend, True, self.target_format)
+        models: list[Network | Model] = [
+            self.target.model
+            if isinstance(self.target, OwnModel)
+            else LanguageModel(self.target.config, self.dtype, backend, True, self.target_format)
         ]
         if not isinstance(self.draft, Drafter):
             models.append(
@@ -175,67 +186,76 @@ class Setup:
             )
         return models
 
-    def engine(self, models: list[Any]) -> Engine:
-        target, *drafts = models
-        drafter, context = drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
-        if isinstance(self.gamma, int):
-            return Engine(Loop(target, drafter, self.verifier, self.gamma), self.backend, context)
-        policy = Controller(self.backend.ridge * self.mesh.shape["data"], self.verifier.takes_trees)
-        loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
-        return Engine(loop, self.backend, context, cost_table)
-
-    def load(self) -> Decoder:
-        return Decoder(self.engine(self.load_models({})), self.target, self.batch_size)
-
     def stored_weights(self, checkpoint: Checkpoint, model: Network) -> StoredWeights:
         """A head that comes with no embedding uses the target's."""
 
         def of_target() -> StoredWeights:
             return self.target.weights(self.abstract_models()[0].stored_shapes())
 
-        return checkpoint.weights(model.stored_shapes(), of_target if isinstance(model, HeadModel) else None)
+        stands_alone = method_of(model.config).stands_alone
+        return checkpoint.weights(model.stored_shapes(), None if stands_alone else of_target)
 
-    def load_models(
-        self, loaded: dict[tuple[Checkpoint, WeightFormat], Any], backend: Backend | None = None
-    ) -> list[Any]:
+    def load_models(self, loaded: Loaded, backend: Backend | None = None) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        models, checkpoints = self.abstract_models(backend), (self.target, self.draft)
-        # Every file is checked before any is read, and the draft's first, as its download is the shorter.
-        keys = [
-            (checkpoint, model.weight_format) for checkpoint, model in zip(checkpoints, models, strict=False)
-        ]
-        pairs = [(key[0], model) for key, model in zip(keys, models, strict=True) if key not in loaded][::-1]
-        held = [*loaded.values(), *(model for _, model in pairs[::-1])]
-        memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
-        configs = [(model.config, model.dtype, model.split, model.weight_format) for model in models]
-        options = [type(part).__name__ for part in (self.draft, self.verifier)], self.gamma, self.batch_size
-        hosts.require_agreement("models or options", configs, options, self.mesh.shape)
-        stored = [self.stored_weights(*pair) for pair in pairs]
-        hosts.require_agreement("weights", [weights.sample() for weights in stored])
-        for (checkpoint, model), weights in zip(pairs, stored, strict=True):
-            log.info("Loading %s", checkpoint.name)
-            with memory.explained_exhaustion():
-                model.load_weights(weights.read)
-            loaded[checkpoint, model.weight_format] = model
-        hosts.wait_for_all()
-        return [loaded[key] for key in keys]
+        kinds = [type(part).__name__ for part in (self.draft, self.verifier, self._wrapper, self.gamma)]
+        gamma = self.gamma.max_gamma if isinstance(self.gamma, Policy) else self.gamma
+        models = list(zip((self.target, self.draft), self.abstract_models(backend), strict=False))
+        formats = [(x.config, x.dtype, x.split, x.weight_format) for _, x in models if isinstance(x, Network)]
+        hosts.require_agreement("models or options", formats, kinds, gamma, self.batch_size, self.mesh.shape)
+        return load_missing(models, loaded, self.stored_weights, self.mesh)
 
+    def engine(self, models: list[Any]) -> Engine:
+        engine = self._unchecked_engine(models)
+        check_own_parts(engine)
+        return engine
 
-def network(
-    config: ModelConfig,
-    dtype: str,
-    backend: Backend,
-    split: bool,
-    weight_format: WeightFormat = AS_STORED,
-) -> Network:
-    kind = HeadModel if isinstance(config, HeadConfig) else LanguageModel
-    return kind(config, dtype, backend, split, weight_format)
+    def _unchecked_engine(self, models: list[Any]) -> Engine:
+        target, *drafts = models
+        drafter, context = drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
+        drafter = self._wrapper.around(drafter) if self._wrapper else drafter
+        if isinstance(self.gamma, int):
+            loop = Loop(target, drafter, self.verifier, self.gamma)
+        elif isinstance(self.gamma, Policy):
+            loop = Loop(target, drafter, self.verifier, int(self.gamma.max_gamma), policy=self.gamma)
+        else:
+            branches = self.verifier.takes_trees and takes_trees(target)
+            policy = Controller(self.backend.ridge * self.mesh.shape["data"], branches)
+            loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
+        parts.require_arrays(loop)
+        return Engine(loop, self.backend, context, cost_table if self.gamma == AUTO else None)
 
+    def load(self, loaded: Loaded | None = None, earlier: Programs | None = None) -> Decoder:
+        loaded = dict(loaded or {})
+        models = self.load_models(loaded)
+        programs = Programs(self._unchecked_engine(models))
+        if not (earlier and programs.take_over(earlier)):
+            check_own_parts(programs.engine)
+        in_use = {key: model for key, model in loaded.items() if any(model is each for each in models)}
 
-def verifier_name(name: str, is_controlled: bool) -> str:
-    """Under `coupled` the controller's choices cannot change a text, and drafts may be trees."""
-    return name if name != AUTO else "coupled" if is_controlled else "block"
+        def remake(**changes: object) -> Decoder:
+            return self._changed(changes).load(in_use, programs)
 
+        return Decoder(programs.engine, self.target, self.batch_size, remake)
 
-def drafter_for(model: Any) -> Drafter:
-    return HeadDrafter(model) if isinstance(model, HeadModel) else ModelDrafter(model)
+    def _changed(self, changes: dict[str, Any]) -> "Setup":
+        for name in changes:
+            if name in _OF_THE_TARGET:
+                raise SpecjaxError(f"`using` keeps the target as it is loaded; give {name} to specjax.load")
+            choice("an argument of `using`", name, self._arguments)
+        arguments: dict[str, Any] = self._arguments | changes
+        if arguments["draft"] in (None, "none") or arguments["gamma"] == 0:
+            # Plain decoding leaves a verifier and a policy behind, unless they are asked for again.
+            arguments |= (
+                {"verifier": AUTO} | ({"gamma": AUTO} if isinstance(self.gamma, Policy) else {}) | changes
+            )
+        is_same_draft = "draft" not in changes and isinstance(self.draft, Checkpoint)
+        other = Setup(
+            self.target,
+            dtype=self.dtype,
+            mesh=self.mesh,
+            target_weights=next(name for name, bits in BITS.items() if bits == self.target_format.bits),
+            open_model=(lambda name: self.draft) if is_same_draft else open_model,
+            **arguments,
+        )
+        other.backend = self.backend
+        return other

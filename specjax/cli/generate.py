@@ -66,7 +66,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         )
 
     terminal.progress("Starting")
-    from specjax.api.decoder import requests_for
+    from specjax.api.decoder import requests_for, start
     from specjax.api.loading import Setup
     from specjax.engine import hosts
 
@@ -76,17 +76,17 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     decoding = options.given(args, *_DECODING, "stop", "eos_token_ids", "raw")
     requests = requests_for(setup.target, prompts, labels, **decoding)
     hosts.require_agreement("prompts or settings", requests)  # now, and not only after the download
-    decoder = setup.load()
+    engine = setup.engine(setup.load_models({}))
 
-    outputs, progress = decoder._start(requests, streaming=not args.json)
-    started = decoder._engine.clock()
+    outputs, progress = start(engine, setup.target, requests, setup.batch_size, streaming=not args.json)
+    started = engine.clock()
     for number, output in enumerate(outputs, 1):
         if len(outputs) > 1 and not args.json:
             terminal.write(f"--- {number} of {len(outputs)} ---\n")
         terminal.progress(f"Answering prompt {number} of {len(outputs)}")
         _show(output, progress, args, terminal)
     legend = " | " + " ".join(painted(origin, origin) for origin in COLOURS) if args.color else ""
-    terminal.note(_summary(outputs, decoder._engine.clock() - started, setup), legend)
+    terminal.note(_summary(outputs, engine.clock() - started, setup), legend)
 
 
 def _show(

@@ -40,18 +40,23 @@ def _gamma(text: str) -> int | str:
 
 def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) -> None:
     add = parser.add_argument_group("models").add_argument
-    add("--target", metavar="MODEL", help=f"hub id or folder (default: {DEFAULT_TARGET})")
+    add("--target", metavar="MODEL", help=f"hub id, folder or FILE.py:NAME (default: {DEFAULT_TARGET})")
     add(
         "--draft",
         metavar="MODEL",
-        help=f"hub id or folder of a model or an EAGLE-3 head, lookup, self or none "
+        help=f"hub id or folder of a model or an EAGLE-3 head, lookup, self, none or FILE.py:NAME "
         f"(default: {DEFAULT_DRAFT} without --target, else none)",
     )
-    add("--gamma", type=_gamma, metavar="N", help="tokens drafted in each round (default: auto)")
+    add(
+        "--gamma",
+        type=_gamma,
+        metavar="N",
+        help="tokens drafted in each round, or a policy as FILE.py:NAME (default: auto)",
+    )
     add(
         "--verifier",
         metavar="NAME",
-        help="token, block or coupled (default: coupled, or block with --gamma N)",
+        help="token, block, coupled or FILE.py:NAME (default: coupled, or block with --gamma N)",
     )
     add("--dtype", metavar="TYPE", help="bfloat16 or float32 (default: bfloat16)")
     add(

@@ -69,6 +69,8 @@ def chain(
         return Grown(Draft(tokens, valid, logq, steps=index + 1), chance, step.carried, step.cache)
 
     def goes_on(grown: Grown) -> Bool[Array, " B"]:
+        if context.max_drafts is not None:
+            return context.active & (grown.draft.steps < context.max_drafts)
         if effort is None:
             return context.active
         return context.active & (grown.chance * NEXT_CHANCE >= effort.least_step + effort.least_node)
@@ -146,9 +148,8 @@ def tree(
         beam = _Beam(
             last * size + chosen, chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own
         )
-        span = TreeSpan(
-            tokens, slot + last * beam_size, is_live.sum(1, dtype=jnp.int32), slot, beam.ancestor_mask
-        )
+        count, depths = is_live.sum(1, dtype=jnp.int32), jnp.full_like(tokens, last)
+        span = TreeSpan(tokens, slot + last * beam_size, count, slot, beam.ancestor_mask, depths)
         step = advance(span, jax.tree.map(lambda x: pick(x, parents), carried), cache)
         new = children(beam, step.logits, steps)
         found = jax.tree.map(lambda old, more: old.at[:, steps].set(more[:, 0]), found, new)

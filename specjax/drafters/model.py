@@ -1,13 +1,14 @@
 """Drafts with a smaller language model that shares the target's tokenizer."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
-from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
+from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
+from specjax.core.protocols.model import takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
 
@@ -26,7 +27,7 @@ class ModelDrafter(Drafter):
 
     offset = 0  # token t has the slot t - offset
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: CausalModel) -> None:
         self.model, self.params = model, model.params
 
     def init(self, rows: int, capacity: int) -> DraftState:
@@ -83,6 +84,6 @@ class ModelDrafter(Drafter):
             return growth.Step(self.model.unembed(params, hidden, span.live), carried, cache)
 
         root = growth.Step(self.model.unembed(params, hidden, ready[:, None]), carried, state.cache)
-        grow = growth.tree if effort and effort.branches else growth.chain
+        grow = growth.tree if effort and effort.branches and takes_trees(self.model) else growth.chain
         draft, cache = grow(advance, root, context.length - self.offset, context, width)
         return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state._replace(cache=cache)

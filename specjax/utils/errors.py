@@ -12,8 +12,8 @@ class ContextError(SpecjaxError):
     """A prompt is too long for the model."""
 
 
-def brief(error: BaseException) -> str:
-    """A library's error as one short line, to quote inside our own."""
+def brief(error: object) -> str:
+    """A library's error, or a value, as one short line, to quote inside our own."""
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 

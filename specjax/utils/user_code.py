@@ -12,6 +12,7 @@ from typing import Any
 from specjax.utils.errors import SpecjaxError, brief, suggestion
 
 MAX_SOURCE_BYTES = 2**22
+_LIBRARIES = ("specjax", "jax", "jaxlib", "flax", "numpy")
 
 
 def import_file(path: Path) -> ModuleType:
@@ -40,6 +41,17 @@ def explained_failure(source: str, error: Exception) -> SpecjaxError:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source]
     where = f"line {lines[-1]}: " if lines else ""
     return SpecjaxError(f"{source!r}: {where}{type(error).__name__}: {brief(error)}; mend that file")
+
+
+def is_own_module(name: str) -> bool:
+    """Not ours, Python's, or that of a library which tracing passes through."""
+    return name.partition(".")[0] not in {*_LIBRARIES, *sys.stdlib_module_names}
+
+
+def is_own(part: object) -> bool:
+    """Is it the user's, or built around something of theirs?"""
+    inside = [getattr(part, name) for name in ("inner", "model") if hasattr(part, name)]
+    return is_own_module(type(part).__module__) or any(map(is_own, inside))
 
 
 def names_code(name: str) -> bool:

@@ -193,5 +193,5 @@ def test_a_containers_limits_count(tmp_path, monkeypatch):
 
 
 def test_a_draft_of_the_wrong_shape():
-    refused(r"return \(Draft, state\)", tiny.decoder(draft=ForgetsItsState()).generate, [[1]])
-    refused(r"tokens has shape \(1, 5\), not \(1, 4\)", tiny.decoder(draft=WrongShape()).generate, [[1]])
+    refused(r"return \(Draft, state\)", tiny.decoder, draft=ForgetsItsState())
+    refused(r"tokens has shape \(1, 5\), not \(1, 4\)", tiny.decoder, draft=WrongShape())

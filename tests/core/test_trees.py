@@ -57,7 +57,9 @@ def test_nodes_have_the_logits_of_chains_and_the_kept_path_goes_on_as_one(form, 
     check = functools.partial(np.testing.assert_allclose, rtol=0, atol=0 if form[1] == "cpu" else 1e-4)
     _, cache = read(empty, chain(prompt, 0))
     start, ancestor_mask = np.array([length]), trees.ancestry(jnp.array([parents]))
-    tree = TreeSpan(np.array([tokens]), start, np.array([WIDTH + 1]), start, ancestor_mask)
+    tree = TreeSpan(
+        np.array([tokens]), start, np.array([WIDTH + 1]), start, ancestor_mask, ancestor_mask.sum(-1) - 1
+    )
     logits, branched = read(cache, tree)
     for node in [*range(WIDTH + 1), last]:
         way = [tokens[each] for each in way_to(node, parents)]

@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import Any
 
 from transformers import AutoConfig
 
-from specjax.models.config import ModelConfig, read_size, require_setting
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.config import Json, ModelConfig, read_size, require_setting
 from specjax.models.families import FAMILIES, parse_config
 from specjax.utils.errors import SpecjaxError
 
@@ -56,16 +56,24 @@ def usual_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
-def parse_model_or_head(raw: dict[str, Any]) -> ModelConfig:
+def is_head(raw: Json) -> bool:
+    if "speculators_model_type" in raw:
+        return raw["speculators_model_type"] == "eagle3"
+    return "draft_vocab_size" in raw
+
+
+def parse_head(raw: Json) -> HeadConfig:
     try:
-        if "speculators_model_type" in raw:
-            return _from_speculators(raw)
-        return _from_specforge(raw) if "draft_vocab_size" in raw else parse_config(raw)
+        return _from_speculators(raw) if "speculators_model_type" in raw else _from_specforge(raw)
     except (ValueError, TypeError, AttributeError, KeyError) as error:
         raise SpecjaxError(f"the head's config is not valid ({error!r:.120}); mend config.json") from None
 
 
-def _head(raw: dict[str, Any], layer: dict[str, Any], taps: list[int], **flags: Any) -> HeadConfig:
+def parse_model_or_head(raw: Json) -> ModelConfig:
+    return parse_head(raw) if is_head(raw) else parse_config(raw)
+
+
+def _head(raw: Json, layer: Json, taps: list[int], **flags: bool) -> HeadConfig:
     require_setting("model_type", layer.get("model_type"), ("llama", "qwen3"))
     config = parse_config(layer | {"architectures": None, "tie_word_embeddings": False})
     require_setting("num_hidden_layers", len(config.layers), (1,))
@@ -80,8 +88,7 @@ def _head(raw: dict[str, Any], layer: dict[str, Any], taps: list[int], **flags: 
     )
 
 
-def _from_speculators(raw: dict[str, Any]) -> HeadConfig:
-    require_setting("speculators_model_type", raw["speculators_model_type"], ("eagle3",))
+def _from_speculators(raw: Json) -> HeadConfig:
     for key in sorted(raw.keys() - set(_SPECULATORS_FLAGS)):
         if "norm" in key and raw[key]:
             require_setting(key, raw[key], ())
@@ -91,7 +98,7 @@ def _from_speculators(raw: dict[str, Any]) -> HeadConfig:
     return _head(raw, layer, raw.get(_TAPS) or [], **flags)
 
 
-def _from_specforge(raw: dict[str, Any]) -> HeadConfig:
+def _from_specforge(raw: Json) -> HeadConfig:
     layer = {key: value for key, value in raw.items() if key not in _SPECFORGE_KEYS}
     # It names each tap by the layer that it leaves.
     taps = [tap + 1 for tap in (raw.get("eagle_config") or {}).get(_TAPS) or []]
@@ -99,8 +106,8 @@ def _from_specforge(raw: dict[str, Any]) -> HeadConfig:
     return _head(raw, layer | {"model_type": "llama"}, taps, **flags)
 
 
-def new_head(target: Any, taps: tuple[int, ...], vocabulary: int, kv_heads: int | None) -> dict[str, Any]:
-    """The `speculators` config of a head whose layer is shaped like those of `target`, a checkpoint."""
+def new_head(target: Checkpoint, taps: tuple[int, ...], vocabulary: int, kv_heads: int | None) -> Json:
+    """The `speculators` config of a head whose layer is shaped like those of `target`."""
     config, given = target.config, AutoConfig.for_model(**target.raw).to_dict()
     rope = dict(given.get("rope_parameters") or {"rope_type": "default", "rope_theta": 10_000.0})
     layer = {
@@ -122,7 +129,7 @@ def new_head(target: Any, taps: tuple[int, ...], vocabulary: int, kv_heads: int 
     return _speculators(target, layer, taps, min(vocabulary, config.vocabulary), flags)
 
 
-def speculators_config(raw: dict[str, Any], head: HeadConfig, target: Any) -> dict[str, Any]:
+def speculators_config(raw: Json, head: HeadConfig, target: Checkpoint) -> Json:
     """The config of a head in either layout, in that of `speculators`."""
     if not head.norm_before_logits or head.target_hidden != head.hidden:
         raise SpecjaxError("the speculators layout cannot hold this head; train a new one")
@@ -136,8 +143,8 @@ def speculators_config(raw: dict[str, Any], head: HeadConfig, target: Any) -> di
 
 
 def _speculators(
-    target: Any, layer: dict[str, Any], taps: tuple[int, ...], vocabulary: int, flags: dict[str, bool]
-) -> dict[str, Any]:
+    target: Checkpoint, layer: Json, taps: tuple[int, ...], vocabulary: int, flags: dict[str, bool]
+) -> Json:
     name = os.path.abspath(target.name) if os.path.isdir(target.name) else target.name  # its reader loads it
     return {
         "speculators_model_type": "eagle3",

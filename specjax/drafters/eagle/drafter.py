@@ -16,9 +16,10 @@ from specjax.drafters.model import DraftState, ModelDrafter
 
 class HeadDrafter(ModelDrafter):
     offset = 1
+    model: HeadModel  # type: ignore[assignment]  # it reads features, so `_forward` is its own
 
     def __init__(self, model: HeadModel) -> None:
-        super().__init__(model)
+        super().__init__(model)  # type: ignore[arg-type]
         self.taps = model.config.taps
 
     def init(self, rows: int, capacity: int) -> DraftState:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from specjax.drafters.eagle.config import parse_model_or_head
+from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles, small_files
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.utils.errors import SpecjaxError, brief
@@ -23,7 +23,7 @@ class Checkpoint:
             raw = self._files.read_json("config.json")
             if raw is None:
                 raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
-            self.raw, self.config = raw, parse_model_or_head(raw)
+            self.raw, self.config = raw, read_config(raw)
             self.tokenizer = self._read_tokenizer()
             self.end_tokens = self._read_end_tokens(raw)
 

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from specjax.drafters.eagle.config import parse_model_or_head
+from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles
 from specjax.utils.errors import SpecjaxError
 
@@ -42,7 +42,7 @@ class Shape:
             self.raw = known.get(short) or ModelFiles(self.name).read_json("config.json")
             if self.raw is None:
                 raise SpecjaxError("config.json is missing")
-            self.config = parse_model_or_head(self.raw)
+            self.config = read_config(self.raw)
         except SpecjaxError as error:
             raise SpecjaxError(f"{self.name!r}: {error}; built in are {', '.join(BUILT_IN)}") from None
 

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.config import Json
 from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
@@ -36,12 +38,14 @@ LAYERS = {"toy:target": 2, "toy:draft": 1}  # the draft is the target without it
 _SPOKEN = list(b" abcdefghijklmnopqrstuvwxyz.")
 
 
-def open_model(name: Any) -> Checkpoint:
-    """As `Checkpoint`, and also `toy:target`, `toy:draft` and `random:MODEL`."""
-    if not isinstance(name, str) or not name.startswith(("toy:", "random:")):
-        return Checkpoint(name)
-    if name.startswith("random:"):
-        return _Untrained(name)
+def open_model(name: str | Path) -> Checkpoint:
+    """Moved to `names`."""
+    from specjax.models.checkpoints import names
+
+    return names.open_model(name)
+
+
+def toy_model(name: str) -> Checkpoint:
     if name not in LAYERS:
         raise SpecjaxError(f"there is no model {name!r}; {suggestion(name, LAYERS)}")
     checkpoint = Checkpoint(_toy_folder(LAYERS[name]))
@@ -55,14 +59,13 @@ def _random_weight(name: str, shape: tuple[int, ...], spread: float) -> np.ndarr
     return np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, np.float32) * spread
 
 
-class _Untrained(Checkpoint):
+class Untrained(Checkpoint):
     """A model's shapes and tokenizer, with random weights. It is its own `StoredWeights`."""
 
-    def __init__(self, name: str) -> None:
-        self._model = open_model(name.removeprefix("random:"))
-        vars(self).update(vars(self._model), name=name)
+    def __init__(self, name: str, model: Checkpoint) -> None:
+        vars(self).update(vars(model), name=name)
 
-    def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: Any = None) -> Any:
+    def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: object = None) -> Any:
         self._shapes = expected
         return self
 
@@ -73,7 +76,7 @@ class _Untrained(Checkpoint):
         return _random_weight(name, self._shapes[name], 0.02)
 
 
-def stored_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def stored_shapes(config: Json) -> dict[str, tuple[int, ...]]:
     return LanguageModel(parse_config(config), "float32", XlaBackend(make_mesh({}))).stored_shapes()
 
 
@@ -88,7 +91,7 @@ def _toy_folder(layers: int) -> Path:
     return folder
 
 
-def _write_toy(folder: Path, config: dict[str, Any]) -> None:
+def _write_toy(folder: Path, config: Json) -> None:
     spreads = {"embed_tokens.weight": 1.0, "lm_head.weight": 0.6}
     weights = {
         name: _random_weight(name, shape, spreads.get(name, 0.1 if "layers.1." in name else 0.2))
@@ -100,7 +103,7 @@ def _write_toy(folder: Path, config: dict[str, Any]) -> None:
     write_tokenizer(folder)
 
 
-def write_tokenizer(folder: Path, order: Any = range(256)) -> None:
+def write_tokenizer(folder: Path, order: Iterable[int] = range(256)) -> None:
     """Token i is byte `order[i]`."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     others = [byte for byte in range(256) if byte not in printable]

@@ -1,0 +1,73 @@
+"""Traces the loop on shapes alone, so that a fault in a user's part shows at load, and by name."""
+
+import functools
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+
+from specjax.core import policies
+from specjax.core.loop import Loop
+from specjax.core.protocols import PyTree, Span
+from specjax.core.state import Params, Rows, State
+from specjax.engine.engine import Engine, idle_rows
+from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.user_code import is_own, is_own_module
+
+_STATES = {"cache": "the target's cache"} | {x: f"the {x}'s state" for x in ("drafter", "verifier", "policy")}
+
+
+def check_own_parts(engine: Engine) -> None:
+    """At the smallest batch. A larger one goes through the loop's own checks when it is compiled."""
+    loop = engine.loop
+    if any(map(is_own, (loop.target, loop.drafter, loop.verifier, loop.policy))):
+        rows = idle_rows(engine.rows_for(1, 1), engine.capacity_for(1), loop.target.logit_width)
+        with explained_faults():
+            jax.eval_shape(
+                functools.partial(_try_out, loop, engine.backend.prefill_chunk), engine.params, rows
+            )
+
+
+def _try_out(loop: Loop, chunk_size: int, params: Params, rows: Rows) -> None:
+    state, count = loop.init(rows), len(rows.length)
+    for field, what in _STATES.items():
+        for leaf in jax.tree.leaves(getattr(state, field)):
+            if (shape := jnp.shape(leaf))[:1] != (count,):
+                raise SpecjaxError(f"{what} has an array of shape {shape}; make each lead with rows")
+    chunk = Span(jnp.zeros((count, chunk_size), jnp.int32), rows.length, rows.length)
+    _require_same_shapes(state, loop.prefill(params, state, chunk), "prefill")
+    choice = policies.choose(loop.policy, params.policy, state.policy, loop.context(params, rows))
+    for width in loop.widths(count):
+        _require_same_shapes(state, loop.round(params, state, width, choice)[0], "a round")
+
+
+def _require_same_shapes(before: State, after: State, when: str) -> None:
+    def shapes(part: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", part)
+
+    for field, what in _STATES.items():
+        old, new = (shapes(getattr(state, field)) for state in (before, after))
+        if jax.tree.flatten(old) != jax.tree.flatten(new):
+            raise SpecjaxError(
+                f"{what} is {brief(old)} at first and {brief(new)} after {when}; keep its shapes and types"
+            )
+
+
+@contextmanager
+def explained_faults() -> Iterator[None]:
+    """Names the last line of the user's that ran. The traceback stays, as the error's cause."""
+    try:
+        yield
+    except SpecjaxError:
+        raise
+    except Exception as error:  # users' code can raise anything
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [
+            f"{frame.f_code.co_qualname} ({frame.f_code.co_filename}, line {line})"
+            for frame, line in frames
+            if is_own_module(frame.f_globals.get("__name__", ""))
+        ]
+        where = lines[-1] if lines else "what a part gave"
+        raise SpecjaxError(f"{where} failed with {type(error).__name__}: {brief(error)}; mend it") from error

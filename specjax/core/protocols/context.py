@@ -1,0 +1,104 @@
+"""What the loop tells a drafter, a verifier or a policy about the text so far."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Float32, Int, Key
+
+from specjax.core import sampling
+from specjax.core.protocols.model import CausalModel
+from specjax.core.protocols.spans import PyTree
+from specjax.utils.errors import SpecjaxError
+
+
+@struct.dataclass
+class Effort:
+    """How far drafting should go in this round. The bounds are in accepted tokens."""
+
+    least_step: Float32[Array, ""]  # what one more pass of the drafter must be expected to gain
+    least_node: Float32[Array, ""]  # a draft with a smaller chance is not worth verifying
+    branches: bool = struct.field(pytree_node=False)  # may the draft be a tree?
+
+
+@struct.dataclass
+class Context:
+    """What a part may know: the text so far is `tokens[row, :length[row]]`."""
+
+    tokens: Int[Array, "B S"]
+    length: Int[Array, " B"]
+    active: Bool[Array, " B"]  # drafts for other rows are ignored
+    _settings: sampling.Settings
+    _seen: Bool[Array, "B V"]
+    _keys: Key[Array, "B N"] | None  # a policy has none
+    _vocabulary: int = struct.field(pytree_node=False)  # V, less any padding
+    effort: Effort | None = None  # None unless gamma is "auto"
+    max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
+    _target: CausalModel | None = struct.field(pytree_node=False, default=None)
+    _target_params: PyTree = None
+
+    @property
+    def logit_width(self) -> int:
+        return self._seen.shape[1]
+
+    def final_norm(self, features: Float[Array, "*rows H"]) -> Float32[Array, "*rows H"]:
+        """The target's own: from its last layer's output to what `unembed` takes."""
+        if not hasattr(self._target, "final_norm"):
+            raise SpecjaxError("this target has no final norm to lend; define its `final_norm`")
+        return self._target.final_norm(self._target_params, features.astype(jnp.float32))  # type: ignore[union-attr]
+
+    def unembed(self, hidden: Float[Array, "*rows H"]) -> Float32[Array, "*rows V"]:
+        """The target's output layer."""
+        assert self._target is not None
+        nodes = hidden.astype(jnp.float32).reshape(len(hidden), -1, hidden.shape[-1])
+        logits = self._target.unembed(self._target_params, nodes, jnp.ones(nodes.shape[:2], bool))
+        return logits.reshape(*hidden.shape[:-1], -1)
+
+    def _key(self, step: int | Int[Array, ""]) -> Key[Array, " B"]:
+        if self._keys is None:
+            raise SpecjaxError("a policy has no noise to draw with; draw in a drafter")
+        return self._keys[:, step]
+
+    def _usable(self, logits: Float[Array, "... any"]) -> Float32[Array, "... any"]:
+        return jnp.nan_to_num(logits[..., : self._vocabulary].astype(jnp.float32), posinf=1e30, neginf=-1e30)
+
+    def preferences(
+        self, logits: Float32[Array, "B K any"], step: int | Int[Array, ""]
+    ) -> Float32[Array, "B K any"]:
+        """For a tree's drafts at depth `step` + 1: the logits, under each row's settings and with the noise
+        that the target will draw with. If they were the target's, it would choose the highest."""
+        is_sampled = self._settings.temperature > 0
+        warm = replace(self._settings, temperature=jnp.where(is_sampled, self._settings.temperature, 1))
+
+        def as_drawn(x: Array) -> Array:
+            logq = sampling.distribution(x, warm, self._seen[:, : x.shape[2]], self.tokens[:, None, :0])
+            noise = sampling.noise(self._key(step), x.shape[2]) * is_sampled[:, None]
+            return (logq + noise[:, None]) * warm.temperature[:, None, None]
+
+        is_changed = is_sampled | (self._settings.repetition_penalty != 1)
+        return jax.lax.cond(is_changed.any(), as_drawn, lambda x: x, logits[..., : self._vocabulary])
+
+    def last(self, count: int) -> Int[Array, "B count"]:
+        """Each row's last `count` tokens, with -1 before the start of the text."""
+        positions = self.length[:, None] + jnp.arange(-count, 0)
+        return jnp.where(positions >= 0, jnp.take_along_axis(self.tokens, positions, 1, mode="clip"), -1)
+
+    def draw(
+        self,
+        logits: Float[Array, "B any"],
+        step: int | Int[Array, ""],
+        drafts: Int[Array, "B W"] | None = None,
+    ) -> tuple[Int[Array, " B"], Float32[Array, "B V"]]:
+        """Draws draft number `step` under each row's settings, and returns it with its `logq`.
+
+        The logits may be narrower or wider than the target's. The repetition penalty also falls on
+        `drafts[:, :step]`, if they are given.
+        """
+        logits = self._usable(logits)
+        missing = self.logit_width - logits.shape[1]
+        logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
+        drafts = self.tokens[:, :0] if drafts is None else drafts
+        recent = jnp.where(jnp.arange(drafts.shape[1]) < step, drafts, -1)
+        logq = sampling.distribution(logits[:, None], self._settings, self._seen, recent[:, None])[:, 0]
+        return sampling.draw(logq, self._key(step)), logq

@@ -1,0 +1,62 @@
+"""Stage 1: what proposes tokens."""
+
+from abc import ABC, abstractmethod
+
+from flax import struct
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.core.protocols.context import Context
+from specjax.core.protocols.spans import Metrics, PyTree, Span
+
+
+@struct.dataclass
+class Draft:
+    """Proposed tokens.
+
+    `logq` is the very distribution that each was drawn from, or None if they were not drawn at random.
+    A row's draft ends at its first False in `valid` (None: all are valid). Whether a drawn token is
+    valid may depend on the tokens before it, but never on the token itself.
+
+    In a tree, draft i follows node `parents[i]`, which is at most i. None is a chain.
+    """
+
+    tokens: Int[Array, "B W"]
+    valid: Bool[Array, "B W"] | None = None
+    logq: Float[Array, "B W V"] | None = None
+    parents: Int[Array, "B W"] | None = None
+    steps: int | Int[Array, ""] = 1  # passes that drafting took, if their number varies
+    metrics: Metrics = struct.field(default_factory=dict)  # for the round's record
+
+
+class Drafter(ABC):
+    """Proposes tokens. Only `propose` is required. Every method is traced into a compiled program."""
+
+    #: Weights. They reach the methods as an argument, so that they are not compiled in as constants.
+    params: PyTree = None
+    #: Layers of the target whose inputs `read_features` gets. One past the last layer names its output.
+    taps: tuple[int, ...] = ()
+
+    def init(self, rows: int, capacity: int) -> PyTree:
+        """The state for rows that hold no text. Every array in it has one leading entry per row."""
+        return None
+
+    def prefill(self, params: PyTree, state: PyTree, chunk: Span) -> PyTree:
+        """Reads the next chunk of a prompt. The prompt's last token is in no chunk."""
+        return state
+
+    @abstractmethod
+    def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
+        """Drafts `width` tokens for each row."""
+
+    def observe(self, params: PyTree, state: PyTree, committed: Span) -> PyTree:
+        """Sees what the round added to the text."""
+        return state
+
+    def read_features(
+        self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
+    ) -> PyTree:
+        """Gets the target's `taps`, side by side, at each token that it has read and that stands.
+
+        Those are a prompt's chunks, and after a round node 0 and the accepted drafts.
+        """
+        return state

@@ -1,0 +1,104 @@
+"""Stage 2: what scores tokens."""
+
+from typing import TYPE_CHECKING, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.core.protocols.spans import PyTree, Span
+from specjax.core.trees import pick
+from specjax.utils.errors import SpecjaxError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class CausalModel(Protocol):
+    """All that the loop asks of a model."""
+
+    @property
+    def params(self) -> PyTree: ...
+
+    @property
+    def vocabulary(self) -> int:
+        """How many token ids there are."""
+
+    @property
+    def logit_width(self) -> int:
+        """V: the vocabulary, plus any padding that a mesh needs. Padding has no probability."""
+
+    def init_cache(self, rows: int, capacity: int) -> PyTree: ...
+
+    def forward(
+        self, params: PyTree, cache: PyTree, span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
+        """The hidden states that `unembed` takes, the features at any `taps`, and the cache."""
+
+    def commit(self, cache: PyTree, span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]) -> PyTree:
+        """After `forward` on a chain or a tree, the cache as if only `path[:count]` had been read."""
+
+    def reset(self, cache: PyTree) -> PyTree:
+        """The cache of rows that begin a new text, in the memory of a used one."""
+
+    def unembed(
+        self, params: PyTree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
+    ) -> Float32[Array, "B N V"]: ...
+
+
+class Model:
+    """A `CausalModel` of one's own. Give `vocabulary`, and either `logits` or `init_cache` and `forward`."""
+
+    vocabulary: int
+    #: Weights. They reach the methods as an argument.
+    params: PyTree = None
+    #: The longest text.
+    context: int = 4096
+    #: Without one, it takes and gives token ids alone.
+    tokenizer: "PreTrainedTokenizerBase | None" = None
+    end_tokens: tuple[int, ...] = ()
+    #: If `forward` gives features, it does so for the taps from 0 to this.
+    layers: int = 0
+    #: Do `forward` and `commit` follow `span.branches`?
+    takes_trees: bool = False
+
+    @property
+    def logit_width(self) -> int:
+        return self.vocabulary
+
+    def logits(self, params: PyTree, tokens: Int[Array, "B S"]) -> Float[Array, "B S V"]:
+        """After each token of whole texts, which are padded at the end. It must be causal."""
+        raise SpecjaxError(f"{type(self).__name__} computes nothing; define `logits` or `forward`")
+
+    def init_cache(self, rows: int, capacity: int) -> PyTree:
+        return jnp.zeros((rows, min(capacity, self.context)), jnp.int32)
+
+    def forward(
+        self, params: PyTree, cache: PyTree, span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
+        """By default the cache is the text, and every pass reads all of it again."""
+        text = span.write(cache, span.tokens)
+        if (logits := self.logits(params, text)).shape[:-1] != text.shape:
+            wanted = (*text.shape, self.vocabulary)
+            raise SpecjaxError(f"the target's logits have shape {logits.shape}, not {wanted}; mend `logits`")
+        return pick(logits, span.positions), None, text
+
+    def commit(self, cache: PyTree, span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]) -> PyTree:
+        """In a cache that is addressed by position, a chain's accepted entries are in place already."""
+        return cache
+
+    def reset(self, cache: PyTree) -> PyTree:
+        """Such a cache is never read past what the new text has written."""
+        return cache
+
+    def final_norm(self, params: PyTree, features: Float32[Array, "*rows H"]) -> Float32[Array, "*rows H"]:
+        return features
+
+    def unembed(
+        self, params: PyTree, hidden: Float[Array, "B N H"], live: Bool[Array, "B N"]
+    ) -> Float32[Array, "B N V"]:
+        """By default `forward` gives logits. The loop takes an infinite one for a fault."""
+        return jnp.maximum(hidden.astype(jnp.float32), -1e30)
+
+
+def takes_trees(model: CausalModel) -> bool:
+    return not isinstance(model, Model) or model.takes_trees

@@ -1,0 +1,59 @@
+"""The kinds of draft network: a language model, and the `METHOD` in each folder's `method.py`."""
+
+import importlib
+import pkgutil
+
+from specjax import drafters
+from specjax.core.protocols import Drafter
+from specjax.drafters.method import Method
+from specjax.drafters.model import ModelDrafter
+from specjax.kernels.protocols import Backend
+from specjax.models.checkpoints import configs
+from specjax.models.config import Json, ModelConfig
+from specjax.models.families import parse_config
+from specjax.models.model import LanguageModel
+from specjax.models.network import AS_STORED, Network, WeightFormat
+from specjax.utils.errors import SpecjaxError
+
+LANGUAGE_MODEL = Method(
+    "a language model",
+    lambda raw: True,
+    parse_config,
+    ModelConfig,
+    LanguageModel,
+    ModelDrafter,
+    stands_alone=True,
+)
+METHODS: list[Method] = [
+    importlib.import_module(f"{drafters.__name__}.{folder.name}.method").METHOD
+    for folder in pkgutil.iter_modules(drafters.__path__)
+    if folder.ispkg
+]
+
+
+def _read_draft_config(raw: Json) -> ModelConfig | None:
+    for method in METHODS:
+        if method.recognises(raw):
+            return method.parse(raw)
+    if "speculators_model_type" in raw:
+        known = " or ".join(method.description for method in METHODS)
+        kind = raw["speculators_model_type"]
+        raise SpecjaxError(f"the setting speculators_model_type={kind!r:.80} is not supported; use {known}")
+    return None
+
+
+configs.READERS.append(_read_draft_config)
+
+
+def method_of(config: ModelConfig) -> Method:
+    return next((method for method in METHODS if type(config) is method.config), LANGUAGE_MODEL)
+
+
+def network(
+    config: ModelConfig, dtype: str, backend: Backend, split: bool, weight_format: WeightFormat = AS_STORED
+) -> Network:
+    return method_of(config).network(config, dtype, backend, split, weight_format)
+
+
+def drafter_for(model: Network) -> Drafter:
+    return method_of(model.config).drafter(model)

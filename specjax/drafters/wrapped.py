@@ -1,0 +1,42 @@
+"""The base of a drafter that changes a little of another."""
+
+import copy
+import os
+from typing import Self
+
+from jaxtyping import Array, Float32
+
+from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
+
+
+class WrappedDrafter(Drafter):
+    """Passes every call on to `inner`, which may be given by name, for `load` to load."""
+
+    inner: Drafter
+
+    def __init__(self, inner: Drafter | str | os.PathLike[str]) -> None:
+        self.inner_name = None if isinstance(inner, Drafter) else inner
+        if isinstance(inner, Drafter):
+            self.inner, self.params, self.taps = inner, inner.params, inner.taps
+
+    def around(self, inner: Drafter) -> Self:
+        other = copy.copy(self)
+        WrappedDrafter.__init__(other, inner)
+        return other
+
+    def init(self, rows: int, capacity: int) -> PyTree:
+        return self.inner.init(rows, capacity)
+
+    def prefill(self, params: PyTree, state: PyTree, chunk: Span) -> PyTree:
+        return self.inner.prefill(params, state, chunk)
+
+    def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
+        return self.inner.propose(params, state, context, width)
+
+    def observe(self, params: PyTree, state: PyTree, committed: Span) -> PyTree:
+        return self.inner.observe(params, state, committed)
+
+    def read_features(
+        self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
+    ) -> PyTree:
+        return self.inner.read_features(params, state, span, features)

@@ -1,0 +1,37 @@
+"""A `Model` of the user's own, where a checkpoint is expected."""
+
+import hashlib
+import math
+
+import jax
+import numpy as np
+
+from specjax.core.protocols import Model
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.config import LayerConfig, ModelConfig
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.values import COUNT, checked_number
+
+
+class OwnModel(Checkpoint):
+    """It has no files, and the sizes that it need not state are 0."""
+
+    def __init__(self, model: Model, name: str | None = None) -> None:
+        self.model, self.name, self.tokenizer = model, name or type(model).__name__, model.tokenizer
+        with self._named_errors():
+            vocabulary = checked_number("vocabulary", getattr(model, "vocabulary", None), COUNT)
+            context = checked_number("context", model.context, (True, 2, math.inf))
+            layers = (LayerConfig(),) * checked_number("layers", model.layers, (True, 0, 2**16))
+            ids = np.ravel(np.array(model.end_tokens, object))
+            self.end_tokens = tuple(checked_number("an end token", x, (True, 0, vocabulary - 1)) for x in ids)
+            if self.tokenizer is not None and not hasattr(self.tokenizer, "apply_chat_template"):
+                raise SpecjaxError("its tokenizer is not one of transformers; give one that is, or None")
+        unstated = {"hidden": 0, "mlp": 0, "heads": 0, "kv_heads": 0, "head_dim": 0, "epsilon": 0}
+        self.config = ModelConfig("own", vocabulary, context, layers=layers, tied=False, **unstated)  # type: ignore[arg-type]
+
+    def revision(self) -> str:
+        """A hash of the weights."""
+        digest = hashlib.sha256(type(self.model).__qualname__.encode())
+        for weight in jax.tree.leaves(self.model.params):
+            digest.update(np.asarray(weight).tobytes())
+        return f"sha256:{digest.hexdigest()}"

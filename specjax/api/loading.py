@@ -81,6 +81,7 @@ class Setup:
     """The arguments of `load`, checked, with the models' configs and tokenizers."""
 
     draft: Any  # a Drafter, or whatever `open_model` gives
+    draft_config: Any  # of a draft network, fitted to the target; its method says of which type
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ def target(given: object) -> Checkpoint | Name:
 
 
 def draft(given: object) -> Drafter | Name | None:
-    if (drafter := _own("draft", given, Drafter)) is not None:
+    if (drafter := _own("draft", given, Drafter)) is not None:  # type: ignore[type-abstract]
         return drafter
     if isinstance(given, Model):
         raise SpecjaxError("draft is a Model; give specjax.ModelDrafter(model)")
@@ -56,7 +56,7 @@ def draft(given: object) -> Drafter | Name | None:
 
 
 def gamma(given: object) -> Policy | int | str:
-    if (policy := _own("gamma", given, Policy)) is None:
+    if (policy := _own("gamma", given, Policy)) is None:  # type: ignore[type-abstract]
         return checked_gamma(given)
     longest = checked_number("the policy's max_gamma", policy.max_gamma, (True, 1, 64))
     if not isinstance(policy.widths, tuple | list | range):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
@@ -13,7 +14,7 @@ from specjax.models.network import Network, WeightFormat
 
 log = logging.getLogger(__name__)
 
-Loaded = dict[tuple[Checkpoint, WeightFormat], Network]
+Loaded = dict[tuple[Checkpoint, WeightFormat], Any]
 
 
 def load_missing(

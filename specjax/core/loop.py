@@ -180,6 +180,8 @@ class Loop:
     def _show(
         self, params: Params, state: PyTree, span: Span, features: Float32[Array, "B N F"] | None
     ) -> PyTree:
+        if features is None and self.drafter.taps:
+            raise SpecjaxError("the target gave no features for the drafter's taps; mend `forward`")
         return (
             state if features is None else self.drafter.read_features(params.drafter, state, span, features)
         )

@@ -14,6 +14,7 @@ Net = TypeVar("Net", bound=Network)
 
 @dataclass(frozen=True)
 class Method(Generic[Config, Net]):
+    name: str
     description: str  # for messages, with its article
     recognises: Callable[[Json], bool]  # from config.json
     parse: Callable[[Json], Config]

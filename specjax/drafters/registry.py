@@ -16,6 +16,7 @@ from specjax.models.network import AS_STORED, Network, WeightFormat
 from specjax.utils.errors import SpecjaxError
 
 LANGUAGE_MODEL = Method(
+    "model",
     "a language model",
     lambda raw: True,
     parse_config,

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from typing import Any
 
 from transformers import AutoConfig
 
@@ -73,7 +74,7 @@ def parse_model_or_head(raw: Json) -> ModelConfig:
     return parse_head(raw) if is_head(raw) else parse_config(raw)
 
 
-def _head(raw: Json, layer: Json, taps: list[int], **flags: bool) -> HeadConfig:
+def _head(raw: Json, layer: Json, taps: list[int], **flags: Any) -> HeadConfig:
     require_setting("model_type", layer.get("model_type"), ("llama", "qwen3"))
     config = parse_config(layer | {"architectures": None, "tie_word_embeddings": False})
     require_setting("num_hidden_layers", len(config.layers), (1,))

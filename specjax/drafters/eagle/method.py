@@ -6,5 +6,5 @@ from specjax.drafters.eagle.network import HeadModel
 from specjax.drafters.method import Method
 
 METHOD = Method(
-    "an EAGLE-3 head", is_head, parse_head, HeadConfig, HeadModel, HeadDrafter, HeadConfig.fitted_to
+    "eagle3", "an EAGLE-3 head", is_head, parse_head, HeadConfig, HeadModel, HeadDrafter, HeadConfig.fitted_to
 )

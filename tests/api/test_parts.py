@@ -113,7 +113,7 @@ def test_a_verifier_has_weights_state_the_context_and_raw_logits():
 
 def test_an_old_verifier_may_have_attributes_with_the_new_names():
     class Old(specjax.TokenVerifier):
-        params, init = {"kind": "mine"}, None  # noqa: RUF012
+        params, init = {"kind": "mine"}, None
 
     assert load(draft=Adds(), verifier=Old())._engine.params.verifier is None
 

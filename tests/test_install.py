@@ -18,8 +18,8 @@ def test_a_wheel_runs_outside_the_checkout_with_the_cpu_kernels(parrot, tmp_path
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), site, "zip")
 
-    for data in ("report.html", "prompts/tasks.jsonl"):
-        assert (site / "specjax" / "study" / data).exists()
+    for data in ("study/report.html", "inputs/prompts/tasks.jsonl"):
+        assert (site / "specjax" / data).exists()
     script = (
         "import specjax.cli.main as cli, specjax.kernels.cpu.build as build;"
         f"cli.main(['generate', 'a', '--max-new-tokens', '2', '--target', {str(parrot)!r}]);"

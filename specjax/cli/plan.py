@@ -1,4 +1,4 @@
-"""Compiles for a TPU slice without having one: does it fit, and what does a round cost at the least?"""
+"""Compiles for GPUs or TPUs without having them: does it fit, and what does a round cost at the least?"""
 
 import argparse
 from collections import defaultdict
@@ -15,7 +15,12 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--topology", required=True, metavar="SLICE", help="such as v5e:2x4, v6e:4x4 or v5p:2x2x1")
+    add(
+        "--topology",
+        required=True,
+        metavar="CHIPS",
+        help="such as h100:1, a100:8, h200:4, v5e:2x4 or v5p:2x2x1",
+    )
     add("--context", type=int, metavar="N", help="the longest prompt and answer, in tokens (default: 4000)")
     options.add_model_arguments(parser)
     parser.epilog = (
@@ -37,7 +42,7 @@ def memory_lines(needs: dict[str, int], fits: bool, room: float) -> Iterator[str
     yield "\nMemory per chip"
     for name, size in (needs | {"total": sum(needs.values())}).items():
         yield f"  {name:16}{size / 2**30:7.2f} GiB"
-    yield f"  {'fits' if fits else 'does not fit'} in {room / 2**30:.0f} GiB"
+    yield f"  {'fits' if fits else 'does not fit'} in the {room / 2**30:.1f} GiB that JAX may use"
 
 
 def _lines(plan: "Plan", topology: str) -> Iterator[str]:
@@ -47,7 +52,7 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
     yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {setup.gamma}, {setup.dtype}"
 
-    yield from memory_lines(plan.needs, plan.fits, plan.chip.memory)
+    yield from memory_lines(plan.needs, plan.fits, plan.chip.usable_memory)
 
     groups = defaultdict(list)
     for each in plan.collectives:
@@ -57,7 +62,11 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
         where = ", in branches or inner loops" if nested else ""
         yield f"  {len(sizes):4} {operation}, the largest {max(sizes):,} bytes{where}"
 
-    yield f"\nCache copies in the loop: {len(plan.cache_copies) or 'none'}"
+    counts = (f"{count:,} at width {width}" for width, count in plan.kernels.items())
+    yield f"\nKernels in a round: {', '.join(counts)}"
+    yield f"Cache copies in the loop: {len(plan.cache_copies) or 'none'}"
+    if plan.host_waits is not None:
+        yield f"Host waits in the loop: {plan.host_waits or 'none'}"
     yield f"Writes that became serial loops: {len(plan.serial_writes) or 'none'}"
     empty, full = (f"{seconds * 1e3:.1f} ms" for seconds in plan.floor)
     yield f"Bandwidth floor of a round (an estimate): {empty} with empty caches, {full} with full ones"

@@ -1,5 +1,6 @@
 """Reads a compiled program's text, to see what its loops copy and what they send between devices."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ _ARRAY = re.compile(r"\b([a-z]+\d*)\[([\d,]*)\]")
 _WRITES = {"dynamic-update-slice", "scatter"}
 _COLLECTIVE = re.compile("(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?")
 _CONTROL = {"while", "conditional", "call"}
-_PASSES_ON = {"parameter", "get-tuple-element", "tuple", "bitcast", "opt-barrier", "custom-call", *_CONTROL}
+_FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "opt-barrier", "constant"}
+_PASSES_ON = {"custom-call", *_FREE, *_CONTROL}
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Collective:
     nested: bool  # in an inner loop or a branch, and so not run exactly once a round
 
 
+@functools.lru_cache(maxsize=1)  # every question is about the same program
 def _computations(program: jax.stages.Compiled) -> dict[str, list[Instruction]]:
     found: dict[str, list[Instruction]] = {}
     for line in (program.as_text() or "").splitlines():
@@ -48,9 +51,15 @@ def _computations(program: jax.stages.Compiled) -> dict[str, list[Instruction]]:
 
 
 def _in_loops(computations: dict[str, list[Instruction]]) -> Iterator[Instruction]:
-    pending = [each for body in computations.values() for each in body if each.operation == "while"]
-    if not pending:
+    loops = [each for body in computations.values() for each in body if each.operation == "while"]
+    if not loops:
         raise ValueError("no loop was found in the program's text")
+    return _inside(computations, loops)
+
+
+def _inside(computations: dict[str, list[Instruction]], callers: list[Instruction]) -> Iterator[Instruction]:
+    """Each instruction once, without the insides of fusions."""
+    pending = list(callers)
     visited: set[str] = set()
     while pending:
         for name in computations.keys() & set(pending.pop().mentions) - visited:
@@ -100,6 +109,20 @@ def collectives(program: jax.stages.Compiled) -> list[Collective]:
 
     entry = list(computations.values())[-1]
     return [found for each in entry if each.operation == "while" for found in inside(each, False)]
+
+
+def kernels_in_rounds(program: jax.stages.Compiled, widths: int) -> list[int]:
+    """Kernels and copies for each width. Those in a branch or an inner loop count once."""
+    computations = _computations(program)
+
+    def count(loop: Instruction) -> int:
+        return sum(each.operation not in _FREE | _CONTROL for each in _inside(computations, [loop]))
+
+    rounds = [max((each for each in list(computations.values())[-1] if each.operation == "while"), key=count)]
+    if widths > 1:  # each has a loop of its own
+        body = (each for name in rounds[0].mentions for each in computations.get(name, ()))
+        rounds = [each for each in body if each.operation == "while"]
+    return list(map(count, rounds))
 
 
 def _size(kind: str, shape: tuple[int, ...]) -> int:

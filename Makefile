@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-all lint notebooks install
+.PHONY: demo test test-all lint notebooks install gpu-compiler
 
 demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
@@ -21,12 +21,19 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # On the real models, storing the outputs. The tests run the same notebooks on toy models.
 notebooks: $(READY)
 	PYTHONWARNINGS="ignore:IProgress not found" $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
 
 install: $(READY)
+
+# XLA's GPU compiler needs no GPU (Linux, 0.6 GB). Without it, the tests of `specjax plan` for GPUs are skipped.
+gpu-compiler: $(READY)
+	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("jax"))'); \
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/gpu-compiler \
+		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12==12.9.86
 
 $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("specjax needs Python 3.11 or later; try: make PYTHON=python3.12")'

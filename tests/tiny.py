@@ -42,7 +42,10 @@ def expected(family):
 @functools.cache
 def decoder(target=LLAMA, draft=None, kernels="auto", data=1, model=1, **options):
     options = {"dtype": "float32", "gamma": 4, "mesh": {"data": data, "model": model}} | options
-    with mock.patch.dict(os.environ, SPECJAX_KERNELS=kernels):
+    chosen = mock.patch.dict(os.environ, SPECJAX_KERNELS=kernels)
+    if kernels == "gpu":
+        chosen = mock.patch("specjax.api.loading.Setup.backend", backend(kernels, options["mesh"]))
+    with chosen:
         return specjax.load(target, draft, **options)
 
 
@@ -56,8 +59,16 @@ def random_prompts(*lengths, vocabulary=64):
 
 
 def backend(name="xla", mesh=None):
-    assert build.load()
-    return {"xla": XlaBackend, "cpu": CpuBackend, "tpu": TpuBackend}[name](make_mesh(mesh or {}))
+    """Not `choose_backend`, so that no kernel can give way to XLA and pass for it."""
+    mesh = make_mesh(mesh or {})
+    if name == "gpu":
+        from specjax.kernels.gpu.backend import GpuBackend
+
+        return GpuBackend(mesh, checks_kernels=False)
+    if name == "cpu" and jax.default_backend() != "cpu":
+        pytest.skip("needs the CPU backend")
+    assert name != "cpu" or build.load()
+    return {"xla": XlaBackend, "cpu": CpuBackend, "tpu": TpuBackend}[name](mesh)
 
 
 def language_model(folder, kernels="xla", dtype="float32", mesh=None):

@@ -1,23 +1,106 @@
-"""The real TPU compiler, where libtpu is installed. It changes JAX's set-up, so it runs apart."""
+"""The real compilers for GPUs and TPUs, where installed. They change JAX's set-up, so they run apart."""
 
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from specjax import SpecjaxError
-from specjax.api.planning import planned_devices
 from specjax.drafters.eagle.config import new_head
+from specjax.kernels.topologies import host_waits, planned_devices
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
 from tests import tiny
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="install the tpu extra")
+# `make gpu-compiler` keeps it off the usual path, where JAX would always remark on the missing driver.
+GPU_COMPILER = Path(sys.prefix, "gpu-compiler")
+needs_gpu_compiler = pytest.mark.skipif(
+    not GPU_COMPILER.exists() and not any(importlib.util.find_spec(f"jax_cuda{x}_plugin") for x in (12, 13)),
+    reason="run make gpu-compiler",
+)
+slow = pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize("topology", ["", "v5e", "v5e:8", "v5e:2x2x2", "v9:2x2", "v5e:0x4"])
+def one_layer_pair(folder):
+    for role, name in (("target", "Llama-3.1-8B"), ("draft", "Llama-3.2-1B")):
+        (folder / role).mkdir()
+        config = BUILT_IN[name] | {"num_hidden_layers": 1, "vocab_size": 8192}
+        (folder / role / "config.json").write_text(json.dumps(config))
+    return "--target", folder / "target", "--draft", folder / "draft"
+
+
+def for_gpus(*arguments, **environment):
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(GPU_COMPILER)]))
+    done = tiny.run_command(*arguments, PYTHONPATH=path, XLA_FLAGS="", **environment)
+    assert done.returncode == 0 and "compiled, not run" in done.stdout, done.stderr
+    return done.stdout
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("topology", "kernels", "options"),
+    [
+        ("h100:1", "auto", "--batch-size 1 --draft-weights int8"),
+        ("a100:1", "xla", "--batch-size 1 --gamma 0"),
+        pytest.param("a100:1", "auto", "--dtype float32 --gamma 64", marks=slow),
+        pytest.param("h200:1", "xla", "--batch-size 2", marks=slow),
+        pytest.param("h100:4", "auto", "--mesh data=2,model=2 --shard-draft", marks=slow),
+        pytest.param("h100:16", "xla", "--gamma 2", marks=slow),
+    ],
+)
+def test_the_loop_compiles_for_gpus_with_no_cache_copy_and_on_one_no_wait(
+    tmp_path, topology, kernels, options
+):
+    arguments = *one_layer_pair(tmp_path), "--topology", topology, "--context", 8000, *options.split()
+    shown = for_gpus("plan", *arguments, SPECJAX_KERNELS=kernels)
+    assert "Cache copies in the loop: none" in shown and "serial loops: none" in shown
+    assert ("Host waits in the loop: none" in shown) == topology.endswith(":1") and "Host waits" in shown
+    assert len(re.findall(r"\d+ at width \d+", shown)) == (1 if "gamma" in options else 3)
+
+
+@slow
+@needs_gpu_compiler
+def test_a_layer_takes_eight_kernels(tmp_path):
+    def kernels(layers):
+        (tmp_path / "config.json").write_text(
+            json.dumps(BUILT_IN["Llama-3.1-8B"] | {"num_hidden_layers": layers})
+        )
+        return int(
+            re.search(r"(\d+) at width 0", for_gpus("plan", "--target", tmp_path, "--topology", "h100:1"))[1]
+        )
+
+    assert kernels(4) - kernels(2) == 2 * 8
+
+
+@slow
+@needs_gpu_compiler
+def test_a_training_step_for_gpus_takes_memory_in_proportion_to_the_length(tmp_path):
+    def temporaries(length, kernels):
+        changes = {"target": target, "head.taps": "[0,1]", "head.vocabulary": 1024, "train.length": length}
+        flags = [f"--config.{key}={value}" for key, value in changes.items()]
+        shown = for_gpus("distill", "--topology", "h100:2", *flags, SPECJAX_KERNELS=kernels)
+        return float(re.search(r"temporaries +([\d.]+)", shown)[1])
+
+    target = one_layer_pair(tmp_path)[3]
+    long = temporaries(8192, "auto")
+    assert long < 4 * temporaries(2048, "auto") and 2 * long < temporaries(8192, "xla")
+
+
+def test_a_loop_or_a_branch_outside_every_graph_is_a_wait():
+    thunks = (
+        "000: kWhile\n  001: kCommandBuffer\n    002: kConditional\n  003: kConditional\n    004: kKernel"
+    )
+    assert (host_waits(thunks), host_waits("000: kCommandBuffer\n  001: kWhile")) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "topology", ["", "v5e", "v5e:8", "v5e:2x2x2", "v9:2x2", "v5e:0x4", "h100", "h100:0", "h100:2x2"]
+)
 def test_a_topology_that_is_not_one(topology):
     with pytest.raises(SpecjaxError, match="like v5e:2x4"):
         planned_devices(topology)
@@ -26,17 +109,12 @@ def test_a_topology_that_is_not_one(topology):
 @needs_libtpu
 @pytest.mark.parametrize(("gamma", "nodes"), [(4, 5), ("auto", 16)])
 def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write(tmp_path, gamma, nodes):
-    for folder, name in (("target", "Llama-3.1-8B"), ("draft", "Llama-3.2-1B")):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "config.json").write_text(
-            json.dumps(BUILT_IN[name] | {"num_hidden_layers": 1, "vocab_size": 8192})
-        )
-    models = ["--target", tmp_path / "target", "--draft", tmp_path / "draft", "--mesh", "data=2,model=4"]
+    models = [*one_layer_pair(tmp_path), "--mesh", "data=2,model=4"]
     done = tiny.run_command("plan", *models, "--gamma", gamma, "--topology", "v5e:2x4")
     assert (done.returncode, done.stderr) == (0, "")
     for line in (
         "compiled, not run",
-        "fits in 16 GiB",
+        "fits in the 15.8 GiB",
         "Cache copies in the loop: none",
         "serial loops: none",
         "an estimate",
@@ -79,7 +157,7 @@ def test_a_heads_training_step_and_its_loop_compile_for_a_tpu(tmp_path):
     done = tiny.run_command(
         "distill", "--topology", "v5e:2x2", *(f"--config.{k}={v}" for k, v in changes.items())
     )
-    assert (done.returncode, done.stderr) == (0, "") and "fits in 16 GiB" in done.stdout
+    assert (done.returncode, done.stderr) == (0, "") and "fits in the 15.8 GiB" in done.stdout
     models = "--target", tmp_path / "target", "--draft", tmp_path / "head"
     done = tiny.run_command("plan", *models, "--topology", "v5e:2x2")
     assert "Cache copies in the loop: none" in done.stdout and "serial loops: none" in done.stdout

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax.kernels.cache import KeyValues
-from specjax.kernels.xla import backend as xla
+from tests import tiny
 
 CAPACITY, BLOCK = 160, 64  # so the last block overlaps
 RANDOM = np.random.default_rng(0)
@@ -19,10 +19,10 @@ Q, K, V = RANDOM.normal(size=(3, 2, CAPACITY, 1, 4)).astype("f")
 
 def attend(block, q, start, count, window, values=VALUES):
     """In blocks, it takes the TPU's layout in some cases and the usual one in others."""
-    nodes, keys = q.shape[1], KEYS
+    nodes, keys, backend = q.shape[1], KEYS, tiny.backend("tpu")
     if block == CAPACITY or window == 5:
-        keys, values = keys[:, None], values[:, None]
-    with mock.patch.multiple(xla, BLOCK=block, TPU_BLOCK=block):
+        keys, values, backend = keys[:, None], values[:, None], tiny.backend("xla")
+    with mock.patch.object(type(backend), "attention_block", block):
         arguments = (
             K[:, :nodes],
             V[:, :nodes],
@@ -31,7 +31,7 @@ def attend(block, q, start, count, window, values=VALUES):
             np.array(start),
             np.array(count),
         )
-        return jax.jit(lambda q, *rest: xla.attend(q, *rest, window)[0])(q, *arguments)
+        return jax.jit(lambda q, *rest: backend.attend(q, *rest, window)[0])(q, *arguments)
 
 
 @settings(max_examples=8)

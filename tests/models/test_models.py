@@ -1,5 +1,6 @@
 """Every family against what transformers computed. tests/record_reference.py made the records."""
 
+import itertools
 import json
 
 import jax
@@ -9,16 +10,28 @@ import pytest
 from tests import tiny
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_logits_match_transformers_in_both_forms(family):
+def on_the_gpu_kernels(*quick):
+    """The interpreter is slow to compile, so the other families are left to `make test-all`."""
+    return [pytest.param(x, "gpu", marks=[pytest.mark.exhaustive] * (x not in quick)) for x in tiny.FAMILIES]
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"), [*itertools.product(tiny.FAMILIES, ["xla", "cpu"]), *on_the_gpu_kernels("gpt2")]
+)
+def test_logits_match_transformers(family, kernels):
     expected = tiny.expected(family)
-    for kernels in ("xla", "cpu"):
-        logits = tiny.logits_of(tiny.language_model(tiny.REFERENCE / family, kernels), [expected["tokens"]])
-        np.testing.assert_allclose(logits[0], expected["logits"], atol=2e-4)
+    logits = tiny.logits_of(tiny.language_model(tiny.REFERENCE / family, kernels), [expected["tokens"]])
+    np.testing.assert_allclose(logits[0], expected["logits"], atol=2e-4)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "xla"])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "kernels"),
+    [
+        *itertools.product(tiny.FAMILIES, ["auto"]),
+        *(pytest.param(x, "xla", marks=[pytest.mark.exhaustive] * (x != "qwen2")) for x in tiny.FAMILIES),
+        *on_the_gpu_kernels(),
+    ],
+)
 def test_greedy_tokens_match_transformers(family, kernels):
     expected = tiny.expected(family)
     decoder = tiny.decoder(tiny.REFERENCE / family, "lookup", kernels)
@@ -33,6 +46,14 @@ def test_the_real_smollm2_matches_transformers():
     assert result.stats.prompt_tokens == len(expected["prompt_tokens"])
     logits = tiny.logits_of(decoder._engine.loop.target, [expected["prompt_tokens"]])[0, -1]
     np.testing.assert_allclose(np.asarray(logits)[expected["top_ids"]], expected["top_logits"], atol=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_so_does_the_command_on_the_gpu_kernels_under_auto():
+    expected = json.loads((tiny.REFERENCE / "smollm2.json").read_text())
+    arguments = "--target", tiny.REAL, "--draft", "lookup", "--dtype", "float32", "--max-new-tokens", 12
+    done = tiny.run_command("generate", expected["prompt"], *arguments, "--json", SPECJAX_KERNELS="gpu")
+    assert json.loads(done.stdout)["tokens"] == expected["greedy"][:12] and "XLA" not in done.stderr
 
 
 def test_gradients_of_the_xla_form_match_finite_differences():

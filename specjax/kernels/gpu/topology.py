@@ -79,7 +79,6 @@ def planned_devices(name: str, count: str) -> tuple[Chip, list[jax.Device]] | No
         wheels = " ".join(f"jax-cuda12-{part}=={jax.__version__}" for part in ("plugin", "pjrt"))
         command = f"pip install --no-deps {wheels} nvidia-cuda-nvcc-cu12"
         raise SpecjaxError(f"the GPU compiler is not installed; run `{command}` (Linux)")
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"  # or it remarks on the missing driver, and on every kernel
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # which finds the plugin
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from scipy import special
 from specjax.core.loop import Loop
 from specjax.core.protocols import Draft, Verifier
 from specjax.drafters.model import ModelDrafter
+from specjax.engine import hosts
 from specjax.engine.controller import Controller
 from specjax.engine.request import Request
 from specjax.study import evidence, metrics
@@ -67,20 +69,24 @@ def audit(config: Any = None, *, tokens: int = TOKENS, level: float = LEVEL, **c
     return Audit(findings, level)
 
 
-def audit_results(bench: Bench, cell: Cell, requests: pd.DataFrame) -> list[Finding]:
-    """For a run's verdict: its own outputs if they are greedy, and otherwise the tests of sampled output."""
+def audit_results(bench: Bench, cell: Cell, requests: Callable[[], pd.DataFrame]) -> list[Finding]:
+    """For a run's verdict: its own outputs if they are greedy, and otherwise the tests of sampled output.
+
+    Only process 0 can read the `requests`.
+    """
     auditor = Auditor(bench)
     if cell.temperature:
         workloads = len({each.baseline for each in bench.experiment.cells})
         return auditor.sampled(cell, TOKENS, LEVEL / workloads, bench.experiment["seed"][0])
+    columns = ["seed", "prompt_id", "turn", "text", "plain_tokens", "tokens"]
+    rows = hosts.on_first(lambda: rows_of(metrics.paired(requests()), cell)[columns].to_numpy().tolist())
     conversations, compared = {each.prompt_id: each for each in bench.conversations}, []
-    for (seed, prompt_id), turns in rows_of(metrics.paired(requests), cell).groupby(["seed", "prompt_id"]):
+    for (seed, prompt_id), turns in itertools.groupby(sorted(rows), lambda row: row[:2]):
         answers: list[str] = []
-        for row in turns.sort_values("turn").itertuples():
-            request = bench.request(cell, seed, conversations[prompt_id], answers)
-            compared.append((request, row.plain_tokens, row.tokens))
-            answers.append(row.text)
-            if not row.same_tokens:  # later turns were asked different things
+        for *_, text, plain, ours in turns:
+            compared.append((bench.request(cell, seed, conversations[prompt_id], answers), plain, ours))
+            answers.append(text)
+            if plain != ours:  # later turns were asked different things
                 break
     return [auditor.compare(cell, compared)]
 

@@ -48,8 +48,6 @@ class Bench:
     """Making one finds every mistake that can be found without weights."""
 
     def __init__(self, experiment: Experiment) -> None:
-        if jax.process_count() > 1:
-            raise SpecjaxError("experiments run on one host; start a single process")
         self.experiment, self.conversations = experiment, choose_conversations(experiment)
         keys = "target", "dtype", "mesh", "shard_draft", "draft_weights", "draft_vocabulary", "target_weights"
         shared = {key: experiment[key] for key in keys} | {"open_model": functools.cache(open_model)}

@@ -95,6 +95,8 @@ class Prediction:
 def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> list[Prediction]:
     """As `specjax check`. Each drafter, verifier, temperature and batch size decodes for `seconds`."""
     seconds = checked_number("seconds", seconds, (False, 0, 1e6))
+    if jax.process_count() > 1:
+        raise SpecjaxError("a check runs on one host; start a single process, or use `specjax run`")
     bench = Bench(read_experiment(config, changes))
     gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
     gammas |= set(GAMMAS if len(gammas) <= 1 else ())

@@ -11,8 +11,10 @@ from scipy import stats
 
 from specjax.core import sampling
 from specjax.core.protocols import Model, PyTree, Span
+from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
+from specjax.models.sharding import sharding
 
 RAREST = -8.0  # log-probabilities are scored no lower, as one rare token must not decide the test
 RIDGE = 0.25  # the variance of one coin: scores that barely varied cannot raise an alarm
@@ -78,8 +80,9 @@ class Reader:
 
     def __init__(self, engine: Engine, model: Model) -> None:
         self._engine, self._model = engine, model
-        self._empty = jax.jit(model.init_cache, static_argnums=(0, 1))
-        self._read = jax.jit(self._forward, donate_argnums=1)
+        everywhere = sharding(engine.mesh, ())  # so that every host can read the logits
+        self._empty = jax.jit(model.init_cache, static_argnums=(0, 1), out_shardings=everywhere)
+        self._read = jax.jit(self._forward, donate_argnums=1, out_shardings=everywhere)
 
     def _forward(self, params: PyTree, cache: PyTree, span: Span, wanted: Array) -> tuple[Array, PyTree]:
         hidden, _, cache = self._model.forward(params, cache, span)
@@ -90,6 +93,7 @@ class Reader:
     ) -> Iterator[tuple[Float32[np.ndarray, "N V"], Int[np.ndarray, " N"]]]:
         """Chunks of logits, and the index in the answer of the token that each predicts, or -1."""
         text = (prompt + answer)[:-1]
+        hosts.wait_for_all()
         cache, start = self._empty(1, self._engine.capacity_for(len(text))), 0
         while start < len(text):
             span = self._engine.chunk(text, start)

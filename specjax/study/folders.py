@@ -32,10 +32,6 @@ def read_rows(path: Path, fields: list[str]) -> Iterator[dict[str, Any]]:
         yield row
 
 
-def key_of(row: dict[str, Any]) -> tuple:
-    return tuple(row[field] for field in KEY)
-
-
 class RunWriter:
     """Starts a run or takes it up again. It changes nothing before its first result.
 
@@ -44,12 +40,13 @@ class RunWriter:
 
     def __init__(self, folder: Path, inputs: dict, environment: dict, prompts: list[dict]) -> None:
         self.folder, self._prompts, self._has_begun = folder, prompts, False
-        self._manifest = FORMAT.claim(folder, inputs, environment)
-        # What each finished request answered, which its next turn needs. None stands for a failure.
-        self.answers: dict[tuple, str | None] = {
-            key_of(row): None if row["error"] else row["text"]
-            for row in read_rows(folder / RESULTS, [*KEY, "error", "text"])
-        }
+        self._inputs, self._environment = inputs, environment
+
+    def claim(self) -> list[tuple[tuple, str | None]]:
+        """Gives each finished request's key, and its text, which its next turn needs. A failure has None."""
+        self._manifest = FORMAT.claim(self.folder, self._inputs, self._environment)
+        rows = read_rows(self.folder / RESULTS, [*KEY, "error", "text"])
+        return [(tuple(row[field] for field in KEY), None if row["error"] else row["text"]) for row in rows]
 
     def _begin(self) -> None:
         if changed := changes_since_start(self._manifest):
@@ -68,4 +65,3 @@ class RunWriter:
             self._begin()
         files.append_record(self.folder / ROUNDS, {field: result[field] for field in KEY} | rounds)
         files.append_record(self.folder / RESULTS, result)
-        self.answers[key_of(result)] = None if result["error"] else result["text"]

@@ -1,16 +1,20 @@
 """Runs every cell of an experiment beside its baseline, and ends with the verdict and the report."""
 
+import functools
 import logging
 import os
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from specjax.engine import memory
+import pandas as pd
+
+from specjax.engine import hosts, memory
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import Batch
+from specjax.runs.processes import sole_writer
 from specjax.study import auditing, folders, provenance, traffic, verdicts
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import CONFIRMATION, PLAIN, SELECTION, Cell
@@ -44,32 +48,48 @@ class Wave:
 
 
 def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
-    """As `specjax run`. `config` is a config file's name, a ConfigDict or None, and keywords override it."""
-    bench, folder = Bench(read_experiment(config, changes)), Path(out).expanduser()
-    experiment, inputs = bench.experiment, provenance.inputs(bench)
-    _check_prompts(bench)
-    with files.sole_writer(folder):
+    """As `specjax run`. `config` is a config file's name, a ConfigDict or None, and keywords override it.
+
+    Of several hosts only process 0 has the folder, so the others get None.
+    """
+    folder = Path(out).expanduser()
+    with hosts.failing_together():
+        bench = Bench(read_experiment(config, changes))
+        experiment, inputs = bench.experiment, provenance.inputs(bench)
+        _check_prompts(bench)
+    hosts.require_agreement("configs, prompts or weights", inputs)
+    with sole_writer(folder):
         prompts = [vars(each) for each in bench.conversations]
         runner = _Runner(
             bench,
             folders.RunWriter(folder, inputs, provenance.environment(bench.setups[PLAIN].backend), prompts),
         )
+
+        def requests() -> pd.DataFrame:
+            return load_run(folder).requests
+
         # Which cells will be confirmed is not known yet, but how many is.
         stand_ins = list({cell.baseline: cell for cell in experiment.cells}.values())
         runner.play(plan(bench, experiment.cells, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))
-        chosen = verdicts.select(load_run(folder).requests, experiment.thresholds)
+        chosen = [
+            Cell(*x) for x in hosts.on_first(lambda: verdicts.select(requests(), experiment.thresholds))
+        ]
         runner.play(plan(bench, chosen, CONFIRMATION), later=[])
-        if (folder / folders.VERDICT).exists():
+        if hosts.on_first((folder / folders.VERDICT).exists):
             log.warning("This run had already ended; to measure again, choose another --out")
         else:
-            requests, exact = load_run(folder).requests, experiment.thresholds.exact
+            exact = experiment.thresholds.exact
             findings = {cell: auditing.audit_results(bench, cell, requests) for cell in chosen if exact}
-            verdict = verdicts.judge(requests, experiment.thresholds, chosen, findings)
-            files.write_json(folder / folders.VERDICT, verdict)
-        finished = load_run(folder)
-        log.info("Writing the report")
-        write_report([finished], folder / folders.REPORT)
-    return finished
+            judge = functools.partial(
+                verdicts.judge, limits=experiment.thresholds, chosen=chosen, audits=findings
+            )
+            hosts.on_first(lambda: files.write_json(folder / folders.VERDICT, judge(requests())))
+        finished = None
+        with hosts.failing_together():
+            if hosts.is_first():
+                log.info("Writing the report")
+                write_report([finished := load_run(folder)], folder / folders.REPORT)
+    return cast(Run, finished)
 
 
 def _check_prompts(bench: Bench) -> None:
@@ -118,10 +138,11 @@ def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
 class _Runner:
     def __init__(self, bench: Bench, writer: folders.RunWriter) -> None:
         self.bench, self.writer = bench, writer
+        self._answers = {tuple(key): text for key, text in hosts.on_first(writer.claim)}
         self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
 
     def _missing(self, wave: Wave) -> int:
-        return sum(key not in self.writer.answers for key in wave.keys)
+        return sum(key not in self._answers for key in wave.keys)
 
     def play(self, waves: list[Wave], later: list[Wave]) -> None:
         self._left = sum(map(self._missing, waves + later))
@@ -152,7 +173,7 @@ class _Runner:
         for turn in range(1, len(each.turns) + 1):
             key = wave.key(each, turn)
             outcome: tuple[dict, dict[str, list]]
-            is_new = key not in self.writer.answers
+            is_new = key not in self._answers
             # After a kill, a finished request runs again as load on the others, and keeps its first result.
             if is_new or wave.cell.concurrency != 1:
                 try:
@@ -166,15 +187,16 @@ class _Runner:
                     outcome = _outcome(output, times, batch)
             if is_new:
                 about = dict(zip(folders.KEY, key, strict=True), category=each.category, split=each.split)
-                self.writer.add(about | outcome[0], outcome[1])
+                hosts.on_first(functools.partial(self.writer.add, about | outcome[0], outcome[1]))
+                self._answers[key] = None if outcome[0]["error"] else outcome[0]["text"]
                 self._show_progress(batch)
-            answers.append(self.writer.answers[key])
+            answers.append(self._answers[key])
 
     def _show_progress(self, batch: Batch) -> None:
         now = batch.engine.clock()
         self._served, self._left = self._served + 1, max(self._left - 1, 0)
         self._seconds, self._tick = self._seconds + now - self._tick, now
-        seconds, done = self._seconds / self._served * self._left, len(self.writer.answers)
+        seconds, done = self._seconds / self._served * self._left, len(self._answers)
         left = f"{int(seconds // 3600)}:{time.strftime('%M:%S', time.gmtime(seconds))}"
         log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
 

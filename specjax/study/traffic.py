@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from specjax.engine import hosts
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import Batch
 
@@ -33,7 +34,8 @@ def poisson_arrivals(rate: float, count: int, *seed: int) -> list[float]:
 def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> None:
     """The first clients come at `arrivals`. Each of the others comes when one leaves.
 
-    The clock skips the time when nobody is there, and stops while a client does its own work.
+    The clock skips the time when nobody is there, and stops while a client does its own work. Every
+    host goes by process 0's, so that all admit the same requests.
     """
     clock, outside = batch.engine.clock, deque(clients[len(arrivals) :])
     queue: list[tuple[float, int, RequestOutput]] = []
@@ -54,19 +56,23 @@ def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> 
         open_requests[output] = client, Times(now)
         heapq.heappush(queue, (now, asked, output))
 
+    def since(started: float) -> float:
+        return hosts.exchange(clock() - started)[0]
+
     for client, arrival in zip(clients, arrivals, strict=False):
         ask(client, arrival)
     now = 0.0
     while open_requests:
         now = now if batch.running else max(now, queue[0][0])
-        origin = clock() - now
         while queue and queue[0][0] <= now and batch.has_room:
             output = heapq.heappop(queue)[2]
             open_requests[output][1].admitted = now
+            started = clock()
             batch.admit(output)
-            now = clock() - origin
+            now += since(started)
+        started = clock()
         running, finished = list(batch.running.values()), batch.advance()
-        now = clock() - origin
+        now += since(started)
         for output in running:
             if math.isnan((times := open_requests[output][1]).first_token):
                 times.first_token = now

@@ -10,7 +10,7 @@ import numpy as np
 from specjax import distill
 from specjax.distill.config import read_recipe
 from specjax.distill.store import Store
-from specjax.distill.students import InitialiserInputs, choose_student
+from specjax.distill.students.eagle import InitialiserInputs, choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from tests import tiny

@@ -10,7 +10,7 @@ from safetensors.numpy import save
 
 from specjax.distill.config import NEW_HEAD
 from specjax.distill.results import DRAFT, Distillation
-from specjax.distill.students import Arrays, HeadStudent, Student
+from specjax.distill.students.eagle import Arrays, HeadStudent, Student
 from specjax.utils import files
 
 

@@ -10,7 +10,7 @@ import jax
 from specjax.api.planning import planned_devices
 from specjax.distill.batches import Packed
 from specjax.distill.config import Recipe, read_recipe
-from specjax.distill.students import choose_student
+from specjax.distill.students.eagle import choose_student
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from specjax.engine import memory

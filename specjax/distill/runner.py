@@ -23,7 +23,7 @@ from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.replay import Replay
 from specjax.distill.results import Distillation
 from specjax.distill.store import Store
-from specjax.distill.students import Arrays, InitialiserInputs, Student, choose_student
+from specjax.distill.students.eagle import Arrays, InitialiserInputs, Student, choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training

@@ -15,7 +15,7 @@ from specjax.distill import losses
 from specjax.distill.batches import Example, Packed, Row, lay_out
 from specjax.distill.folders import ELSEWHERE
 from specjax.distill.muon import muon
-from specjax.distill.students import LATER_STEP_WEIGHT, Student
+from specjax.distill.students.eagle import LATER_STEP_WEIGHT, Student
 from specjax.distill.teacher import Teacher
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding

@@ -12,7 +12,7 @@ import numpy as np
 from specjax.distill.batches import Position, Stream
 from specjax.distill.checkpoints import Checkpoints, Progress
 from specjax.distill.folders import CHECKPOINTS, ELSEWHERE
-from specjax.distill.journal import Journal
+from specjax.distill.metrics import Journal
 from specjax.distill.results import HELD_OUT, TRAIN
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Report, TeacherParams, Trainer, TrainState

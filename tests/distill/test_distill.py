@@ -21,10 +21,10 @@ from specjax.cli.main import main
 from specjax.distill.answers import Generator
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.config import read_recipe
-from specjax.distill.journal import Journal
+from specjax.distill.metrics import Journal
 from specjax.distill.losses import LOSSES
 from specjax.distill.store import Store
-from specjax.distill.students import choose_student
+from specjax.distill.students.eagle import choose_student
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import Trainer
 from specjax.models.checkpoints.toy import open_model

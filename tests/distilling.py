@@ -8,10 +8,13 @@ import jax
 import numpy as np
 
 from specjax import distill
+from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.config import read_recipe
+from specjax.distill.metrics import MetricsLog
 from specjax.distill.store import Store
-from specjax.distill.students.eagle import InitialiserInputs, choose_student
-from specjax.distill.teacher import LoadedTeacher
+from specjax.distill.students.base import InitialiserInputs
+from specjax.distill.students.registry import choose_student
+from specjax.distill.teacher import LoadedTeacher, Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from tests import tiny
 
@@ -47,6 +50,41 @@ def write_lines(path, records):
     return path
 
 
+def flags(changes=None):
+    return [f"--config.{key}={value}" for key, value in (SMALL | (changes or {})).items()]
+
+
+class Killed(BaseException):
+    pass
+
+
+def after_step(monkeypatch, step, act):
+    """Once, when that step's metrics have been written."""
+    add, pending = MetricsLog.add, [act]
+
+    def add_and_act(self, kind, number, **values):
+        add(self, kind, number, **values)
+        if number == step and pending:
+            pending.pop()()
+
+    monkeypatch.setattr(MetricsLog, "add", add_and_act)
+
+
+def kill():
+    raise Killed
+
+
+def stored_state(folder, step, changes):
+    student = choose_student(recipe(changes))
+    layout = Trainer(student, Teacher(student.setup, student.taps), 1).layout
+    state, progress = Checkpoints(folder / "checkpoints").restore(step, layout)
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(state)], progress
+
+
+def untimed(folder):
+    return distill.load(folder).metrics.drop(columns=["time", "seconds"])
+
+
 class Parts:
     """A trainer at its start, with the teacher online."""
 
@@ -57,7 +95,7 @@ class Parts:
         self.trainer = Trainer(student, teacher, 10)
         inputs = InitialiserInputs(teacher.weight, examples, lambda each: teacher.live_features_of(each, 64))
         self.state = self.trainer.start(student.initial(inputs))
-        self.teacher = TeacherParams(teacher.top(student.model.dtype), teacher.body())
+        self.teacher = TeacherParams(teacher.top(student.dtype), teacher.body())
 
     def part(self, rows):
         return jax.tree.map(lambda field: field[0], self.trainer.batch(rows))
@@ -67,13 +105,9 @@ class Parts:
 
         @jax.jit
         def predict(state, teacher, batch):
-            tapped, _ = self.trainer.teacher.split(
-                teacher.top, self.trainer.teacher.read(teacher.body, batch)
-            )
-            output, counted = self.student.predict(
-                self.student.finished(state.trained | state.frozen), batch, tapped
-            )
-            return output.hidden @ output.matrix.T, counted
+            target = self.trainer.teacher.finish(teacher.top, self.trainer.teacher.read(teacher.body, batch))
+            output, counted = self.student.predict(state.trained | state.frozen, batch, target)
+            return output.finish(output.hidden @ output.matrix.T), counted
 
         return jax.tree.map(np.asarray, predict(self.state, self.teacher, self.part(rows)))
 

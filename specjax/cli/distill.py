@@ -1,4 +1,4 @@
-"""Trains a draft for a target, or resumes that, and measures the gain."""
+"""Trains a draft for a target, or resumes or extends that, and measures the gain."""
 
 import argparse
 
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SLICE",
         help="only compile the training step, for chips such as h100:8 or v5e:2x4",
     )
+    options.add_host_arguments(parser)
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         if not plan.fits:
             raise SpecjaxError("it does not fit; use fewer train.rows, a shorter train.length or more chips")
         return
+    options.join_hosts(args, terminal)
     from specjax.distill import runner
 
     options.keep_compiled_programs()

@@ -4,6 +4,8 @@ import importlib
 from typing import Any
 
 _HOMES = {"Distillation": "results", "default_config": "config", "load": "results", "run": "runner"}
+_HOMES |= {"Student": "students.protocol"}
+_HOMES |= dict.fromkeys(("forward_kl", "reverse_kl", "jensen_shannon", "total_variation", "lk"), "losses")
 __all__ = [*_HOMES, "plots"]
 
 

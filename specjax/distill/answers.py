@@ -1,10 +1,12 @@
-"""Has a model answer prompts, in batches, and stores each answer as it ends."""
+"""Has a model answer prompts, in batches, and stores each answer as it ends.
+
+A batch's rows are spread over the mesh's `data` axis, and so over the hosts.
+"""
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from specjax.core.protocols import PyTree, Span
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.store import Store
 from specjax.drafters.none import NoDrafter
+from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
@@ -24,7 +27,7 @@ from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 
-KeepFeatures = Callable[[list[int], Float[np.ndarray, "T-1 F"]], None]
+OnFeatures = Callable[[list[int], Float[np.ndarray, "T-1 F"]], None]
 
 
 class _Recorder(NoDrafter):
@@ -47,7 +50,7 @@ class Generator:
     """`identity` names the weights in the store. `load` is called only if an answer is missing."""
 
     def __init__(
-        self, identity: Any, load: Callable[[], LanguageModel], store: Store, batch_size: int
+        self, identity: object, load: Callable[[], LanguageModel], store: Store, batch_size: int
     ) -> None:
         self.identity, self._load = identity, load
         self._store, self._batch_size = store, batch_size
@@ -62,17 +65,22 @@ class Generator:
         requests: Sequence[Request],
         what: str,
         taps: tuple[int, ...] = (),
-        keep: KeepFeatures | None = None,
+        on_features: OnFeatures | None = None,
     ) -> list[list[int]]:
         store, identity = self._store, self.identity
         missing = [request for request in requests if store.answer(identity, request) is None]
         if missing:
-            self._generate(missing, len(requests), what, taps if keep else (), keep)
+            self._generate(missing, len(requests), what, taps if on_features else (), on_features)
         self.seconds += sum(store.seconds(identity, request) for request in requests)
         return [store.answer(identity, request) or [] for request in requests]
 
     def _generate(
-        self, requests: list[Request], total: int, what: str, taps: tuple[int, ...], keep: KeepFeatures | None
+        self,
+        requests: list[Request],
+        total: int,
+        what: str,
+        taps: tuple[int, ...],
+        on_features: OnFeatures | None,
     ) -> None:
         model = self._load()
         if self._engine is None or self._engine.loop.drafter.taps != taps:
@@ -90,6 +98,7 @@ class Generator:
                 total,
                 extra={"lasting": True},
             )
+            hosts.stop_if_terminated()
             while queue and batch.has_room:
                 batch.admit(queue.popleft())
             rows = {id(output): row for row, output in batch.running.items()}
@@ -97,7 +106,7 @@ class Generator:
                 if output.failure:
                     raise SpecjaxError(output.failure)
                 text = output.request.prompt + output.tokens
-                if keep and batch.state:
-                    keep(text, np.asarray(batch.state.drafter[rows[id(output)]])[: len(text) - 1])
+                if on_features and batch.state:
+                    on_features(text, hosts.to_host(batch.state.drafter[rows[id(output)]])[: len(text) - 1])
                 seconds, last = time.perf_counter() - last, time.perf_counter()
                 self._store.add_answer(self.identity, output.request, output.tokens, seconds)

@@ -3,8 +3,9 @@
 import bisect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
@@ -21,6 +22,10 @@ class Example(NamedTuple):
     def size(self) -> int:
         """The last token is predicted, but never read."""
         return len(self.tokens) - 1
+
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
 
 Row = list[Example]
@@ -49,6 +54,21 @@ class Packed:
         start = self.positions[:, 0]
         return PackedSpan(self.tokens, start, start + self.tokens.shape[1], self.positions)
 
+    def counted(self, drafts: int, needs_features: bool) -> Bool[Array, "drafts B N"]:
+        """Where each draft of a round is trained: its first must be in the same answer."""
+        return jnp.stack(
+            [
+                self.trained & jnp.roll(self.trained, k, 1) & (self.positions >= k + needs_features)
+                for k in range(drafts)
+            ]
+        )
+
+
+class StoredFeatures(NamedTuple):
+    read: Callable[[Example], Float[np.ndarray, "T-1 F"]]
+    width: int
+    dtype: np.dtype
+
 
 def pack(sizes: Sequence[int], length: int) -> list[list[int]]:
     """Indices for each row. The longest go first, each into the fullest row that takes it."""
@@ -64,23 +84,19 @@ def pack(sizes: Sequence[int], length: int) -> list[list[int]]:
     return rows
 
 
-def lay_out(
-    rows: Sequence[Row], count: int, length: int, features_of: Callable[[Example], np.ndarray] | None = None
-) -> Packed:
+def lay_out(rows: Sequence[Row], count: int, length: int, stored: StoredFeatures | None = None) -> Packed:
     """`count` rows, of which any past those given are empty."""
-    tokens: Any = np.zeros((count, length), np.int32)
-    positions, trained, features = np.zeros_like(tokens), np.zeros_like(tokens, bool), None
+    tokens = np.zeros((count, length), np.int32)
+    positions, trained = np.zeros_like(tokens), np.zeros_like(tokens, bool)
+    features = np.zeros((count, length, stored.width), stored.dtype) if stored else None
     for row, examples in enumerate(rows):
         start = 0
         for example in examples:
             place = row, slice(start, start + example.size)
             tokens[place], positions[place] = example.tokens[:-1], range(example.size)
             trained[place] = positions[place] >= example.prompt_length - 1
-            if features_of:
-                stored = features_of(example)
-                if features is None:
-                    features = np.zeros((count, length, stored.shape[1]), stored.dtype)
-                features[place] = stored
+            if stored and features is not None:
+                features[place] = stored.read(example)
             start += example.size
     return Packed(tokens, positions, trained, features)  # type: ignore[arg-type]
 

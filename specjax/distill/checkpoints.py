@@ -1,17 +1,22 @@
-"""Training state on disk, through Orbax. A step's folder appears whole or not at all."""
+"""Training state on disk, through Orbax. Each host writes its own shards, and a step appears whole."""
 
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from specjax.core.protocols import PyTree
 from specjax.distill.batches import Position
 from specjax.distill.trainer import TrainState
+from specjax.engine import hosts
+from specjax.utils import files
 from specjax.utils.errors import SpecjaxError, brief
+
+ITEM, DELETED = "default", ".deleted"  # Orbax's folder inside a step's, and where it moves old steps
 
 
 class Progress(NamedTuple):
@@ -22,29 +27,50 @@ class Progress(NamedTuple):
     seed: int
 
 
-def _named(state: TrainState) -> dict[str, Any]:
+def _named(state: TrainState) -> dict[str, PyTree]:
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator=":").replace(".", "-"): x for path, x in leaves}
 
 
 class Checkpoints:
+    """Every host calls the same methods in the same order."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
-        self._orbax = ocp.Checkpointer(ocp.StandardCheckpointHandler())
+        hosts.on_first(self._clear_leftovers)
+        options = ocp.CheckpointManagerOptions(
+            enable_async_checkpointing=False,  # the next step reuses the state's memory
+            single_host_load_and_broadcast=True,
+            lightweight_initialize=True,
+            todelete_subdir=DELETED,
+        )
+        self._manager = ocp.CheckpointManager(
+            self._folder, options=options, item_handlers=ocp.StandardCheckpointHandler()
+        )
+
+    def _clear_leftovers(self) -> None:
+        """What is half written or half deleted."""
+        with files.explained_writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+        for path in self._folder.iterdir():
+            if path.name.endswith(DELETED) or ".orbax-checkpoint-tmp" in path.name:
+                shutil.rmtree(path, ignore_errors=True)
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self._folder.glob("*") if path.name.isdecimal())
+        return sorted(map(int, self._manager.all_steps()))
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        if progress.step in self.steps():
+        if progress.step in (earlier := self.steps()):
             return
         numbers = np.array([progress.step, *progress.position, progress.seed], np.int64)
+        hosts.wait_for_all()
         try:
-            self._folder.mkdir(exist_ok=True)
-            self._orbax.save(self._folder / str(progress.step), _named(state) | {"progress": numbers})
+            saved = ocp.args.StandardSave(_named(state) | {"progress": numbers})
+            self._manager.save(progress.step, args=saved, force=True)
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            self.keep_only(self.steps())
-            kept = f"step {max(self.steps())} is intact" if self.steps() else "there is no earlier one"
+            if hosts.is_first():
+                self._clear_leftovers()
+            kept = f"step {max(earlier)} is intact" if earlier else "there is no earlier one"
             raise SpecjaxError(
                 f"the checkpoint of step {progress.step} cannot be written ({brief(error)}); {kept}, "
                 "so free some disk space and run the same command again"
@@ -53,8 +79,13 @@ class Checkpoints:
     def restore(self, step: int, layout: TrainState) -> tuple[TrainState, Progress]:
         """Onto the mesh of `layout`, whichever it was saved from."""
         abstracts, path = _named(layout), self._folder / str(step)
+        wanted = ocp.args.StandardRestore(abstracts | {"progress": np.zeros(4, np.int64)})
+        is_format_1 = hosts.on_first(lambda: not (path / ITEM).exists())  # its item is the step's folder
         try:
-            stored = self._orbax.restore(path, abstracts | {"progress": np.zeros(4, np.int64)})
+            if is_format_1:
+                stored = ocp.Checkpointer(ocp.StandardCheckpointHandler()).restore(path, args=wanted)
+            else:
+                stored = self._manager.restore(step, args=wanted)
         except Exception as error:
             remedy = "delete that folder to go on from an earlier step"
             raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); {remedy}") from None
@@ -63,9 +94,6 @@ class Checkpoints:
         return state, Progress(step, Position(block, row), seed)
 
     def keep_only(self, steps: Collection[int]) -> None:
-        """Also clears away what a kill left half written or half deleted."""
-        for step in set(self.steps()) - set(steps):
-            (self._folder / str(step)).rename(self._folder / f"{step}.deleted")
-        for path in self._folder.glob("*"):
-            if path.name.endswith(".deleted") or ".orbax-checkpoint-tmp" in path.name:
-                shutil.rmtree(path, ignore_errors=True)
+        for step in sorted(set(self.steps()) - set(steps)):
+            self._manager.delete(step)
+        hosts.on_first(self._clear_leftovers)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from specjax.api.decoder import requests_for
 from specjax.distill import given
 from specjax.distill.batches import Example
-from specjax.distill.config import Recipe
+from specjax.distill.config import DataOptions, EvalOptions, Recipe
 from specjax.engine.request import Request
+from specjax.inputs.prompt_sets import by_category, evenly_spaced
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.study.prompt_sets import by_category, evenly_spaced
 from specjax.utils.errors import ContextError, SpecjaxError, suggestion
 from specjax.utils.files import digest
 from specjax.utils.user_code import locate
@@ -121,7 +121,7 @@ class Sources:
             categories=[each.category for each, _ in test],
         )
 
-    def _request(self, each: Entry, options: Any) -> Request | None:
+    def _request(self, each: Entry, options: DataOptions | EvalOptions) -> Request | None:
         """None if the prompt fills the context."""
         prompt = self._opening(each) if each.is_given else each.content
         settings = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
@@ -131,7 +131,7 @@ class Sources:
         except ContextError:
             return None
 
-    def _opening(self, each: Entry) -> Any:
+    def _opening(self, each: Entry) -> given.Document:
         """The prompt of a chat's first answer, or the start of a text."""
         for example in given.examples_of(each.content, self._target, self._target.config.context, each.where):
             half = min(OPENING_TOKENS, len(example.tokens) // 2)

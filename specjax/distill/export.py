@@ -1,40 +1,21 @@
 """Writes the finished draft: weights, config, tokenizer and model card."""
 
-import json
 import re
-import shutil
 from pathlib import Path
 
-import numpy as np
-from safetensors.numpy import save
-
 from specjax.distill.config import NEW_HEAD
+from specjax.distill.folders import written_whole
 from specjax.distill.results import DRAFT, Distillation
-from specjax.distill.students.eagle import Arrays, HeadStudent, Student
+from specjax.distill.students.base import Arrays, Card, Trainable
+from specjax.distill.students.protocol import signature
 from specjax.utils import files
 
 
-def write_draft(student: Student, weights: Arrays, finished: Distillation) -> None:
-    """The folder appears whole or not at all."""
-    is_head = isinstance(student, HeadStudent)
-    tensors = {name: np.ascontiguousarray(weight) for name, weight in student.exported(weights).items()}
-    contents: dict[str, str | bytes] = {
-        **({} if is_head else student.setup.draft.companion_files()),
-        "config.json": json.dumps(student.raw, indent=1) + "\n",
-        "model.safetensors": save(tensors, {"format": "pt"}),
-        "README.md": model_card(finished, is_head),
-    }
-    partial = finished.folder / ".draft.partial"
-    with files.explained_writing(finished.draft):
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        try:
-            for name, content in contents.items():
-                files.write_atomically(partial / name, content)
-            shutil.rmtree(finished.draft, ignore_errors=True)  # from a run that was killed before its results
-            partial.rename(finished.draft)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> None:
+    contents = student.files(weights) | {"README.md": model_card(finished, student.card)}
+    with written_whole(finished.draft) as folder:
+        for name, content in contents.items():
+            files.write_atomically(folder / name, content)
 
 
 def _plain(text: object) -> str:
@@ -50,7 +31,7 @@ def _short(name: str) -> str:
     return _plain("/".join(path.parts[-2:]) if path.name == DRAFT else path.name)
 
 
-def model_card(finished: Distillation, is_head: bool) -> str:
+def model_card(finished: Distillation, card: Card) -> str:
     config, results, table = finished.manifest["config"], finished.results or {}, finished.table_as_text()
     counts, target = results["data"], _short(config["target"])
     prompts = (
@@ -68,23 +49,33 @@ def model_card(finished: Distillation, is_head: bool) -> str:
         if counts["given"]
         else []
     )
-    start = "a new head" if config["student"] == NEW_HEAD else _short(config["student"])
+    own = {role: _plain(signature(part)) for role, part in finished.manifest.get("parts", {}).items()}
+    start = own.get("student") or (
+        "a new head" if config["student"] == NEW_HEAD else _short(config["student"])
+    )
     start += f" (layers {', '.join(map(str, config['layers']))})" if config["layers"] else ""
+    loss = own.get("loss") or _plain(config["train.loss"])
     tested = _plain(Path(config["eval.prompts"]).name) if config["eval.prompts"] else "the same source"
     rows = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]
     lines = [
         "---",
-        f"library_name: {'speculators' if is_head else 'transformers'}",
-        f"tags: [speculative-decoding, specjax{', eagle3' * is_head}]",
+        f"library_name: {card.library}",
+        f"tags: [{', '.join(['speculative-decoding', 'specjax', *card.tags])}]",
         "---",
-        f"# {'An EAGLE-3 head' if is_head else 'A draft model'} for {target}",
+        f"# {card.title} for {target}",
         "",
         f"Distilled with specjax from {start}. It is for speculative decoding with that target alone.",
         "",
         f"- Target: {target}, revision {_plain(finished.manifest['revisions']['target'])}",
         f"- Data: {'; '.join(data)}",
-        f"- Training: the {_plain(config['train.loss'])} loss. This is step {results['best_step']:,} of "
+        f"- Training: the {loss} loss. This is step {results['best_step']:,} of "
         f"{results['steps']:,}, the best on held-out prompts",
+        *[f"- Extended after step {step:,}" for step in finished.manifest.get("extended", [])],
+        *(
+            ["- Loading: this folder holds no code; give it to the student's `load`"]
+            if "student" in own
+            else []
+        ),
         "",
         "## Measured gain",
         "",

@@ -1,19 +1,25 @@
 """How far the student's distribution q is from the target's p, a chunk of positions at a time."""
 
+import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.protocols import TrainingOperations
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.user_code import explained_failure
 
 CHUNK_LOGITS = 2**23  # on each device
 
 # Over the student's D tokens. If those are not all of the target's, p sums to less than 1.
 Log = Float32[Array, "... D"]
 PerPosition = Float32[Array, "..."]
+Loss = Callable[[Log, Log], PerPosition]  # of the target's and the student's log-probabilities
 
 
 def _kl(logp: Log, logq: Log) -> PerPosition:
@@ -50,9 +56,33 @@ def lk(logp: Log, logq: Log) -> PerPosition:
     return blend * forward_kl(logp, logq) + (1 - blend) * (1 - alpha)
 
 
-LOSSES: dict[str, Callable[[Log, Log], PerPosition]] = {
+LOSSES: dict[str, Loss] = {
     loss.__name__: loss for loss in (forward_kl, reverse_kl, jensen_shannon, total_variation, lk)
 }
+
+
+def checked(loss: object) -> Loss:
+    """A user's loss, or an instance of its class. It is traced with its gradient, and not run."""
+    if not callable(loss):
+        raise SpecjaxError(f"train.loss is {loss!r:.80}; give a loss's name, or a function of logp and logq")
+    logs = jax.ShapeDtypeStruct((3, 5, 4099), jnp.float32)
+    try:
+        function = loss() if isinstance(loss, type) else loss
+        values = jax.eval_shape(function, logs, logs)
+        if getattr(values, "shape", None) != logs.shape[:-1] or not jnp.issubdtype(
+            values.dtype, jnp.floating
+        ):
+            is_array = hasattr(values, "shape")
+            found = f"{values.dtype}{list(values.shape)}" if is_array else f"a {type(values).__name__}"
+            raise SpecjaxError(
+                f"train.loss gives {found} for log-probabilities of shape {list(logs.shape)}; "
+                "make it give a float for each position, by reducing the last axis alone"
+            )
+        jax.eval_shape(jax.grad(lambda logq, logp: function(logp, logq).sum()), logs, logs)
+    except Exception as error:  # users' code can raise anything
+        source = inspect.getfile(loss) if inspect.isfunction(loss) else "train.loss"
+        raise explained_failure(source, error) from None
+    return function
 
 
 class Sums(NamedTuple):
@@ -64,16 +94,19 @@ class Sums(NamedTuple):
     positions: Float32[Array, " K"]
 
 
-class Output(NamedTuple):
+@struct.dataclass
+class Output:
     """Logits, before they are multiplied out."""
 
     hidden: Float32[Array, "*K B N H"]
     matrix: Float[Array, "V H"]
+    # All that follows the product in its model, such as a soft cap.
+    finish: Callable[[Array], Array] = struct.field(pytree_node=False, default=lambda products: products)
 
 
 def compare(
     ops: TrainingOperations,
-    loss: str,
+    loss: Loss,
     student: Output,
     teacher: Output,
     trained: Bool[Array, "K B N"],
@@ -99,16 +132,16 @@ def compare(
         x = jnp.pad(x, ((0, 0), (0, 0), (0, chunks * size - length), (0, 0)))
         return jnp.moveaxis(x.reshape(len(x), rows, chunks, size, -1), 2, 0)
 
-    teacher_logits = ops.multiplier(teacher.matrix)
+    teacher_products = ops.multiplier(teacher.matrix)
 
     def score(own: Output, theirs: Array, mask: Array) -> tuple[Array, Sums]:
-        wanted = teacher_logits(theirs / temperature)
+        wanted = teacher.finish(teacher_products(theirs)) / temperature
         best, total = wanted.max(-1), jax.nn.logsumexp(wanted, -1, keepdims=True)
         wanted = wanted if ids is None else jnp.take(wanted, ids, -1, mode="clip")
-        logits = ops.multiplier(own.matrix)(own.hidden / temperature)
+        logits = own.finish(ops.multiplier(own.matrix)(own.hidden)) / temperature
         logp, logq = wanted - total, jax.nn.log_softmax(logits)
         agrees = jnp.where(logits == logits.max(-1, keepdims=True), wanted, -jnp.inf).max(-1) == best
-        values = LOSSES[loss](logp, logq), acceptance(logp, logq), agrees, mask
+        values = jax.vmap(loss, (None, 0))(logp[0], logq), acceptance(logp, logq), agrees, mask
         sums = Sums(*(jnp.where(mask, value, 0.0).sum((1, 2)) for value in values))
         return step_weights @ sums.loss, sums
 
@@ -119,7 +152,7 @@ def compare(
 
         def add(sums: Sums, matrix: Array) -> tuple[tuple[Sums, Array], Array]:
             gradient, more = jax.grad(score, has_aux=True)(
-                Output(hidden, student.matrix), theirs, mask[..., 0]
+                replace(student, hidden=hidden), theirs, mask[..., 0]
             )
             return (jax.tree.map(jnp.add, sums, more), matrix + gradient.matrix), gradient.hidden
 
@@ -130,4 +163,4 @@ def compare(
     (sums, matrix), hidden = jax.lax.scan(visit, nothing, parts)
     hidden = jnp.moveaxis(hidden, 0, 2).reshape(steps, rows, chunks * size, -1)
     hidden = jnp.take_along_axis(hidden, jnp.argsort(order, axis=1)[None, :, :, None], 2)
-    return sums, Output(hidden, matrix.astype(student.matrix.dtype))
+    return sums, Output(hidden, matrix.astype(student.matrix.dtype), student.finish)

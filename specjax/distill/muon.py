@@ -1,10 +1,9 @@
 """Muon (Jordan et al., 2024). optax's own multiplies in float32 with XLA: on a CPU, half of a head's step."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
 
 from specjax.kernels.protocols import TrainingOperations
@@ -14,7 +13,7 @@ ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate 
 
 
 def orthogonalised(
-    matrix: Float32[Array, "O K"], ops: TrainingOperations, dtype: Any
+    matrix: Float32[Array, "O K"], ops: TrainingOperations, dtype: DTypeLike
 ) -> Float32[Array, "O K"]:
     """Newton-Schulz iteration, which takes every singular value to about 1."""
     is_tall, (a, b, c) = matrix.shape[0] > matrix.shape[1], COEFFICIENTS
@@ -32,7 +31,7 @@ def orthogonalised(
 
 
 def muon(
-    schedule: optax.Schedule, decay: float, ops: TrainingOperations, dtype: Any
+    schedule: optax.Schedule, decay: float, ops: TrainingOperations, dtype: DTypeLike
 ) -> optax.GradientTransformation:
     """For matrices."""
     return optax.chain(

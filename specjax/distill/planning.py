@@ -1,20 +1,20 @@
 """Compiles a recipe's training step for TPUs or GPUs that are not there."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from specjax.api.planning import planned_devices
+from specjax.core.protocols import PyTree
 from specjax.distill.batches import Packed
-from specjax.distill.config import Recipe, read_recipe
-from specjax.distill.students.eagle import choose_student
+from specjax.distill.config import ConfigSource, Recipe, read_recipe
+from specjax.distill.students.registry import choose_student, setup_for
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from specjax.engine import memory
-from specjax.models.checkpoints.shapes import Shape
 
 log = logging.getLogger(__name__)
 
@@ -32,27 +32,27 @@ class TrainingPlan:
         return sum(self.needs.values()) <= self.room
 
 
-def abstract_step(recipe: Recipe, devices: list[Any]) -> tuple[Trainer, TeacherParams, Packed]:
+def abstract_step(recipe: Recipe, devices: Sequence[jax.Device]) -> tuple[Trainer, TeacherParams, Packed]:
     """A trainer and its step's arguments, from the models' configs alone."""
-    student = choose_student(recipe, open_model=Shape, devices=devices)
+    student = choose_student(recipe, setup_for(recipe, devices))
     teacher = Teacher(student.setup, student.taps)
     trainer, cached = Trainer(student, teacher, recipe.train.steps or 1000), recipe.data.cache_features
-    params = TeacherParams(teacher.top_layout(student.model.dtype), None if cached else teacher.model.params)
+    params = TeacherParams(teacher.top_layout(student.dtype), None if cached else teacher.model.params)
     batch = trainer.batch([])
     if cached:
-        shape = (*batch.tokens.shape, len(teacher.layers) * teacher.config.hidden)
-        batch = batch.replace(features=jax.ShapeDtypeStruct(shape, teacher.model.dtype))  # type: ignore[attr-defined]
+        shape = (*batch.tokens.shape, teacher.feature_width)
+        batch = replace(batch, features=jax.ShapeDtypeStruct(shape, teacher.model.dtype))  # type: ignore[arg-type]
     return trainer, params, batch
 
 
-def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
+def make_plan(config: ConfigSource, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:
     chip, devices = planned_devices(topology)
     recipe = read_recipe(config, changes)
     trainer, params, batch = abstract_step(recipe, devices)
     log.info("Compiling the training step for %s", topology)
     with memory.explained_exhaustion(Trainer.SMALLER):
         step = trainer.compile(params, batch)
-    analysis: Any = step.memory_analysis()
+    analysis: PyTree = step.memory_analysis()
     needs = {
         "target weights": memory.bytes_per_device(params),
         "student weights": memory.bytes_per_device(trainer.layout[:2]),
@@ -63,7 +63,7 @@ def make_plan(config: Any, topology: str, changes: Mapping[str, Any]) -> Trainin
     mesh = ",".join(f"{axis}={size}" for axis, size in trainer.mesh.shape.items())
     train = recipe.train
     title = (
-        f"{recipe.student} for {recipe.target} on {topology}: compiled, not run\n"
+        f"{recipe.settings()['student']} for {recipe.target} on {topology}: compiled, not run\n"
         f"mesh {mesh}, {train.accumulation} x {train.rows} rows of {train.length:,} tokens a step"
     )
     return TrainingPlan(title, needs, chip.usable_memory)

@@ -6,20 +6,22 @@ output only along that text. So a recording gives the counts of a live run, for 
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.api.loading import drafter_for
 from specjax.core.loop import TRACE_ROUNDS, Loop
-from specjax.core.protocols import Span
+from specjax.core.protocols import Drafter, PyTree, Span
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.batches import Example
+from specjax.distill.teacher import LoadedTeacher
+from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
-from specjax.models.config import ModelConfig
+from specjax.models.model import LanguageModel
+from specjax.models.network import Weights
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +31,19 @@ ROWS = 8
 class Recording(NamedTuple):
     tokens: Int[Array, "B S"]
     features: Float[Array, "B S F"]
+    top: Weights | None  # the target's final norm and output layer, for a drafter that uses them
 
 
 class RecordedTarget:
-    """Implements `protocols.Model`. Its hidden state is the token that came next."""
+    """Implements `protocols.CausalModel`. Its hidden state is the token that came next.
+
+    Hidden states that a drafter brings are floats, and go through the real norm and output layer.
+    """
 
     params = None
 
-    def __init__(self, vocabulary: int, logit_width: int) -> None:
-        self.vocabulary, self.logit_width = vocabulary, logit_width
+    def __init__(self, model: LanguageModel) -> None:
+        self._model, self.vocabulary, self.logit_width = model, model.vocabulary, model.logit_width
 
     def init_cache(self, rows: int, capacity: int) -> None:
         return None
@@ -57,9 +63,12 @@ class RecordedTarget:
     def reset(self, cache: None) -> None:
         return None
 
-    def unembed(
-        self, params: Recording, hidden: Int[Array, "B N 1"], live: Bool[Array, "B N"]
-    ) -> Float32[Array, "B N V"]:
+    def final_norm(self, params: Recording, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
+        return self._model.final_norm(params.top or {}, features)
+
+    def unembed(self, params: Recording, hidden: Array, live: Bool[Array, "B N"]) -> Float32[Array, "B N V"]:
+        if jnp.issubdtype(hidden.dtype, jnp.floating):
+            return self._model.unembed(params.top or {}, hidden, live)
         return jnp.where(jnp.arange(self.logit_width) == hidden, 0.0, -1e30)
 
 
@@ -67,46 +76,52 @@ class Replay:
     """Keeps its compiled programs from one draft of a shape to the next."""
 
     def __init__(
-        self, target: ModelConfig, logit_width: int, gamma: int, features_of: Callable[[Example], np.ndarray]
+        self,
+        teacher: LoadedTeacher,
+        gamma: int,
+        features_of: Callable[[Example], np.ndarray],
+        with_top: bool = False,
     ) -> None:
-        self._target, self._gamma, self._features_of = target, gamma, features_of
-        self._recorded = RecordedTarget(target.vocabulary, logit_width)
+        self._teacher, self._gamma, self._features_of = teacher, gamma, features_of
+        self._top = teacher.decoding_top() if with_top else None
         self._engine: Engine | None = None
 
-    def accepted(self, draft: Any, requests: Sequence[Request], texts: Sequence[Example]) -> list[list[int]]:
+    def accepted(
+        self, drafter: Drafter, requests: Sequence[Request], texts: Sequence[Example]
+    ) -> list[list[int]]:
         """For each request, how many drafts each round accepted. `texts` are the target's answers."""
         if self._engine is None:
-            loop = Loop(self._recorded, drafter_for(draft), VERIFIERS["coupled"], self._gamma)
-            self._engine = Engine(loop, draft.backend, self._target.context)
+            loop = Loop(RecordedTarget(self._teacher.model), drafter, VERIFIERS["coupled"], self._gamma)
+            self._engine = Engine(loop, self._teacher.setup.backend, self._teacher.config.context)
         rows = self._engine.rows_for(ROWS, ROWS)
         order = sorted(range(len(texts)), key=lambda index: texts[index].size)
         counts: dict[int, list[int]] = {}
         for first in range(0, len(order), rows):
             log.info("Measuring acceptance: %d of %d prompts", first, len(order))
+            hosts.stop_if_terminated()
             group = order[first : first + rows]
             pairs = [(requests[index], texts[index]) for index in group]
-            counts |= dict(zip(group, self._decode(self._engine, draft, pairs, rows), strict=False))
+            counts |= dict(zip(group, self._decode(self._engine, drafter, pairs, rows), strict=False))
         return [counts[index] for index in range(len(texts))]
 
     def _decode(
-        self, engine: Engine, draft: Any, pairs: list[tuple[Request, Example]], rows: int
+        self, engine: Engine, drafter: Drafter, pairs: list[tuple[Request, Example]], rows: int
     ) -> list[list[int]]:
         capacity = engine.capacity_for(max(len(text.tokens) for _, text in pairs))
-        engine.use(
-            self._recording([text for _, text in pairs], rows, capacity, engine.loop.drafter.taps),
-            draft.params,
-        )
+        with hosts.failing_together():
+            recording = self._recording([text for _, text in pairs], rows, capacity, drafter.taps)
+        engine.use(recording, drafter.params)
         state, counts = engine.prefilled_together([request for request, _ in pairs], rows, capacity), []
-        while np.any(state.rows.active):
+        while hosts.to_host(state.rows.active).any():
             state, trace, rounds = engine.run(state, TRACE_ROUNDS)
             counts.append(np.where(trace.count, trace.accepted, -1)[:rounds])
         return [row[row >= 0].tolist() for row in np.concatenate(counts).T]
 
     def _recording(self, texts: list[Example], rows: int, capacity: int, taps: tuple[int, ...]) -> Recording:
-        tokens: Any = np.zeros((rows, capacity), np.int32)
-        features: Any = np.zeros((rows, capacity, len(taps) * self._target.hidden), np.float32)
+        tokens: PyTree = np.zeros((rows, capacity), np.int32)
+        features: PyTree = np.zeros((rows, capacity, len(taps) * self._teacher.config.hidden), np.float32)
         for row, text in enumerate(texts):
             tokens[row, : len(text.tokens)] = text.tokens
             if taps:
                 features[row, : text.size] = self._features_of(text)[:, : features.shape[2]]
-        return Recording(tokens, features)
+        return Recording(tokens, features, self._top)

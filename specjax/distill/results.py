@@ -9,11 +9,26 @@ import numpy as np
 import pandas as pd
 
 from specjax.runs.intervals import Estimate, ratio_of_rates
+from specjax.runs.manifests import MANIFEST, Manifest, RunFormat
+from specjax.runs.positions import acceptance_by_position
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 
-FORMAT = {"format": "specjax-distillation", "format_version": 1}
-MANIFEST, METRICS, RESULTS, DRAFT = "manifest.json", "metrics.jsonl", "results.json", "draft"
+METRICS, EVENTS, RESULTS, DRAFT = "metrics.jsonl", "tensorboard", "results.json", "draft"
+CHECKPOINTS, DATA, EARLIER = "checkpoints", "data", "earlier"
+ELSEWHERE = "in another --out, where data.folder can name this run's data"
+FORMAT = RunFormat(
+    "specjax-distillation",
+    2,
+    "specjax distill",
+    outputs=(CHECKPOINTS, METRICS, EVENTS, RESULTS, DRAFT, EARLIER),
+    causes={
+        "parts": "another loss or student, or other settings for one",
+        "revisions": "other weights, or other code for its loss or student",
+        "data_hash": "other data",
+    },
+    remedy=f"go on {ELSEWHERE}",
+)
 TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
 SIDES = ("before", "after")
 
@@ -72,16 +87,17 @@ class Distillation:
         """How often each draft of a round was accepted, and how many rounds got as far as it."""
         if not (prompts := self._prompts(category)):
             raise SpecjaxError(f"there is no category {category!r}; choose one from table()")
-        columns = {"position": (positions := np.arange(1, self.manifest["config"]["eval.gamma"] + 1))}
+        gamma = self.manifest["config"]["eval.gamma"]
+        columns = {"position": np.arange(1, gamma + 1)}
         for side in SIDES:
-            accepted = np.concatenate([each[side] for each in prompts])[:, None]
-            # A last round with no token of the target's own ended on an accepted draft, and reached no more.
-            last = [
-                [each[side][-1] + 1] for each in prompts if sum(each[side]) + len(each[side]) > each["tokens"]
-            ]
-            reached = (accepted >= positions - 1).sum(0) - (np.reshape(last, (-1, 1)) == positions).sum(0)
-            columns[side] = (accepted >= positions).sum(0) / np.where(reached, reached, np.nan)
-            columns[f"{side}_rounds"] = reached
+            proposed, accepted = [], []
+            for each in prompts:
+                # A last round with no token of the target's own ended on an accepted draft.
+                is_cut = sum(each[side]) + len(each[side]) > each["tokens"]
+                proposed += [gamma] * (len(each[side]) - 1) + [each[side][-1] if is_cut else gamma]
+                accepted += each[side]
+            frame = acceptance_by_position(proposed, accepted, gamma)
+            columns |= {side: frame.conditional.to_numpy(), f"{side}_rounds": frame.reached.to_numpy()}
         return pd.DataFrame(columns)
 
     def verdict(self) -> str:
@@ -129,37 +145,42 @@ def _gain(row: Any) -> str:
     return f"{gain.value:.3f}" + ("" if np.isnan(gain.low) else f" [{gain.low:.3f}, {gain.high:.3f}]")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).is_file():
-        raise SpecjaxError(f"{str(folder)!r} has no {MANIFEST}; give a folder that `specjax distill` wrote")
-    manifest = files.require_format(folder / MANIFEST, FORMAT)
-    if (
-        not isinstance(manifest.get("config"), dict)
-        or not {"eval.gamma", "eval.focus"} <= manifest["config"].keys()
-    ):
+def read_manifest(folder: Path) -> Manifest:
+    manifest = FORMAT.read(folder)
+    extended = manifest.get("extended", [])
+    if not {"eval.gamma", "eval.focus"} <= manifest["config"].keys():
         raise SpecjaxError(f"{str(folder / MANIFEST)!r} has lost its config; restore it")
+    if not isinstance(extended, list) or any(type(step) is not int for step in extended):
+        raise SpecjaxError(f"{str(folder / MANIFEST)!r} has no list of steps under 'extended'; restore it")
     return manifest
 
 
-def _read_results(path: Path) -> dict[str, Any]:
+def read_results(folder: Path, manifest: Manifest) -> dict[str, Any] | None:
+    """None if the run has not ended. That goes for results that an extension has overtaken, too."""
+    if not (path := folder / RESULTS).exists():
+        return None
     results = files.read_json(path)
     try:
-        whole = results["prompts"] and all(
-            isinstance(each["category"], str)
-            and each["tokens"] > 0
-            and min(each["before"]) + min(each["after"]) >= 0
-            for each in results["prompts"]
+        whole = (
+            results["steps"] > 0
+            and results["prompts"]
+            and all(
+                isinstance(each["category"], str)
+                and each["tokens"] > 0
+                and min(each["before"]) + min(each["after"]) >= 0
+                for each in results["prompts"]
+            )
         )
     except (KeyError, TypeError, ValueError):
         whole = False
     if not whole:
         raise SpecjaxError(f"{str(path)!r} is damaged; delete it, and run the same command again")
-    return results
+    return None if results["steps"] in manifest.get("extended", []) else results
 
 
 def load(folder: str | os.PathLike[str]) -> Distillation:
     """Opens what `specjax distill` wrote, whether or not it has ended."""
     path = Path(folder).expanduser()
     manifest = read_manifest(path)
-    results = _read_results(path / RESULTS) if (path / RESULTS).exists() else None
+    results = read_results(path, manifest)
     return Distillation(path, manifest, pd.DataFrame(read_metrics(path) or {"kind": [], "step": []}), results)

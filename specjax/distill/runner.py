@@ -1,124 +1,133 @@
-"""From a config to a measured draft."""
+"""From a config to a measured draft. With several hosts, each runs all of this, and the first writes."""
 
 import contextlib
 import functools
 import logging
 import math
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from specjax.api.loading import network
 from specjax.distill import export, folders, results
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Stream
-from specjax.distill.config import NEW_HEAD, read_recipe
+from specjax.distill.config import ConfigSource, Recipe, read_recipe
 from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.replay import Replay
 from specjax.distill.results import Distillation
 from specjax.distill.store import Store
-from specjax.distill.students.eagle import Arrays, InitialiserInputs, Student, choose_student
+from specjax.distill.students import registry
+from specjax.distill.students.base import InitialiserInputs, NetworkStudent, Trainable
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training
-from specjax.engine import memory
+from specjax.engine import hosts, memory
 from specjax.engine.request import Request
-from specjax.study.provenance import environment
+from specjax.models.model import LanguageModel
+from specjax.runs import parts
+from specjax.runs.provenance import environment
 from specjax.utils import files, termination
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 
 
-def run(config: Any, out: str | os.PathLike[str], /, **changes: Any) -> Distillation:
-    """Trains a draft into `out/draft`, or resumes that. `config` is a file's name, a ConfigDict or None.
+def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: Any) -> Distillation:
+    """Trains a draft into `out/draft`, or resumes or extends that.
 
-    `changes` override its keys: `train={"steps": 10}` changes that one key of the section.
+    `config` is a file's name, a ConfigDict or None. `changes` override its keys: `train={"steps": 10}`
+    changes that one key of the section.
     """
-    recipe, folder = read_recipe(config, changes), Path(out).expanduser()
-    if jax.process_count() > 1:
-        raise SpecjaxError("training runs on one host; start a single process")
-    student = choose_student(recipe)
-    setup, sources = student.setup, Sources(recipe, student.setup.target)
-    corpus = None if sources.writes_prompts else sources.split()
-    revisions = {
-        "target": setup.target.revision(),
-        "student": recipe.student != NEW_HEAD and setup.draft.revision(),
-    }
-    inputs = {"config": recipe.settings(), "revisions": revisions, "data_hash": sources.digest()}
-    data_folder = Path(recipe.data.folder or folder / folders.DATA).expanduser()
-    if data_folder.resolve() == folder.resolve():
-        raise SpecjaxError("data.folder is the run's own folder; give another, or leave it unset")
+    path = Path(out).expanduser()
+    with hosts.failing_together():
+        recipe = read_recipe(config, changes)
+        setup = registry.setup_for(recipe)
+        sources = Sources(recipe, setup.target)
+        corpus = None if sources.writes_prompts else sources.split()
+        data_folder = Path(recipe.data.folder or path / results.DATA).expanduser()
+        if data_folder.resolve() == path.resolve():
+            raise SpecjaxError("data.folder is the run's own folder; give another, or leave it unset")
+    free = recipe.data.batch_size, recipe.train.remat, dict(setup.mesh.shape)
+    hosts.require_agreement("configs", recipe.settings(), free)
+    if recipe.train.rows < (ways := setup.mesh.shape["data"]):
+        log.warning("train.rows is less than the mesh's data=%d, so some devices will train on nothing", ways)
+    backend = setup.backend  # it may run a program on every host, so none may have left
+    with hosts.failing_together():
+        student = registry.choose_student(recipe, setup)
+        inputs = _inputs(student, sources)
+    hosts.require_agreement("weights, code or data", inputs)
 
-    with termination.listening(), memory.explained_exhaustion(), files.sole_writer(folder):
-        folders.claim(folder, inputs, environment(setup.backend))
-        if folders.has_work_left(folder):
-            with files.sole_writer(data_folder, "data.folder"):
+    # A host that left at once on SIGTERM would strand the others, so they leave together.
+    in_step = termination.deferred() if jax.process_count() > 1 else contextlib.nullcontext()
+    with termination.listening(), in_step, memory.explained_exhaustion(), folders.held(path, "--out"):
+        folder = folders.RunFolder(path, inputs, environment(backend))
+        if folder.claim():
+            with folders.held(data_folder, "data.folder"):
                 _Run(student, folder, Store(data_folder)).finish(sources, corpus)
         else:
-            log.warning("This run had already ended; to train again, choose another --out")
-        return results.load(folder)
+            log.warning("This run had already ended; to go on, ask for more train.steps or train.epochs")
+        hosts.stop_if_terminated()
+        with hosts.failing_together():
+            return results.load(path)
+
+
+def _inputs(student: Trainable, sources: Sources) -> dict[str, Any]:
+    """A run resumes only if none of this has changed."""
+    recipe, setup, own = student.recipe, student.setup, student.recipe.own_parts()
+    revisions = {
+        "target": setup.target.revision(),
+        "student": registry.source_of(recipe) is not None and setup.draft.revision(),
+    }
+    return {
+        "config": recipe.settings(),
+        "parts": {role: parts.describe(part) for role, part in own.items()},
+        "revisions": revisions | {role: parts.revision(part) for role, part in own.items()},
+        "data_hash": sources.digest(),
+    }
 
 
 class _Run:
-    def __init__(self, student: Student, folder: Path, store: Store) -> None:
+    def __init__(self, student: Trainable, folder: folders.RunFolder, store: Store) -> None:
         self._student, self._folder = student, folder
-        self._recipe = student.recipe
-        self._teacher = teacher = LoadedTeacher(
-            student.setup, student.taps, store, self._recipe.data.batch_size
-        )
+        self._recipe: Recipe = student.recipe
+        self._teacher = LoadedTeacher(student.setup, student.taps, store, self._recipe.data.batch_size)
         self._replay = Replay(
-            teacher.config, teacher.model.logit_width, self._recipe.eval.gamma, teacher.features_of
+            self._teacher, self._recipe.eval.gamma, self._teacher.features_of, student.uses_target_output
         )
 
     def finish(self, sources: Sources, corpus: Corpus | None) -> None:
         recipe, student, teacher = self._recipe, self._student, self._teacher
         corpus = corpus or sources.split(lambda requests: teacher.generator.answer(requests, "prompts"))
         held_out, test, examples = self._gather(corpus)
-        stream = Stream(
-            [*examples, *corpus.for_student],
-            recipe.train.length,
-            recipe.seed,
-            recipe.data.refresh,
-            self._sample,
-        )
+        items: list[Example | Request] = [*examples, *corpus.for_student]
+        stream = Stream(items, recipe.train.length, recipe.seed, recipe.data.refresh, self._sample)
         rows = recipe.train.rows * recipe.train.accumulation
-        trainer = Trainer(
-            student,
-            teacher,
-            recipe.train.steps or math.ceil(recipe.train.epochs * stream.rows_in_epoch() / rows),
-        )
+        steps = recipe.train.steps or math.ceil(recipe.train.epochs * stream.rows_in_epoch() / rows)
+        trainer, extended_from = Trainer(student, teacher, steps), self._folder.begin(steps)
         initial = functools.cache(lambda: student.initial(self._initialiser_inputs(examples)))
 
         def measure(state: TrainState) -> dict[str, float]:
-            accepted = np.concatenate(
-                self._replay.accepted(self._draft(_weights(state)), corpus.held_out, held_out)
-            )
-            tokens = sum(len(each.tokens) - each.prompt_length for each in held_out)
+            drafter = student.drafter(state.weights())
+            accepted = np.concatenate(self._replay.accepted(drafter, corpus.held_out, held_out))
             return {
-                "tokens_per_round": tokens / len(accepted),
+                "tokens_per_round": sum(each.answer_length for each in held_out) / len(accepted),
                 "first_accepted": float(np.mean(accepted > 0)),
             }
 
-        self._training = training = Training(self._folder, trainer, teacher, lambda: trainer.start(initial()))
-        with contextlib.closing(training.journal):
-            training.run(stream, measure)
+        training = Training(self._folder.path, trainer, teacher, lambda: trainer.start(initial()))
+        self._training = training
+        with contextlib.closing(training.metrics):
+            training.run(stream, measure, extended_from)
 
-        best = _weights(training.best_state())
-        start = {
-            name: np.asarray(initial()(name), abstract.dtype) for name, abstract in student.layout.items()
-        }
-        before, after = (
-            self._replay.accepted(self._draft(weights), corpus.test, test) for weights in (start, best)
-        )
+        best = training.best_state().weights()
+        start = {name: np.asarray(initial()(name), x.dtype) for name, x in student.layout.items()}
+        before, after = (self._replay.accepted(student.drafter(x), corpus.test, test) for x in (start, best))
         outcome = {
-            "steps": trainer.steps,
+            "steps": steps,
             "best_step": training.best_step(),
             "data": {
                 "target": len(corpus.for_target),
@@ -127,25 +136,25 @@ class _Run:
             },
             "generating_seconds": round(teacher.generator.seconds, 1),
             "prompts": [
-                {
-                    "category": category,
-                    "tokens": len(text.tokens) - text.prompt_length,
-                    "before": old,
-                    "after": new,
-                }
+                {"category": category, "tokens": text.answer_length, "before": old, "after": new}
                 for category, text, old, new in zip(corpus.categories, test, before, after, strict=True)
             ],
         }
-        export.write_draft(student, self._rounded(best), replace(results.load(self._folder), results=outcome))
-        files.write_atomically(self._folder / results.RESULTS, files.as_line(outcome))
+
+        def write() -> None:
+            export.write_draft(student, best, replace(results.load(self._folder.path), results=outcome))
+            files.write_atomically(self._folder.path / results.RESULTS, files.as_line(outcome))
+
+        hosts.on_first(write)
 
     def _gather(self, corpus: Corpus) -> tuple[list[Example], list[Example], list[Example]]:
         """The answers to the held-out and the test prompts, and the examples that need no student."""
         teacher, cached = self._teacher, self._recipe.data.cache_features
         evaluated = [*corpus.held_out, *corpus.test]
         requests = [*(corpus.for_target if cached else ()), *(evaluated if self._student.taps else ())]
-        teacher.state_disk_cost(requests, corpus.given * cached, self._sampled_tokens(corpus) * cached)
-        answers = teacher.answer(evaluated, "held-out answers", keep_features=bool(self._student.taps))
+        sampled = self._sampled_tokens(corpus) * cached
+        hosts.on_first(lambda: teacher.state_disk_cost(requests, corpus.given * cached, sampled))
+        answers = teacher.answer(evaluated, "held-out answers", with_features=bool(self._student.taps))
         examples = teacher.answer(corpus.for_target, "training answers", cached) + corpus.given
         if cached:
             teacher.store_features(corpus.given)
@@ -160,23 +169,23 @@ class _Run:
         return in_epoch * math.ceil(train.epochs)
 
     def _initialiser_inputs(self, examples: list[Example]) -> InitialiserInputs:
-        teacher = self._teacher
-        features_of: Callable = teacher.features_of
-        if not self._recipe.data.cache_features:
-            features_of = functools.partial(teacher.live_features_of, length=self._recipe.train.length)
-        return InitialiserInputs(teacher.weight, examples, features_of)
+        teacher, length = self._teacher, self._recipe.train.length
+        if self._recipe.data.cache_features:
+            return InitialiserInputs(teacher.weight, examples, teacher.features_of)
+        return InitialiserInputs(
+            teacher.weight, examples, lambda each: teacher.live_features_of(each, length)
+        )
 
     @functools.cached_property
     def _student_generator(self) -> Generator:
         """Its answers lie with the checkpoints, as a resumed run has lost the weights that wrote them."""
-        folder = self._folder / folders.CHECKPOINTS / "samples"
-        with files.explained_writing(folder):
-            folder.mkdir(exist_ok=True)
 
-        def load() -> Any:
-            return self._draft(_weights(self._training.state))
+        def load() -> LanguageModel:  # no other kind of student takes `data.student_share`
+            student = cast(NetworkStudent, self._student)
+            return cast(LanguageModel, student.loaded(self._training.state.weights()))
 
-        return Generator(None, load, Store(folder), self._recipe.data.batch_size)
+        store = Store(self._folder.path / results.CHECKPOINTS / "samples")
+        return Generator(None, load, store, self._recipe.data.batch_size)
 
     def _sample(self, block: int, requests: list[Request]) -> list[Example]:
         generator = self._student_generator
@@ -191,18 +200,3 @@ class _Run:
         if self._recipe.data.cache_features:
             self._teacher.store_features(examples)
         return examples
-
-    def _rounded(self, weights: Arrays) -> Arrays:
-        """As they are exported, so that what is measured is what users get."""
-        finished, dtype = self._student.finished(weights), jnp.dtype(self._recipe.dtype)
-        return {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in finished.items()}
-
-    def _draft(self, weights: Arrays) -> Any:
-        model = network(self._student.config, self._recipe.dtype, self._student.setup.backend, False)
-        model.load_weights(self._rounded(weights).__getitem__)
-        return model
-
-
-def _weights(state: TrainState) -> Arrays:
-    # Copies: on a CPU, a view would keep the next step from reusing the state's memory.
-    return {name: np.array(weight) for name, weight in (state.trained | state.frozen).items()}

@@ -3,27 +3,40 @@
 import functools
 import logging
 import shutil
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from specjax.api.loading import Setup
+from specjax.core.protocols import PyTree
 from specjax.distill.answers import Generator
-from specjax.distill.batches import Example, Packed, lay_out, pack
+from specjax.distill.batches import Example, Packed, StoredFeatures, lay_out, pack
 from specjax.distill.losses import Output
 from specjax.distill.store import Store
+from specjax.engine import hosts
 from specjax.engine.request import Request
 from specjax.kernels.protocols import Backend
+from specjax.models.checkpoints.weights import StoredWeights
+from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.model import LanguageModel
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
+
+
+class TeacherPass(NamedTuple):
+    """The target on a batch."""
+
+    features: Float32[Array, "B N F"]  # at the student's taps
+    output: Output  # what the student should match
+    final_norm: Callable[[Float32[Array, "B N H"]], Float32[Array, "B N H"]]
 
 
 class Teacher:
@@ -36,27 +49,27 @@ class Teacher:
         last = len(self.config.layers)
         self.layers = taps if last in taps else (*taps, last)
         self._last_at, self._tapped = self.layers.index(last), len(taps) * self.config.hidden
-        self.output_name = "embed_tokens.weight" if self.config.tied else "lm_head.weight"
+        self.feature_width = len(self.layers) * self.config.hidden
+        self._finish = self.model.module({}).finished_logits
 
-    def top_layout(self, dtype: Any) -> dict[str, Any]:
+    def top_layout(self, dtype: DTypeLike) -> PyTree:
         """The final norm and the output layer: all that stored features still need."""
-        layout = self.model.stored_layout()
-        matrix = layout[self.output_name].update(dtype=dtype)
-        return {name: abstract for name, abstract in layout.items() if name.startswith("norm.")} | {
-            "output": matrix
-        }
+        layout, names = self.model.stored_layout().items(), self.model.top_names
+        return {name: x.update(dtype=dtype) if x.ndim > 1 else x for name, x in layout if name in names}
 
     def read(self, body: Weights, batch: Packed) -> Float32[Array, "B N F"]:
         texts = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
-        features: Any = self.model.module(body)(self.ops, texts, batch.span, self.layers)[1]
+        features = self.model.module(body)(self.ops, texts, batch.span, self.layers)[1]
+        assert features is not None
         return features
 
-    def split(self, top: Weights, features: Float[Array, "B N F"]) -> tuple[Float32[Array, "B N _"], Output]:
-        """What the student reads, and what it should match."""
-        features = features.astype(jnp.float32)
-        last = jnp.split(features, len(self.layers), -1)[self._last_at]
-        hidden = self.model.module(top).norm(self.ops, last)
-        return features[..., : self._tapped], Output(hidden, top["output"])
+    def finish(self, top: Weights, features: Float[Array, "B N F"]) -> TeacherPass:
+        """Takes the features through the model's own way to its logits."""
+        module, features = self.model.module(top), features.astype(jnp.float32)
+        final_norm = functools.partial(module.norm, self.ops)
+        hidden = final_norm(jnp.split(features, len(self.layers), -1)[self._last_at])
+        output = Output(hidden, jnp.asarray(module.output_layer.matrix.weight), self._finish)
+        return TeacherPass(features[..., : self._tapped], output, final_norm)
 
 
 class LoadedTeacher(Teacher):
@@ -66,11 +79,12 @@ class LoadedTeacher(Teacher):
         super().__init__(setup, taps)
         identity = [setup.target.name, setup.target.revision(), self.model.dtype.name]
         self._store, self._reader = store, [identity, self.layers]
-        self._models: dict[Any, LanguageModel] = {}
-        self.generator = Generator(identity, lambda: self._filled(setup.backend), store, batch_size)
+        self._models: dict[Backend, LanguageModel] = {}
+        self.generator = Generator(identity, lambda: self._loaded(setup.backend), store, batch_size)
         self._read = jax.jit(self.read)
+        self.stored_features = StoredFeatures(self.features_of, self.feature_width, self.model.dtype)
 
-    def _filled(self, backend: Backend) -> LanguageModel:
+    def _loaded(self, backend: Backend) -> LanguageModel:
         if backend not in self._models:
             self._models.clear()  # a backend may have a layout of its own, and one copy is enough
             self.generator.forget_weights()
@@ -78,7 +92,7 @@ class LoadedTeacher(Teacher):
         return self._models[backend]
 
     def body(self) -> Weights:
-        return self._filled(self.setup.backend.unpacked).params
+        return self._loaded(self.setup.backend.unpacked).params
 
     def unload_unless_needed(self, is_online: bool) -> None:
         self.generator.forget_weights()
@@ -86,52 +100,67 @@ class LoadedTeacher(Teacher):
             self._models.clear()
 
     @functools.cached_property
-    def _stored(self) -> Any:
+    def _stored(self) -> StoredWeights:
         return self.setup.stored_weights(self.setup.target, self.model)
 
     def weight(self, name: str) -> np.ndarray:
-        return self._stored.read(self.output_name if name == "output" else name)
+        output = EMBEDDING if self.config.tied else OUTPUT
+        return self._stored.read(output if name == "output" else name)
 
-    def top(self, dtype: Any) -> Weights:
-        def place(name: str, abstract: jax.ShapeDtypeStruct) -> Array:
-            return jax.device_put(np.array(self.weight(name), abstract.dtype, order="C"), abstract.sharding)
+    def top(self, dtype: DTypeLike) -> Weights:
+        """For training."""
+        return {name: self._placed(name, abstract) for name, abstract in self.top_layout(dtype).items()}
 
-        return {name: place(name, abstract) for name, abstract in self.top_layout(dtype).items()}
+    def decoding_top(self) -> Weights:
+        """For `self.model`'s own `final_norm` and `unembed`."""
+        return {name: self._placed(name, self.model.params[name]) for name in self.model.top_names}
 
-    def answer(self, requests: Sequence[Request], what: str, keep_features: bool) -> list[Example]:
-        answers = self.generator.answer(requests, what, self.layers, self._keep if keep_features else None)
+    def _placed(self, name: str, abstract: jax.ShapeDtypeStruct) -> Array:
+        """A mesh may need rows of padding."""
+        stored, padded = self.weight(name), np.zeros(abstract.shape, abstract.dtype)
+        padded[: len(stored)] = stored
+        return hosts.to_devices(padded, abstract.sharding)
+
+    def answer(self, requests: Sequence[Request], what: str, with_features: bool) -> list[Example]:
+        answers = self.generator.answer(
+            requests, what, self.layers, self._add_features if with_features else None
+        )
         examples = [
             Example(r.prompt + answer, len(r.prompt)) for r, answer in zip(requests, answers, strict=True)
         ]
-        if keep_features:
+        if with_features:
             self.store_features(examples)
         return examples
 
-    def _keep(self, tokens: list[int], features: Float[np.ndarray, "T-1 F"]) -> None:
+    def _add_features(self, tokens: list[int], features: Float[np.ndarray, "T-1 F"]) -> None:
         self._store.add_features(self._reader, tokens, features.astype(self.model.dtype))
 
     def features_of(self, example: Example) -> Float[np.ndarray, "T-1 F"]:
-        return self._store.features(self._reader, example.tokens, self.config.hidden * len(self.layers))
+        return self._store.features(self._reader, example.tokens, self.feature_width)
 
     def live_features_of(self, example: Example, length: int) -> Float[np.ndarray, "T-1 F"]:
         return self._read_rows([[example]], length)[0, : example.size]
 
     def _read_rows(self, rows: list[list[Example]], length: int) -> Float[np.ndarray, "B N F"]:
         batch = lay_out(rows, self.setup.mesh.shape["data"], length)
-        return np.asarray(self._read(self.body(), jax.device_put(batch, sharding(self.setup.mesh, ["rows"]))))
+        return hosts.to_host(
+            self._read(self.body(), hosts.to_devices(batch, sharding(self.setup.mesh, ["rows"])))
+        )
 
     def store_features(self, examples: Sequence[Example]) -> None:
         """Of texts that the target did not write, or wrote for a run that kept other features."""
-        missing = [each for each in examples if not self._store.has_features(self._reader, each.tokens)]
+        stored = hosts.on_first(lambda: [self._store.has_features(self._reader, x.tokens) for x in examples])
+        missing = [each for each, is_stored in zip(examples, stored, strict=True) if not is_stored]
         length = 1 << (max((each.size for each in missing), default=1) - 1).bit_length()
         rows = [[missing[index] for index in row] for row in pack([each.size for each in missing], length)]
         for first in range(0, len(rows), at_once := self.setup.mesh.shape["data"]):
             log.info("Storing the target's features: row %d of %d", first, len(rows), extra={"lasting": True})
+            hosts.stop_if_terminated()
             group = rows[first : first + at_once]
             for row, features in zip(group, self._read_rows(group, length), strict=False):
                 ends = np.cumsum([each.size for each in row])
                 for each, part in zip(row, np.split(features, ends), strict=False):
-                    self._keep(each.tokens, part)
+                    self._add_features(each.tokens, part)
 
     def state_disk_cost(
         self, requests: Sequence[Request], given: Sequence[Example], more_tokens: int
@@ -141,7 +170,7 @@ class LoadedTeacher(Teacher):
         texts = [r.prompt + (answer or [0] * r.budget) for r, answer in zip(requests, answers, strict=True)]
         texts += [each.tokens for each in given]
         tokens = more_tokens + sum(len(x) for x in texts if not self._store.has_features(self._reader, x))
-        needed = tokens * len(self.layers) * self.config.hidden * self.model.dtype.itemsize
+        needed = tokens * self.feature_width * self.model.dtype.itemsize
         free, folder = shutil.disk_usage(self._store.folder).free, str(self._store.folder)
         cost = f"the target's features take up to {needed / 1e9:.2f} GB more in {folder!r}"
         if needed > free:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,27 @@ from jaxtyping import Array, Float32
 
 from specjax.core.protocols import PyTree
 from specjax.distill import losses
-from specjax.distill.batches import Example, Packed, Row, lay_out
-from specjax.distill.folders import ELSEWHERE
+from specjax.distill.batches import Packed, Row, StoredFeatures, lay_out
 from specjax.distill.muon import muon
-from specjax.distill.students.eagle import LATER_STEP_WEIGHT, Student
+from specjax.distill.results import ELSEWHERE
+from specjax.distill.students.base import Arrays, Prediction, Trainable
 from specjax.distill.teacher import Teacher
+from specjax.engine import hosts
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
+
+LATER_STEP_WEIGHT = 0.8  # of each draft against the one before, as later drafts are reached less often
 
 
 class TrainState(NamedTuple):
     trained: Weights  # float32, whatever the products are computed in
     frozen: Weights
     optimiser: PyTree
+
+    def weights(self) -> Arrays:
+        # Copies: on a CPU, a view would keep the next step from reusing the state's memory.
+        return {name: hosts.to_host(weight) for name, weight in (self.trained | self.frozen).items()}
 
 
 class TeacherParams(NamedTuple):
@@ -43,13 +50,14 @@ class Report(NamedTuple):
 class Trainer:
     SMALLER = "use fewer train.rows with more train.accumulation, a shorter train.length, or more devices"
 
-    def __init__(self, student: Student, teacher: Teacher, steps: int) -> None:
+    def __init__(self, student: Trainable, teacher: Teacher, steps: int) -> None:
         self.student, self.teacher, self.mesh = student, teacher, student.setup.mesh
         self.steps = steps
         self.options = options = student.recipe.train
         # Rows that the mesh needs beyond those asked for stay empty.
         self._padded_rows = options.rows + -options.rows % self.mesh.shape["data"]
-        self._step_weights: Any = LATER_STEP_WEIGHT ** np.arange(student.steps, dtype=np.float32)
+        self._batch_sharding = sharding(self.mesh, (None, "rows"))
+        self._step_weights: PyTree = LATER_STEP_WEIGHT ** np.arange(student.steps, dtype=np.float32)
         warm, peak = round(options.warmup * steps), options.learning_rate
         decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
         self.schedule = optax.join_schedules(
@@ -65,13 +73,13 @@ class Trainer:
         adamw = optax.adamw(self.schedule, b2=0.95, weight_decay=decay, mask=matrices)
         if self.options.optimiser == "adamw":
             return adamw
-        rules: Any = {True: muon(self.schedule, decay, student.ops, student.model.dtype), False: adamw}
+        rules: PyTree = {True: muon(self.schedule, decay, student.ops, student.dtype), False: adamw}
         return optax.partition(rules, matrices)
 
     @functools.cached_property
     def layout(self) -> TrainState:
         """The state's shapes and shardings. The optimiser's moments lie where their weights do."""
-        weights = self.student.layout
+        weights: PyTree = self.student.layout
         trained = {name: abstract for name, abstract in weights.items() if self.student.is_trained(name)}
 
         def place(path: tuple, abstract: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -86,7 +94,7 @@ class Trainer:
     def start(self, read: Callable[[str], np.ndarray]) -> TrainState:
         trained, frozen = (
             {
-                name: jax.device_put(np.array(read(name), x.dtype, order="C"), x.sharding)
+                name: hosts.to_devices(np.array(read(name), x.dtype, order="C"), x.sharding)
                 for name, x in part.items()
             }
             for part in self.layout[:2]
@@ -94,14 +102,21 @@ class Trainer:
         optimiser = jax.jit(self._optimiser.init, out_shardings=_shardings(self.layout.optimiser))(trained)
         return TrainState(trained, frozen, optimiser)
 
-    def batch(self, rows: list[Row], features_of: Callable[[Example], np.ndarray] | None = None) -> Packed:
-        """Each field leads with the accumulation's parts."""
+    def batch(self, rows: list[Row], stored: StoredFeatures | None = None) -> Packed:
+        """Each field leads with the accumulation's parts. Rows that lie on other hosts are left empty."""
         size, length = self.options.rows, self.options.length
-        starts = range(0, size * self.options.accumulation, size)
-        parts = [
-            lay_out(rows[start : start + size], self._padded_rows, length, features_of) for start in starts
-        ]
-        return jax.tree.map(lambda *fields: np.stack(fields), *parts)
+        parts = [rows[start : start + size] for start in range(0, size * self.options.accumulation, size)]
+        own = [[row if index in self._own_rows else [] for index, row in enumerate(part)] for part in parts]
+        laid_out = [lay_out(part, self._padded_rows, length, stored) for part in own]
+        return jax.tree.map(lambda *fields: np.stack(fields), *laid_out)
+
+    @functools.cached_property
+    def _own_rows(self) -> set[int]:
+        shards = self._batch_sharding.addressable_devices_indices_map((1, self._padded_rows)).values()
+        return {row for index in shards if index for row in range(self._padded_rows)[index[1]]}
+
+    def placed(self, batch: Packed) -> Packed:
+        return hosts.to_devices(batch, self._batch_sharding)
 
     def gradient(
         self, state: TrainState, teacher: TeacherParams, batch: Packed
@@ -110,15 +125,15 @@ class Trainer:
         student = self.student
         features = batch.features if teacher.body is None else self.teacher.read(teacher.body, batch)
         assert features is not None
-        tapped, wanted = self.teacher.split(teacher.top, features)
+        target = self.teacher.finish(teacher.top, features)
 
-        def predict(trained: Weights) -> tuple[losses.Output, Array]:
-            return student.predict(student.finished(trained | state.frozen), batch, tapped)
+        def predict(trained: Weights) -> Prediction:
+            return student.predict(trained | state.frozen, batch, target)
 
         output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
         settings = student.token_ids(state.frozen), self.options.temperature
         sums, gradient = losses.compare(
-            student.ops, self.options.loss, output, wanted, counted, self._step_weights, *settings
+            student.ops, self.options.loss, output, target.output, counted, self._step_weights, *settings
         )
         return sums, backward(gradient)[0]
 
@@ -138,7 +153,7 @@ class Trainer:
         count = jnp.maximum(sums.positions @ self._step_weights, 1)
         gradient = jax.tree.map(lambda part: part / count, gradient)
         updates, optimiser = self._optimiser.update(gradient, state.optimiser, state.trained)
-        trained: Any = optax.apply_updates(state.trained, updates)
+        trained: PyTree = optax.apply_updates(state.trained, updates)
         norms = optax.tree.norm(gradient), optax.tree.norm(trained)
         return TrainState(trained, state.frozen, optimiser), Report(
             sums, sums.loss @ self._step_weights / count, *norms
@@ -147,7 +162,7 @@ class Trainer:
     def trace(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Traced:
         """The step as `(state, teacher, batch) -> (state, report)`. It needs only the arguments' shapes."""
         state, everywhere = _shardings(self.layout), sharding(self.mesh, ())
-        inputs = state, _shardings(teacher), sharding(self.mesh, (None, "rows"))
+        inputs = state, _shardings(teacher), self._batch_sharding
         step = jax.jit(self._step, in_shardings=inputs, out_shardings=(state, everywhere), donate_argnums=0)
         return step.trace(self.layout, teacher, batch)
 
@@ -156,7 +171,7 @@ class Trainer:
 
     def require_room(self, step: jax.stages.Compiled, room: float) -> None:
         """On a CPU, running out would get the process killed without a word."""
-        analysis: Any = step.memory_analysis()
+        analysis: PyTree = step.memory_analysis()
         if (needed := analysis.argument_size_in_bytes + analysis.temp_size_in_bytes) > room:
             raise SpecjaxError(
                 f"a step needs {needed / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "

@@ -4,19 +4,17 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from specjax.distill.batches import Position, Stream
+from specjax.distill.batches import Packed, Position, Stream
 from specjax.distill.checkpoints import Checkpoints, Progress
-from specjax.distill.folders import CHECKPOINTS, ELSEWHERE
-from specjax.distill.metrics import Journal
-from specjax.distill.results import HELD_OUT, TRAIN
+from specjax.distill.metrics import MetricsLog
+from specjax.distill.results import CHECKPOINTS, ELSEWHERE, HELD_OUT, TRAIN
 from specjax.distill.teacher import LoadedTeacher
 from specjax.distill.trainer import Report, TeacherParams, Trainer, TrainState
-from specjax.engine import memory
+from specjax.engine import hosts, memory
 from specjax.utils import termination
 from specjax.utils.errors import SpecjaxError
 
@@ -34,12 +32,12 @@ class Training:
             self.state, self.progress = self._checkpoints.restore(saved[-1], trainer.layout)
         else:
             self.state, self.progress = start(), Progress(0, Position(), self._recipe.seed)
-        self.journal = Journal(folder, self.progress.step)
-        self._step: Any = None
+        self.metrics = MetricsLog(folder, self.progress.step)
+        self._step: jax.stages.Compiled | None = None
 
     def best_step(self) -> int:
         """The earliest of equals, among those that are on disk."""
-        scores = self.journal.scores()
+        scores = self.metrics.scores
         return max(self._checkpoints.steps(), key=lambda step: scores.get(step, 0))
 
     def best_state(self) -> TrainState:
@@ -47,20 +45,22 @@ class Training:
             return self.state
         return self._checkpoints.restore(self.best_step(), self._trainer.layout)[0]
 
-    def run(self, stream: Stream, measure: Callable[[TrainState], dict[str, float]]) -> None:
-        steps, times = self._trainer.steps, self._recipe.eval.times
-        measured = sorted({round(steps * i / min(times, steps)) for i in range(min(times, steps) + 1)})
+    def run(self, stream: Stream, measure: Callable[[TrainState], dict[str, float]], first: int) -> None:
+        """`eval.times` measurements are spread over the steps after `first`."""
+        steps = self._trainer.steps
+        times = min(self._recipe.eval.times, steps - first)
+        measured = sorted({0, *(first + round((steps - first) * i / times) for i in range(times + 1))})
         self._save()
         while True:
             step = self.progress.step
-            if step in measured and step not in self.journal.scores():
+            if step in measured and step not in self.metrics.scores:
                 started = time.perf_counter()
-                self.journal.add(HELD_OUT, step, **measure(self.state), seconds=time.perf_counter() - started)
+                self.metrics.add(HELD_OUT, step, **measure(self.state), seconds=time.perf_counter() - started)
                 log.warning(
                     "Step %d of %d: %.2f tokens per round on held-out prompts",
                     step,
                     steps,
-                    self.journal.scores()[step],
+                    self.metrics.scores[step],
                 )
             self._checkpoints.keep_only({self.best_step(), step})
             if step == steps:
@@ -76,18 +76,21 @@ class Training:
         options, cached = self._recipe.train, self._recipe.data.cache_features
         count = options.rows * options.accumulation
 
-        def next_batch() -> tuple[Any, Position]:
+        def next_batch() -> tuple[Packed, Position]:
             rows, position = stream.take(self.progress.position, count)
-            return self._trainer.batch(rows, self._teacher.features_of if cached else None), position
+            with hosts.failing_together():
+                batch = self._trainer.batch(rows, self._teacher.stored_features if cached else None)
+            return self._trainer.placed(batch), position
 
         # Sampling and compiling are slow, so they happen here, where nothing is unsaved.
         batch, position = next_batch()
         if self._step is None:
             log.info("Compiling the training step")
-            top = self._teacher.top(self._trainer.student.model.dtype)
+            top = self._teacher.top(self._trainer.student.dtype)
             self._params = TeacherParams(top, None if cached else self._teacher.body())
             self._step = self._trainer.compile(self._params, batch)
-            self._trainer.require_room(self._step, memory.room_on_each_device(self._trainer.mesh))
+            with hosts.failing_together():
+                self._trainer.require_room(self._step, memory.room_on_each_device(self._trainer.mesh))
         deadline = time.monotonic() + 60 * options.save_minutes
         with termination.deferred():
             while True:
@@ -95,11 +98,12 @@ class Training:
                 self.state, report = self._step(self.state, self._params, batch)
                 self._record(jax.device_get(report), time.perf_counter() - started)
                 self.progress = self.progress._replace(step=self.progress.step + 1, position=position)
-                is_due = self.progress.step == until or time.monotonic() >= deadline
-                if is_due or termination.requested.is_set() or stream.must_sample(position, count):
+                is_due = hosts.anywhere(time.monotonic() >= deadline or termination.requested.is_set())
+                if is_due or self.progress.step == until or stream.must_sample(position, count):
                     break
                 batch, position = next_batch()
             self._save()
+        hosts.stop_if_terminated()
 
     def _record(self, report: Report, seconds: float) -> None:
         step, steps, sums = self.progress.step + 1, self._trainer.steps, report.sums
@@ -118,6 +122,6 @@ class Training:
             "learning_rate": float(self._trainer.schedule(step - 1)),
             "seconds": seconds,
         }
-        self.journal.add(TRAIN, step, **{name: float(f"{value:.5g}") for name, value in values.items()})
+        self.metrics.add(TRAIN, step, **{name: float(f"{value:.5g}") for name, value in values.items()})
         left = f"about {(steps - step) * seconds / 60:.0f} min to go"
         log.info("Step %d of %d: loss %.3f, %s", step, steps, values["loss"], left, extra={"lasting": True})

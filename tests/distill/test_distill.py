@@ -1,5 +1,6 @@
 """Whole runs of `specjax distill`: what they leave, and how they stop and go on."""
 
+import functools
 import json
 import os
 import resource
@@ -10,7 +11,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -21,49 +21,24 @@ from specjax.cli.main import main
 from specjax.distill.answers import Generator
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.config import read_recipe
-from specjax.distill.metrics import Journal
 from specjax.distill.losses import LOSSES
 from specjax.distill.store import Store
-from specjax.distill.students.eagle import choose_student
-from specjax.distill.teacher import Teacher
-from specjax.distill.trainer import Trainer
-from specjax.models.checkpoints.toy import open_model
+from specjax.models.checkpoints.names import open_model
 from specjax.utils import termination
 from tests import tiny
-from tests.distilling import NEW_HEAD, SMALL, recipe, run, write_lines
+from tests.distilling import (
+    NEW_HEAD,
+    Killed,
+    after_step,
+    flags,
+    kill,
+    run,
+    stored_state,
+    untimed,
+    write_lines,
+)
 
 ROOT = Path(__file__).parents[2]
-
-
-class Killed(BaseException):
-    pass
-
-
-def after_step(monkeypatch, step, act):
-    """Once, when that step's metrics have been written."""
-    add, pending = Journal.add, [act]
-
-    def add_and_act(self, kind, number, **values):
-        add(self, kind, number, **values)
-        if number == step and pending:
-            pending.pop()()
-
-    monkeypatch.setattr(Journal, "add", add_and_act)
-
-
-def kill():
-    raise Killed
-
-
-def stored_state(folder, step, changes):
-    student = choose_student(recipe(changes))
-    layout = Trainer(student, Teacher(student.setup, student.taps), 1).layout
-    state, progress = Checkpoints(folder / "checkpoints").restore(step, layout)
-    return [np.asarray(leaf) for leaf in jax.tree.leaves(state)], progress
-
-
-def untimed(folder):
-    return distill.load(folder).metrics.drop(columns=["time", "seconds"])
 
 
 def test_the_smoke_config_leaves_a_better_draft_and_its_records(tmp_path, capsys):
@@ -144,6 +119,7 @@ def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, m
     assert lines == (tmp_path / "whole/data/answers.jsonl").read_text().count("\n")
 
 
+@pytest.mark.exhaustive
 def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(tmp_path, monkeypatch, caplog):
     head = NEW_HEAD | {"data.folder": tmp_path / "data", "train.optimiser": "muon"}
     cached = head | {"data.cache_features": True}
@@ -176,7 +152,8 @@ def test_a_full_disk_and_then_a_diverging_loss_leave_the_last_checkpoint(tmp_pat
         monkeypatch.context() as patch,
         pytest.raises(SpecjaxError, match=r"not finite at step 4, .* step 3 is intact"),
     ):
-        patch.setitem(LOSSES, "forward_kl", lambda logp, logq: logq.sum(-1) * np.nan)
+        diverging = functools.wraps(distill.forward_kl)(lambda logp, logq: logq.sum(-1) * np.nan)
+        patch.setitem(LOSSES, "forward_kl", diverging)
         run(tmp_path)
     assert all(np.isfinite(leaf).all() for leaf in stored_state(tmp_path, 3, {})[0])
     assert run(tmp_path).metrics.query("kind == 'train'").step.tolist() == [1, 2, 3, 4, 5, 6]
@@ -199,6 +176,13 @@ def test_a_draft_that_got_no_better_is_called_so(tmp_path):
     [
         ({"train.los": "lk"}, "did you mean 'train.loss'"),
         ({"train.loss": "forward-kl"}, "did you mean 'forward_kl'"),
+        ({"train.loss": lambda logp, logq: logp - logq}, r"gives float32\[3, 5, 4099\] .* for each position"),
+        ({"train.loss": lambda logp, logq: (logp - logq).mean()}, r"gives float32\[\] "),
+        ({"train.loss": lambda logp, logq: logq.argmax(-1)}, "gives int32"),
+        ({"train.loss": lambda logp: logp}, "test_distill.py'.*TypeError"),
+        ({"train.loss": "nowhere.py:loss"}, "there is no file 'nowhere.py'"),
+        ({"train.loss": 3}, "or a function of logp and logq"),
+        ({"student": 3}, r"or a specjax.distill.Student\(\)"),
         ({"train.rows": 0}, "train.rows is 0"),
         ({"layers": [0, 3]}, "give layers from 0 to 0"),
         ({"student": "lookup"}, "has no weights"),
@@ -221,7 +205,7 @@ def test_other_work_is_never_replaced(tmp_path):
     (tmp_path / "mine" / "draft").mkdir(parents=True)
     with pytest.raises(SpecjaxError, match="files that this run would replace"):
         run(tmp_path / "mine")
-    with pytest.raises(SpecjaxError, match="does not describe a specjax-distillation"):
+    with pytest.raises(SpecjaxError, match="something other than a run of `specjax distill`"):
         run(shutil.copytree(tiny.REFERENCE / "run-v1", tmp_path / "experiment"))
 
 
@@ -237,8 +221,8 @@ def test_each_shipped_recipe_is_valid_and_states_its_command_and_time(path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_the_command_goes_on_after_a_real_signal(tmp_path, number):
-    flags = [f"--config.{key}={value}" for key, value in (SMALL | {"train.steps": 600}).items()]
-    process = subprocess.Popen(tiny.command("distill", "--out", tmp_path / "broken", *flags))
+    keys = flags({"train.steps": 600})
+    process = subprocess.Popen(tiny.command("distill", "--out", tmp_path / "broken", *keys))
     metrics = tmp_path / "broken/metrics.jsonl"
     while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 350):
         time.sleep(0.01)
@@ -246,7 +230,7 @@ def test_the_command_goes_on_after_a_real_signal(tmp_path, number):
     assert process.wait() == (143 if number == signal.SIGTERM else -number)
     assert (Checkpoints(tmp_path / "broken/checkpoints").steps()[-1] > 300) == (number == signal.SIGTERM)
     for name in ("broken", "whole"):
-        assert tiny.run_command("distill", "--out", tmp_path / name, *flags).returncode == 0
+        assert tiny.run_command("distill", "--out", tmp_path / name, *keys).returncode == 0
     ours, theirs = (stored_state(tmp_path / name, 600, {})[0] for name in ("broken", "whole"))
     assert all(np.array_equal(*pair) for pair in zip(ours, theirs, strict=True))
 

@@ -13,7 +13,8 @@ from specjax.distill.batches import Example, Position, Stream, lay_out, pack
 from specjax.distill.corpus import Sources
 from specjax.distill.given import examples_of, read_documents
 from specjax.distill.store import Store
-from specjax.models.checkpoints.toy import END, open_model
+from specjax.models.checkpoints.names import open_model
+from specjax.models.checkpoints.toy import END
 from tests.distilling import recipe, write_lines
 
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]

@@ -44,17 +44,18 @@ def test_no_gradient_passes_through_the_blend():
 @pytest.mark.parametrize(("name", "ids"), [("lk", np.array([0, 3, 4, 9])), ("jensen_shannon", None)])
 def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_LOGITS", 150)
+    capped = functools.partial(Output, finish=lambda products: 2 * jnp.tanh(products / 2))
     random, weights = np.random.default_rng(0), np.array([1, 0.5], "f")
-    student = Output(
+    student = capped(
         *(random.normal(size=shape).astype("f") for shape in ((2, 2, 13, 5), (11 if ids is None else 4, 5)))
     )
-    teacher = Output(*(random.normal(size=shape).astype("f") for shape in ((2, 13, 6), (11, 6))))
+    teacher = capped(*(random.normal(size=shape).astype("f") for shape in ((2, 13, 6), (11, 6))))
     trained = random.random((2, 2, 13)) < 0.3
-    full = jax.nn.log_softmax(teacher.hidden @ teacher.matrix.T / 0.7)
+    full = jax.nn.log_softmax(teacher.finish(teacher.hidden @ teacher.matrix.T) / 0.7)
     covered = np.arange(11) if ids is None else ids
 
     def whole(student):
-        logq = jax.nn.log_softmax(student.hidden @ student.matrix.T / 0.7)
+        logq = jax.nn.log_softmax(student.finish(student.hidden @ student.matrix.T) / 0.7)
         values = (
             LOSSES[name](full[..., covered], logq),
             jnp.minimum(jnp.exp(full[..., covered]), jnp.exp(logq)).sum(-1),
@@ -64,10 +65,10 @@ def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch)
         return weights @ sums[0], sums
 
     gradient, sums = jax.jit(jax.grad(whole, has_aux=True))(student)
-    found = jax.jit(functools.partial(losses.compare, tiny.backend().training, name))(
+    found = jax.jit(functools.partial(losses.compare, tiny.backend().training, LOSSES[name]))(
         student, teacher, trained, weights, ids, 0.7
     )
-    for ours, expected in zip([*found[0], *found[1]], [*sums, *gradient], strict=True):
+    for ours, expected in zip(jax.tree.leaves(found), jax.tree.leaves([sums, gradient]), strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
@@ -78,6 +79,8 @@ def test_whole_logits_are_never_held():
     )
     arguments = student, teacher, abstract((1, 1, 2048), dtype=bool), abstract((1,))
     program = (
-        jax.jit(functools.partial(losses.compare, tiny.backend().training, "lk")).lower(*arguments).compile()
+        jax.jit(functools.partial(losses.compare, tiny.backend().training, losses.lk))
+        .lower(*arguments)
+        .compile()
     )
     assert program.memory_analysis().temp_size_in_bytes < 0.3e9 < 2048 * 128_000 * 4

@@ -1,12 +1,10 @@
 """One step of training, and its agreement with decoding."""
 
-import json
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from safetensors.numpy import save_file
 
 from specjax.api.decoder import requests_for
 from specjax.distill.batches import Example
@@ -14,7 +12,9 @@ from specjax.distill.muon import muon
 from specjax.distill.replay import Replay
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.scheduler import serve
+from specjax.models.transformer import Transformer
 from specjax.study.bench import overlap
+from specjax.utils import files
 from tests import tiny
 from tests.distilling import NEW_HEAD, PLAIN_HEAD, Parts
 
@@ -27,14 +27,12 @@ def tensors_in(folder):
 
 
 def export(parts, folder):
-    weights = parts.student.finished(jax.tree.map(np.asarray, parts.state.trained | parts.state.frozen))
-    tensors = parts.student.exported(weights)
-    save_file({name: np.ascontiguousarray(x) for name, x in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(parts.student.raw))
+    for name, content in parts.student.files(parts.state.weights()).items():
+        files.write_atomically(folder / name, content)
     return folder
 
 
-@pytest.mark.parametrize("family", ["llama3", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["llama3", pytest.param("mistral", marks=pytest.mark.exhaustive), "gpt2"])
 def test_training_and_export_keep_what_transformers_wrote(family, tmp_path):
     folder, expected = tiny.REFERENCE / family, tiny.expected(family)
     parts = Parts({"target": folder, "student": folder, "train.length": 128})
@@ -86,6 +84,19 @@ def test_meshes_accumulation_and_remat_do_not_change_a_step():
     assert "model" in split.state.trained["layers.0.self_attn.q_proj.weight"].sharding.spec
 
 
+def test_both_models_logits_are_finished_as_in_decoding(monkeypatch):
+    monkeypatch.setattr(Transformer, "finished_logits", lambda self, products: jnp.tanh(products))
+    own = {"target": tiny.LLAMA, "student": tiny.LLAMA}
+
+    def spread(logp, logq):
+        return jnp.ptp(logp, -1) + jnp.ptp(logq, -1)
+
+    parts = Parts(own | {"train.loss": spread})
+    sums = parts.step(ROWS[:2]).sums
+    assert 3 < sums.loss[0] / sums.positions[0] <= 4 + 1e-4  # capped logits lie within 2 of each other
+    assert sums.alpha[0] == pytest.approx(sums.positions[0], rel=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(7, 20), (20, 7)])
 def test_muon_orthogonalises_as_optax_does(shape):
     gradient = {"w": np.random.default_rng(0).normal(size=shape).astype("f")}
@@ -122,8 +133,8 @@ def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
     accepted = [[record.accepted for record in each.rounds] for each in live]
 
     teacher = parts.trainer.teacher
-    replay = Replay(teacher.config, 67, 4, lambda text: teacher.live_features_of(text, 64))
-    assert replay.accepted(decoder._engine.loop.drafter.model, requests, texts) == accepted
+    replay = Replay(teacher, 4, lambda text: teacher.live_features_of(text, 64))
+    assert replay.accepted(decoder._engine.loop.drafter, requests, texts) == accepted
     assert sum(map(sum, accepted)) > 5
 
     # Scored only where the loop began a round, the trainer's first step sees what the loop's first draft did.

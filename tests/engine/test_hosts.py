@@ -49,9 +49,8 @@ def test_a_process_that_never_comes(start, parrot, monkeypatch):
     assert (alone.returncode, err.count("\n")) == (2, 1) and "were not found" in err
 
 
-@pytest.mark.parametrize(
-    "what", [pytest.param("prompts or settings", marks=pytest.mark.exhaustive), "weights"]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("what", ["prompts or settings", "weights"])
 def test_processes_that_disagree_say_so(start, parrot, tmp_path, what):
     other = (
         ["--target", str(tiny.write_model(tmp_path, tokenizer=True))]
@@ -63,7 +62,8 @@ def test_processes_that_disagree_say_so(start, parrot, tmp_path, what):
     assert all(process.returncode for process in processes) and f"different {what}" in "".join(errors)
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_process_dies_the_other_exits_with_an_error(start, parrot, tmp_path, victim):
     (tmp_path / "prompts.txt").write_text("Hello\n" * 5000)
     processes = start("--target", parrot, "--prompts", tmp_path / "prompts.txt", "--batch-size", 1)

@@ -1,134 +1,36 @@
-"""What is trained: a language model, whole or cut down, or an EAGLE-3 head."""
+"""An EAGLE-3 head as the student, new or from a checkpoint."""
 
 import re
 import zlib
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Float32, Int
-from transformers import AutoConfig
+from jaxtyping import Array, Float, Int
 
-from specjax.api.loading import Setup, network
+from specjax.api.loading import Setup
 from specjax.core.protocols import PyTree
 from specjax.distill.batches import Example, Packed
 from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
-from specjax.drafters.eagle.config import (
-    HeadConfig,
-    new_head,
-    parse_model_or_head,
-    speculators_config,
-    usual_taps,
-)
-from specjax.models.config import EMBEDDING, ModelConfig
-from specjax.models.families import FAMILIES
+from specjax.distill.students.base import Arrays, Card, InitialiserInputs, NetworkStudent, Prediction
+from specjax.distill.teacher import TeacherPass
+from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config, usual_taps
+from specjax.drafters.eagle.network import Head
+from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.network import Weights
 from specjax.utils.errors import SpecjaxError
 
-Arrays = dict[str, np.ndarray]
 SCALE = "fc.scale"
 SCALE_EXAMPLES = 16
-LATER_STEP_WEIGHT = (
-    0.8  # of each step of an unroll, against the one before: later drafts are reached less often
-)
 
 
-@dataclass(frozen=True)
-class InitialiserInputs:
-    """What a new head starts from."""
-
-    target: Callable[[str], np.ndarray]  # reads a weight; "output" is the output layer
-    examples: Sequence[Example]
-    features_of: Callable[[Example], Float[np.ndarray, "T F"]]
-
-
-class Student(ABC):
-    """Its weights have the shapes of a checkpoint, so that they mean the same on every mesh."""
-
-    taps: tuple[int, ...] = ()
-    steps = 1
-
-    def __init__(self, recipe: Recipe, setup: Setup, raw: dict[str, Any], config: ModelConfig) -> None:
-        self.recipe, self.setup, self.raw, self.config = recipe, setup, raw, config
-        self.ops = setup.backend.training
-        dtype = recipe.train.dtype.replace("auto", self.ops.fastest_dtype)
-        self.model: Any = network(config, dtype, setup.backend.unpacked, True)
-        self.output_name = EMBEDDING if config.tied else "lm_head.weight"
-        self.layout: dict[str, Any] = self.model.stored_layout()
-
-    def is_trained(self, name: str) -> bool:
-        return self.recipe.train.embeddings or not re.match("embed_|lm_head", name)
-
-    def finished(self, weights: Any) -> Any:
-        """The draft's weights, from the trained and the frozen ones."""
-        return weights
-
-    @abstractmethod
-    def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]: ...
-
-    @abstractmethod
-    def predict(
-        self, weights: Weights, batch: Packed, features: Float32[Array, "B N F"]
-    ) -> tuple[Output, Bool[Array, "K B N"]]:
-        """For each step of the unroll, its guess at the token after each position, and which count."""
-
-    @abstractmethod
-    def token_ids(self, weights: Weights) -> Int[Array, " D"] | None:
-        """Those of the target that its output layer covers, if not all."""
-
-    @abstractmethod
-    def exported(self, weights: Arrays) -> Arrays: ...
-
-    def _source_weights(self) -> Any:
-        return self.setup.stored_weights(self.setup.draft, self.setup.abstract_models()[1])
-
-
-class ModelStudent(Student):
-    def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        raw, count = dict(setup.draft.raw), len(setup.draft.config.layers)
-        if recipe.head != HeadOptions():
-            raise SpecjaxError(
-                f"the head.* keys are set, but the student is a model; set student to {NEW_HEAD}"
-            )
-        if recipe.layers:
-            if max(recipe.layers) >= count:
-                raise SpecjaxError(f"layers has {max(recipe.layers)}; give layers from 0 to {count - 1}")
-            if kinds := AutoConfig.for_model(**raw).to_dict().get("layer_types"):
-                raw["layer_types"] = [kinds[layer] for layer in recipe.layers]
-            raw[FAMILIES[raw["model_type"]].depth_key] = len(recipe.layers)
-        raw["architectures"] = [FAMILIES[raw["model_type"]].architecture]
-        raw |= {key: recipe.dtype for key in ("dtype", "torch_dtype")}
-        super().__init__(recipe, setup, raw, parse_model_or_head(raw))
-        self._shared = min(self.config.vocabulary, setup.target.config.vocabulary)
-
-    def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
-        stored, kept = self._source_weights(), self.recipe.layers or range(len(self.config.layers))
-        return lambda name: stored.read(re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name))
-
-    def predict(
-        self, weights: Weights, batch: Packed, features: Float32[Array, "B N F"]
-    ) -> tuple[Output, Bool[Array, "K B N"]]:
-        texts = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
-        module = self.model.module(self.model.padded(weights))
-        hidden, *_ = module(self.ops, texts, batch.span, remat=self.recipe.train.remat)
-        matrix = weights[self.output_name][: self._shared].astype(self.model.dtype)
-        return Output(hidden[None], matrix), batch.trained[None]
-
-    def token_ids(self, weights: Weights) -> Int[Array, " D"] | None:
-        return jnp.arange(self._shared) if self._shared < self.setup.target.config.vocabulary else None
-
-    def exported(self, weights: Arrays) -> Arrays:
-        return FAMILIES[self.config.family].published(weights)
-
-
-class HeadStudent(Student):
+class HeadStudent(NetworkStudent):
     """`fc` is trained on features that `SCALE` has brought to one size, and is exported with it folded in."""
 
+    card = Card("An EAGLE-3 head", "speculators", ("eagle3",))
     config: HeadConfig
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
@@ -149,13 +51,13 @@ class HeadStudent(Student):
                     f"head.kv_heads is {options.kv_heads}; give a divisor of {target.config.heads}"
                 )
             raw = new_head(target, taps, options.vocabulary, options.kv_heads)
-        elif replace(options, unroll=HeadOptions.unroll) != HeadOptions():
+        elif options != HeadOptions(unroll=options.unroll):
             raise SpecjaxError(
                 f"{recipe.student!r} has its shape already; of the head.* keys, set only unroll"
             )
         else:
             raw = speculators_config(setup.draft.raw, setup.draft_config, target)
-        super().__init__(recipe, setup, raw | {"dtype": recipe.dtype}, parse_model_or_head(raw))
+        super().__init__(recipe, setup, raw | {"dtype": recipe.dtype})
         self.taps, self.steps = self.config.taps, options.unroll
         self.layout[SCALE] = self.layout["norm.weight"].update(shape=self.layout["fc.weight"].shape[1:])
 
@@ -163,19 +65,19 @@ class HeadStudent(Student):
         # Other engines may give a head the target's embedding in place of its own.
         return name not in (SCALE, "d2t", EMBEDDING) and super().is_trained(name)
 
-    def finished(self, weights: Any) -> Any:
+    def folded(self, weights: PyTree) -> PyTree:
         others = {name: weight for name, weight in weights.items() if name != SCALE}
         return others | {"fc.weight": weights["fc.weight"] * weights[SCALE]}
 
     def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
         if not self._is_new:
-            stored = self._source_weights()
+            stored = self.source_weights()
             return lambda name: np.ones(self.layout[SCALE].shape) if name == SCALE else stored.read(name)
         ids = _commonest(inputs.examples, self.config.vocabulary, self.config.draft_vocabulary)
         scale = _inverse_sizes(inputs)[: self.layout[SCALE].shape[0]]
         makers = {
             "d2t": lambda: ids - np.arange(len(ids)),
-            "lm_head.weight": lambda: inputs.target("output")[ids],
+            OUTPUT: lambda: inputs.target("output")[ids],
             EMBEDDING: lambda: inputs.target(EMBEDDING),
             "norm.weight": lambda: inputs.target("norm.weight"),
             SCALE: lambda: scale,
@@ -207,35 +109,27 @@ class HeadStudent(Student):
             return (weight + keys.repeat(config.heads // config.kv_heads, 0).reshape(shape)) / 2**0.5
         return weight
 
-    def predict(
-        self, weights: Weights, batch: Packed, features: Float32[Array, "B N F"]
-    ) -> tuple[Output, Bool[Array, "K B N"]]:
+    def predict(self, weights: Weights, batch: Packed, teacher: TeacherPass) -> Prediction:
         """At place t, step k reads token t + k + 1, as when drafting from the features at t."""
-        head, span = self.model.module(self.model.padded(weights)), batch.span
+        head, span = self.model.module(self.model.padded(self.folded(weights))), batch.span
 
-        def step(head: Any, before: Array, texts: PyTree, ahead: int) -> tuple:
+        def step(head: Head, before: Array, texts: PyTree, ahead: int) -> tuple:
             later = replace(span, tokens=jnp.roll(span.tokens, -ahead, 1), offsets=span.offsets + ahead - 1)
             return head(self.ops, before, texts, later)
 
         apply = jax.checkpoint(step, static_argnums=3) if self.recipe.train.remat else step
-        before, texts = (
-            head.fuse(self.ops, features, span.live),
-            self.ops.texts(batch.positions, self.model.dtype),
-        )
-        outputs, counted = [], []
+        before = head.fuse(self.ops, teacher.features, span.live)
+        texts, outputs = self.ops.texts(batch.positions, self.dtype), []
         for ahead in range(1, self.steps + 1):
             hidden, before, texts = apply(head, before, texts, ahead)
             outputs.append(jnp.roll(hidden, ahead, 1))
-            # The chain's first draft must be part of the answer too, and of the same text.
-            counted.append(batch.trained & jnp.roll(batch.trained, ahead - 1, 1) & (batch.positions >= ahead))
-        return Output(jnp.stack(outputs), weights[self.output_name].astype(self.model.dtype)), jnp.stack(
-            counted
-        )
+        output = Output(jnp.stack(outputs), weights[OUTPUT].astype(self.dtype))
+        return output, batch.counted(self.steps, needs_features=True)
 
-    def token_ids(self, weights: Weights) -> Int[Array, " D"] | None:
-        return weights["d2t"] + jnp.arange(len(weights["d2t"])) if "d2t" in weights else None
+    def token_ids(self, frozen: Weights) -> Int[Array, " D"] | None:
+        return frozen["d2t"] + jnp.arange(len(frozen["d2t"])) if "d2t" in frozen else None
 
-    def exported(self, weights: Arrays) -> Arrays:
+    def published(self, weights: Arrays) -> Arrays:
         if "d2t" not in weights:
             return weights
         offsets = weights["d2t"].astype(np.int64)
@@ -257,20 +151,3 @@ def _inverse_sizes(inputs: InitialiserInputs) -> Float[np.ndarray, " F"]:
     features = np.concatenate(sample).astype(np.float32)
     squares = (features**2).sum(0) / max(len(features), 1)
     return 1 / np.sqrt(squares + 1e-3 * squares.mean() + 1e-12)
-
-
-def choose_student(recipe: Recipe, **where: Any) -> Student:
-    """`where` is any `open_model` and `devices` for the `Setup`."""
-    draft = None if recipe.student == NEW_HEAD else recipe.student
-    if draft in ("none", "lookup", "self"):
-        raise SpecjaxError(f"student is {draft!r}, which has no weights; give a model, a head or {NEW_HEAD}")
-    setup = Setup.with_defaults(
-        target=recipe.target,
-        draft=draft,
-        gamma=recipe.eval.gamma,
-        dtype=recipe.dtype,
-        mesh=recipe.mesh,
-        **where,
-    )
-    is_head = draft is None or isinstance(setup.draft.config, HeadConfig)
-    return HeadStudent(recipe, setup) if is_head else ModelStudent(recipe, setup)

@@ -1,0 +1,127 @@
+"""Fits a user's `Student` to the trainer."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax.api.dry_run import check_own_parts, explained_faults
+from specjax.api.loading import Setup
+from specjax.api.parts import checked_taps
+from specjax.core.loop import Loop
+from specjax.core.protocols import Drafter, PyTree
+from specjax.core.verifiers import VERIFIERS
+from specjax.distill.batches import Packed
+from specjax.distill.config import HeadOptions, Recipe
+from specjax.distill.losses import Output
+from specjax.distill.students import protocol
+from specjax.distill.students.base import Arrays, Card, InitialiserInputs, Prediction, Trainable
+from specjax.distill.students.protocol import Student, TrainingBatch
+from specjax.distill.teacher import TeacherPass
+from specjax.engine.engine import Engine
+from specjax.models.network import Weights
+from specjax.models.sharding import sharding
+from specjax.utils.errors import SpecjaxError
+
+
+class CustomStudent(Trainable):
+    """Every device holds all of its weights. They are trained and saved in float32."""
+
+    card = Card("A draft", "specjax")
+    uses_target_output = True
+
+    def __init__(self, recipe: Recipe, setup: Setup, student: Student) -> None:
+        if (
+            recipe.layers
+            or recipe.data.student_share
+            or recipe.train.embeddings
+            or recipe.head != HeadOptions()
+        ):
+            raise SpecjaxError(
+                "layers, data.student_share, train.embeddings and head.* need a built-in student; unset them"
+            )
+        super().__init__(recipe, setup)
+        target = setup.target.config
+        self._sizes, count = (target.hidden, target.vocabulary), len(target.layers) + 1
+        self.taps = tuple(tap % count for tap in checked_taps(student.taps, setup.target))
+        self._student = student
+        with explained_faults():
+            self._shapes = protocol.abstract_params(self._student, *self._sizes)
+        self.layout = {
+            name: jax.ShapeDtypeStruct(
+                x.shape,
+                jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype,
+                sharding=sharding(setup.mesh, ()),
+            )
+            for name, x in protocol.flattened(self._shapes).items()
+        }
+        if not isinstance(self._shapes, Mapping) or not any(map(self.is_trained, self.layout)):
+            raise SpecjaxError("`init_params` gave no dict of floating-point arrays; make it return one")
+        self.steps, self._vocabulary = self._checked_sizes()
+        self._check_drafting()
+
+    def _check_drafting(self) -> None:
+        """On shapes alone, as a fault would otherwise show only after all the data is generated."""
+        everywhere, backend = sharding(self.setup.mesh, ()), self.setup.backend.unpacked
+        params = jax.tree.map(lambda abstract: abstract.update(sharding=everywhere), self._shapes)
+        target, drafter = (
+            self.setup.abstract_models(backend)[0],
+            protocol.changed(self._student, params=params, taps=self.taps),
+        )
+        loop = Loop(target, drafter, VERIFIERS["coupled"], self.recipe.eval.gamma)
+        check_own_parts(Engine(loop, backend, target.config.context))
+
+    def _checked_sizes(self) -> tuple[int, int]:
+        """How many drafts it predicts, and over how many tokens."""
+        (hidden, vocabulary), shape = self._sizes, (2, self.recipe.train.length)
+
+        def predict(params: PyTree) -> Array:
+            ids, features = jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, hidden * len(self.taps)))
+            return self._student.predict(
+                params, TrainingBatch(ids, ids, features, lambda x: x * jnp.ones(hidden))
+            )
+
+        with explained_faults():
+            matrix = jax.eval_shape(self._student.output_layer, self._shapes)
+        sizes: tuple[int, ...] = (vocabulary, hidden) if matrix is None else getattr(matrix, "shape", ())
+        if len(sizes) != 2 or not 0 < sizes[0] <= vocabulary:
+            raise SpecjaxError(
+                f"`output_layer` gave the shape {sizes}; make it [up to {vocabulary} tokens, width]"
+            )
+        with explained_faults():
+            found: tuple[int, ...] = getattr(jax.eval_shape(predict, self._shapes), "shape", ())
+        if len(found) != 4 or not found[2] or (*found[:2], found[3]) != (*shape, sizes[1]):
+            raise SpecjaxError(
+                f"`predict` gave the shape {found} for tokens of shape {shape}; "
+                f"make it [{shape[0]}, {shape[1]}, drafts, {sizes[1]}]"
+            )
+        return found[2], sizes[0]
+
+    def is_trained(self, name: str) -> bool:
+        return self.layout[name].dtype == jnp.float32
+
+    def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
+        params = self._student.init_params(jax.random.key(self.recipe.seed), *self._sizes)
+        return protocol.flattened(jax.device_get(params)).__getitem__
+
+    def predict(self, weights: Weights, batch: Packed, teacher: TeacherPass) -> Prediction:
+        params = protocol.nested(self._shapes, weights)
+        features = jnp.where(batch.positions[..., None] > 0, jnp.roll(teacher.features, 1, 1), 0)
+        given = TrainingBatch(batch.tokens, batch.positions, features, teacher.final_norm)
+        guesses, matrix = self._student.predict(params, given), self._student.output_layer(params)
+        hidden = jnp.stack([jnp.roll(guesses[:, :, k], k, 1) for k in range(self.steps)]).astype(jnp.float32)
+        counted = batch.counted(self.steps, needs_features=bool(self.taps))
+        if matrix is None:
+            return Output(hidden, teacher.output.matrix, teacher.output.finish), counted
+        return Output(hidden, matrix.astype(self.dtype)), counted
+
+    def token_ids(self, frozen: Weights) -> Int[Array, " D"] | None:
+        return jnp.arange(self._vocabulary) if self._vocabulary < self._sizes[1] else None
+
+    def drafter(self, weights: Arrays) -> Drafter:
+        return protocol.with_weights(self._student, self.taps, self._shapes, weights)
+
+    def files(self, weights: Arrays) -> dict[str, str | bytes]:
+        return protocol.saved_files(self._student, self.taps, *self._sizes, weights)

@@ -1,0 +1,112 @@
+"""The public base of a drafter that `specjax distill` can train, and the folder that it is saved in."""
+
+import copy
+import json
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int, Key
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from specjax.core.protocols import Drafter, PyTree
+from specjax.runs import parts
+from specjax.utils import files
+from specjax.utils.errors import SpecjaxError, brief
+
+FORMAT = {"format": "specjax-student", "format_version": 1}
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+S = TypeVar("S", bound="Student")
+
+
+@dataclass(frozen=True)
+class TrainingBatch:
+    """At each place, what a drafter would have if the text ended there. A row holds several texts."""
+
+    tokens: Int[Array, "B N"]
+    positions: Int[Array, "B N"]  # from 0 in each text
+    features: Float32[Array, "B N F"]  # the `taps` at the token before, the last that the target read
+    final_norm: Callable[[Float32[Array, "B N H"]], Float32[Array, "B N H"]]  # the target's
+
+
+class Student(Drafter):
+    """A drafter that can be trained. Its `taps` may count from the end: -1 is the last layer's output."""
+
+    @abstractmethod
+    def init_params(self, key: Key[Array, ""], hidden: int, vocabulary: int) -> PyTree:
+        """Weights to start from, as a dict of arrays, which may be nested. The sizes are the target's."""
+
+    @abstractmethod
+    def predict(self, params: PyTree, batch: TrainingBatch) -> Float[Array, "B N K H"]:
+        """For each place, the hidden states of the K drafts that would follow its token."""
+
+    def output_layer(self, params: PyTree) -> Float[Array, "V H"] | None:
+        """The matrix that turns those into logits, if it is not the target's."""
+        return None
+
+    def load(self, folder: str | os.PathLike[str]) -> Self:
+        """A copy of this student, with the weights that `specjax distill` saved in a run's `draft` folder."""
+        path = Path(folder).expanduser()
+        if not (path / CONFIG).is_file():
+            raise SpecjaxError(f"{str(path)!r} has no {CONFIG}; give the `draft` folder of a run that ended")
+        config = files.require_format(path / CONFIG, FORMAT)
+        try:
+            shapes = abstract_params(self, config["hidden"], config["vocabulary"])
+            taps, trained_as = tuple(map(int, config["taps"])), signature(config["student"])
+            weights = load_file(path / WEIGHTS)
+        except (KeyError, TypeError, ValueError, AttributeError, OSError, SafetensorError) as error:
+            raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); restore it") from None
+        found, wanted = ({name: x.shape for name, x in each.items()} for each in (weights, flattened(shapes)))
+        for name in sorted(found.keys() | wanted.keys()):
+            if found.get(name) != wanted.get(name):
+                raise SpecjaxError(
+                    f"{str(path)!r} has {found.get(name, 'nothing')} for the weight {name!r:.80}, and this "
+                    f"student needs {wanted.get(name, 'nothing')}; it was trained as {trained_as:.200}"
+                )
+        return with_weights(self, taps, shapes, weights)
+
+
+def abstract_params(student: Student, hidden: int, vocabulary: int) -> PyTree:
+    return jax.eval_shape(lambda: student.init_params(jax.random.key(0), hidden, vocabulary))
+
+
+def flattened(params: PyTree) -> dict[str, PyTree]:
+    leaves = jax.tree.leaves_with_path(params)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def nested(shapes: PyTree, weights: Mapping[str, Array | np.ndarray]) -> PyTree:
+    """Flattened weights, in the structure and the types of `shapes`."""
+    leaves = [weights[name].astype(abstract.dtype) for name, abstract in flattened(shapes).items()]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def with_weights(student: S, taps: tuple[int, ...], shapes: PyTree, weights: Mapping[str, np.ndarray]) -> S:
+    return changed(student, taps=taps, params=jax.tree.map(jnp.asarray, nested(shapes, weights)))
+
+
+def changed(student: S, **attributes: object) -> S:
+    """A copy, even of a frozen dataclass."""
+    other = copy.copy(student)
+    vars(other).update(attributes)
+    return other
+
+
+def saved_files(
+    student: Student, taps: tuple[int, ...], hidden: int, vocabulary: int, weights: Mapping[str, np.ndarray]
+) -> dict[str, str | bytes]:
+    config = {"student": parts.describe(student), "taps": taps, "hidden": hidden, "vocabulary": vocabulary}
+    return {CONFIG: json.dumps(FORMAT | config, indent=1) + "\n", WEIGHTS: save(dict(weights))}
+
+
+def signature(described: Mapping[str, PyTree]) -> str:
+    """What `parts.describe` gives, as in `Medusa(heads=3)`."""
+    settings = ", ".join(f"{name}={value!r}" for name, value in described["settings"].items())
+    return f"{described['kind']}({settings})"

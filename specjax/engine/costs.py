@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from importlib.metadata import version
-from typing import Any
 
 import jax
 import numpy as np
@@ -12,11 +11,14 @@ from jaxtyping import Float, Float32
 
 from specjax.engine import hosts
 from specjax.engine.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
-from specjax.engine.engine import Engine, idle_rows
+from specjax.engine.engine import Engine
+from specjax.engine.request import Request
+from specjax.engine.rows import rows_of
 from specjax.kernels.cpu import build
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.paths import cache_folder
+from specjax.utils.user_code import is_own
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ def cost_table(engine: Engine, rows: int) -> Costs:
     """Every host uses the first one's."""
     name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
-    is_kept = all(part.startswith("specjax.") for part in _parts(engine))
+    is_kept = not any(map(is_own, (engine.loop.target, engine.loop.drafter, engine.loop.verifier)))
     if is_kept and (table := hosts.from_first(_stored(name))).any():
         return Costs(*table)
     table = hosts.from_first(_measure(engine, rows))
@@ -52,9 +54,10 @@ def _parts(engine: Engine) -> list[str]:
     return [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
 
 
-def _identity(engine: Engine, rows: int) -> Any:
+def _identity(engine: Engine, rows: int) -> list[object]:
     device = engine.mesh.devices.flat[0]
-    arrays = [(x.shape, x.dtype, x.sharding.spec) for x in jax.tree.leaves(engine.params[:2])]
+    weights = jax.tree.leaves((engine.params.target, engine.params.drafter))
+    arrays = [(x.shape, x.dtype, x.sharding.spec) for x in weights]
     hardware = (
         machine.describe(),
         device.device_kind,
@@ -78,8 +81,8 @@ def _stored(name: str) -> Table:
 
 def _measure(engine: Engine, rows: int) -> Table:
     """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
-    texts: Any = idle_rows(rows, engine.capacity_for(4), engine.loop.target.logit_width)
-    texts.length[:], texts.limit[:], texts.active[:] = 4, 100, True  # four zeros, so that lookup matches
+    request = Request([0] * 4, 96, {}, (0, 0), (), ())  # four zeros, so that lookup matches
+    texts = rows_of([request] * rows, engine.capacity_for(4), engine.loop.target.logit_width)
     state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
     # The host's share of a call, a plain step without and with the target, and three rounds of each width.
     trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]
@@ -88,7 +91,7 @@ def _measure(engine: Engine, rows: int) -> Table:
         log.info("Measuring what drafts cost on this machine (once)")
         turns.append([])
         for rounds, *trial in trials:
-            state = jax.block_until_ready(engine.begin(state, texts))
+            state = jax.block_until_ready(engine.restart(state, texts))
             started = engine.clock()
             state, trace, _ = engine.run(state, rounds, nominal._replace(trial=np.array(trial, np.int32)))
             turns[-1].append((engine.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
@@ -106,7 +109,7 @@ def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
         return np.zeros((3, 2), np.float32)
     unit = np.median(plain - call)
 
-    def cost(seconds: np.ndarray, units: Any = 1) -> np.ndarray:
+    def cost(seconds: np.ndarray, units: np.ndarray | int = 1) -> np.ndarray:
         return np.maximum(np.median(seconds, 0), 0) / unit / np.where(units > 0, units, np.inf)
 
     step = cost(deep - shallow, steps[1] - steps[0])

@@ -1,43 +1,38 @@
-"""The loop's compiled programs, and the device state that they pass on to each other."""
+"""A loop with its weights on a mesh: makes states, fills them with prompts, and runs them."""
 
 import copy
 import functools
-import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from itertools import zip_longest
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int
 
-from specjax.core.loop import Loop, Params, Round, Rows, State
-from specjax.core.protocols import LayerCache, PyTree, Span
-from specjax.core.sampling import Settings
-from specjax.engine import hosts, memory
+from specjax.core.loop import Loop
+from specjax.core.protocols import PyTree, Span
+from specjax.core.protocols.verifier import uses_context
+from specjax.core.state import Params, Round, Rows, State
+from specjax.engine import memory
+from specjax.engine.controller import Controller
+from specjax.engine.programs import Programs
 from specjax.engine.request import Request
+from specjax.engine.rows import chunk_of, chunks_of, idle_rows, prefill_tokens, rows_of, shape_of
+from specjax.engine.timing import Clock, Receiver, Report
+from specjax.engine.transfer import Flat
 from specjax.kernels.cache import SLOT_BLOCK
+from specjax.kernels.devices import shares_host_memory
 from specjax.kernels.protocols import Backend
-from specjax.models.sharding import sharding
-from specjax.utils.errors import SpecjaxError
-
-log = logging.getLogger(__name__)
 
 SMALLEST_CAPACITY = 1024
 
 
-@dataclass
-class _Shared:
-    """What does not depend on the verifier or the width."""
-
-    programs: dict[tuple, jax.stages.Compiled] = field(default_factory=dict)
-    compile_seconds: float = 0.0
-    spare: State | None = None  # a one-row state to prefill into: fresh memory is slow to touch
-
-
 class Engine:
-    """Each program is compiled once for each number of rows and capacity, and the time is kept apart."""
+    """A method that takes a state and gives one uses up the one that it took."""
 
     def __init__(
         self,
@@ -47,51 +42,89 @@ class Engine:
         cost_table: Callable[["Engine", int], PyTree] | None = None,
     ) -> None:
         """`cost_table` gives the policy's `params` for a number of rows."""
+        self._loop, self.backend, self.mesh, self.context = loop, backend, backend.mesh, context
+        self.replicas: int = self.mesh.shape["data"]
+        # Where the device is the host's own cores, work beside a call only takes them from its threads.
+        self.overlaps = not shares_host_memory(self.mesh)
+        self.clock, self._receiver = Clock(), Receiver()
         self._cost_table, self._costs = cost_table, dict[int, PyTree]()
-        self.loop, self.backend, self.mesh, self.context = loop, backend, backend.mesh, context
-        self._everywhere = sharding(self.mesh, ())
-        self.params = jax.tree.map(self._on_mesh, loop.params)
-        self._chunk = backend.prefill_chunk
-        self._shared = _Shared()
-        self._loops: dict[tuple, jax.stages.Compiled] = {}
+        # A variant has its own loop to decode with, but may share the other programs.
+        self._decoding = self._programs = Programs(loop, backend, self.clock)
+        self._spares: dict[int, State] = {}  # to prefill into, by their rows: fresh memory is slow to touch
+        self.params = loop.params
+
+    @property
+    def loop(self) -> Loop:
+        return self._loop
+
+    @loop.setter
+    def loop(self, loop: Loop) -> None:
+        """For one that traces alike. Any other needs a `variant`."""
+        self._loop = loop
+        self._decoding = Programs(loop, self.backend, self.clock, like=self._decoding)
+        self._programs = Programs(loop, self.backend, self.clock, like=self._programs)
+
+    @property
+    def params(self) -> Params:
+        return self._params
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._params: Params = jax.tree.map(self._on_mesh, params)
+        self._weights = Flat.of(self._params._replace(policy=None))
 
     def use(self, target: PyTree, drafter: PyTree) -> None:
         """Other weights of the same shapes need no other programs."""
-        self.params = jax.tree.map(self._on_mesh, self.params._replace(target=target, drafter=drafter))
+        self.params = self.params._replace(target=target, drafter=drafter)
+
+    def variant(self, **changes: object) -> "Engine":
+        """With other fields of the loop. Another `policy` gets no measured costs.
+
+        It shares this one's clock and all that the changes leave alone. With another width, trace hook or
+        three-argument verifier, it can run this one's states.
+        """
+        other = copy.copy(self)
+        if not changes:
+            return other
+        other.loop, other._costs = replace(self.loop, **changes), {}  # type: ignore[arg-type]
+        other._cost_table = None if "policy" in changes else self._cost_table
+        other._decoding = Programs(other.loop, self.backend, self.clock)
+        parts = changes.keys() & Params._fields
+        other.params = self.params._replace(**{part: getattr(other.loop.params, part) for part in parts})
+        if not all(self._starts_alike(other, part) for part in parts):
+            other._programs, other._spares = other._decoding, {}
+        return other
+
+    def _starts_alike(self, other: "Engine", part: str) -> bool:
+        """Do the programs that make and prefill a state serve for both engines' `part`?"""
+        if all(type(getattr(each.loop, part)) is Controller for each in (self, other)):
+            return True
+        return part == "verifier" and not any(uses_context(each.loop.verifier) for each in (self, other))
 
     def prepare(self, rows: int) -> None:
         """Gets the policy its costs. Measuring them needs caches of its own, and counts as compilation."""
         if self._cost_table and rows not in self._costs:
-            started = self.clock()
-            self._costs[rows] = jax.tree.map(self._on_mesh, self._cost_table(self, rows))
-            self._shared.compile_seconds += self.clock() - started
-
-    def variant(self, **changes: Any) -> "Engine":
-        """With another `verifier`, `width`, `trace_hook` or `policy`, which keeps to its typical costs.
-
-        It shares this one's clock, and can run its states.
-        """
-        other = copy.copy(self)
-        other.loop, other._loops, other._costs = replace(self.loop, **changes), {}, {}
-        other._cost_table = None if "policy" in changes else self._cost_table
-        return other
+            with self.clock.stopped():
+                self._costs[rows] = jax.tree.map(self._on_mesh, self._cost_table(self, rows))
 
     @property
     def compile_seconds(self) -> float:
-        return self._shared.compile_seconds
+        return self.clock.compile_seconds
 
-    def _on_mesh(self, weight: Any) -> Any:
-        placed = getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh
-        if placed:
+    def _on_mesh(self, weight: Array) -> Array | jax.ShapeDtypeStruct:
+        if getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh:
             return weight
+        everywhere = self._programs.everywhere
         if self._is_planning:
-            return jax.ShapeDtypeStruct(np.shape(weight), jax.typeof(weight).dtype, sharding=self._everywhere)
-        return jax.device_put(weight, self._everywhere)
+            return jax.ShapeDtypeStruct(np.shape(weight), jax.typeof(weight).dtype, sharding=everywhere)
+        return jax.device_put(weight, everywhere)
 
-    @property
+    @functools.cached_property
     def _is_planning(self) -> bool:
         """A target that is only shapes may be on devices that are not there, and can hold no array."""
         return any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(self.loop.target.params))
+
+    # Shapes, and the programs for them.
 
     def capacity_for(self, length: int) -> int:
         """Cache slots for a text of this length and one more round: a power of two, or the whole context."""
@@ -100,211 +133,134 @@ class Engine:
         return doubled if doubled < self.context else math.ceil(most / SLOT_BLOCK) * SLOT_BLOCK
 
     def rows_for(self, requests: int, batch_size: int) -> int:
-        """Few requests get few rows, in powers of two. Every device along `data` needs the same number."""
-        data = self.mesh.shape["data"]
-        return math.ceil(min(batch_size, 1 << (requests - 1).bit_length()) / data) * data
-
-    def _idle_rows(self, rows: int, capacity: int) -> Rows:
-        return idle_rows(rows, capacity, self.loop.target.logit_width)
-
-    def _row_of(self, request: Request, capacity: int) -> Rows:
-        row: Any = self._idle_rows(1, capacity)
-        row.tokens[0, : len(request.prompt)] = request.prompt
-        row.length[0], row.limit[0] = len(request.prompt), len(request.prompt) + request.budget
-        row.active[0], row.seed[0] = True, request.seed
-        row.is_end[0, list(request.end_tokens)] = row.seen[0, request.prompt] = True
-        settings: dict[str, Any] = {
-            name: np.array([request.settings[name]], blank.dtype)
-            for name, blank in vars(row.settings).items()
-        }
-        return replace(row, settings=Settings(**settings))
+        """Few requests get few rows, in powers of two. Every replica needs the same number."""
+        return math.ceil(min(batch_size, 1 << (requests - 1).bit_length()) / self.replicas) * self.replicas
 
     def layout(self, rows: int, capacity: int) -> State:
         """The state's shapes and shardings."""
-        row_axis = "rows" if rows % self.mesh.shape["data"] == 0 else None
+        return self._decoding.layout(rows, capacity)
 
-        def place(leaf: Any, axes: tuple[str | None, ...] = ("rows",)) -> Any:
-            if isinstance(leaf, LayerCache):
-                return jax.tree.map(lambda array: place(array, leaf.axes), leaf)
-            if leaf.shape[:1] != (rows,):
-                raise SpecjaxError(
-                    f"the drafter's state has an array of shape {leaf.shape}; make each lead with rows"
-                )
-            return jax.ShapeDtypeStruct(
-                leaf.shape, leaf.dtype, sharding=sharding(self.mesh, (row_axis, *axes[1:]))
-            )
-
-        shapes = jax.eval_shape(self.loop.init, self._idle_rows(rows, capacity))
-        return jax.tree.map(place, shapes, is_leaf=lambda leaf: isinstance(leaf, LayerCache))
-
-    def lower(
-        self, function: Callable, shape: tuple[int, int], *args: PyTree, donate: bool = True, extras: int = 0
-    ) -> jax.stages.Lowered:
-        """`function(state, ...)` gives a state of `shape`, and then `extras` that every host reads."""
-        state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape))
-        results = (state, *[self._everywhere] * extras) if extras else state
-        inputs = jax.tree.map(lambda leaf: getattr(leaf, "sharding", self._everywhere), args)
-        jitted = jax.jit(
-            function,
-            in_shardings=inputs,
-            out_shardings=results,
-            donate_argnums=(0,) * donate,
-            keep_unused=True,
-            compiler_options=self.backend.loop_compiler_options if function == self.decode else None,
-        )
-        return jitted.lower(*args)
+    def decode(self, state: State, params: Params, max_rounds: Int[Array, ""]) -> tuple[State, Round, Array]:
+        """The loop itself, to be traced."""
+        return self.loop.run(params, state, max_rounds)
 
     def lower_decode(self, rows: int, capacity: int) -> jax.stages.Lowered:
-        shape = rows, capacity
-        return self.lower(self.decode, shape, self.layout(*shape), self.params, np.int32(1), extras=2)
+        return self._decoding.lower(self._decoding.decode, *self._decode_args(self.layout(rows, capacity)))
 
     def lower_prefill(self, capacity: int) -> jax.stages.Lowered:
-        return self.lower(
-            self.prefill, (1, capacity), self.layout(1, capacity), self.params, self.chunk([0], 0)
-        )
-
-    def _call(self, function: Callable, shape: tuple[int, int], *args: PyTree, **options: Any) -> Any:
-        key = (function.__name__, shape, _shape(args[0]))
-        programs = self._loops if function == self.decode else self._shared.programs
-        if key not in programs:
-            log.info("Compiling %s for %d row(s) of %d tokens", function.__name__.lstrip("_"), *shape)
-            started = time.perf_counter()
-            programs[key] = self.lower(function, shape, *args, **options).compile()
-            hosts.wait_for_all()
-            self._shared.compile_seconds += time.perf_counter() - started
-        return programs[key](*args)
-
-    def _allocate(self, function: Callable, *args: PyTree, beside: State | None = None) -> State:
-        """Runs a program that makes a new state, shaped like its last argument."""
-        shape = _shape(args[-1])
-        memory.require_room_for_caches((self.params, self.layout(*shape), beside), self.mesh, *shape)
-        return self._call(function, shape, *args, donate=False)
+        """A batch prefills its newcomers beside it, in a row on each replica."""
+        chunk = chunk_of([[0]] * self.replicas, 0, self.backend.prefill_chunk)
+        state = self.layout(self.replicas, capacity)
+        return self._programs.lower(self._programs.prefill, state, self._weights, chunk)
 
     def bytes_in_use(self, state: State) -> int:
         """On each device while `state` decodes: weights, caches and the loop's temporaries."""
-        analysis: Any = self._loops["decode", _shape(state), _shape(state)].memory_analysis()
+        analysis = self._decoding.compiled(self._decoding.decode, *self._decode_args(state)).memory_analysis()
         return memory.bytes_per_device((self.params, state)) + getattr(analysis, "temp_size_in_bytes", 0)
 
-    def clock(self) -> float:
-        """Seconds on a clock that stands still during compilation."""
-        return time.perf_counter() - self.compile_seconds
+    # States.
 
-    def start(self, rows: Rows) -> State:
-        return self._allocate(self.loop.init, rows)
+    def start(self, rows: Rows, beside: State | None = None) -> State:
+        shape = shape_of(rows)
+        memory.require_room_for_caches((self.params, self.layout(*shape), beside), self.mesh, *shape)
+        return self._programs.call(self._programs.start, rows)
 
-    def empty(self, rows: int, capacity: int) -> State:
-        return self.start(self._idle_rows(rows, capacity))
+    def empty(self, rows: int, capacity: int, beside: State | None = None) -> State:
+        return self.start(idle_rows(rows, capacity, self.loop.target.logit_width), beside)
 
-    def grow(self, state: State, capacity: int) -> State:
-        blank = self._idle_rows(_shape(state)[0], capacity)
-        return self._allocate(self._grow, state, blank, beside=state)
-
-    def begin(self, used: State, rows: Rows) -> State:
+    def restart(self, used: State, rows: Rows) -> State:
         """As `start`, in the memory of a state that is no longer needed."""
-        return self._call(self._begin, _shape(used), used, rows)
+        return self._programs.call(self._programs.restart, used, rows)
 
-    def prefilled(self, request: Request, capacity: int) -> State:
-        """A one-row state that has read all of the prompt but its last token."""
-        state, self._shared.spare = self._shared.spare, None
-        if state is None or _shape(state) != (1, capacity):
-            state = self.empty(1, capacity)
-        state = self.begin(state, self._row_of(request, capacity))
-        return functools.reduce(self._read, self.chunks([request.prompt[:-1]]), state)
+    def insert(self, state: State, source: State, moves: Mapping[int, int]) -> State:
+        """Copies rows of `source`, of any shape, to rows of `state` that are on the same replicas."""
+        from_each, to_each = (shape_of(each).rows // self.replicas for each in (source, state))
+        local: list[list[tuple[int, int]]] = [[] for _ in range(self.replicas)]
+        for old, new in moves.items():
+            assert old // from_each == new // to_each
+            local[old // from_each].append((old % from_each, new % to_each))
+        for together in zip_longest(*local, fillvalue=(0, -1)):
+            state = self._programs.call(self._programs.insert, state, source, np.array(together, np.int32))
+        return state
 
-    def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
-        """As `prefilled`, for all the rows of a new state at once."""
-        each = [self._row_of(request, capacity) for request in requests]
-        joined = jax.tree.map(
-            lambda *parts: np.concatenate(parts), *each, self._idle_rows(rows - len(each), capacity)
-        )
-        prompts = [request.prompt[:-1] for request in requests] + [[]] * (rows - len(each))
-        return functools.reduce(self._read, self.chunks(prompts), self.start(joined))
-
-    def chunks(self, prompts: Sequence[list[int]]) -> Iterator[Span]:
-        for start in range(0, max(map(len, prompts)), self._chunk):
-            yield jax.tree.map(lambda *parts: np.concatenate(parts), *(self.chunk(x, start) for x in prompts))
-
-    def _read(self, state: State, chunk: Span) -> State:
-        # Waiting for each chunk keeps Ctrl-C prompt.
-        return jax.block_until_ready(self._call(self.prefill, _shape(state), state, self.params, chunk))
-
-    def chunk(self, prompt: list[int], start: int) -> Span:
-        tokens = prompt[start : start + self._chunk]
-        padded = tokens + [0] * (self._chunk - len(tokens))
-        return Span(*(np.array([value], np.int32) for value in (padded, start, len(tokens))))  # type: ignore[arg-type]
-
-    def admit(self, state: State, row: int, request: Request) -> State:
-        single = self.prefilled(request, _shape(state)[1])
-        state = self._call(self._insert, _shape(state), state, single, np.int32(row))
-        self.release(single)
-        return jax.block_until_ready(state)
+    def can_shrink(self, state: State, rows: int, capacity: int) -> bool:
+        """Is there memory for the smaller state beside this one, and would its active rows lose nothing?"""
+        if not memory.has_room((self.params, state, self.layout(rows, capacity)), self.mesh):
+            return False
+        if capacity == shape_of(state).capacity:
+            return True
+        smaller = idle_rows(shape_of(state).rows, capacity, self.loop.target.logit_width)
+        return bool(self._programs.call(self._programs.fits, state, smaller))
 
     def retire(self, state: State, rows: list[int]) -> State:
         """Ends rows that only the host knows to be finished."""
-        for row in rows:
-            state = self._call(self._retire, _shape(state), state, np.int32(row))
-        return state
+        ended = np.isin(np.arange(shape_of(state).rows), rows)
+        return self._programs.call(self._programs.retire, state, ended)
 
     def release(self, state: State) -> None:
-        """Offers a state that is no longer needed for reuse."""
-        if _shape(state)[0] == 1:
-            self._shared.spare = state
+        """Offers a state that is no longer needed, to prefill into."""
+        self._spares[shape_of(state).rows] = state
 
-    def drop_spare(self) -> None:
+    def drop_spares(self) -> None:
         """After a failure: a masked slot that is not finite would still spoil the next request."""
-        self._shared.spare = None
+        self._spares.clear()
+
+    # Prefill.
+
+    def chunk(self, prompt: list[int], start: int) -> Span:
+        return chunk_of([prompt], start, self.backend.prefill_chunk)
+
+    def chunks(self, prompts: Sequence[list[int]]) -> Iterator[Span]:
+        return chunks_of(prompts, self.backend.prefill_chunk)
+
+    def staged(self, requests: Sequence[Request | None], capacity: int) -> State:
+        """A row for each request that has read nothing yet, in a released state if one has the shape."""
+        state = self._spares.pop(len(requests), None)
+        if state is None or shape_of(state).capacity != capacity:
+            del state  # before its successor is allocated
+            state = self.empty(len(requests), capacity)
+        return self.restart(state, rows_of(requests, capacity, self.loop.target.logit_width))
+
+    def read(self, state: State, chunk: Span) -> State:
+        state = self._programs.call(self._programs.prefill, state, self._weights, chunk)
+        return state if self.overlaps else jax.block_until_ready(state)  # a CPU's chunk would delay Ctrl-C
+
+    def prefilled(self, request: Request, capacity: int) -> State:
+        """A one-row state that has read all of the prompt but its last token."""
+        chunks = self.chunks([prefill_tokens(request)])
+        return jax.block_until_ready(functools.reduce(self.read, chunks, self.staged([request], capacity)))
+
+    def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
+        """As `prefilled`, for all the rows of a new state at once."""
+        padded = [*requests, *[None] * (rows - len(requests))]
+        state = self.start(rows_of(padded, capacity, self.loop.target.logit_width))
+        chunks = self.chunks([prefill_tokens(request) for request in padded])
+        return jax.block_until_ready(functools.reduce(self.read, chunks, state))
+
+    # Decoding.
+
+    def _decode_args(self, state: State, max_rounds: int = 1, live: int = 0, costs: PyTree = None) -> tuple:
+        if costs is None:
+            costs = self._costs.get(shape_of(state).rows, self.params.policy)
+        else:
+            costs = jax.tree.map(self._on_mesh, costs)
+        return state, self._weights, costs, np.array([max_rounds, live], np.int32)
+
+    def _launch(self, args: tuple, in_background: bool) -> tuple[State, Future[Report]]:
+        program = self._decoding.compiled(self._decoding.decode, *args)
+        launched = time.perf_counter()
+        state, packed = program(*args)
+        return state, self._receiver.receive(packed, launched, in_background)
+
+    def launch(self, state: State, max_rounds: int, live: int = 0) -> tuple[State, Future[Report]]:
+        """Starts a call of the loop. It runs no round if fewer than `live` rows are active by its turn."""
+        return self._launch(self._decode_args(state, max_rounds, live), self.overlaps)
 
     def run(self, state: State, max_rounds: int, costs: PyTree = None) -> tuple[State, Round, int]:
-        costs = costs or self._costs.get(_shape(state)[0], self.params.policy)
-        params = self.params._replace(policy=jax.tree.map(self._on_mesh, costs))
-        state, *report = self._call(self.decode, _shape(state), state, params, np.int32(max_rounds), extras=2)
-        trace, rounds = jax.device_get(report)
-        return state, trace, int(rounds)
+        """Runs a call to its end. Gives the trace on the host, and how many of its rounds happened."""
+        state, future = self._launch(self._decode_args(state, max_rounds, 0, costs), False)
+        return state, future.result().trace, future.result().rounds
 
-    # The programs themselves.
-
-    def decode(self, state: State, params: Params, max_rounds: jax.Array) -> tuple[State, Round, jax.Array]:
-        return self.loop.run(params, state, max_rounds)
-
-    def prefill(self, state: State, params: Params, chunk: Span) -> State:
-        return self.loop.prefill(params, state, chunk)
-
-    def _begin(self, used: State, rows: Rows) -> State:
-        return self.loop.restart(used, rows)
-
-    def _insert(self, state: State, single: State, row: jax.Array) -> State:
-        return jax.tree.map(
-            lambda all_, one: jax.lax.dynamic_update_slice_in_dim(all_, one, row, 0), state, single
-        )
-
-    def _retire(self, state: State, row: jax.Array) -> State:
-        return replace(state, rows=replace(state.rows, active=state.rows.active.at[row].set(False)))
-
-    def _grow(self, state: State, blank: Rows) -> State:
-        def copy_in(old: jax.Array, larger: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_update_slice(larger, old, (0,) * old.ndim)
-
-        return jax.tree.map(copy_in, state, self.loop.init(blank))
-
-
-def idle_rows(rows: int, capacity: int, logit_width: int) -> Rows:
-    """Idle rows, as NumPy arrays that the host can fill in."""
-
-    def full(value: Any, dtype: Any, *shape: int) -> Any:
-        return np.full((rows, *shape), value, dtype)
-
-    return Rows(
-        tokens=full(0, np.int32, capacity),
-        length=full(1, np.int32),
-        limit=full(1, np.int32),
-        active=full(False, bool),
-        seed=full(0, np.uint32, 2),
-        settings=Settings(full(0, "f"), full(0, np.int32), full(1, "f"), full(0, "f"), full(1, "f")),
-        is_end=full(False, bool, logit_width),
-        seen=full(False, bool, logit_width),
-    )
-
-
-def _shape(state: State | Rows) -> tuple[int, int]:
-    rows, capacity = (state.rows if isinstance(state, State) else state).tokens.shape
-    return rows, capacity
+    def wait(self) -> None:
+        """Until the calls that were launched have ended."""
+        self._receiver.wait()

@@ -14,7 +14,7 @@ from specjax.models.network import Network
 from specjax.utils import machine
 from specjax.utils.errors import SpecjaxError, brief
 
-_HEADROOM = 0.85  # the share of a device that advice lets weights take; caches need the rest
+_HEADROOM = 0.85  # the share of a device that is planned for; what is not counted needs the rest
 
 
 def bytes_per_device(arrays: PyTree) -> int:
@@ -58,6 +58,11 @@ def require_room(models: Sequence[Network], mesh: Mesh, room: float) -> None:
         f"the weights need {(split + whole) / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "
         f"use {', '.join(remedies)}, or a smaller model"
     )
+
+
+def has_room(held: PyTree, mesh: Mesh) -> bool:
+    """With some to spare, for what is only worth doing if it cannot fail."""
+    return bytes_per_device(held) <= room_on_each_device(mesh) * _HEADROOM
 
 
 def require_room_for_caches(held: PyTree, mesh: Mesh, rows: int, capacity: int) -> None:

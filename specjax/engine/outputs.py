@@ -1,10 +1,14 @@
 """One request's output as it grows: tokens to text, stop strings and counts."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from specjax.core.protocols import PyTree
 from specjax.engine.request import Request
 from specjax.engine.results import FinishReason, Result, Stats
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Origin = Literal["accepted", "resampled", "bonus", "plain"]
 _LONGEST_WAIT = 32  # tokens of unfinished characters, after which they are taken to be broken
@@ -16,19 +20,22 @@ class Piece(NamedTuple):
 
 
 class RoundRecord(NamedTuple):
-    tokens: int
-    proposed: int
-    accepted: int
+    tokens: int = 0
+    proposed: int = 0
+    accepted: int = 0
     scored: int = 0
     width: int = 0
     seconds: float = 0.0
     rows: int = 1  # the requests that shared it
-    notes: Any = None  # from the loop's `trace_hook`
+    notes: PyTree = None  # from the loop's `trace_hook`
     metrics: Mapping[str, float] = {}  # the parts' own numbers
 
 
+_UNMEASURED = RoundRecord()
+
+
 class RequestOutput:
-    def __init__(self, request: Request, tokenizer: Any) -> None:
+    def __init__(self, request: Request, tokenizer: "PreTrainedTokenizerBase | None") -> None:
         self.request, self.tokenizer = request, tokenizer
         self.tokens: list[int] = []
         self.rounds: list[RoundRecord] = []
@@ -36,7 +43,7 @@ class RequestOutput:
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = None if request.budget else "length"
         # Special tokens are left out of the text, so a stop string that is one is found by its id.
-        added = tokenizer.added_tokens_decoder if request.stop else {}
+        added = tokenizer.added_tokens_decoder if request.stop and tokenizer is not None else {}
         self._stop_tokens = {
             i for i, token in added.items() if token.special and token.content in request.stop
         }
@@ -44,9 +51,19 @@ class RequestOutput:
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
         self._context = self._decoded = 0  # tokens[_context:_decoded] gave the latest piece
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.finish_reason or self.failure)
+
     def add_round(
-        self, tokens: list[int], proposed: int, accepted: int, at_leaf: bool = False, **measured: Any
+        self,
+        tokens: list[int],
+        proposed: int,
+        accepted: int,
+        at_leaf: bool = False,
+        measured: RoundRecord = _UNMEASURED,
     ) -> None:
+        """`measured` has all but the round's three counts, which end where the request does."""
         before = len(self.tokens)
         last: Origin = (
             "plain" if not proposed else "bonus" if at_leaf or accepted == proposed else "resampled"
@@ -56,7 +73,7 @@ class RequestOutput:
             if self.finish_reason:
                 proposed, accepted = min(proposed, count), min(accepted, count)
                 break
-        self.rounds.append(RoundRecord(len(self.tokens) - before, proposed, accepted, **measured))
+        self.rounds.append(RoundRecord(len(self.tokens) - before, proposed, accepted, *measured[3:]))
         self.stats.decode_seconds += self.rounds[-1].seconds
         self.stats.rounds += 1
         self.stats.plain_rounds += not self.rounds[-1].width
@@ -76,14 +93,7 @@ class RequestOutput:
 
     def _decode(self, end: int, origin: Origin) -> None:
         # A token's text depends on the one before it, and a character can span several.
-        known, grown = (
-            self.tokenizer.decode(
-                self.tokens[self._context : stop],
-                skip_special_tokens=True,
-                clean_up_tokenization_spaces=False,
-            )
-            for stop in (self._decoded, end)
-        )
+        known, grown = (self._text_of(self.tokens[self._context : stop]) for stop in (self._decoded, end))
         new = grown[len(known) :]
         if self._cut_at_stop(new, origin) or not new:
             return
@@ -91,6 +101,12 @@ class RequestOutput:
             self._text += new
             self._unread.append(Piece(new, origin))
             self._context, self._decoded = self._decoded, end
+
+    def _text_of(self, tokens: list[int]) -> str:
+        assert self.tokenizer is not None
+        return str(
+            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
     def _cut_at_stop(self, new: str, origin: Origin) -> bool:
         text = self._text + new.rstrip("\ufffd")

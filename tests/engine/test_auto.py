@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, replace
-from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +17,14 @@ from specjax.core.loop import TRACE_ROUNDS, Loop, Params
 from specjax.core.verifiers import VERIFIERS, CoupledVerifier
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
-from specjax.engine import costs, inspection, scheduler
+from specjax.engine import batch, costs, inspection
 from specjax.engine.controller import TYPICAL, Controller, Costs, Record
-from specjax.engine.engine import idle_rows
+from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
+from specjax.engine.rows import idle_rows
+from specjax.engine.timing import Report
+from specjax.engine.traces import record_rounds
+from specjax.models.checkpoints.toy import open_model
 from specjax.study.simulation import TableModel
 from tests import tiny
 from tests.distilling import PLAIN_HEAD
@@ -169,7 +173,8 @@ def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, draft, 
     results = decoder.generate(PROMPTS, **OPTIONS)
     assert [each.tokens for each in results] == tiny.tokens(plain, PROMPTS, **OPTIONS)
     assert sum(each.stats.accepted for each in results) > (100 if draft == tiny.LLAMA else 0)
-    ((_, shape, _), program), *_ = decoder._engine._loops.items()
+    compiled = decoder._engine._decoding._compiled
+    ((shape, program),) = [(key[1], each) for key, each in compiled.items() if key[0] == "decode"]
     # XLA copies caches this small under any gamma. test_mesh.py has larger ones.
     assert decoder._engine.mesh.size > 1 or not inspection.cache_copies(
         program, decoder._engine.layout(*shape)
@@ -241,10 +246,11 @@ def first_round(drafter, verifier=VERIFIERS["coupled"]):
 
 @pytest.mark.parametrize(("nodes", "origin"), [(2, "bonus"), (3, "resampled")])
 def test_the_token_after_a_leaf_is_a_bonus(nodes, origin):
-    output = Mock()
-    scheduler._record_round(output, jax.tree.map(lambda x: x[0], first_round(Forks(nodes))))
-    counts, options = output.add_round.call_args
-    assert counts == ([1, 2], nodes, 1) and options["at_leaf"] == (origin == "bonus")
+    output = RequestOutput(Request([0], 8, {}, (0, 0), (), ()), open_model("toy:draft").tokenizer)
+    trace = jax.tree.map(lambda x: np.asarray(x)[None], first_round(Forks(nodes)))
+    record_rounds(output, Report(trace, 1, None, None, 1.0), 0, 1)
+    assert (output.tokens, output.stats.proposed, output.stats.accepted) == ([1, 2], nodes, 1)
+    assert [piece.origin for piece in output.take_pieces()] == ["accepted", origin]
 
 
 def test_faults_of_a_tree_are_named():
@@ -257,7 +263,7 @@ def test_faults_of_a_tree_are_named():
 def test_the_clock_does_not_pace_a_loop_whose_widths_change_its_samples():
     for verifier, paces in (("block", 1), ("coupled", 2)):
         loop = Loop(None, None, VERIFIERS[verifier], 11, policy=Priced(12, False))
-        assert len({scheduler._pace(loop, seconds, True) for seconds in (1e-3, 1)}) == paces
+        assert len({batch.pace(loop, seconds, True) for seconds in (1e-3, 1)}) == paces
 
 
 def test_each_replica_drafts_as_widely_as_one_alone():

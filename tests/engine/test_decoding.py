@@ -181,9 +181,7 @@ def test_a_copied_cache_would_be_seen():
 
 def test_non_finite_logits_are_an_error_in_the_target_and_harmless_in_the_draft(tmp_path):
     broken = shutil.copytree(LLAMA, tmp_path / "broken")
-    tiny.change_weights(
-        broken, lambda weights: weights["model.layers.0.mlp.up_proj.weight"].load_weights(np.nan)
-    )
+    tiny.change_weights(broken, lambda weights: weights["model.layers.0.mlp.up_proj.weight"].fill(np.nan))
     with pytest.raises(specjax.SpecjaxError, match=r"prompt 1: .* not finite"):
         decoder(broken, batch_size=1).generate([PROMPT], 5)
     assert tokens(decoder(LLAMA, broken, gamma=4, batch_size=1), [PROMPT], 30) == tokens(

@@ -1,0 +1,214 @@
+"""The rows of a batch: which request has which, and how many rows and cache slots there are."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import jax
+
+from specjax.core.loop import TRACE_ROUNDS, Loop
+from specjax.core.state import State
+from specjax.engine import memory, prefill
+from specjax.engine.engine import Engine
+from specjax.engine.outputs import RequestOutput
+from specjax.engine.rows import Shape, shape_of
+from specjax.engine.timing import Report
+from specjax.engine.traces import record_rounds
+
+# How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
+# Each call of a large batch faults its temporaries in again, which takes some 7 ms on a CPU.
+WATCHED_SECONDS, UNWATCHED_SECONDS = 0.03, 1.0
+HEADROOM = 128  # a cache starts with room for at least this many new tokens, and doubles when it fills
+LONG_TAIL = 128  # tokens that answers must have left to be worth a program with fewer rows
+
+
+class Call(NamedTuple):
+    outputs: dict[int, RequestOutput]  # by their rows at its launch
+    report: Future[Report]
+
+
+class Batch:
+    """Rows that requests take and leave. At most `slots` of them are used.
+
+    `advance` is `launch`, `collect` and `record` in turn. Only `admit` and `compact` move a request to
+    another row, and a finished row stays in `state` until one of those two or the next launch.
+    """
+
+    def __init__(self, engine: Engine, slots: int, watched: bool) -> None:
+        self.engine, self._slots, self._watched = engine, slots, watched
+        self._rows = engine.rows_for(slots, slots)
+        self.running: dict[int, RequestOutput] = {}
+        self.state: State | None = None
+        self.calls: deque[Call] = deque()  # launched, and not yet collected
+        self._lengths: dict[RequestOutput, int] = {}  # as collected, which may be ahead of what is recorded
+        self._max_rounds = 1
+        self._short_admissions = 0  # in a row, while half the cache would have done
+        self._is_spoiled = False  # by values that are not finite
+
+    @property
+    def room(self) -> int:
+        return self._slots - len(self.running)
+
+    @property
+    def has_room(self) -> bool:
+        return self.room > 0
+
+    @property
+    def _shape(self) -> Shape:
+        assert self.state is not None
+        return shape_of(self.state)
+
+    def admit(self, *outputs: RequestOutput) -> None:
+        """Prefills them together. They share the time by their prompts' lengths."""
+        assert 0 < len(outputs) <= self.room and not self.calls
+        engine, lengths = self.engine, {output: len(output.request.prompt) for output in outputs}
+        engine.wait()
+        started, needed = engine.clock(), engine.capacity_for(max(lengths.values()) + HEADROOM)
+        with self._charged(outputs):
+            engine.prepare(self._rows)
+            if self._rows == 1:
+                self.close()
+                self.state, rows = engine.prefilled(outputs[0].request, needed), [0]
+            else:
+                state = self._reshaped(self._rows, self._capacity_on_admission(needed, len(outputs)))
+                rows = self._free_rows(len(outputs))
+                requests = {row: output.request for row, output in zip(rows, outputs, strict=True)}
+                self.state = jax.block_until_ready(prefill.admit(engine, state, requests))
+        seconds_per_token = (engine.clock() - started) / sum(lengths.values())
+        for row, output in zip(rows, outputs, strict=True):
+            self.running[row], output.stats.prefill_seconds = output, lengths[output] * seconds_per_token
+        self._lengths |= lengths
+        # A first token is shown at once. And a batch that has doubled may have far slower rounds.
+        if self._watched or 2 * len(outputs) > len(self.running):
+            self._max_rounds = 1
+
+    def _free_rows(self, count: int) -> list[int]:
+        """Each on the replica that has the fewest requests."""
+        each, replicas = self._rows // self.engine.replicas, range(self.engine.replicas)
+        free = [[row for row in range(n * each, (n + 1) * each) if row not in self.running] for n in replicas]
+        return [max(free, key=len).pop(0) for _ in range(count)]
+
+    def _capacity_on_admission(self, needed: int, newcomers: int) -> int:
+        """Shrinking copies every row, as a batchful of admissions does, and so waits for that many."""
+        if self.state is None:
+            return needed
+        engine, capacity = self.engine, self._shape.capacity
+        enough = max(needed, engine.capacity_for(max(self._lengths.values(), default=0) + HEADROOM))
+        self._short_admissions = self._short_admissions + newcomers if 2 * enough <= capacity else 0
+        if self._short_admissions >= self._slots:
+            self._short_admissions = 0
+            if not self.running or engine.can_shrink(self.state, self._rows, enough):
+                return enough
+        return max(needed, capacity)
+
+    def _reshaped(self, rows: int, capacity: int) -> State:
+        """Requests stay on their replicas, and in their rows if there are as many as before."""
+        engine = self.engine
+        if self.state is not None and self._shape == (rows, capacity):
+            return self.state
+        if self.state is None or not self.running:
+            self.state = None  # before its successor is allocated
+            return engine.empty(rows, capacity)
+        moves, taken = {row: row for row in self.running}, Counter[int]()
+        if rows != self._shape.rows:
+            for row in sorted(self.running):
+                replica = self._replica(row)
+                moves[row] = replica * rows // engine.replicas + taken[replica]
+                taken[replica] += 1
+        self.state = engine.insert(engine.empty(rows, capacity, beside=self.state), self.state, moves)
+        self.running = {moves[row]: output for row, output in self.running.items()}
+        return self.state
+
+    def _replica(self, row: int) -> int:
+        return row * self.engine.replicas // self._shape.rows
+
+    def compact(self) -> None:
+        """For when no request waits: moves the last ones to fewer rows, if those get other widths."""
+        if self.calls or not self.running or self.state is None:
+            return
+        engine, now, rows = self.engine, self._shape, self._rows_holding(self.running)
+        if rows >= now.rows or engine.loop.widths(rows) == engine.loop.widths(now.rows):
+            return
+        lasting = [row for row, output in self.running.items() if self._tokens_left(output) >= LONG_TAIL]
+        is_worth_it = lasting and self._rows_holding(lasting) == rows
+        if is_worth_it and engine.can_shrink(self.state, rows, now.capacity):
+            with self._charged(list(self.running.values())):
+                jax.block_until_ready(self._reshaped(rows, now.capacity))
+                engine.prepare(rows)
+
+    def _rows_holding(self, rows: Iterable[int]) -> int:
+        fullest = max(Counter(map(self._replica, rows)).values())
+        return self.engine.replicas << (fullest - 1).bit_length()
+
+    def _tokens_left(self, output: RequestOutput) -> int:
+        return len(output.request.prompt) + output.request.budget - self._lengths[output]
+
+    def advance(self, max_rounds: int | None = None) -> list[RequestOutput]:
+        """Runs some rounds, and gives the outputs that finished or failed in them."""
+        self.launch(max_rounds)
+        return self.record(self.collect())
+
+    def launch(self, max_rounds: int | None = None) -> None:
+        """A call that is launched behind another runs no round if a row ends in that one."""
+        engine, outputs = self.engine, dict(self.running)
+        with self._charged(outputs.values()):
+            capacity = max(self._shape.capacity, engine.capacity_for(max(self._lengths.values())))
+            state, live = self._reshaped(self._shape.rows, capacity), len(outputs) if self.calls else 0
+            self.state, report = engine.launch(state, max_rounds or self._max_rounds, live)
+        self.calls.append(Call(outputs, report))
+
+    def collect(self) -> Call:
+        """Waits for the oldest call, and frees the rows that ended in it."""
+        call = self.calls.popleft()
+        with memory.explained_exhaustion():
+            report = call.report.result()
+        for row, output in call.outputs.items():
+            if output in self._lengths:
+                self._lengths[output] = int(report.length[row])
+                if not report.active[row]:
+                    del self.running[row], self._lengths[output]
+                    self.calls.clear()
+        if report.trace.failed.any():
+            self.engine.drop_spares()
+            self._is_spoiled = True
+        if report.rounds:
+            self._max_rounds = pace(self.engine.loop, report.seconds / report.rounds, self._watched)
+        return call
+
+    def record(self, call: Call) -> list[RequestOutput]:
+        """Adds a collected call's rounds to its outputs, and gives those that finished or failed in it."""
+        outputs = {row: output for row, output in call.outputs.items() if not output.has_ended}
+        for row, output in outputs.items():
+            record_rounds(output, call.report.result(), row, len(call.outputs))
+        if stopped := [row for row, output in self.running.items() if output.has_ended]:
+            assert self.state is not None
+            self.state = self.engine.retire(self.state, stopped)
+            for row in stopped:
+                del self._lengths[self.running.pop(row)]
+        return [output for output in outputs.values() if output.has_ended]
+
+    def close(self) -> None:
+        may_be_spoiled = self._is_spoiled or self.calls
+        if self.state is not None and self._shape.rows == 1 and not may_be_spoiled:
+            self.engine.release(self.state)
+        self.state, self._is_spoiled = None, False
+        self.calls.clear()
+
+    @contextlib.contextmanager
+    def _charged(self, outputs: Collection[RequestOutput]) -> Iterator[None]:
+        """Charges any compilation inside to the requests that waited for it."""
+        before = self.engine.compile_seconds
+        with memory.explained_exhaustion():
+            yield
+        for output in outputs:
+            output.stats.compile_seconds += self.engine.compile_seconds - before
+
+
+def pace(loop: Loop, round_seconds: float, watched: bool) -> int:
+    """The most rounds in the next call."""
+    # Hosts must choose alike. And a row that is past its stop string sways the width, and so the sample.
+    if jax.process_count() > 1 or (loop.policy is not None and not loop.verifier.shares_noise):
+        return 2 if watched else 16
+    return max(1, min(TRACE_ROUNDS, int((WATCHED_SECONDS if watched else UNWATCHED_SECONDS) / round_seconds)))

@@ -1,0 +1,156 @@
+"""The programs of one loop: what each does to a state, how that is sharded, and their compilation."""
+
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, Int
+
+from specjax.core.loop import Loop
+from specjax.core.protocols import LayerCache, PyTree, Span
+from specjax.core.state import Rows, State
+from specjax.engine import hosts
+from specjax.engine.rows import idle_rows, shape_of
+from specjax.engine.timing import Clock
+from specjax.engine.transfer import Flat, Packed
+from specjax.kernels.protocols import Backend
+from specjax.models.sharding import sharding
+from specjax.utils.errors import SpecjaxError
+
+log = logging.getLogger(__name__)
+
+Program = Callable[..., PyTree]  # one of the methods below, which takes a state or its rows first
+
+
+class Programs:
+    """Each is compiled once for the shapes of the states that it takes."""
+
+    def __init__(self, loop: Loop, backend: Backend, clock: Clock, like: "Programs | None" = None) -> None:
+        """They share all that is compiled with `like`, whose loop must trace to the same programs."""
+        self._loop, self._backend, self._mesh, self._clock = loop, backend, backend.mesh, clock
+        self.everywhere = sharding(self._mesh, ())
+        self._compiled: dict[tuple, jax.stages.Compiled] = like._compiled if like else {}
+        self.layout = functools.cache(self._layout)
+
+    def _idle(self, rows: int, capacity: int) -> Rows:
+        return idle_rows(rows, capacity, self._loop.target.logit_width)
+
+    def _layout(self, rows: int, capacity: int) -> State:
+        row_axis = "rows" if rows % self._mesh.shape["data"] == 0 else None
+
+        def place(owner: str, leaf: PyTree, axes: tuple[str | None, ...] = ("rows",)) -> PyTree:
+            if isinstance(leaf, LayerCache):
+                return jax.tree.map(lambda array: place(owner, array, leaf.axes), leaf)
+            if leaf.shape[:1] != (rows,):
+                what = "target's cache" if owner == "cache" else f"{owner}'s state"
+                raise SpecjaxError(f"the {what} has an array of shape {leaf.shape}; make each lead with rows")
+            spread = sharding(self._mesh, (row_axis, *axes[1:]))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=spread)
+
+        return jax.tree.map_with_path(
+            lambda path, leaf: place(path[0].name, leaf),
+            jax.eval_shape(self._loop.init, self._idle(rows, capacity)),
+            is_leaf=lambda leaf: isinstance(leaf, LayerCache),
+        )
+
+    def lower(self, program: Program, *args: PyTree) -> jax.stages.Lowered:
+        """A program that gives a state gives it in the memory of the one that it took first."""
+        state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape_of(args[0])))
+        results = {self.decode: (state, self.everywhere), self.fits: self.everywhere}.get(program, state)
+        jitted = jax.jit(
+            program,
+            in_shardings=jax.tree.map(lambda leaf: getattr(leaf, "sharding", self.everywhere), args),
+            out_shardings=results,
+            donate_argnums=() if program in (self.start, self.fits) else (0,),
+            keep_unused=True,
+            compiler_options=self._backend.loop_compiler_options if program == self.decode else None,
+        )
+        return jitted.lower(*args)
+
+    def compiled(self, program: Program, *args: PyTree) -> jax.stages.Compiled:
+        shapes = [shape_of(arg) for arg in args if isinstance(arg, State | Rows)]
+        key = program.__name__, *shapes, *(arg.tokens.shape for arg in args if isinstance(arg, Span))
+        if key not in self._compiled:
+            log.info("Compiling %s for %d row(s) of %d tokens", program.__name__, *shapes[0])
+            with self._clock.stopped():
+                self._compiled[key] = self.lower(program, *args).compile()
+                hosts.wait_for_all()
+        return self._compiled[key]
+
+    def call(self, program: Program, *args: PyTree) -> PyTree:
+        return self.compiled(program, *args)(*args)
+
+    def decode(
+        self, state: State, weights: Flat, costs: PyTree, bounds: Int[Array, "2"]
+    ) -> tuple[State, Packed]:
+        """`bounds` are the most rounds, and how many rows must be active for any to run."""
+        max_rounds = jnp.where(state.rows.active.sum() >= bounds[1], bounds[0], 0)
+        state, trace, rounds = self._loop.run(weights.nested()._replace(policy=costs), state, max_rounds)
+        report = trace, rounds, state.rows.active, state.rows.length
+        return state, Packed.of(lax.with_sharding_constraint(report, self.everywhere))
+
+    def prefill(self, state: State, weights: Flat, chunk: Span) -> State:
+        return self._loop.prefill(weights.nested(), state, chunk)
+
+    def start(self, rows: Rows) -> State:
+        return self._loop.init(rows)
+
+    def restart(self, used: State, rows: Rows) -> State:
+        return self._loop.restart(used, rows)
+
+    def retire(self, state: State, ended: Bool[Array, " B"]) -> State:
+        return replace(state, rows=replace(state.rows, active=state.rows.active & ~ended))
+
+    def insert(self, state: State, source: State, moves: Int[Array, "replicas 2"]) -> State:
+        """Each replica copies one of its rows of `source` over one of its own, or none for a move of -1."""
+        replicas, capacity = len(moves), shape_of(state).capacity
+
+        def take(arrays: State, move: Array) -> State:
+            return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, move[0, 0], 1), arrays)
+
+        def put(arrays: State, move: Array, taken: State) -> State:
+            def put_row(old: Array, new: Array) -> Array:
+                if replicas > 1:
+                    new = jnp.where(move[0, 1] >= 0, new, lax.dynamic_slice_in_dim(old, move[0, 1], 1))
+                return lax.dynamic_update_slice_in_dim(old, new, move[0, 1], 0)
+
+            return jax.tree.map(put_row, arrays, taken)
+
+        # Left to the partitioner, a slice along `data` would gather every cache onto every device.
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, self.layout(*shape_of(state)))
+        locally = functools.partial(jax.shard_map, mesh=self._mesh, out_specs=specs, check_vma=False)
+        taken = locally(take, in_specs=(specs, PartitionSpec("data")))(source, moves)
+        if shape_of(source).capacity != capacity:
+            taken = jax.tree.map(_in_low_corner, taken, self.start(self._idle(replicas, capacity)))
+        return locally(put, in_specs=(specs, PartitionSpec("data"), specs))(state, moves, taken)
+
+    def fits(self, state: State, smaller: Rows) -> Bool[Array, ""]:
+        """Would the active rows lose nothing, if they were cut to the capacity of `smaller`?
+
+        The target's cache is addressed by position. Of any other state, only its growth is known. So it
+        must start alike at both capacities, and growing it back must give just what is there now.
+        """
+
+        def is_kept(now: Array, large: Array, small: Array) -> Bool[Array, " B"]:
+            restored = _in_low_corner(_in_low_corner(now, small), large)
+            return _rows_equal(restored, now) & _rows_equal(_in_low_corner(large, small), small)
+
+        states = state, self.start(self._idle(*shape_of(state))), self.start(smaller)
+        kept = jax.tree.map(is_kept, *(replace(each, rows=None, cache=None) for each in states))  # type: ignore[arg-type]
+        return jnp.array([rows | ~state.rows.active for rows in jax.tree.leaves(kept)], bool).all()
+
+
+def _in_low_corner(old: Array, new: Array) -> Array:
+    """`new`, with as much of `old` as it has room for."""
+    shared = old[tuple(slice(size) for size in new.shape)]
+    return lax.dynamic_update_slice(new, shared, (0,) * new.ndim)
+
+
+def _rows_equal(first: Array, second: Array) -> Bool[Array, " B"]:
+    both_nan = (first != first) & (second != second)
+    return ((first == second) | both_nan).all(tuple(range(1, first.ndim)))

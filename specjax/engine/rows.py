@@ -1,0 +1,75 @@
+"""Requests as the arrays that the loop reads, built on the host."""
+
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import NamedTuple, cast
+
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from specjax.core.protocols import Span
+from specjax.core.sampling import Settings
+from specjax.core.state import Rows, State
+from specjax.engine.request import Request
+
+
+class Shape(NamedTuple):
+    rows: int
+    capacity: int
+
+
+def shape_of(state: State | Rows) -> Shape:
+    return Shape(*(state.rows if isinstance(state, State) else state).tokens.shape)
+
+
+def idle_rows(rows: int, capacity: int, logit_width: int) -> Rows:
+    """Idle rows, as NumPy arrays that the host can fill in."""
+
+    def full(value: float, dtype: DTypeLike, *shape: int) -> Array:
+        return cast(Array, np.full((rows, *shape), value, dtype))
+
+    return Rows(
+        tokens=full(0, np.int32, capacity),
+        length=full(1, np.int32),
+        limit=full(1, np.int32),
+        active=full(False, bool),
+        seed=full(0, np.uint32, 2),
+        settings=Settings(full(0, "f"), full(0, np.int32), full(1, "f"), full(0, "f"), full(1, "f")),
+        is_end=full(False, bool, logit_width),
+        seen=full(False, bool, logit_width),
+    )
+
+
+def rows_of(requests: Sequence[Request | None], capacity: int, logit_width: int) -> Rows:
+    """None is an idle row."""
+    rows = idle_rows(len(requests), capacity, logit_width)
+    host = SimpleNamespace(**vars(rows))  # the same arrays, without the types of a device's
+    for row, request in enumerate(requests):
+        if request is None:
+            continue
+        host.tokens[row, : len(request.prompt)] = request.prompt
+        host.length[row], host.limit[row] = len(request.prompt), len(request.prompt) + request.budget
+        host.active[row], host.seed[row] = True, request.seed
+        host.is_end[row, list(request.end_tokens)] = host.seen[row, request.prompt] = True
+        for name, value in request.settings.items():
+            getattr(host.settings, name)[row] = value
+    return rows
+
+
+def prefill_tokens(request: Request | None) -> list[int]:
+    """The first round reads the prompt's last token."""
+    return request.prompt[:-1] if request else []
+
+
+def chunk_of(texts: Sequence[list[int]], start: int, size: int) -> Span:
+    """A text that has ended gets an empty span at its end."""
+    tokens, parts = np.zeros((len(texts), size), np.int32), [text[start : start + size] for text in texts]
+    for row, part in enumerate(parts):
+        tokens[row, : len(part)] = part
+    starts, counts = [min(start, len(text)) for text in texts], [len(part) for part in parts]
+    return Span(*(cast(Array, np.asarray(field, np.int32)) for field in (tokens, starts, counts)))
+
+
+def chunks_of(texts: Sequence[list[int]], size: int) -> Iterator[Span]:
+    return (chunk_of(texts, start, size) for start in range(0, max(map(len, texts)), size))

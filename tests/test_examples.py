@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import specjax
@@ -24,8 +25,15 @@ def test_the_example_runs(name, parrot, monkeypatch, capsys):
     load = specjax.load
     monkeypatch.setattr(specjax, "load", lambda *names, **options: load(*names, **options, mesh={}))
     monkeypatch.chdir((ROOT / name).parent)
-    exec(re.sub(r"HuggingFaceTB/[\w.-]+", str(parrot), "\n".join(blocks)), {})
+    source, names = re.sub(r"HuggingFaceTB/[\w.-]+", str(parrot), "\n".join(blocks)), {}
+    exec(source, names)
     assert tiny.PARROT_SAYS in capsys.readouterr().out
+    if name == "docs/extending.md":
+        assert set(re.findall(r"\bspecjax\.(\w+)", source)) <= set(specjax.__all__)
+        assert not re.search(r"\._[a-z]|from specjax", source)
+        text = [1, 2, 3, 1, 2, *names["own"].tokens]
+        logits = names["Network"]().apply(names["Small"]().params, np.array([text]))
+        assert logits[0, 4:-1].argmax(-1).tolist() == text[5:] and names["own"].stats.accepted
 
 
 def code_cells(path):

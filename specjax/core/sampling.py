@@ -32,7 +32,7 @@ def certain(tokens: Int[Array, "*batch"], vocabulary: int) -> Float32[Array, "*b
     return jnp.where(one_hot(tokens, vocabulary), jnp.float32(0), -jnp.inf)
 
 
-def value_at(values: Shaped[Array, "*batch V"], tokens: Int[Array, "*batch"]) -> Shaped[Array, "*batch"]:
+def value_at(values: Shaped[Array, "*#batch V"], tokens: Int[Array, "*batch"]) -> Shaped[Array, "*batch"]:
     return jnp.where(one_hot(tokens, values.shape[-1]), values, 0).sum(-1)
 
 
@@ -74,7 +74,7 @@ def _if_any(rows: Bool[Array, " B"], change: Callable[[Array], Array], scores: A
 
 
 def distribution(
-    logits: Float[Array, "B N V"], settings: Settings, seen: Bool[Array, "B V"], recent: Int[Array, "B N R"]
+    logits: Float[Array, "B N V"], settings: Settings, seen: Bool[Array, "B V"], recent: Int[Array, "B #N R"]
 ) -> Float32[Array, "B N V"]:
     """Applies each row's settings in the order of `transformers`. Temperature 0 puts all mass on the argmax.
 

@@ -23,7 +23,7 @@ from specjax.utils.values import checked_number
 class TableModel:
     """Logits are `table[token before last, last token]`. The earlier one is read from the cache."""
 
-    def __init__(self, table: Float[Any, "before last V"]) -> None:
+    def __init__(self, table: Float[Array | np.ndarray, "before last V"]) -> None:
         self.params = jnp.asarray(table)
         self.vocabulary = self.logit_width = self.params.shape[-1]
 

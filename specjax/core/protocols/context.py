@@ -46,12 +46,13 @@ class Context:
         """The target's own: from its last layer's output to what `unembed` takes."""
         if not hasattr(self._target, "final_norm"):
             raise SpecjaxError("this target has no final norm to lend; define its `final_norm`")
-        return self._target.final_norm(self._target_params, features.astype(jnp.float32))  # type: ignore[union-attr]
+        normed = self._target.final_norm(self._target_params, _as_nodes(features))  # type: ignore[union-attr]
+        return normed.reshape(features.shape)
 
     def unembed(self, hidden: Float[Array, "*rows H"]) -> Float32[Array, "*rows V"]:
         """The target's output layer."""
         assert self._target is not None
-        nodes = hidden.astype(jnp.float32).reshape(len(hidden), -1, hidden.shape[-1])
+        nodes = _as_nodes(hidden)
         logits = self._target.unembed(self._target_params, nodes, jnp.ones(nodes.shape[:2], bool))
         return logits.reshape(*hidden.shape[:-1], -1)
 
@@ -102,3 +103,7 @@ class Context:
         recent = jnp.where(jnp.arange(drafts.shape[1]) < step, drafts, -1)
         logq = sampling.distribution(logits[:, None], self._settings, self._seen, recent[:, None])[:, 0]
         return sampling.draw(logq, self._key(step)), logq
+
+
+def _as_nodes(x: Float[Array, "*rows H"]) -> Float32[Array, "B N H"]:
+    return x.astype(jnp.float32).reshape(len(x) if x.ndim > 1 else 1, -1, x.shape[-1])

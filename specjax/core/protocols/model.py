@@ -90,7 +90,7 @@ class Model:
         """Such a cache is never read past what the new text has written."""
         return cache
 
-    def final_norm(self, params: PyTree, features: Float32[Array, "*rows H"]) -> Float32[Array, "*rows H"]:
+    def final_norm(self, params: PyTree, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
         return features
 
     def unembed(

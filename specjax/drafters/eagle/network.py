@@ -4,7 +4,6 @@ Attribute names follow the checkpoints of `speculators`.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +11,15 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
-from specjax.core.protocols import Span
+from specjax.core.protocols import PyTree, Span
 from specjax.drafters.eagle.config import HeadConfig
-from specjax.kernels.protocols import Operations
+from specjax.kernels.protocols import Backend, Operations
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.linear import Embedding, Linear, Sizes, project
 from specjax.models.layers.mlp import Mlp
 from specjax.models.layers.norm import Norm
 from specjax.models.layers.rope import rotation_at
-from specjax.models.network import Network, Weights
+from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
 
@@ -54,7 +53,9 @@ class Head(nnx.Module):
             features = jnp.concatenate([norm(ops, x) for norm, x in zip(self.fc_norm, taps, strict=True)], -1)
         return project(ops, features, live, self.fc)[0]
 
-    def __call__(self, ops: Operations, before: Hidden, cache: Any, span: Span) -> tuple[Hidden, Hidden, Any]:
+    def __call__(
+        self, ops: Operations, before: Hidden, cache: PyTree, span: Span
+    ) -> tuple[Hidden, Hidden, PyTree]:
         """`before` stands for the text before each token: fused features, or the last step's guess at them.
 
         Gives what `lm_head` takes, the next step's `before`, and the cache.
@@ -78,8 +79,15 @@ class HeadModel(Network[Head]):
 
     config: HeadConfig
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(
+        self,
+        config: HeadConfig,
+        dtype: str,
+        backend: Backend,
+        split: bool = True,
+        weight_format: WeightFormat = AS_STORED,
+    ) -> None:
+        super().__init__(config, dtype, backend, split, weight_format)
         everywhere = sharding(self.mesh, ())
         self.params["columns"] = jax.ShapeDtypeStruct((self.vocabulary,), jnp.int32, sharding=everywhere)
         self.is_reduced = self.config.draft_vocabulary != self.vocabulary

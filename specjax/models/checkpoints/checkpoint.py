@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles, small_files
 from specjax.models.checkpoints.weights import StoredWeights
+from specjax.models.config import Json
 from specjax.utils.errors import SpecjaxError, brief
 
 
@@ -47,7 +48,7 @@ class Checkpoint:
                 f"the tokenizer cannot be read ({brief(error)}); fetch its files again"
             ) from None
 
-    def _read_end_tokens(self, config: dict[str, Any]) -> tuple[int, ...]:
+    def _read_end_tokens(self, config: Json) -> tuple[int, ...]:
         ids = (self._files.read_json("generation_config.json") or {}).get(
             "eos_token_id", config.get("eos_token_id")
         )

@@ -9,12 +9,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
+from specjax.models.config import Json
 from specjax.utils.errors import SpecjaxError, brief
 
 log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ class ModelFiles:
             remedy = "check the name, the network and the disk, or give a local folder"
             raise SpecjaxError(f"could not be fetched from the hub ({brief(error)}); {remedy}") from None
 
-    def read_json(self, filename: str) -> dict[str, Any] | None:
+    def read_json(self, filename: str) -> Json | None:
         path = self.folder / filename
         if not path.exists():
             return None

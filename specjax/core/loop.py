@@ -29,6 +29,7 @@ from specjax.core.protocols import (
     Verdict,
     Verifier,
 )
+from specjax.core.protocols.context import BoundModel
 from specjax.core.protocols.model import takes_trees
 from specjax.core.protocols.verifier import uses_context
 from specjax.core.state import Params, Round, Rows, State
@@ -137,9 +138,7 @@ class Loop:
         self, params: Params, rows: Rows, keys: Key[Array, "B N"] | None = None, choice: Choice = FIXED
     ) -> Context:
         context = rows.context(keys, self.target.vocabulary, choice.effort)
-        return replace(
-            context, max_drafts=choice.max_drafts, _target=self.target, _target_params=params.target
-        )
+        return replace(context, max_drafts=choice.max_drafts, _target=BoundModel(self.target, params.target))
 
     def _propose(self, params: Params, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         if not width:

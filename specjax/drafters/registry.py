@@ -36,6 +36,9 @@ def _read_draft_config(raw: Json) -> ModelConfig | None:
     for method in METHODS:
         if method.recognises(raw):
             return method.parse(raw)
+    if raw.get("format") == "specjax-student":
+        remedy = "give YourStudent().load(folder), or FILE.py:NAME of a function that returns that"
+        raise SpecjaxError(f"it holds a student of your own, whose code is not in it; {remedy}")
     if "speculators_model_type" in raw:
         known = " or ".join(method.description for method in METHODS)
         kind = raw["speculators_model_type"]

@@ -7,12 +7,14 @@ from typing import Self
 from jaxtyping import Array, Float32
 
 from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
+from specjax.utils.errors import SpecjaxError
 
 
 class WrappedDrafter(Drafter):
     """Passes every call on to `inner`, which may be given by name, for `load` to load."""
 
     inner: Drafter
+    inner_name: str | os.PathLike[str] | None = None  # until it is loaded
 
     def __init__(self, inner: Drafter | str | os.PathLike[str]) -> None:
         self.inner_name = None if isinstance(inner, Drafter) else inner
@@ -20,6 +22,11 @@ class WrappedDrafter(Drafter):
             self.inner, self.params, self.taps = inner, inner.params, inner.taps
 
     def around(self, inner: Drafter) -> Self:
+        if self.params is not None or self.taps:
+            raise SpecjaxError(
+                f"{type(self).__name__} has params or taps of its own, and wraps a draft by name; "
+                "give it a loaded one, such as decoder.drafter"
+            )
         other = copy.copy(self)
         WrappedDrafter.__init__(other, inner)
         return other

@@ -1,5 +1,6 @@
 """Parts of the user's own, through public names alone. Most run on a target that is a table."""
 
+import json
 from dataclasses import replace
 
 import jax
@@ -31,7 +32,8 @@ class Adds(specjax.Drafter):
         self.params = jnp.array(step)
 
     def propose(self, params, state, context, width):
-        tokens = (context.last(1) + params * jnp.arange(1, width + 1)) % 8
+        last = jax.vmap(lambda row: row.tokens[row.length - 1])(context)  # a context's arrays all lead with B
+        tokens = (last[:, None] + params * jnp.arange(1, width + 1)) % 8
         return specjax.Draft(tokens, metrics={"first": tokens[:, 0]}), state
 
 
@@ -246,6 +248,7 @@ FAULTS = {
     "an end token is 8": {"target": changed(Counts(), end_tokens=[8])},
     r"logits has shape \(1, 1, 8\), not \(1, 1, 9\)": {"target": changed(Counts(), vocabulary=9), "gamma": 0},
     "mend `logits`": {"target": changed(Counts(), logits=lambda self, params, tokens: params)},
+    "params or taps of its own": {"draft": changed(FirstOnly("lookup"), params=ONE)},
     "your own cannot be quantised": {"target_weights": "int8"},
     "your own cannot draft for itself": {"draft": "self"},
     "your own cannot take an EAGLE-3 head": {"draft": tiny.REFERENCE / "head-plain"},
@@ -255,6 +258,18 @@ FAULTS = {
 @pytest.mark.parametrize("pattern", FAULTS)
 def test_a_faulty_part_is_refused_at_load(pattern):
     refused(pattern, load, **{"draft": Adds()} | FAULTS[pattern])
+
+
+@pytest.mark.parametrize(
+    ("config", "pattern"),
+    [
+        ({"format": "specjax-student"}, r"give YourStudent\(\).load"),
+        ({"speculators_model_type": "other"}, "'other' is not supported; use an EAGLE-3 head"),
+    ],
+)
+def test_a_draft_of_no_registered_kind(tmp_path, config, pattern):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    refused(pattern, load, draft=tmp_path)
 
 
 def test_what_using_and_features_refuse_and_allow():

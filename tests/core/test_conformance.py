@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax import Draft, Drafter
+from specjax import Draft, Drafter, Policy
 from specjax.core import sampling
 from specjax.core.loop import Loop
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.eagle.config import parse_model_or_head
+from specjax.drafters.eagle.config import parse_head
 from specjax.drafters.eagle.drafter import HeadDrafter
 from specjax.drafters.eagle.network import HeadModel
 from specjax.drafters.lookup import LookupDrafter
@@ -53,7 +53,7 @@ def random_head():
     """It reads the table's logits as features, and lacks one of the three tokens."""
     layer = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 3, "num_attention_heads": 1}
     layer |= {"hidden_size": 4, "intermediate_size": 4, "draft_vocab_size": 2, "target_hidden_size": 3}
-    model = HeadModel(replace(parse_model_or_head(layer), taps=(0,)), "float32", tiny.backend())
+    model = HeadModel(replace(parse_head(layer), taps=(0,)), "float32", tiny.backend())
     random = np.random.default_rng(0)
     weights = {name: random.normal(0.2, 0.5, shape) for name, shape in model.stored_shapes().items()}
     model.load_weights((weights | {"d2t": np.array([0, 1])}).get)
@@ -96,6 +96,26 @@ def controlled(drafter, verifier):
 def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier):
     loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
     for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:
+        assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
+
+
+class FollowsTheText(Policy):
+    max_gamma = 2
+
+    def init(self, rows):
+        return jnp.zeros(rows, int)
+
+    def choose(self, params, state, context):
+        return (context.last(1)[:, 0] + state) % 3
+
+    def update(self, params, state, proposed, accepted):
+        return state + accepted
+
+
+@each_pair(("model", "block"))
+def test_so_do_drafts_whose_lengths_a_policy_chooses(drafter, verifier):
+    loop = Loop(TARGET, DRAFTERS[drafter], VERIFIERS[verifier], 2, policy=FollowsTheText())
+    for settings in SETTINGS:
         assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
 
 
@@ -167,14 +187,26 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(("p", "q", "settings", "faulty"), FAULTS.values(), ids=FAULTS)
-def test_known_faults_are_absent_and_would_be_caught(p, q, settings, faulty):
-    loop = Loop(fixed_table(*p), ModelDrafter(fixed_table(*q)), VERIFIERS["token"], 1)
-    count = 100_000 if faulty is wrong.ReusesDraftNoise else 20_000
-    for verifier in VERIFIERS.values():
-        assert fit(replace(loop, verifier=verifier), [0, 0], 2, count, **settings) > FALSE_ALARM
+each_fault = pytest.mark.parametrize(("p", "q", "settings", "faulty"), FAULTS.values(), ids=FAULTS)
+
+
+def fit_of_tables(p, q, settings, faulty, **parts):
+    loop = replace(Loop(fixed_table(*p), ModelDrafter(fixed_table(*q)), VERIFIERS["token"], 1), **parts)
+    return fit(loop, [0, 0], 2, 100_000 if faulty is wrong.ReusesDraftNoise else 20_000, **settings)
+
+
+@each_fault
+@pytest.mark.parametrize(
+    "name", ["token", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("block", "coupled"))]
+)
+def test_known_faults_are_absent(p, q, settings, faulty, name):
+    assert fit_of_tables(p, q, settings, faulty, verifier=VERIFIERS[name]) > FALSE_ALARM
+
+
+@each_fault
+def test_known_faults_would_be_caught(p, q, settings, faulty):
     fault = {"drafter": faulty(fixed_table(*q))} if issubclass(faulty, Drafter) else {"verifier": faulty()}
-    assert fit(replace(loop, **fault), [0, 0], 2, count, **settings) < CAUGHT
+    assert fit_of_tables(p, q, settings, faulty, **fault) < CAUGHT
 
 
 @pytest.mark.exhaustive
@@ -192,7 +224,9 @@ def test_bfloat16_logits_are_drawn_in_float32():
 
 
 @each_verifier
-@pytest.mark.parametrize(("target_size", "draft_size"), [(64, 72), (72, 64)])
+@pytest.mark.parametrize(
+    ("target_size", "draft_size"), [(64, 72), pytest.param(72, 64, marks=pytest.mark.exhaustive)]
+)
 def test_differently_padded_vocabularies(target_size, draft_size, verifier):
     def table(seed, size):
         return TableModel(np.random.default_rng(seed).normal(size=(1, 1, size)).astype("f"))

@@ -47,7 +47,7 @@ def checked(function):
 
 @pytest.fixture(scope="module", autouse=True)
 def shape_checks():
-    """In place, since an import hook would need a process of its own, and would check JAX's stand-in leaves."""
+    """In place, as an import hook needs a process of its own, and would check JAX's stand-in leaves."""
     modules = [module for name, module in sys.modules.items() if name.startswith(CHECKED)]
     classes = {x for module in modules for x in vars(module).values() if inspect.isclass(x)}
     with pytest.MonkeyPatch.context() as patch:
@@ -64,14 +64,16 @@ def test_the_checks_are_on():
 
 
 CASES = {
+    "own parts": (Counts(), Adds(), Grows(), Forgives(1)),
     "a head's trees": (tiny.LLAMA, tiny.REFERENCE / "head-plain", "auto", "coupled"),
     "a model's chain": (tiny.REFERENCE / "gpt2", "self", 3, "block"),
     "borrowed layers": (tiny.LLAMA, Echo(), 3, "token"),
-    "own parts": (Counts(), Adds(), Grows(), Forgives(1)),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [*list(CASES)[:2], *(pytest.param(x, marks=pytest.mark.exhaustive) for x in list(CASES)[2:])]
+)
 def test_the_loop_is_traced_with_the_annotated_shapes(case):
     setup = Setup.with_defaults(
         **dict(zip(("target", "draft", "gamma", "verifier"), CASES[case], strict=True)), mesh={}

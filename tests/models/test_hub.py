@@ -74,9 +74,9 @@ def generate(name, environment, prompt="Hello"):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("nobody/nothing", "no such model"),
+        pytest.param("nobody/nothing", "no such model", marks=pytest.mark.exhaustive),
         ("gated/model", "hf auth login"),
-        ("open/model", "could not be fetched"),
+        pytest.param("open/model", "could not be fetched", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_model_that_cannot_be_had(hub, name, message):

@@ -1,6 +1,6 @@
 """What the loop tells a drafter, a verifier or a policy about the text so far."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,14 @@ class Effort:
     branches: bool = struct.field(pytree_node=False)  # may the draft be a tree?
 
 
+@dataclass(frozen=True, eq=False)
+class BoundModel:
+    """A model, with its weights as the program's arguments."""
+
+    model: CausalModel
+    params: PyTree
+
+
 @struct.dataclass
 class Context:
     """What a part may know: the text so far is `tokens[row, :length[row]]`."""
@@ -35,8 +43,8 @@ class Context:
     _vocabulary: int = struct.field(pytree_node=False)  # V, less any padding
     effort: Effort | None = None  # None unless gamma is "auto"
     max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
-    _target: CausalModel | None = struct.field(pytree_node=False, default=None)
-    _target_params: PyTree = None
+    # Not among the leaves, which all lead with B under a fixed gamma, so that a drafter can map over rows.
+    _target: BoundModel | None = struct.field(pytree_node=False, default=None)
 
     @property
     def logit_width(self) -> int:
@@ -44,16 +52,16 @@ class Context:
 
     def final_norm(self, features: Float[Array, "*rows H"]) -> Float32[Array, "*rows H"]:
         """The target's own: from its last layer's output to what `unembed` takes."""
-        if not hasattr(self._target, "final_norm"):
+        if self._target is None or not hasattr(self._target.model, "final_norm"):
             raise SpecjaxError("this target has no final norm to lend; define its `final_norm`")
-        normed = self._target.final_norm(self._target_params, _as_nodes(features))  # type: ignore[union-attr]
+        normed = self._target.model.final_norm(self._target.params, _as_nodes(features))
         return normed.reshape(features.shape)
 
     def unembed(self, hidden: Float[Array, "*rows H"]) -> Float32[Array, "*rows V"]:
         """The target's output layer."""
         assert self._target is not None
         nodes = _as_nodes(hidden)
-        logits = self._target.unembed(self._target_params, nodes, jnp.ones(nodes.shape[:2], bool))
+        logits = self._target.model.unembed(self._target.params, nodes, jnp.ones(nodes.shape[:2], bool))
         return logits.reshape(*hidden.shape[:-1], -1)
 
     def _key(self, step: int | Int[Array, ""]) -> Key[Array, " B"]:

@@ -70,10 +70,6 @@ def parse_head(raw: Json) -> HeadConfig:
         raise SpecjaxError(f"the head's config is not valid ({error!r:.120}); mend config.json") from None
 
 
-def parse_model_or_head(raw: Json) -> ModelConfig:
-    return parse_head(raw) if is_head(raw) else parse_config(raw)
-
-
 def _head(raw: Json, layer: Json, taps: list[int], **flags: Any) -> HeadConfig:
     require_setting("model_type", layer.get("model_type"), ("llama", "qwen3"))
     config = parse_config(layer | {"architectures": None, "tie_word_embeddings": False})

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from filelock import FileLock
 from safetensors.numpy import save_file
@@ -77,7 +78,8 @@ class Untrained(Checkpoint):
 
 
 def stored_shapes(config: Json) -> dict[str, tuple[int, ...]]:
-    return LanguageModel(parse_config(config), "float32", XlaBackend(make_mesh({}))).stored_shapes()
+    mesh = make_mesh({}, jax.local_devices())
+    return LanguageModel(parse_config(config), "float32", XlaBackend(mesh)).stored_shapes()
 
 
 def _toy_folder(layers: int) -> Path:

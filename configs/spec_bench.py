@@ -1,11 +1,12 @@
-"""The standard workload, greedy and at temperature 1, for each verifier.
+"""Spec-Bench's protocol: all 480 questions, every turn, 1,024 new tokens, greedy, one at a time.
 
-It needs question.jsonl from https://github.com/hemingkx/Spec-Bench (Xia et al., 2024; Apache-2.0). For the
-whole benchmark, add --config.per_category=None --config.turns=None.
+It needs question.jsonl from https://github.com/hemingkx/Spec-Bench (Xia et al., 2024; Apache-2.0). The
+benchmark's own figure is the column Spec-Bench, or `spec_bench_speedup`.
 
     specjax run configs/spec_bench.py --out runs/spec_bench --config.prompts=PATH/question.jsonl
 
-About 50 minutes on two cores.
+At 9 tokens a second on two cores that may take up to a day. `configs/spec_bench.py:short` takes about 50
+minutes: 24 questions, first turns and 128 tokens, at gamma 4 for each verifier, greedy and sampled.
 """
 
 from ml_collections import ConfigDict
@@ -15,12 +16,14 @@ from specjax.study import default_config
 MT_BENCH = ("writing", "roleplay", "reasoning", "math", "coding", "extraction", "stem", "humanities")
 
 
-def get_config() -> ConfigDict:
+def get_config(size: str = "whole") -> ConfigDict:
     config = default_config()
     config.prompts = "question.jsonl"
     config.rename = dict.fromkeys(MT_BENCH, "conversation")
-    config.per_category, config.turns = 4, 1
-    config.gamma = 4
-    config.verifier = ("token", "block", "coupled")
-    config.temperature = (0.0, 1.0)
+    config.max_new_tokens = {"whole": 1024, "short": 128}[size]
+    if size == "short":
+        config.per_category, config.turns = 4, 1
+        config.gamma = 4
+        config.verifier = ("token", "block", "coupled")
+        config.temperature = (0.0, 1.0)
     return config

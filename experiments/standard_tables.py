@@ -4,11 +4,12 @@ python -m experiments.standard_tables experiments/results/standard_workload_zen4
 """
 
 import json
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
-OURS = "specjax speculative"
+OURS, PLAIN = "specjax speculative", "specjax plain"
 Prompts = list[dict[str, Any]]
 
 
@@ -18,6 +19,17 @@ def _total(prompts: Prompts, system: str, field: str) -> float:
 
 def _speed(prompts: Prompts, system: str) -> float:
     return _total(prompts, system, "decoded") / _total(prompts, system, "decode_seconds")
+
+
+def _spec_bench_speed(prompts: Prompts, system: str) -> float:
+    """By Spec-Bench's formula: the mean of the questions' rates, with prefill counted."""
+    runs = [prompt["systems"][system] for prompt in prompts]
+    return statistics.mean(run["tokens"] / (run["prefill_seconds"] + run["decode_seconds"]) for run in runs)
+
+
+def _gains(prompts: Prompts) -> str:
+    decode, spec_bench = (x(prompts, OURS) / x(prompts, PLAIN) for x in (_speed, _spec_bench_speed))
+    return f"Over our plain decoding: {decode:.2f} times by decode speed, {spec_bench:.2f} by Spec-Bench's formula."
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -46,7 +58,7 @@ def _by_task(prompts: Prompts, systems: list[str]) -> str:
     rows = []
     for task in dict.fromkeys(prompt["task"] for prompt in prompts):
         chosen = [prompt for prompt in prompts if prompt["task"] == task]
-        gain = _speed(chosen, OURS) / _speed(chosen, "specjax plain")
+        gain = _speed(chosen, OURS) / _speed(chosen, PLAIN)
         rows.append([task, *(f"{_speed(chosen, system):.1f}" for system in systems), f"{gain:.2f}"])
     return _markdown(["Decode, tokens/s", *systems, "Our gain over plain"], rows)
 
@@ -54,7 +66,7 @@ def _by_task(prompts: Prompts, systems: list[str]) -> str:
 def tables(prompts: Prompts) -> str:
     """Systems share a table only for prompts that all of them answered."""
     all_systems, on_every_prompt = list(prompts[0]["systems"]), list(prompts[-1]["systems"])
-    parts = [_by_system(prompts, on_every_prompt), _by_task(prompts, all_systems[:4])]
+    parts = [_by_system(prompts, on_every_prompt), _by_task(prompts, all_systems[:4]), _gains(prompts)]
     if all_systems != on_every_prompt:
         shared = [prompt for prompt in prompts if list(prompt["systems"]) == all_systems]
         parts.append(_by_system(shared, all_systems))

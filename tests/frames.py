@@ -8,10 +8,11 @@ from specjax.study.cells import Cell
 
 STORED = Path(__file__).parent / "reference" / "run-v1"
 CELL = Cell("small", "block", 4, 0.0, 1, 1, 0.0)
+KEY = [*CELL.columns, "seed", "prompt_id", "turn"]
 
 
 def request(cell, prompt_id, seconds, tokens=10, **changes):
-    row = cell._asdict() | {"seed": 0, "prompt_id": prompt_id, "turn": 1, "error": None}
+    row = cell.columns | {"seed": 0, "prompt_id": prompt_id, "turn": 1, "error": None}
     row |= {"category": "a", "split": "selection", "new_tokens": tokens, "tokens": [0] * tokens}
     row |= {
         "rounds": 4,

@@ -33,6 +33,7 @@ class FilePrompt:
     where: str
     category: str | None = None
     follow_ups: tuple[str, ...] = ()  # the user's later turns, each of which waits for an answer
+    answer: Any = None  # the right one, for a scoring function
 
 
 def read_prompts(path: str | Path) -> list[FilePrompt]:
@@ -41,7 +42,8 @@ def read_prompts(path: str | Path) -> list[FilePrompt]:
     def interpret(record: Any, place: str) -> FilePrompt:
         fields = record if isinstance(record, dict) else {}
         category = _optional_text(fields.get("category"), "category").strip() or None
-        return FilePrompt(prompt_of(record), place, category, _follow_ups(fields.get("turns")))
+        follow_ups, answer = _follow_ups(fields.get("turns")), _as_written(fields.get("answer"))
+        return FilePrompt(prompt_of(record), place, category, follow_ups, answer)
 
     return read_each(path, interpret)
 
@@ -54,8 +56,7 @@ def read_each(path: str | Path, interpret: Callable[[Any, str], Any]) -> list[An
         lines = [(f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
         if not lines:
             raise SpecjaxError("the file is empty; write one prompt per line")
-        named_json = Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson")
-        is_json = named_json or _looks_like_json([line for _, line in lines[:20]])
+        is_json = _is_json(Path(path).suffix.lower(), [line for _, line in lines[:20]])
         for place, record in _json_records(text) if is_json else lines:
             where = f"{place}: "
             prompts.append(interpret(record, place))
@@ -76,9 +77,8 @@ def _read_text(path: Path) -> str:
                 raise SpecjaxError(f"the file is over {MAX_FILE_BYTES:,} bytes; split it")
     except OSError as error:
         raise SpecjaxError(f"cannot be read ({error.strerror}); give the path of a prompt file") from None
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
+    is_marked = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    encoding = json.detect_encoding(raw) if is_marked else "utf-8"
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
@@ -92,9 +92,11 @@ def _read_text(path: Path) -> str:
     return re.sub("\r\n?", "\n", text).lstrip("\ufeff").replace("\n\ufeff", "\n")
 
 
-def _looks_like_json(lines: list[str]) -> bool:
+def _is_json(suffix: str, lines: list[str]) -> bool:
     """Tell JSON under another name, even broken JSON, from prose such as "[1, 2] is sorted. Why?"."""
-    if all(re.fullmatch(r'"([^"\\]|\\.)*+"', line) for line in lines):
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return True
+    if suffix != ".txt" and all(re.fullmatch(r'"([^"\\]|\\.)*+"', line) for line in lines):
         return True
     if 2 * sum(line.startswith('{"') and line.endswith(("}", "},")) for line in lines) >= len(lines):
         return True
@@ -105,13 +107,29 @@ def _looks_like_json(lines: list[str]) -> bool:
     return isinstance(value, list | dict) and lines[0][end:] in ("", ",")
 
 
+class _Folded(dict[str, Any]):
+    """An object whose keys were spelt otherwise."""
+
+    pairs: list[tuple[str, Any]]
+
+
+def _as_written(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_written(item) for key, item in getattr(value, "pairs", value.items())}
+    return list(map(_as_written, value)) if isinstance(value, list) else value
+
+
 def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record: dict[str, Any] = {}
     for spelling, value in pairs:
         key = spelling.strip().lower()
         if record.setdefault(key, value) is not value and key in (*PROMPT_KEYS, "role", "content", "input"):
             raise ValueError(f"{key!r} appears twice in one object")
-    return record
+    if all(spelling in record for spelling, _ in pairs):
+        return record
+    folded = _Folded(record)
+    folded.pairs = pairs
+    return folded
 
 
 def _json_records(text: str) -> list[tuple[str, Any]]:

@@ -18,6 +18,15 @@ _KEY = "<key>"  # a type does not know the key that it is used for
 _REMEDIES = {"bool_type": "give True or False", "model_type": "give a dict of that section's keys"}
 
 
+class _ConfigDict(ConfigDict):
+    """A dict that is a key's value may have dots in its names, as in {"slack 0.5": part}."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if isinstance(value, dict) and any("." in str(name) for name in value):
+            value = ConfigDict(value, type_safe=False, allow_dotted_keys=True)
+        super().__setitem__(key, value)
+
+
 class Config(pydantic.BaseModel):
     """A key whose type is another `Config` is a section. `Literal` gives a choice among names."""
 
@@ -39,7 +48,7 @@ class Config(pydantic.BaseModel):
     def default_config(cls) -> ConfigDict:
         found = cls.defaults()
         sections = {key: ConfigDict(x, type_safe=False) for key, x in found.items() if isinstance(x, dict)}
-        return ConfigDict(found | sections, type_safe=False)
+        return _ConfigDict(found | sections, type_safe=False)
 
     @classmethod
     def read(cls, given: Mapping[str, Any], overrides: Mapping[str, Any], **context: Any) -> Self:
@@ -63,6 +72,11 @@ def _explanation(error: Mapping[str, Any]) -> str:
     if error["type"] == "literal_error":
         remedy = suggestion(str(error["input"]), re.findall(r"'([^']*)'", error["ctx"]["expected"]))
     return f"{key} is {error['input']!r:.80}; {remedy}"
+
+
+def default(value: Any) -> Any:
+    """A default as a user would write it, which the key's type then converts."""
+    return value
 
 
 def check(function: Callable[[str, Any], Any]) -> BeforeValidator:

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,22 +14,26 @@ from scipy import special
 
 from specjax.core.loop import Loop
 from specjax.core.protocols import Draft, Verifier
+from specjax.core.protocols.verifier import uses_context
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import hosts
 from specjax.engine.controller import Controller
 from specjax.engine.request import Request
+from specjax.models.checkpoints.own import OwnModel
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
-from specjax.study.cells import CONTROLLED, PLAIN, Cell, gamma_name
+from specjax.study.cells import CONTROLLED, Cell
 from specjax.study.config import read_experiment
 from specjax.study.evidence import Evidence, Reader
 from specjax.study.simulation import Sampler, TableModel
 from specjax.study.verdicts import Finding, rows_of
+from specjax.utils.errors import brief
 from specjax.utils.values import checked_number
 
 log = logging.getLogger(__name__)
 
 LEVEL, TOKENS = 0.01, 384
+UNASKED_LEVEL = 1e-4  # for a user's verifier, which every run tests
 ANSWER_TOKENS = 64
 FILTERED = {"temperature": 1.2, "top_k": 4, "top_p": 0.95}  # some faults show only under a filter
 _UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -60,27 +64,50 @@ def audit(config: Any = None, *, tokens: int = TOKENS, level: float = LEVEL, **c
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
     bench = Bench(read_experiment(config, changes))
-    largest = {(cell.draft, cell.verifier, cell.gamma > 0): cell for cell in sorted(bench.experiment.cells)}
-    auditor, findings = Auditor(bench), {}
-    for cell in largest.values():
-        sampled = auditor.sampled(cell, tokens, level / len(largest), bench.experiment["seed"][0])
-        name = f"{bench.target.name} with {cell.draft}, {cell.verifier}, gamma {gamma_name(cell.gamma)}"
-        findings[name] = [auditor.greedy(cell, math.ceil(tokens / 2 / ANSWER_TOKENS)), *sampled]
+    groups = [
+        {(cell.draft, cell.verifier, cell.gamma > 0, cell.others): cell for cell in sorted(cells)}.values()
+        for cells in bench.experiment.by_target()
+    ]
+    findings, share = {}, level / sum(map(len, groups))
+    for largest in groups:
+        auditor = Auditor(bench)
+        for cell in largest:
+            sampled = auditor.sampled(cell, tokens, share, bench.experiment["seed"][0])
+            name = f"{bench.target(cell).name} with {cell.draft}, {cell.verifier}, gamma {cell.gamma_name}"
+            greedy = auditor.greedy(cell, math.ceil(tokens / 2 / ANSWER_TOKENS))
+            findings[name + cell.others_in_words] = [greedy, *sampled]
     return Audit(findings, level)
 
 
-def audit_results(bench: Bench, cell: Cell, requests: Callable[[], pd.DataFrame]) -> list[Finding]:
+def inexact_verifiers(
+    bench: Bench, cells: list[Cell], requests: Callable[[], pd.DataFrame]
+) -> dict[str, str]:
+    """The user's verifiers that fail an audit, of all their greedy cells or a sampled one, and why."""
+    own = [cell for cell in cells if bench.has_own_verifier(cell)]
+    sampled = {cell.verifier: cell for cell in sorted(own) if cell.temperature}
+    found: dict[str, str] = {}
+    for cell in [*(cell for cell in own if not cell.temperature), *sampled.values()]:
+        if cell.verifier not in found:
+            faults = [
+                x.text for x in audit_results(bench, cell, requests, UNASKED_LEVEL) if x.passed is False
+            ]
+            found |= {cell.verifier: faults[0]} if faults else {}
+    return found
+
+
+def audit_results(
+    bench: Bench, cell: Cell, requests: Callable[[], pd.DataFrame], level: float
+) -> list[Finding]:
     """For a run's verdict: its own outputs if they are greedy, and otherwise the tests of sampled output.
 
     Only process 0 can read the `requests`.
     """
     auditor = Auditor(bench)
     if cell.temperature:
-        workloads = len({each.baseline for each in bench.experiment.cells})
-        return auditor.sampled(cell, TOKENS, LEVEL / workloads, bench.experiment["seed"][0])
+        return auditor.sampled(cell, TOKENS, level, bench.experiment["seed"][0])
     columns = ["seed", "prompt_id", "turn", "text", "plain_tokens", "tokens"]
     rows = hosts.on_first(lambda: rows_of(metrics.paired(requests()), cell)[columns].to_numpy().tolist())
-    conversations, compared = {each.prompt_id: each for each in bench.conversations}, []
+    conversations, compared = {each.prompt_id: each for each in bench.conversations(cell)}, []
     for (seed, prompt_id), turns in itertools.groupby(sorted(rows), lambda row: row[:2]):
         answers: list[str] = []
         for *_, text, plain, ours in turns:
@@ -129,43 +156,54 @@ class VerifierTest:
 
 
 class Auditor:
+    """For the cells of one target, whose weights it keeps in memory."""
+
     def __init__(self, bench: Bench) -> None:
         self.bench = bench
-        self._short = {"max_new_tokens": min(ANSWER_TOKENS, bench.experiment["max_new_tokens"])}
-        self._is_bit_exact = bench.setups[PLAIN].backend.is_bit_exact
         self._readers: dict[Any, Reader] = {}
         self._verifier_tests: dict[tuple, VerifierTest] = {}
-        self._plain_answers: list[list[int]] = []
+        self._plain_answers: dict[tuple, list[list[int]]] = {}
+
+    def _first_turns(self, cell: Cell, seed: int | None = None, **changes: Any) -> Iterator[Request]:
+        short = min(ANSWER_TOKENS, self.bench.experiment.value(cell, "max_new_tokens"))
+        return self.bench.first_turns(cell, seed, max_new_tokens=short, **changes)
+
+    def _is_bit_exact(self, cell: Cell) -> bool:
+        is_ours = not isinstance(self.bench.target(cell), OwnModel)  # a user's target runs on XLA
+        return is_ours and self.bench.setup(cell).backend.is_bit_exact
 
     def _reader(self, cell: Cell, model: Any) -> Reader:
         return self._readers.setdefault(model, Reader(self.bench.engine(cell), model))
 
     def greedy(self, cell: Cell, answers: int) -> Finding:
         log.info("Comparing greedy output with plain decoding's")
-        requests = list(itertools.islice(self.bench.first_turns(cell, temperature=0, **self._short), answers))
-        if len(self._plain_answers) != answers:
-            self._plain_answers = [each.tokens for each in self.bench.answer(cell.baseline, requests)]
+        requests = list(itertools.islice(self._first_turns(cell, temperature=0), answers))
+        if (key := (cell.baseline.others, answers)) not in self._plain_answers:
+            self._plain_answers[key] = [each.tokens for each in self.bench.answer(cell.baseline, requests)]
         ours = [each.tokens for each in self.bench.answer(cell, requests, draft_evidence)]
-        return self.compare(cell, list(zip(requests, self._plain_answers, ours, strict=True)))
+        return self.compare(cell, list(zip(requests, self._plain_answers[key], ours, strict=True)))
 
     def compare(self, cell: Cell, answers: list[tuple[Request, list[int], list[int]]]) -> Finding:
         """`answers` holds each request with its plain tokens and its speculative ones."""
-        parted = [self._divergence(cell, *each) for each in answers if each[1] != each[2]]
+        parted = [each for each in answers if each[1] != each[2]]
         if not parted:
             tokens = sum(len(plain) for _, plain, _ in answers)
             text = f"greedy output equals plain decoding's in {len(answers)} answer(s), {tokens:,} tokens"
             return Finding(True if answers else None, text)
-        rounding = -1 if self._is_bit_exact else ROUNDING[self.bench.experiment["dtype"]]
-        faults = [text for margin, text in parted if not margin <= rounding]
-        text = f"greedy output differs in {len(parted)} of {len(answers)} answers"
-        text += f", first {faults[0]}" if faults else f", each time at a near tie, first {parted[0][1]}"
-        return Finding(not faults, text)
+        rounding = -1 if self._is_bit_exact(cell) else ROUNDING[self.bench.experiment.value(cell, "dtype")]
+        text, near_ties = f"greedy output differs in {len(parted)} of {len(answers)} answers", []
+        for each in parted:
+            margin, where = self._divergence(cell, *each)
+            if not margin <= rounding:
+                return Finding(False, f"{text}, first {where}")
+            near_ties.append(where)
+        return Finding(True, f"{text}, each time at a near tie, first {near_ties[0]}")
 
     def _divergence(
         self, cell: Cell, request: Request, plain: list[int], ours: list[int]
     ) -> tuple[float, str]:
         at = next(i for i, (a, b) in enumerate(zip(plain, ours, strict=False)) if a != b)
-        target, tokenizer = self.bench.engine(cell).loop.target, self.bench.target.tokenizer
+        target, tokenizer = self.bench.engine(cell).loop.target, self.bench.target(cell).tokenizer
         if not 0 <= ours[at] < target.vocabulary:
             return np.inf, f"at token {at + 1}, where {ours[at]} is no token id"
         unfiltered = replace(request, settings={**request.settings, **_UNFILTERED})
@@ -180,32 +218,39 @@ class Auditor:
         return [Finding(p >= level / len(tests), f"{name} (p = {p:.2g})") for name, p in tests.items()]
 
     def p_values(self, cell: Cell, tokens: int, seed: int) -> dict[str, float]:
-        verifier, key = self.bench.experiment.verifiers[cell.verifier], (cell.verifier, cell.gamma)
+        verifier, key = self.bench.verifier(cell), (cell.verifier, cell.gamma)
         output, drafts = self._gather(cell, tokens, seed)
         name = f"{output.tokens:,.0f} sampled tokens against the target's probabilities"
         name += f", {output.impossible:.0f} of them with none at all" if output.impossible else ""
-        tests = {name: self._p_value(output)}
+        tests = {name: self._p_value(cell, output)}
 
         log.info("Testing the verifier on table models")
         if key not in self._verifier_tests:
             self._verifier_tests[key] = VerifierTest(verifier, cell.gamma)
         name = f"{2 * VerifierTest.ROWS * VerifierTest.LENGTH:,} tokens from the verifier on table models"
-        tests[name] = self._verifier_tests[key].p_value(seed)
+        try:
+            tests[name] = self._verifier_tests[key].p_value(seed)
+        except Exception as error:  # its weights may fit only the real target
+            if not uses_context(verifier):
+                raise
+            log.warning(
+                "%s cannot run on table models (%s), so that test is left out", cell.verifier, brief(error)
+            )
 
         # Shared noise comes back after a rejection, so drafts are not fresh draws. Nor is a fixed guess.
         if not verifier.shares_noise and drafts.covariance.any():
             tests[f"{drafts.tokens:,.0f} drafts against their own `logq`"] = drafts.p_value()
         return tests
 
-    def _p_value(self, output: Evidence) -> float:
-        excused = 0 if self._is_bit_exact else np.ceil(CUT_OFF_SHARE * output.tokens)
+    def _p_value(self, cell: Cell, output: Evidence) -> float:
+        excused = 0 if self._is_bit_exact(cell) else np.ceil(CUT_OFF_SHARE * output.tokens)
         return 0.0 if output.impossible > excused else output.p_value()
 
     def _gather(self, cell: Cell, tokens: int, seed: int) -> tuple[Evidence, Evidence]:
         """Evidence on the output and on the drafts. Every second answer has our filters."""
         bench, loop = self.bench, self.bench.engine(cell).loop
-        own = bench.first_turns(cell, seed, temperature=cell.temperature or 1.0, **self._short)
-        strict = bench.first_turns(cell, seed, **FILTERED, **self._short)
+        own = self._first_turns(cell, seed, temperature=cell.temperature or 1.0)
+        strict = self._first_turns(cell, seed, **FILTERED)
         requests = (pair[number % 2] for number, pair in enumerate(zip(own, strict, strict=True)))
         models = [loop.target, *([loop.drafter.model] if isinstance(loop.drafter, ModelDrafter) else [])]
         output, drafts, done = [], [], 0

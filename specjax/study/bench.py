@@ -1,6 +1,7 @@
-"""An experiment's models and prompts. Each model loads once, however many cells use it."""
+"""An experiment's models and prompts. One target is in memory at a time, with the drafts of its cells."""
 
 import functools
+import gc
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,19 +13,21 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from specjax.api.decoder import requests_for
+from specjax.api.dry_run import check_own_parts
 from specjax.api.loading import Setup
+from specjax.api.parts import verifier_name
 from specjax.core.loop import TraceHook
-from specjax.core.protocols import Draft
+from specjax.core.protocols import Draft, Verifier
 from specjax.core.trees import pick
+from specjax.core.verifiers import VERIFIERS
 from specjax.engine.controller import Controller
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.request import Request
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.toy import open_model
-from specjax.models.model import LanguageModel
-from specjax.study.cells import CONTROLLED, PLAIN, Cell
+from specjax.models.checkpoints.names import open_model
+from specjax.study.cells import CONTROLLED, DECODING_KEYS, DRAFT_KEYS, TARGET_KEYS, Cell, prompt_set
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.utils.errors import SpecjaxError
@@ -48,20 +51,49 @@ class Bench:
     """Making one finds every mistake that can be found without weights."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.conversations = experiment, choose_conversations(experiment)
-        keys = "target", "dtype", "mesh", "shard_draft", "draft_weights", "draft_vocabulary", "target_weights"
-        shared = {key: experiment[key] for key in keys} | {"open_model": functools.cache(open_model)}
-        self._setup = functools.partial(Setup.with_defaults, **shared)
-        self.setups = {
-            name: self._setup(draft=draft, gamma=1)
-            for name, draft in {**experiment.drafts, PLAIN: None}.items()
-        }
-        self.target: Checkpoint = self.setups[PLAIN].target
-        self._loaded: dict[tuple, LanguageModel] = {}
-        self._engines: dict[tuple, Engine] = {}
+        self.experiment, self._open_model = experiment, functools.cache(open_model)
+        examples = {prompt_set(cell.columns): cell for cell in experiment.cells}
+        self.prompt_sets = {name: choose_conversations(experiment, cell) for name, cell in examples.items()}
+        self._setups: dict[tuple, Setup] = {}
+        self._target_in_memory: tuple | None = None
+        self._loaded: dict[bool, dict] = {}  # by `shard_draft`
+        self._engines: dict[Setup, Engine] = {}
         self._variants: dict[tuple, Engine] = {}
-        self._has_warned = False
-        next(self.first_turns(experiment.cells[0]))
+        self._has_warned, self._widest = False, max(1, *(cell.gamma for cell in experiment.cells))
+        for cell in experiment.cells:
+            self.setup(cell)
+        for cell in {cell.baseline.others: cell for cell in experiment.cells}.values():
+            next(self.first_turns(cell))
+
+    def conversations(self, cell: Cell) -> list[Conversation]:
+        return self.prompt_sets[prompt_set(cell.columns)]
+
+    def target(self, cell: Cell) -> Checkpoint:
+        return self.setup(cell.baseline).target
+
+    def has_own_verifier(self, cell: Cell) -> bool:
+        return not isinstance(self.experiment.values["verifier"].get(cell.verifier, ""), str)
+
+    def verifier(self, cell: Cell) -> Verifier:
+        part = self.experiment.values["verifier"].get(cell.verifier, cell.verifier)
+        return VERIFIERS[verifier_name(part, cell.gamma == CONTROLLED)] if isinstance(part, str) else part
+
+    def setup(self, cell: Cell) -> Setup:
+        """Fixed gammas and the built-in verifiers share one. A policy or a user's verifier may have state."""
+        is_controlled = cell.gamma == CONTROLLED
+        keys = [*TARGET_KEYS, *(key for key in DRAFT_KEYS if cell.gamma and key != "policy")]
+        is_apart = is_controlled or self.has_own_verifier(cell)
+        name = cell.labels(keys), cell.draft, is_apart and cell.verifier, is_controlled and cell.gamma_name
+        if name not in self._setups:
+            arguments = {key: self.experiment.value(cell, key) for key in keys}
+            arguments["draft"] = self.experiment.value(cell, "draft") if cell.gamma else None
+            arguments["gamma"] = (
+                self.experiment.values["gamma"][cell.gamma_name] if is_controlled else self._widest
+            )
+            if is_apart:
+                arguments["verifier"] = self.verifier(cell)
+            self._setups[name] = Setup.with_defaults(**arguments, open_model=self._open_model)
+        return self._setups[name]
 
     def request(
         self, cell: Cell, seed: int, each: Conversation, answers: list[str], **changes: Any
@@ -70,15 +102,15 @@ class Bench:
         stream = np.random.SeedSequence(seed, spawn_key=(each.prompt_id, len(answers)))
         options = {"temperature": cell.temperature, "seed": [int(stream.generate_state(1, np.uint64)[0])]}
         label = f"prompt {each.prompt_id}, turn {len(answers) + 1}"
-        options = self.experiment.decoding | options | changes
-        return requests_for(self.target, [each.prompt_after(answers)], [label], **options)[0]
+        options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS} | options | changes
+        return requests_for(self.target(cell), [each.prompt_after(answers)], [label], **options)[0]
 
     def first_turns(self, cell: Cell, first_seed: int | None = None, **changes: Any) -> Iterator[Request]:
         """Without end: every usable prompt, and then every one again with the next seed."""
         seed = self.experiment["seed"][0] if first_seed is None else first_seed
         while True:
             errors = []
-            for each in self.conversations:
+            for each in self.conversations(cell):
                 try:
                     request = self.request(cell, seed, each, [], **changes)
                 except SpecjaxError as error:
@@ -88,7 +120,7 @@ class Bench:
                     log.warning("Some prompts cannot be used. The first: %s", errors[0])
                     self._has_warned = True
                 yield request
-            if len(errors) == len(self.conversations):
+            if len(errors) == len(self.conversations(cell)):
                 raise errors[0]
             seed += 1
 
@@ -96,44 +128,49 @@ class Bench:
         request = next(self.first_turns(cell))
         return replace(request, prompt=request.prompt[:4], budget=min(request.budget, budget), end_tokens=())
 
-    def _loaded_engine(self, draft: str, controlled_by: str | None) -> Engine:
-        """Fixed gammas and their verifiers share one. A controller has its own state and form of draft."""
-        key = draft, controlled_by
-        if key not in self._engines:
-            setup = self.setups[draft]
-            if controlled_by:
-                setup = self._setup(
-                    draft=self.experiment.drafts[draft], verifier=self.experiment.verifiers[controlled_by]
-                )
-            self._engines[key] = setup.engine(setup.load_models(self._loaded))
-        return self._engines[key]
+    def _loaded_engine(self, cell: Cell) -> Engine:
+        if (target := cell.labels(TARGET_KEYS)) != self._target_in_memory:
+            self._loaded, self._engines, self._variants = {}, {}, {}
+            if self._target_in_memory is not None:
+                gc.collect()  # an engine and its programs refer to each other
+            self._target_in_memory = target
+        if (setup := self.setup(cell)) not in self._engines:
+            loaded = self._loaded.setdefault(setup.shard_draft, {})
+            shared = setup.target, setup.target_format
+            for other in self._loaded.values():
+                loaded |= {shared: other[shared]} if shared in other else {}
+            self._engines[setup] = setup.engine(setup.load_models(loaded))
+        return self._engines[setup]
 
     def engine(self, cell: Cell, trace_hook: TraceHook = overlap, may_rest: bool = True) -> Engine:
-        """With `may_rest` off, gamma auto drafts in every round."""
+        """With `may_rest` off, gamma auto drafts in every round. Another target's engines are let go."""
+        engine = self._loaded_engine(cell)
         if not cell.gamma:
-            return self._loaded_engine(PLAIN, None)
-        is_controlled, verifier = cell.gamma == CONTROLLED, self.experiment.verifiers[cell.verifier]
-        key = cell.draft, cell.verifier, cell.gamma, trace_hook, may_rest or not is_controlled
+            return engine
+        is_auto = isinstance(engine.loop.policy, Controller)
+        key = engine, cell.verifier, cell.gamma, trace_hook, may_rest or not is_auto
         if key not in self._variants:
-            engine = self._loaded_engine(cell.draft, cell.verifier if is_controlled else None)
             changes: dict[str, Any] = {"trace_hook": trace_hook}
-            if not is_controlled:
-                changes |= {"verifier": verifier, "width": cell.gamma}
-            elif not may_rest:
+            if cell.gamma != CONTROLLED:
+                changes["width"] = cell.gamma
+                changes |= {} if self.has_own_verifier(cell) else {"verifier": self.verifier(cell)}
+            elif is_auto and not may_rest:
                 changes["policy"] = replace(cast(Controller, engine.loop.policy), may_rest=False)
-            elif verifier.takes_trees:  # alpha is defined along a chain
+            elif is_auto and self.verifier(cell).takes_trees:  # alpha is defined along a chain
                 changes = {}
             self._variants[key] = engine.variant(**changes)
+            if cell.gamma not in (CONTROLLED, self._widest):
+                check_own_parts(self._variants[key])
         return self._variants[key]
 
-    def new_output(self, request: Request) -> RequestOutput:
-        return RequestOutput(request, self.target.tokenizer)
+    def new_output(self, cell: Cell, request: Request) -> RequestOutput:
+        return RequestOutput(request, self.target(cell).tokenizer)
 
     def answer(
         self, cell: Cell, requests: list[Request], trace_hook: TraceHook = overlap
     ) -> list[RequestOutput]:
         """For audits, to which a round with no draft shows nothing."""
-        outputs = [self.new_output(request) for request in requests]
+        outputs = [self.new_output(cell, request) for request in requests]
         for _ in serve(self.engine(cell, trace_hook, may_rest=False), outputs, cell.batch_size):
             pass
         return outputs

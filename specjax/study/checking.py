@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from specjax.core.loop import Rows, State
+from specjax.core.loop import Params, Rows, State
 from specjax.core.protocols import PyTree
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
@@ -22,7 +22,7 @@ from specjax.engine.request import Request
 from specjax.engine.scheduler import WATCHED_SECONDS, Batch
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
-from specjax.study.cells import CONTROLLED, Cell
+from specjax.study.cells import AUTO, CONTROLLED, Cell
 from specjax.study.config import read_experiment
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_number
@@ -100,11 +100,16 @@ def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> li
     bench = Bench(read_experiment(config, changes))
     gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
     gammas |= set(GAMMAS if len(gammas) <= 1 else ())
-    cells = [cell._replace(concurrency=cell.batch_size, rate=0.0) for cell in bench.experiment.cells]
+    rivals = defaultdict(list)  # cells that differ only in gamma
+    for cell in bench.experiment.cells:
+        cell = cell._replace(concurrency=cell.batch_size, rate=0.0)
+        rivals[Cell.of({k: x for k, x in cell.columns.items() if k != "policy"} | {"gamma": 1})].append(cell)
+    if any(cell.gamma == CONTROLLED and cell.gamma_name != AUTO for cell in bench.experiment.cells):
+        log.warning("A check leaves out policies other than auto; `specjax run` measures them")
     predictions = []
-    for cell in dict.fromkeys(cell._replace(gamma=1) for cell in cells):
-        predictions.append(_Trial(bench, cell, sorted(gammas)).predict(seconds))
-        if cell._replace(gamma=CONTROLLED) in cells:
+    for fixed, cells in rivals.items():
+        predictions.append(_Trial(bench, fixed, sorted(gammas)).predict(seconds))
+        for cell in {cell for cell in cells if cell.gamma_name == AUTO}:
             auto = _Trial(bench, cell, [CONTROLLED]).speedup(seconds * AUTO_SHARE)
             predictions[-1] = replace(predictions[-1], auto=auto)
     return predictions
@@ -119,12 +124,12 @@ class _Trial:
         self.plain = bench.engine(cell.baseline)
         self.batch = Batch(self.engines[gammas[-1]], cell.batch_size, watched=True)
         self.requests: Iterator[Request] = itertools.repeat(bench.warm_up_request(cell, 1))
-        self.full_length = min(LONGEST_ANSWER, bench.experiment["max_new_tokens"])
+        self.full_length = min(LONGEST_ANSWER, bench.experiment.value(cell, "max_new_tokens"))
         self.widths: dict[RequestOutput, list[int]] = defaultdict(list)  # of each of its rounds
 
     def _filled(self) -> State:
         while self.batch.has_room:
-            self.batch.admit(self.bench.new_output(next(self.requests)))
+            self.batch.admit(self.bench.new_output(self.cell, next(self.requests)))
         assert self.batch.state is not None
         return self.batch.state
 
@@ -159,7 +164,7 @@ class _Trial:
         self._plain_step(1)
         warm, clock = self._cycle(1), self.plain.clock
         self.widths.clear()
-        categories = len({each.category for each in self.bench.conversations})
+        categories = len({each.category for each in self.bench.conversations(self.cell)})
         tokens = seconds / sum(warm) * len(self.engines) * self.cell.batch_size * USUAL_TOKENS_PER_ROUND
         budget = min(max(int(tokens / categories), SHORTEST_ANSWER), self.full_length)
         self.requests = self.bench.first_turns(self.cell, max_new_tokens=budget)
@@ -199,8 +204,8 @@ class _Trial:
         names = ["gamma", "verify_cost", "round_cost", "tokens_per_round", "speedup", "low", "high"]
         drafted, cell = counts[counts[:, 5] > 0], self.cell
         return Prediction(
-            title=f"{self.bench.target.name} with {cell.draft}, {cell.verifier}, "
-            f"temperature {cell.temperature:g}, batch {cell.batch_size}",
+            title=f"{self.bench.target(cell).name} with {cell.draft}, {cell.verifier}, "
+            f"temperature {cell.temperature:g}, batch {cell.batch_size}{cell.others_in_words}",
             tokenizers=self._tokenizers(),
             alpha=bootstrap(drafted, lambda samples: samples[..., 4].sum(1) / samples[..., 5].sum(1)),
             prompts=len(counts),
@@ -217,12 +222,12 @@ class _Trial:
         propose = _proposer(engine)
         for _ in range(1 + LEAST_CYCLES):
             started = time.perf_counter()
-            _, drafter_state = jax.block_until_ready(propose(engine.params.drafter, drafter_state, rows))
+            _, drafter_state = jax.block_until_ready(propose(engine.params, drafter_state, rows))
             ratios.append((time.perf_counter() - started) / self._plain_step(1))
         return float(np.median(ratios[1:])) / engine.loop.width
 
     def _tokenizers(self) -> str:
-        draft, target = self.bench.setups[self.cell.draft].draft, self.bench.target
+        draft, target = self.bench.setup(self.cell).draft, self.bench.target(self.cell)
         if not hasattr(draft, "tokenizer"):
             return "the drafter has none of its own"
         if draft.tokenizer is None or target.tokenizer is None:
@@ -233,9 +238,9 @@ class _Trial:
 def _proposer(engine: Engine) -> Callable:
     loop = engine.loop
 
-    def propose(params: PyTree, state: PyTree, rows: Rows) -> PyTree:
+    def propose(params: Params, state: PyTree, rows: Rows) -> PyTree:
         keys = jax.random.split(jax.random.key(0), (len(rows.length), loop.width + 1))
-        return loop.drafter.propose(params, state, rows.context(keys, loop.target.vocabulary), loop.width)
+        return loop.drafter.propose(params.drafter, state, loop.context(params, rows, keys), loop.width)
 
     return jax.jit(propose, donate_argnums=1)
 

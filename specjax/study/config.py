@@ -5,194 +5,182 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from ml_collections import ConfigDict
+from pydantic import BeforeValidator, ValidationInfo, field_validator
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
-from specjax.api.loading import AUTO, verifier_name
-from specjax.core.protocols import Drafter, Verifier
-from specjax.core.verifiers import VERIFIERS
+from specjax.api.parts import verifier_name
 from specjax.inputs import config_files
-from specjax.study.cells import CONTROLLED, PLAIN, Cell
-from specjax.study.metrics import MEASURES
+from specjax.inputs.schema import (
+    Config,
+    Count,
+    CountOrAll,
+    Flag,
+    Listed,
+    Maybe,
+    MeshSizes,
+    Positive,
+    Renaming,
+    Text,
+    check,
+    default,
+    number,
+    whole,
+)
+from specjax.study.cells import AUTO, CONTROLLED, OTHER_KEYS, PLAIN, TARGET_KEYS, Cell, Label, label_of
+from specjax.study.named_parts import BY_NAME, Name
 from specjax.study.verdicts import Thresholds
 from specjax.utils import user_code
-from specjax.utils.errors import SpecjaxError, suggestion
-from specjax.utils.values import (
-    COUNT,
-    POSITIVE,
-    checked_gamma,
-    checked_number,
-    count_or_all,
-    flag,
-    listed,
-    mesh_sizes,
-    optional,
-    renaming,
-    text,
-)
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.values import checked_number, is_none, listed
 
 MAX_CELLS = 10_000  # with each seed counted
-_FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_DEFAULTS: dict[str, Any] = {
-    "target": DEFAULT_TARGET,
-    "dtype": "bfloat16",
-    "mesh": None,
-    "shard_draft": False,
-    "draft_weights": AUTO,
-    "draft_vocabulary": None,
-    "target_weights": "full",
-    # Each of these may be a list, and every combination runs.
-    "draft": DEFAULT_DRAFT,
-    "verifier": AUTO,
-    "gamma": AUTO,
-    "temperature": 0.0,
-    "batch_size": 1,
-    "seed": 0,
-    "concurrency": None,
-    "rate": None,
-    #
-    "prompts": "builtin:tasks",
-    "categories": None,
-    "rename": None,
-    "per_category": None,
-    "turns": None,
-    "raw": False,
-    "max_new_tokens": 128,
-    **_FILTERS,
-    "stop": (),
-    "eos_token_ids": None,
-    "hourly_price": None,
-    "verdict": vars(Thresholds()),
-}
+Score = Callable[[str, Any], float]  # from a request's text and its record's `answer`
+T = TypeVar("T")
+
+
+def _lists(key: str, value: Any) -> list[Any]:
+    """Where one value may be a list, a sweep is a list of lists."""
+    is_sweep = isinstance(value, list | tuple) and any(isinstance(x, list | tuple | None) for x in value)
+    return listed(key, value) if is_sweep else [value]
+
+
+def _as_for_generate(name: str) -> BeforeValidator:
+    return check(lambda key, value: checked_number(name, value))
+
+
+Parts = Annotated[dict[Any, Any], BY_NAME]
+Lists = Annotated[tuple[T, ...], check(_lists)]
+Loads = Annotated[tuple[T, ...], check(lambda k, x: [] if repr(x) in ("None", "[]", "()") else listed(k, x))]
+Categories = Annotated[list[str], check(lambda key, value: list(map(str, listed(key, value))))]
+ForTarget = Annotated[Any, BeforeValidator(lambda x: np.asarray(x, object).tolist())]  # checked against it
+
+
+class Keys(Config):
+    """Each holds the values to sweep, but for the last three, which only read the results."""
+
+    target: Parts = default(DEFAULT_TARGET)
+    dtype: Listed[Text] = default("bfloat16")
+    mesh: Listed[MeshSizes] = default(None)
+    shard_draft: Listed[Flag] = default(False)
+    draft_weights: Listed[Text] = default(AUTO)
+    draft_vocabulary: Listed[Maybe[Count]] = default(None)
+    target_weights: Listed[Text] = default("full")
+    draft: Parts = default(DEFAULT_DRAFT)
+    verifier: Parts = default(AUTO)
+    gamma: Parts = default(AUTO)
+    temperature: Listed[Annotated[float, _as_for_generate("temperature")]] = default(0.0)
+    batch_size: Listed[Annotated[int, _as_for_generate("batch_size")]] = default(1)
+    seed: Listed[Annotated[int, whole(0, 2**63 - 1)]] = default(0)
+    concurrency: Loads[Annotated[int, whole(1, 2**16)]] = default(None)
+    rate: Loads[Positive] = default(None)
+    prompts: Listed[Text] = default("builtin:tasks")
+    categories: Lists[Categories | None] = default(None)
+    rename: Listed[Renaming] = default(None)
+    per_category: Listed[CountOrAll] = default(None)
+    turns: Listed[CountOrAll] = default(None)
+    raw: Listed[Flag] = default(False)
+    max_new_tokens: Listed[Count] = default(128)
+    top_k: Listed[Annotated[int, _as_for_generate("top_k")]] = default(0)
+    top_p: Listed[Annotated[float, _as_for_generate("top_p")]] = default(1.0)
+    min_p: Listed[Annotated[float, _as_for_generate("min_p")]] = default(0.0)
+    repetition_penalty: Listed[Annotated[float, _as_for_generate("repetition_penalty")]] = default(1.0)
+    stop: Lists[ForTarget] = ()
+    eos_token_ids: Lists[ForTarget] = default(None)
+
+    hourly_price: Maybe[Annotated[float, number(0, 1e9)]] = None
+    score: Score | None = None
+    verdict: Thresholds
+
+    @field_validator("score", mode="before")
+    @classmethod
+    def _imported(cls, value: Any, info: ValidationInfo) -> Score | None:
+        found = None if is_none(value) else value
+        if isinstance(found, str) and user_code.names_code(found):
+            found = user_code.import_object(found, (info.context or {})["folder"])
+        if found is not None and (not callable(found) or isinstance(found, type)):
+            remedy = "give a function of the text and the answer, or FILE.py:NAME"
+            raise SpecjaxError(f"score is {value!r:.80}; {remedy}")
+        return found
 
 
 def default_config() -> ConfigDict:
     """Every key with its default. A config's `get_config` changes some, and returns it."""
-    return ConfigDict(_DEFAULTS, type_safe=False)
+    return Keys.default_config()
 
 
 @dataclass(frozen=True)
 class Experiment:
-    resolved: dict[str, Any]  # the whole config in JSON's terms: what a run folder is known by
-    drafts: dict[str, Any]  # by name: the same name, or a Drafter
-    verifiers: dict[str, Verifier]
+    resolved: dict[str, Any]  # the config in JSON's terms: what a run folder is known by
+    values: dict[str, dict[Label, Any]]  # of the drafts, the verifiers and OTHER_KEYS, by their labels
     cells: list[Cell]  # without their baselines
     thresholds: Thresholds
+    score: Score | None
     folder: Path  # the config's
 
     def __getitem__(self, key: str) -> Any:
         return self.resolved[key]
 
     @property
-    def decoding(self) -> dict[str, Any]:
-        """Arguments of `generate` that no cell changes."""
-        return {key: self[key] for key in (*_FILTERS, "max_new_tokens", "stop", "eos_token_ids", "raw")}
+    def swept(self) -> dict[str, list[Label]]:
+        """Those of OTHER_KEYS that are columns."""
+        return {key: list(self.values[key]) for key, _ in self.cells[0].others}
+
+    def value(self, cell: Cell, key: str) -> Any:
+        """A key that is not swept has one. Plain decoding gets the first of a draft's key, to ignore."""
+        values = self.values[key]
+        return values.get(cell.columns.get(key, PLAIN), next(iter(values.values())))
+
+    def by_target(self) -> list[list[Cell]]:
+        """The cells that share the target's weights."""
+        return [list(cells) for _, cells in itertools.groupby(self.cells, lambda x: x.labels(TARGET_KEYS))]
 
 
 def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
     """`config` is a config file's name, a ConfigDict or None."""
     folder, given = config_files.folder_and_values(config)
-    values = config_files.resolve(_DEFAULTS, given, changes)
-    if values["target"] != DEFAULT_TARGET and "draft" not in {*given, *changes}:
+    keys = Keys.read(given, changes, folder=folder)
+    if list(keys.target) != [DEFAULT_TARGET] and "draft" not in {*given, *changes}:
         raise SpecjaxError("there is a target but no draft; name one from the target's family, or 'lookup'")
 
-    drafts = _parts("draft", values["draft"], Drafter, folder, str)
-    verifiers = _parts("verifier", values["verifier"], Verifier, folder, _built_in_verifier)
-    values |= {"draft": list(drafts), "verifier": list(verifiers)}
-    values |= _checked_sweeps(values) | _checked_options(values)
-    thresholds = _checked_thresholds(values["verdict"])
-    values["verdict"] = vars(thresholds)
-    drafts.pop(PLAIN, None)
-    cells = _cells(values)
-    verifiers = {cell.verifier: verifiers.get(cell.verifier) or VERIFIERS[cell.verifier] for cell in cells}
-    return Experiment(values, drafts, verifiers, cells, thresholds, folder)
-
-
-def _built_in_verifier(name: str) -> Verifier | None:
-    if name not in (*VERIFIERS, AUTO):
-        raise SpecjaxError(f"verifier is {name!r}; {suggestion(name, [AUTO, *VERIFIERS, 'FILE.py:NAME'])}")
-    return VERIFIERS.get(name)
-
-
-def _parts(key: str, value: Any, kind: type, folder: Path, built_in: Callable[[str], Any]) -> dict[str, Any]:
-    """Drafters or verifiers, by the names that results give them."""
-    parts: dict[str, Any] = {}
-    for item in listed(key, value):
-        if isinstance(item, kind):
-            twins = sum(type(part).__name__ == type(item).__name__ for part in parts.values())
-            parts[type(item).__name__ + (f" {twins + 1}" if twins else "")] = item
-        elif isinstance(item, type):
-            raise SpecjaxError(f"{key} is the class {item.__name__}; give an instance, {item.__name__}()")
-        elif (name := text(key, PLAIN if item is None else item)).endswith(".py"):
-            raise SpecjaxError(f"{key} is the file {name!r}; name the class in it too, as {name}:NAME")
-        elif user_code.names_code(name):
-            parts[name] = user_code.import_instance(name, kind, folder)
+    resolved: dict[str, Any] = {"hourly_price": keys.hourly_price, "verdict": keys.verdict.model_dump()}
+    values: dict[str, dict[Label, Any]] = {}
+    for key, items in keys:
+        if isinstance(items, dict):  # parts, which are known by their names
+            values[key], distinct = items, list(items)
+        elif isinstance(items, tuple):
+            values[key] = {label_of(key, item): item for item in items}
+            distinct = list(values[key].values())
         else:
-            parts[name] = built_in(name)
-    return parts
+            continue
+        resolved[key] = distinct[0] if key in OTHER_KEYS and len(distinct) == 1 else distinct
+    values["policy"] = {name: gamma for name, gamma in keys.gamma.items() if not isinstance(name, int)}
+    return Experiment(resolved, values, _cells(values), keys.verdict, keys.score, folder)
 
 
-def _checked_sweeps(values: dict[str, Any]) -> dict[str, list[Any]]:
-    limits = {"concurrency": (True, 1, 2**16), "rate": POSITIVE, "seed": (True, 0, 2**63 - 1)}
-    sweeps = {"gamma": list(dict.fromkeys(map(checked_gamma, listed("gamma", values["gamma"]))))}
-    for key in ("temperature", "batch_size", "seed", "concurrency", "rate"):
-        is_off = _DEFAULTS[key] is None and repr(values[key]) in ("None", "[]", "()")
-        items = [] if is_off else listed(key, values[key])
-        sweeps[key] = list(dict.fromkeys(checked_number(key, item, limits.get(key)) for item in items))
-    return sweeps
-
-
-def _checked_options(values: dict[str, Any]) -> dict[str, Any]:
-    """The mesh, the stop strings and the end tokens are checked against the devices and the target."""
-    checked: dict[str, Any] = {key: checked_number(key, values[key]) for key in _FILTERS}
-    checked |= {key: text(key, values[key]) for key in ("target", "prompts", "dtype")}
-    checked |= {key: flag(key, values[key]) for key in ("raw", "shard_draft")}
-    checked |= {key: count_or_all(key, values[key]) for key in ("per_category", "turns")}
-    checked["max_new_tokens"] = checked_number("max_new_tokens", values["max_new_tokens"], COUNT)
-    checked["hourly_price"] = optional("hourly_price", values["hourly_price"], (False, 0, 1e9))
-    if values["categories"] is not None:
-        checked["categories"] = [str(x) for x in listed("categories", values["categories"])]
-    checked |= {"rename": renaming("rename", values["rename"]), "mesh": mesh_sizes("mesh", values["mesh"])}
-    for key in ("stop", "eos_token_ids"):
-        checked[key] = np.asarray(values[key], object).tolist()
-    return checked
-
-
-def _checked_thresholds(given: dict[str, Any]) -> Thresholds:
-    numbers = ("least_speedup", "least_category_speedup", "most_p95_ratio", "most_p95_seconds")
-    if given["measure"] not in list(MEASURES):
-        remedy = suggestion(str(given["measure"]), MEASURES)
-        raise SpecjaxError(f"verdict.measure is {given['measure']!r:.80}; {remedy}")
-    share = checked_number("verdict.confirmation", given["confirmation"], (False, 0, 1))
-    return Thresholds(
-        **{key: optional(f"verdict.{key}", given[key], POSITIVE) for key in numbers},
-        exact=flag("verdict.exact", given["exact"]),
-        measure=given["measure"],
-        confirmation=share,
-    )
-
-
-def _cells(values: dict[str, Any]) -> list[Cell]:
+def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:
+    """Those of one target come together."""
+    others = [key for key in OTHER_KEYS if key != "policy" and len(values[key]) > 1]
+    axes = [*others, "draft", "verifier", "gamma", "temperature", "batch_size"]
     loads = [(clients, 0.0) for clients in values["concurrency"]] + [(0, rate) for rate in values["rate"]]
-    axes = [values[key] for key in ("draft", "verifier", "gamma", "temperature", "batch_size")]
-    if (size := math.prod(map(len, [*axes, values["seed"]])) * max(len(loads), 1)) > MAX_CELLS:
+    if (size := math.prod(len(values[key]) for key in [*axes, "seed"]) * max(len(loads), 1)) > MAX_CELLS:
         raise SpecjaxError(f"the sweep has {size:,} cells; sweep fewer values, up to {MAX_CELLS:,} cells")
-    cells = [
-        Cell(
-            draft,
-            verifier_name(verifier, gamma == AUTO),
-            CONTROLLED if gamma == AUTO else gamma,
-            heat,
-            batch,
-            *load,
-        )
-        for draft, verifier, gamma, heat, batch in itertools.product(*axes)
-        for load in loads or [(batch, 0.0)]
-        if draft != PLAIN and gamma != 0
-    ]
+    has_policies, cells = set(values["policy"]) - {AUTO}, []
+    for labels in itertools.product(*(values[key] for key in axes)):
+        columns = dict(zip(axes, labels, strict=True))
+        name: Name = columns["gamma"]
+        if values["draft"][columns["draft"]] == PLAIN or (gamma := values["gamma"][name]) == 0:
+            continue
+        is_fixed = isinstance(gamma, int)
+        columns["gamma"] = gamma if is_fixed else CONTROLLED
+        columns["verifier"] = verifier_name(columns["verifier"], not is_fixed)
+        if has_policies:
+            columns["policy"] = PLAIN if isinstance(name, int) else name
+        for clients, rate in loads or [(columns["batch_size"], 0.0)]:
+            cells.append(Cell.of(columns | {"concurrency": clients, "rate": rate}))
     if not cells:
         raise SpecjaxError("nothing drafts, so there is nothing to compare; give a draft and a gamma above 0")
     return list(dict.fromkeys(cells))

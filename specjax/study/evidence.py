@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from scipy import stats
 
 from specjax.core import sampling
-from specjax.core.protocols import Model, PyTree, Span
+from specjax.core.protocols import CausalModel, PyTree, Span
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
@@ -78,7 +78,7 @@ def transition_p_value(counts: Int[np.ndarray, "C V"], p: Float[np.ndarray, "C V
 class Reader:
     """Scores a finished text with one model, in chunks, and with no draft, verifier or loop."""
 
-    def __init__(self, engine: Engine, model: Model) -> None:
+    def __init__(self, engine: Engine, model: CausalModel) -> None:
         self._engine, self._model = engine, model
         everywhere = sharding(engine.mesh, ())  # so that every host can read the logits
         self._empty = jax.jit(model.init_cache, static_argnums=(0, 1), out_shardings=everywhere)

@@ -1,20 +1,23 @@
-"""From requests and rounds to figures. Each is a ratio of sums, never a mean of ratios."""
+"""From requests and rounds to figures. Each but Spec-Bench's is a ratio of sums."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from specjax.runs.intervals import LEVEL, Estimate, ratio_of_rates
+from specjax.runs.intervals import LEVEL, Estimate, bootstrap, ratio_of_rates
 from specjax.runs.positions import acceptance_by_position
-from specjax.study.cells import CHOICE, REQUEST, WORKLOAD
+from specjax.study.cells import CHOICE, REQUEST, WORKLOAD, cell_columns, workload_columns
 
 MEASURES = {"decode": "decode_seconds", "end_to_end": "latency_seconds"}
 PERCENTILES = (50, 95, 99)
 DEFINITIONS = {
     "speedup": "new tokens over decode seconds, over the same for plain decoding of the same requests",
     "end_to_end_speedup": "the same with latency for decode seconds, so that queueing and prefill count",
+    "spec_bench_speedup": "each question's tokens over its latency, averaged, over plain decoding's",
     "tokens_per_second": "new tokens over decode seconds, as one request sees them",
     "mean_batch": "decode seconds summed over requests, over the seconds that rounds took",
     "tokens_per_round": "new tokens over target passes after prefill",
@@ -33,13 +36,14 @@ DEFINITIONS = {
     "process_peak_bytes": "the measured peak so far of the process (or a device), with every cell's models",
     "failures": "requests that gave an error, out of `requests`; they are in no other figure",
     "same_tokens": "requests with the tokens of their plain twin, over all that have a twin",
+    "accuracy": "the mean score of the requests that have an answer; `plain_accuracy` is that of their twins",
 }
 
 
 def paired(requests: pd.DataFrame) -> pd.DataFrame:
     """Speculative requests with their plain twins, whose columns start with `plain_`. Both succeeded."""
-    answered, keys = requests[requests.error.isna()], WORKLOAD + REQUEST
-    fields = ["new_tokens", "tokens", *MEASURES.values()]
+    answered, keys = requests[requests.error.isna()], workload_columns(requests) + REQUEST
+    fields = ["new_tokens", "tokens", *MEASURES.values(), *["score"] * ("score" in requests)]
     twins = answered[answered.gamma == 0][keys + fields].rename(columns={f: f"plain_{f}" for f in fields})
     pairs = answered[answered.gamma != 0].merge(twins, on=keys)
     plain_speed = pairs.plain_new_tokens / pairs.plain_decode_seconds
@@ -52,6 +56,20 @@ def paired(requests: pd.DataFrame) -> pd.DataFrame:
 def speedup(pairs: pd.DataFrame, measure: str, level: float = LEVEL) -> Estimate:
     columns = [f"{side}{name}" for side in ("", "plain_") for name in ("new_tokens", MEASURES[measure])]
     return ratio_of_rates(pairs.groupby("prompt_id")[columns].sum().to_numpy(), level)
+
+
+def spec_bench_speedup(pairs: pd.DataFrame) -> Estimate:
+    """By Spec-Bench's formula (Xia et al., 2024): a question's turns make one rate, which is averaged."""
+    columns = ["new_tokens", "latency_seconds", "plain_new_tokens", "plain_latency_seconds"]
+    totals = pairs.groupby(["prompt_id", "seed"])[columns].sum()
+    rates = [totals[f"{side}new_tokens"] / totals[f"{side}latency_seconds"] for side in ("", "plain_")]
+    by_prompt = pd.concat(rates, axis=1).groupby("prompt_id").mean().to_numpy()
+    return bootstrap(by_prompt, lambda samples: np.divide(*samples.sum(1).T))
+
+
+def accuracy_change(pairs: pd.DataFrame) -> Estimate:
+    changes = (pairs.score - pairs.plain_score).dropna().groupby(pairs.prompt_id).agg(["sum", "size"])
+    return bootstrap(changes.to_numpy(), lambda samples: np.divide(*samples.sum(1).T))
 
 
 def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | None) -> pd.DataFrame:
@@ -83,20 +101,32 @@ def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | N
         "memory_bytes": by_group.memory_bytes.max(),
         "process_peak_bytes": by_group.process_peak_bytes.max(),
     }
+    if "score" in requests:
+        figures["accuracy"] = by_group.score.mean()
     counts = requests.groupby(groups).error.agg(requests="size", failures="count")
     table = counts.join(_gains(paired(requests), groups)).join(pd.DataFrame(figures)).reset_index()
     order = table.assign(later=table.split != "selection", drafts=table.gamma != 0)
-    extra = groups[1 + len(CHOICE + WORKLOAD) :]
-    ranked = order.sort_values(["later", "rate", *WORKLOAD[:-1], "drafts", *CHOICE, *extra]).index
+    others = [key for key in workload_columns(requests) if key not in WORKLOAD]
+    first = ["later", *others, "rate", *WORKLOAD[:-1], "drafts", *CHOICE]
+    ranked = order.sort_values(first + [key for key in groups if key not in first]).index
     return table.loc[ranked].reset_index(drop=True)
 
 
 def _gains(pairs: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     by_group = pairs.groupby(groups)
-    names = [f"{name}{end}" for name in ("speedup", "end_to_end_speedup") for end in ("", "_low", "_high")]
-    rows = [[number for measure in MEASURES for number in speedup(group, measure)] for _, group in by_group]
-    same = by_group.same_tokens.mean()
-    return pd.DataFrame(rows, same.index, names, float).assign(same_tokens=same)
+    estimators: dict[str, Callable[[pd.DataFrame], Estimate]] = {
+        "speedup": functools.partial(speedup, measure="decode"),
+        "end_to_end_speedup": functools.partial(speedup, measure="end_to_end"),
+        "spec_bench_speedup": spec_bench_speedup,
+    }
+    means = {"same_tokens": by_group.same_tokens.mean()}
+    if "score" in pairs:
+        estimators["accuracy_change"], means["plain_accuracy"] = accuracy_change, by_group.plain_score.mean()
+    names = [f"{name}{end}" for name in estimators for end in ("", "_low", "_high")]
+    rows = [
+        [number for estimate in estimators.values() for number in estimate(group)] for _, group in by_group
+    ]
+    return pd.DataFrame(rows, means["same_tokens"].index, names, float).assign(**means)
 
 
 def acceptance(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
@@ -109,11 +139,18 @@ def acceptance(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=groups + counts)
 
 
+def _series_columns(summary: pd.DataFrame) -> list[str]:
+    return [
+        "split",
+        *(key for key in cell_columns(summary) if key not in ("batch_size", "concurrency", "rate")),
+    ]
+
+
 def load_series(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
     """Rows that differ only in `concurrency`, or only in `rate`. A batch may grow with its concurrency."""
     series, speculative = [], summary[(summary.gamma != 0) & summary.speedup.notna()]
     for load in ("concurrency", "rate"):
-        rows, keys = speculative[speculative[load] > 0], ["split", *CHOICE, "temperature"]
+        rows, keys = speculative[speculative[load] > 0], _series_columns(summary)
         keys += ["batch_size"] * bool(rows.duplicated([*keys, load]).any())
         series += [(load, group.sort_values(load)) for _, group in rows.groupby(keys) if len(group) > 1]
     return series
@@ -132,7 +169,7 @@ def break_even(summary: pd.DataFrame) -> pd.DataFrame:
                 crossing = np.interp(1, gains[[first, first - 1]], [after, before])
             low, high = (series[f"{column}_{end}"].to_numpy() for end in ("low", "high"))
             settled = (low[:first][-1:] > 1).all() and (high[first:][:1] < 1).all()
-            about = series.iloc[0][["split", *CHOICE, "temperature"]].tolist()
+            about = series.iloc[0][_series_columns(summary)].tolist()
             rows.append([*about, series.batch_size.max(), load, measure, before, after, crossing, settled])
     names = ["batch_size", "load", "measure", "pays_up_to", "loses_at", "crossing", "settled"]
-    return pd.DataFrame(rows, columns=["split", *CHOICE, "temperature", *names])
+    return pd.DataFrame(rows, columns=_series_columns(summary) + names)

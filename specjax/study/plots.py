@@ -1,19 +1,29 @@
 """Matplotlib figures of runs and of the theory. They show themselves in a notebook, and need no pyplot."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from specjax.runs.figures import Figure, new_figure, short
+from specjax.runs.figures import Figure, colour, draw_rates, new_figure, short
 from specjax.study import metrics, tables, theory
-from specjax.study.cells import CELL, CONTROLLED, REQUEST
+from specjax.study.cells import CONTROLLED, REQUEST, cell_columns, workload_columns
 from specjax.study.runs import Run
 from specjax.utils.errors import SpecjaxError
 
-__all__ = ["acceptance", "categories", "choices", "gamma", "latency", "load", "speedups", "theory_against"]
+__all__ = [
+    "acceptance",
+    "accuracy",
+    "categories",
+    "choices",
+    "gamma",
+    "latency",
+    "load",
+    "speedups",
+    "theory_against",
+]
 
 MOST_SERIES, MOST_ROWS = 10, 40  # more cannot be told apart; the tables have them all
 _GAINS = {"speedup": "Decode speed-up", "end_to_end_speedup": "End-to-end speed-up"}
@@ -23,19 +33,37 @@ class NothingToPlot(SpecjaxError):
     pass
 
 
-def _speculative(runs: Sequence[Run], by: str | None = None) -> pd.DataFrame:
+def _keys(frame: pd.DataFrame) -> list[str]:
+    return ["run", "split", *cell_columns(frame)]
+
+
+def _cells(runs: Sequence[Run]) -> pd.DataFrame:
+    """The summary, with the `label` and `colour` that each cell has in every plot. Baselines come last."""
     if not runs or not all(isinstance(run, Run) for run in runs):
         raise SpecjaxError("there is no run to plot; give one or more from specjax.load_run")
-    summary = tables.stacked(runs, lambda run: run.summary(by))
+    summary = tables.stacked(runs, Run.summary)
     if not summary.speedup.notna().any():
         raise NothingToPlot("no request has a plain twin yet; let the run go on")
-    return summary[summary.speedup.notna()]
+    summary = pd.concat([summary[summary.speedup.notna()], summary[summary.gamma == 0]], ignore_index=True)
+    return summary.assign(label=tables.labels(summary), colour=list(map(colour, summary.index)))
 
 
-def _series(
-    figure: Figure, frame: pd.DataFrame, without: Sequence[str] = ()
-) -> list[tuple[str, pd.DataFrame]]:
-    groups = list(frame.groupby(np.array(tables.labels(frame, without)), sort=False))
+def _speculative(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame] | None = None) -> pd.DataFrame:
+    """The summary of the cells that draft, or their rows of another frame."""
+    cells = _cells(runs).query("gamma != 0")
+    if frame_of is None:
+        return cells
+    rows = tables.stacked(runs, frame_of).drop(columns=["label", "colour"], errors="ignore")
+    return cells[[*_keys(cells), "label", "colour"]].merge(rows)
+
+
+def _by_category(runs: Sequence[Run]) -> pd.DataFrame:
+    return _speculative(runs, lambda run: run.summary("category").dropna(subset="speedup"))
+
+
+def _series(figure: Figure, frame: pd.DataFrame) -> list[tuple[str, str, pd.DataFrame]]:
+    """The label, colour and rows of each. A series through several cells has the colour of its first."""
+    groups = [(label, rows.colour.iloc[0], rows) for label, rows in frame.groupby("label", sort=False)]
     if len(groups) > MOST_SERIES:
         figure.suptitle(f"The first {MOST_SERIES} of {len(groups)} series")
     return groups[:MOST_SERIES]
@@ -46,19 +74,20 @@ def _errors(frame: pd.DataFrame, name: str) -> np.ndarray:
     return np.nan_to_num([below, above]).clip(0)
 
 
-def _gain_curve(ax: Any, x: Any, frame: pd.DataFrame, name: str, label: str, colour: int) -> None:
-    ax.errorbar(x, frame[name], _errors(frame, name), fmt="o-", capsize=2, color=f"C{colour}")[0].set_gid(
-        label
-    )
+def _gain_curve(ax: Axes, x: pd.Series, frame: pd.DataFrame, name: str, label: str, shade: str) -> None:
+    ax.errorbar(x, frame[name], _errors(frame, name), fmt="o-", capsize=2, color=shade)[0].set_gid(label)
 
 
 def speedups(*runs: Run) -> Figure:
     """Each cell's speed-ups, with 95% intervals."""
     summary = _speculative(runs)
-    shown = summary.assign(label=tables.labels(summary)).iloc[:MOST_ROWS]
+    shown = summary.iloc[:MOST_ROWS]
     with new_figure(2, 1.1 + 0.26 * len(shown), sharey=True, sharex=True) as (figure, axes):
         for ax, (name, title) in zip(axes, _GAINS.items(), strict=True):
-            ax.errorbar(shown[name], range(len(shown)), xerr=_errors(shown, name), fmt="o", capsize=2)
+            for y, (_, row) in enumerate(shown.groupby(level=0)):
+                ax.errorbar(
+                    row[name], y, xerr=_errors(row, name), fmt="o", capsize=2, color=row.colour.item()
+                )
             ax.axvline(1, color="black", linewidth=0.8)
             ax.set_xlabel(title)
         axes[0].set_yticks(range(len(shown)), list(map(short, shown.label)))
@@ -68,17 +97,31 @@ def speedups(*runs: Run) -> Figure:
     return figure
 
 
+def accuracy(*runs: Run) -> Figure:
+    """What each cell gains in speed, and gains or loses in accuracy, with 95% intervals."""
+    summary = _speculative(runs)
+    if "accuracy" not in summary:
+        raise NothingToPlot("nothing was scored; give the config a `score`")
+    with new_figure(1) as (figure, (ax,)):
+        for label, shade, row in _series(figure, summary.dropna(subset="accuracy_change")):
+            errors = _errors(row, "accuracy_change"), _errors(row, "speedup")
+            ax.errorbar(row.speedup, row.accuracy_change, *errors, "o", color=shade)[0].set_gid(label)
+        ax.axhline(0, color="black", linewidth=0.8)
+        ax.axvline(1, color="black", linewidth=0.8)
+        ax.set(xlabel="Decode speed-up", ylabel="Accuracy, less plain decoding's")
+    return figure
+
+
 def categories(*runs: Run) -> Figure:
     """Decode speed-up by category, worst first. Left of the line, speculation loses."""
-    summary = _speculative(runs, "category")
+    summary = _by_category(runs)
     order = summary.groupby("category").speedup.mean().sort_values().index[:MOST_ROWS]
-    lines = min(len(set(tables.labels(summary))), MOST_SERIES)
+    lines = min(summary.label.nunique(), MOST_SERIES)
     with new_figure(1, max(1.2 + 0.2 * lines, 1 + len(order) * (0.2 + 0.07 * lines))) as (figure, (ax,)):
-        for index, (label, rows) in enumerate(_series(figure, summary[summary.category.isin(order)])):
+        for index, (label, shade, rows) in enumerate(_series(figure, summary[summary.category.isin(order)])):
             y = order.get_indexer(rows.category) + 0.7 * ((index + 0.5) / lines - 0.5)
-            ax.errorbar(rows.speedup, y, xerr=_errors(rows, "speedup"), fmt="o", markersize=4)[0].set_gid(
-                label
-            )
+            bars = ax.errorbar(rows.speedup, y, xerr=_errors(rows, "speedup"), fmt="o", ms=4, color=shade)
+            bars[0].set_gid(label)
         ax.axvline(1, color="black", linewidth=0.8)
         ax.set_yticks(range(len(order)), list(map(short, order)))
         ax.set(ylim=(len(order) - 0.5, -0.5), xlabel="Decode speed-up, with 95% intervals")
@@ -87,14 +130,14 @@ def categories(*runs: Run) -> Figure:
 
 def acceptance(*runs: Run) -> Figure:
     """Acceptance at each position of the draft."""
-    cells = _speculative(runs)[["run", "split", *CELL]]  # in this order, colours match the other plots'
-    frame = cells.merge(tables.stacked(runs, Run.acceptance))
+    frame = _speculative(runs, Run.acceptance)
     with new_figure(2, sharey=True) as (figure, axes):
         for ax, name, title in zip(
             axes, ("conditional", "cumulative"), ("rounds that reached it", "all rounds"), strict=True
         ):
-            for label, rows in _series(figure, frame):
-                ax.plot(rows.position, rows[name], "o-", markersize=4, gid=label)
+            for label, shade, rows in _series(figure, frame):
+                counts = rows.reached if name == "conditional" else rows.rounds
+                draw_rates(ax, rows.position, rows[name], counts, label, shade)
             ax.set(xlabel="Position in the draft", title=f"Accepted, of {title}", ylim=(-0.02, 1.02))
             ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return figure
@@ -106,12 +149,13 @@ def gamma(*runs: Run) -> Figure:
     summary = summary[summary.gamma != CONTROLLED]
     if summary.gamma.nunique() < 2:
         raise NothingToPlot("there are not two fixed gammas; sweep it")
+    summary = summary.assign(label=tables.labels(summary, ["gamma"]))
     with new_figure(2) as (figure, (left, right)):
-        for index, (label, rows) in enumerate(_series(figure, summary, ["gamma"])):
+        for index, (label, shade, rows) in enumerate(_series(figure, summary)):
             rows = rows.sort_values("gamma")
-            _gain_curve(left, rows.gamma + 0.04 * index, rows, "speedup", label, index)
-            right.plot(rows.gamma, rows.tokens_per_round, "o", color=f"C{index}")
-            right.plot(rows.gamma, theory.tokens_per_round(rows.alpha, rows.gamma), "--", color=f"C{index}")
+            _gain_curve(left, rows.gamma + 0.04 * index, rows, "speedup", label, shade)
+            right.plot(rows.gamma, rows.tokens_per_round, "o", color=shade)
+            right.plot(rows.gamma, theory.tokens_per_round(rows.alpha, rows.gamma), "--", color=shade)
         left.axhline(1, color="black", linewidth=0.8)
         for ax, title in ((left, "Decode speed-up"), (right, "Tokens per round (dashes: theory)")):
             ax.set(xlabel="gamma", title=title, xticks=summary.gamma.unique())
@@ -119,20 +163,20 @@ def gamma(*runs: Run) -> Figure:
 
 
 def choices(*runs: Run) -> Figure:
-    """What gamma "auto" chose along the answers: how often it drafted, and how much of that was verified."""
-    cells = _speculative(runs).query(f"gamma == {CONTROLLED}")[["run", "split", *CELL]]
-    if cells.empty:
-        raise NothingToPlot("no cell has gamma 'auto'; run one")
-    rounds = cells.merge(tables.stacked(runs, lambda run: run.rounds))
-    written = rounds.groupby(["run", *CELL, *REQUEST]).tokens.cumsum() - rounds.tokens
+    """What "auto" or a policy chose along the answers: how often it drafted, and how much was verified."""
+    if CONTROLLED not in _speculative(runs).gamma.to_numpy():
+        raise NothingToPlot("no cell has gamma 'auto' or a policy; run one")
+    rounds = _speculative(runs, lambda run: run.rounds[run.rounds.gamma == CONTROLLED])
+    written = rounds.groupby(_keys(rounds) + REQUEST).tokens.cumsum() - rounds.tokens
     size = int(written.max()) // 32 + 1
     rounds = rounds.assign(written=written // size * size, drafted=rounds.width > 0)
     with new_figure(2) as (figure, axes):
         for ax, name, title in zip(
             axes, ("drafted", "proposed"), ("Share of rounds that draft", "Drafts in a round"), strict=True
         ):
-            for label, rows in _series(figure, rounds):
-                ax.plot(rows.groupby("written")[name].mean(), "o-", markersize=3, clip_on=False, gid=label)
+            for label, shade, rows in _series(figure, rounds):
+                bins = rows.groupby("written")[name].agg(["mean", "size"])
+                draw_rates(ax, bins.index, bins["mean"], bins["size"], label, shade)
             ax.set(xlabel="Tokens written", title=title, ylim=(0, 1 if name == "drafted" else None))
     return figure
 
@@ -145,13 +189,13 @@ def load(*runs: Run) -> Figure:
     kinds = list(dict.fromkeys(kind for kind, _ in series))
     if not kinds:
         raise NothingToPlot("there is only one load; sweep concurrency, rate or batch_size")
-    names = list(dict.fromkeys(rows.label.iloc[0] for _, rows in series))
+    shades = summary.groupby("label").colour.first()
     panels = [(kind, name) for kind in kinds for name in _GAINS]
     with new_figure(len(panels), sharey=True) as (figure, axes):
         for ax, (kind, name) in zip(axes, panels, strict=True):
             own = [rows for each, rows in series if each == kind][:MOST_SERIES]
             for rows in own:
-                _gain_curve(ax, rows[kind], rows, name, rows.label.iloc[0], names.index(rows.label.iloc[0]))
+                _gain_curve(ax, rows[kind], rows, name, rows.label.iloc[0], shades[rows.label.iloc[0]])
             loads = pd.concat(own)[kind].unique()
             ax.axhline(1, color="black", linewidth=0.8)
             ax.set(
@@ -166,12 +210,14 @@ def load(*runs: Run) -> Figure:
 
 def latency(*runs: Run) -> Figure:
     """The share of requests that were answered within each time, queueing included. Plain is dashed."""
-    _speculative(runs)
-    frame = tables.stacked(runs, lambda run: run.requests[run.requests.error.isna()]).sort_values(CELL[::-1])
+    cells = _cells(runs)
+    cells = cells.sort_values([*workload_columns(cells), "gamma"])[[*_keys(cells), "label", "colour"]]
+    frame = cells.merge(tables.stacked(runs, lambda run: run.requests[run.requests.error.isna()]))
     with new_figure(2, sharey=True) as (figure, axes):
         for ax, name, title in zip(axes, ("first_token", "latency"), ("first", "last"), strict=True):
-            for label, rows in _series(figure, frame):
-                ax.ecdf(rows[f"{name}_seconds"], gid=label, linestyle="-" if rows.gamma.any() else "--")
+            for label, shade, rows in _series(figure, frame):
+                dashes = "-" if rows.gamma.any() else "--"
+                ax.ecdf(rows[f"{name}_seconds"], gid=label, color=shade, linestyle=dashes)
             ax.set(xlabel=f"Seconds to the {title} token", xlim=(0, None))
         axes[0].set_ylabel("Share of requests")
     return figure
@@ -179,12 +225,13 @@ def latency(*runs: Run) -> Figure:
 
 def theory_against(*runs: Run) -> Figure:
     """Tokens per round in each category and cell, against the formula at the alpha measured there."""
-    summary = _speculative(runs, "category").query("gamma > 0")
+    summary = _by_category(runs).query("gamma > 0")
     if summary.empty:
         raise NothingToPlot("the formula is for a fixed gamma; run one")
     with new_figure(1, 4.2) as (figure, (ax,)):
-        for label, rows in _series(figure, summary):
-            ax.plot(theory.tokens_per_round(rows.alpha, rows.gamma), rows.tokens_per_round, "o", gid=label)
+        for label, shade, rows in _series(figure, summary):
+            expected = theory.tokens_per_round(rows.alpha, rows.gamma)
+            ax.plot(expected, rows.tokens_per_round, "o", gid=label, color=shade)
         centre = summary.tokens_per_round.mean()
         ax.axline((centre, centre), slope=1, color="black", linewidth=0.8)
         ax.set(xlabel="Tokens per round, by the formula", ylabel="Tokens per round, measured")

@@ -8,7 +8,7 @@ from typing import Any
 from specjax.inputs.prompt_files import FilePrompt
 from specjax.inputs.prompt_sets import BUILT_IN as BUILT_IN
 from specjax.inputs.prompt_sets import by_category, evenly_spaced
-from specjax.study.cells import CONFIRMATION, SELECTION
+from specjax.study.cells import CONFIRMATION, PROMPT_KEYS, SELECTION, Cell
 from specjax.study.config import Experiment
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import digest
@@ -22,6 +22,17 @@ class Conversation:
     category: str
     split: str
     turns: list[Any]  # a prompt, and then the user's later messages
+    answer: Any = None  # to the record's last turn
+    is_whole: bool = True  # does it have that turn?
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What decoding depends on."""
+        return {name: getattr(self, name) for name in ("prompt_id", "category", "split", "turns")}
+
+    @property
+    def is_scored(self) -> bool:
+        return self.answer is not None and self.is_whole
 
     def prompt_after(self, answers: list[str]) -> Any:
         """The prompt of the turn that follows these answers."""
@@ -33,15 +44,15 @@ class Conversation:
         return chat
 
 
-def choose_conversations(experiment: Experiment) -> list[Conversation]:
+def choose_conversations(experiment: Experiment, cell: Cell) -> list[Conversation]:
     """The categories take turns, so that any stretch of the list is a fair mix."""
-    name, rename, wanted = (experiment[key] for key in ("prompts", "rename", "categories"))
+    name, wanted, rename, most, turns = (experiment.value(cell, key) for key in PROMPT_KEYS)
     groups = by_category(name, experiment.folder, rename, wanted)
     held_out: set[str] = set()
     for category, rows in groups.items():
         if experiment.thresholds.are_stated:
             rows = _distinct(rows)
-        groups[category] = rows = evenly_spaced(rows, experiment["per_category"])
+        groups[category] = rows = evenly_spaced(rows, most)
         # By content, so that a prompt and its duplicates fall on one side.
         distinct = sorted({digest(row.prompt) for _, row in rows})
         held_out.update(distinct[: round(len(distinct) * experiment.thresholds.confirmation)])
@@ -52,7 +63,9 @@ def choose_conversations(experiment: Experiment) -> list[Conversation]:
                 number,
                 category,
                 CONFIRMATION if digest(row.prompt) in held_out else SELECTION,
-                [row.prompt, *row.follow_ups][: experiment["turns"]],
+                [row.prompt, *row.follow_ups][:turns],
+                row.answer,
+                turns is None or len(row.follow_ups) < turns,
             )
             for number, row in rows
         ]

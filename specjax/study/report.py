@@ -12,6 +12,7 @@ import jinja2
 import pandas as pd
 
 from specjax.study import metrics, plots, tables
+from specjax.study.cells import prompt_set
 from specjax.study.runs import Run
 from specjax.utils import files
 
@@ -35,6 +36,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
             table.__name__: [table(summary), table(by_category)]
             for table in (tables.speed, tables.latency, tables.resources)
         },
+        parts=tables.parts(runs),
         acceptance=[tables.acceptance(each) for each in positions],
         worst=tables.requests(tables.stacked(runs, lambda run: run.worst(WORST)), summary),
         failures=tables.requests(
@@ -51,6 +53,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
 def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
     for plot in (
         plots.speedups,
+        plots.accuracy,
         plots.categories,
         plots.gamma,
         plots.choices,
@@ -66,7 +69,7 @@ def _about(run: Run, name: str) -> dict[str, Any]:
     manifest = run.manifest
     return {
         "name": name,
-        "target": manifest["config"].get("target"),
+        "target": ", ".join(map(str, run._swept.get("target") or [manifest["config"].get("target")])),
         "drafts": sorted(run.requests[run.requests.gamma != 0].draft.unique()),
         "verdict": tables.verdict(run),
         "warnings": tables.warnings(run),
@@ -77,12 +80,12 @@ def _about(run: Run, name: str) -> dict[str, Any]:
 
 def _examples(run: Run) -> Iterator[dict[str, Any]]:
     """The worst requests, and then the best of each category."""
-    ranked = run.worst(None)
+    ranked = tables.stacked([run], lambda run: run.worst(None))
     ranked = ranked.assign(label=tables.labels(ranked))
     shown = pd.concat([ranked.iloc[:WORST], ranked.iloc[WORST:].groupby("category").tail(1)]).iloc[:EXAMPLES]
-    turns = dict(zip(run.prompts.prompt_id, run.prompts.turns, strict=True))
+    turns = {(x.get("prompt_set", ""), x["prompt_id"]): x["turns"] for x in run.prompts.to_dict("records")}
     for row in shown.itertuples():
-        asked = turns.get(row.prompt_id, [])[row.turn - 1 : row.turn]
+        asked = turns.get((prompt_set(row._asdict()), row.prompt_id), [])[row.turn - 1 : row.turn]
         prompt = "".join(
             each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in asked
         )

@@ -1,50 +1,30 @@
 """Runs every cell of an experiment beside its baseline, and ends with the verdict and the report."""
 
-import functools
+import itertools
 import logging
 import os
-import time
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import pandas as pd
 
-from specjax.engine import hosts, memory
-from specjax.engine.outputs import RequestOutput
-from specjax.engine.scheduler import Batch
+from specjax.engine import hosts
+from specjax.runs import parts
 from specjax.runs.processes import sole_writer
-from specjax.study import auditing, folders, provenance, traffic, verdicts
-from specjax.study.bench import Bench, reached
-from specjax.study.cells import CONFIRMATION, PLAIN, SELECTION, Cell
+from specjax.runs.provenance import environment
+from specjax.study import auditing, folders, provenance, scores, verdicts
+from specjax.study.bench import Bench
+from specjax.study.cells import CONFIRMATION, SELECTION, Cell
 from specjax.study.config import read_experiment
-from specjax.study.prompt_sets import Conversation
 from specjax.study.report import write_report
 from specjax.study.runs import Run, load_run
+from specjax.study.waves import Player, plan
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
-
-# Conversations for each client before the next cell takes its turn. Fewer would leave a batch half empty.
-WAVE_PER_CLIENT = 4
-
-
-@dataclass(frozen=True)
-class Wave:
-    """Conversations that one cell serves without a break."""
-
-    cell: Cell
-    seed: int
-    conversations: list[Conversation]
-
-    def key(self, each: Conversation, turn: int) -> tuple:
-        return (*self.cell, self.seed, each.prompt_id, turn)
-
-    @property
-    def keys(self) -> list[tuple]:
-        return [self.key(each, turn + 1) for each in self.conversations for turn in range(len(each.turns))]
 
 
 def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
@@ -55,35 +35,13 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     folder = Path(out).expanduser()
     with hosts.failing_together():
         bench = Bench(read_experiment(config, changes))
-        experiment, inputs = bench.experiment, provenance.inputs(bench)
+        inputs = provenance.inputs(bench)
         _check_prompts(bench)
     hosts.require_agreement("configs, prompts or weights", inputs)
     with sole_writer(folder):
-        prompts = [vars(each) for each in bench.conversations]
-        runner = _Runner(
-            bench,
-            folders.RunWriter(folder, inputs, provenance.environment(bench.setups[PLAIN].backend), prompts),
-        )
-
-        def requests() -> pd.DataFrame:
-            return load_run(folder).requests
-
-        # Which cells will be confirmed is not known yet, but how many is.
-        stand_ins = list({cell.baseline: cell for cell in experiment.cells}.values())
-        runner.play(plan(bench, experiment.cells, SELECTION), later=plan(bench, stand_ins, CONFIRMATION))
-        chosen = [
-            Cell(*x) for x in hosts.on_first(lambda: verdicts.select(requests(), experiment.thresholds))
-        ]
-        runner.play(plan(bench, chosen, CONFIRMATION), later=[])
-        if hosts.on_first((folder / folders.VERDICT).exists):
-            log.warning("This run had already ended; to measure again, choose another --out")
-        else:
-            exact = experiment.thresholds.exact
-            findings = {cell: auditing.audit_results(bench, cell, requests) for cell in chosen if exact}
-            judge = functools.partial(
-                verdicts.judge, limits=experiment.thresholds, chosen=chosen, audits=findings
-            )
-            hosts.on_first(lambda: files.write_json(folder / folders.VERDICT, judge(requests())))
+        backend = bench.setup(bench.experiment.cells[0].baseline).backend
+        writer = folders.RunWriter(folder, inputs, environment(backend), list(_prompt_records(bench)))
+        _Steps(bench, writer).finish()
         finished = None
         with hosts.failing_together():
             if hosts.is_first():
@@ -92,152 +50,96 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     return cast(Run, finished)
 
 
+def _prompt_records(bench: Bench) -> Iterator[dict[str, Any]]:
+    for name, conversations in bench.prompt_sets.items():
+        for each in conversations:
+            answer = {} if each.answer is None else {"answer": each.answer}
+            yield each.identity | answer | ({"prompt_set": name} if name else {})
+
+
 def _check_prompts(bench: Bench) -> None:
     """Says at the start what the prompts will not be able to show."""
-    experiment, conversations = bench.experiment, bench.conversations
-    is_chat = getattr(bench.target.tokenizer, "chat_template", None) and not experiment["raw"]
-    if not is_chat and any(each.turns[1:] for each in conversations):
-        raise SpecjaxError("some prompts have later turns, which need a chat template; set turns to 1")
-    fewest = min(Counter(each.split for each in conversations).values())
-    if (most := max(cell.concurrency for cell in experiment.cells)) > fewest:
-        log.warning("%d prompt(s) cannot make a concurrency of %d; use more", fewest, most)
-    deciding = dict.fromkeys((each.category for each in conversations), 0)
-    for each in conversations:
-        deciding[each.category] += each.split == experiment.thresholds.deciding_split
-    if not experiment.thresholds.can_be_met(list(deciding.values())):
-        needs = verdicts.LEAST_PROMPTS, verdicts.LEAST_FOR_P95
-        log.warning("Too few prompts will be judged to adopt: a speed-up takes %d, and p95 takes %d", *needs)
+    experiment, warnings = bench.experiment, {}
+    if experiment.score and not any(x.is_scored for chosen in bench.prompt_sets.values() for x in chosen):
+        raise SpecjaxError("there is a score, but no prompt has an `answer` for a turn that runs; add some")
+    for cell in dict.fromkeys(cell.baseline for cell in experiment.cells):
+        conversations, template = (
+            bench.conversations(cell),
+            getattr(bench.target(cell).tokenizer, "chat_template", None),
+        )
+        if (not template or experiment.value(cell, "raw")) and any(each.turns[1:] for each in conversations):
+            raise SpecjaxError("some prompts have later turns, which need a chat template; set turns to 1")
+        if cell.concurrency > (fewest := min(Counter(each.split for each in conversations).values())):
+            warnings["load"] = f"{fewest} prompt(s) cannot make a concurrency of {cell.concurrency}; use more"
+        deciding = dict.fromkeys((each.category for each in conversations), 0)
+        for each in conversations:
+            deciding[each.category] += each.split == experiment.thresholds.deciding_split
+        if not experiment.thresholds.can_be_met(list(deciding.values())):
+            needs = f"a speed-up takes {verdicts.LEAST_PROMPTS}, and p95 takes {verdicts.LEAST_FOR_P95}"
+            warnings["verdict"] = f"Too few prompts will be judged to adopt: {needs}"
+    for warning in warnings.values():
+        log.warning("%s", warning)
 
 
-def _wave_count(cell: Cell, conversations: int) -> int:
-    if cell.rate:  # a break would empty the queue, and hide an overload
-        return 1
-    if cell.concurrency == 1:
-        return conversations
-    return max(1, conversations // (WAVE_PER_CLIENT * cell.concurrency))
+class _Steps:
+    """Every process takes these steps. What rests on the folder, process 0 decides for all."""
 
-
-def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
-    """A workload's cells serve the same conversations one after another, and take turns at going first."""
-    conversations = [each for each in bench.conversations if each.split == split]
-    rivals = defaultdict(list)
-    for cell in cells:
-        rivals[cell.baseline].append(cell)
-    waves = []
-    for baseline, others in rivals.items() if conversations else ():
-        size, count = len(conversations), _wave_count(baseline, len(conversations))
-        order = [baseline, *others]
-        for seed in bench.experiment["seed"]:
-            for index in range(count):
-                part = conversations[size * index // count : size * (index + 1) // count]
-                waves += [((index + 0.5) / count, Wave(cell, seed, part)) for cell in order]
-                order = order[1:] + order[:1]
-    return [wave for _, wave in sorted(waves, key=lambda pair: pair[0])]
-
-
-class _Runner:
     def __init__(self, bench: Bench, writer: folders.RunWriter) -> None:
-        self.bench, self.writer = bench, writer
-        self._answers = {tuple(key): text for key, text in hosts.on_first(writer.claim)}
-        self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
+        self._bench, self._writer, self._experiment = bench, writer, bench.experiment
+        self._chosen: list[Cell] = []
+        self._audited: set[Cell] = set()
+        self._findings: dict[Cell, list[verdicts.Finding]] = {}
+        self._inexact: dict[str, str] = {}
 
-    def _missing(self, wave: Wave) -> int:
-        return sum(key not in self._answers for key in wave.keys)
+    def _requests(self) -> pd.DataFrame:
+        return load_run(self._writer.folder).requests
 
-    def play(self, waves: list[Wave], later: list[Wave]) -> None:
-        self._left = sum(map(self._missing, waves + later))
-        waves = list(filter(self._missing, waves))
-        for cell in dict.fromkeys(wave.cell for wave in waves):
-            self._warm_up(cell)
-        for wave in waves:
-            cell, conversations = wave.cell, wave.conversations
-            batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
-            arrivals = [0.0] * cell.concurrency
-            if cell.rate:
-                arrivals = traffic.poisson_arrivals(
-                    cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
-                )
-            self._tick = batch.engine.clock()
-            traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+    def _has_ended(self) -> bool:
+        return hosts.on_first((self._writer.folder / folders.VERDICT).exists)
 
-    def _warm_up(self, cell: Cell) -> None:
-        """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
-        batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
-        batch.admit(self.bench.new_output(self.bench.warm_up_request(cell, 3)))
-        while batch.running:
-            batch.advance()
-        batch.close()
+    def finish(self) -> None:
+        """A target is measured, confirmed and audited before the next one is loaded."""
+        bench, groups = self._bench, self._experiment.by_target()
+        player = Player(bench, self._writer)
+        selection = [plan(bench, cells, SELECTION) for cells in groups]
+        # Which cells will be confirmed is not known yet, but how many is.
+        stand_ins = [
+            plan(bench, list({x.baseline: x for x in cells}.values()), CONFIRMATION) for cells in groups
+        ]
+        for index, cells in enumerate(groups):
+            later = list(itertools.chain(*selection[index + 1 :], *stand_ins[index + 1 :]))
+            player.play(selection[index], stand_ins[index] + later)
+            chosen = [cell for cell in map(Cell.of, hosts.on_first(self._select)) if cell in cells]
+            player.play(plan(bench, chosen, CONFIRMATION), later)
+            self._chosen += chosen
+            if not self._has_ended():
+                self._audit(cells)
+        if self._has_ended():
+            log.warning("This run had already ended; to measure again, choose another --out")
+        else:
+            for cells in groups:  # those that were passed over while an outdated verdict was there
+                self._audit(cells)
+            hosts.on_first(self._judge)
+        hosts.on_first(self._score)
 
-    def _client(self, wave: Wave, each: Conversation, batch: Batch) -> traffic.Client:
-        answers: list[Any] = []
-        for turn in range(1, len(each.turns) + 1):
-            key = wave.key(each, turn)
-            outcome: tuple[dict, dict[str, list]]
-            is_new = key not in self._answers
-            # After a kill, a finished request runs again as load on the others, and keeps its first result.
-            if is_new or wave.cell.concurrency != 1:
-                try:
-                    if None in answers:
-                        raise SpecjaxError("an earlier turn failed")
-                    output = self.bench.new_output(self.bench.request(wave.cell, wave.seed, each, answers))
-                except SpecjaxError as error:
-                    outcome = {"error": str(error), "text": ""}, {}
-                else:
-                    times = yield output
-                    outcome = _outcome(output, times, batch)
-            if is_new:
-                about = dict(zip(folders.KEY, key, strict=True), category=each.category, split=each.split)
-                hosts.on_first(functools.partial(self.writer.add, about | outcome[0], outcome[1]))
-                self._answers[key] = None if outcome[0]["error"] else outcome[0]["text"]
-                self._show_progress(batch)
-            answers.append(self._answers[key])
+    def _select(self) -> list[dict[str, Any]]:
+        return [cell.columns for cell in verdicts.select(self._requests(), self._experiment.thresholds)]
 
-    def _show_progress(self, batch: Batch) -> None:
-        now = batch.engine.clock()
-        self._served, self._left = self._served + 1, max(self._left - 1, 0)
-        self._seconds, self._tick = self._seconds + now - self._tick, now
-        seconds, done = self._seconds / self._served * self._left, len(self._answers)
-        left = f"{int(seconds // 3600)}:{time.strftime('%M:%S', time.gmtime(seconds))}"
-        log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
+    def _audit(self, cells: list[Cell]) -> None:
+        cells = [cell for cell in cells if cell not in self._audited]
+        self._audited.update(cells)
+        level = auditing.LEVEL / len({cell.baseline for cell in self._experiment.cells})
+        for cell in self._chosen if self._experiment.thresholds.exact else ():
+            if cell in cells:
+                self._findings[cell] = auditing.audit_results(self._bench, cell, self._requests, level)
+        unproven = [cell for cell in cells if cell.verifier not in self._inexact]
+        self._inexact |= auditing.inexact_verifiers(self._bench, unproven, self._requests)
 
+    def _judge(self) -> None:
+        verdict = verdicts.judge(self._requests(), self._experiment.thresholds, self._chosen, self._findings)
+        files.write_json(self._writer.folder / folders.VERDICT, verdict | {"inexact": self._inexact})
 
-def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple[dict, dict[str, list]]:
-    """A row of results, and its rounds."""
-    if output.failure:
-        return {"error": output.failure, "text": ""}, {}
-    result, records, pieces = output.result(), output.rounds, output.take_pieces()
-    overlaps = [
-        [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
-    ]
-    assert batch.state is not None
-    seconds = {
-        "queue": times.admitted - times.arrived,
-        "first_token": times.first_token - times.arrived,
-        "latency": times.finished - times.arrived,
-        "prefill": result.stats.prefill_seconds,
-        "decode": result.stats.decode_seconds,
-        "busy": result.stats.prefill_seconds + sum(record.seconds / record.rows for record in records),
-        "compile": result.stats.compile_seconds,
-    }
-    row: dict[str, Any] = {
-        "error": None,
-        "finish_reason": result.finish_reason,
-        "new_tokens": len(result.tokens),
-    }
-    row |= vars(result.stats) | {f"{name}_seconds": round(value, 7) for name, value in seconds.items()}
-    row |= {
-        "scored": sum(record.scored for record in records),
-        "reached": sum(map(len, overlaps)),
-        "overlap": round(sum(map(sum, overlaps)), 4),
-        "memory_bytes": batch.engine.bytes_in_use(batch.state),
-        "process_peak_bytes": memory.peak_bytes(batch.engine.mesh),
-        "text": result.text,
-        "tokens": result.tokens,
-        "piece_lengths": [len(piece.text) for piece in pieces],
-        "piece_origins": "".join(piece.origin[0] for piece in pieces),
-    }
-    rounds = {
-        name: [getattr(r, name) for r in records]
-        for name in ("tokens", "proposed", "accepted", "scored", "width", "rows")
-    }
-    return row, rounds | {"seconds": [round(record.seconds, 6) for record in records], "overlap": overlaps}
+    def _score(self) -> None:
+        if score := self._experiment.score:
+            rows = list(scores.scored(score, self._requests(), self._bench.prompt_sets))
+            self._writer.set_scores(parts.describe(score) | {"revision": parts.revision(score)}, rows)

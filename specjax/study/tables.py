@@ -1,19 +1,34 @@
 """Runs as tables of text, for a terminal or a page. Several runs get a `run` column."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
 
+from specjax.runs.figures import distinct_names
 from specjax.runs.intervals import Estimate
 from specjax.runs.manifests import changes_since_start
-from specjax.study.cells import CELL, CHOICE, CONTROLLED, gamma_name
+from specjax.study.cells import (
+    AUTO,
+    CHOICE,
+    CONTROLLED,
+    DRAFT_KEYS,
+    OTHER_KEYS,
+    PART_KEYS,
+    PLAIN,
+    cell_columns,
+    gamma_name,
+    in_words,
+    label_of,
+)
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
 
 _WORDS = {
     "run": "{}",
     "split": "{}",
+    "target": "{}",
     "draft": "{}",
     "verifier": "{}",
     "gamma": "gamma {}",
@@ -22,44 +37,91 @@ _WORDS = {
     "concurrency": "{} at once",
     "rate": "{:g}/s",
 }
+_LOADS = "concurrency", "rate"  # of which one is 0
+MOST_SETTINGS = 3  # of a part, in a label
+_SINCE_ADDED = {"draft_weights": AUTO, "target_weights": "full"}  # the earliest runs lack these keys
 
 
 def run_names(runs: Sequence[Run]) -> list[str]:
-    names = [run.name for run in runs]
-    return [f"{name} ({i})" if names.count(name) > 1 else name for i, name in enumerate(names, 1)]
+    return distinct_names([run.name for run in runs])
 
 
 def stacked(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+    """Each run gets a column for every key that any of them sweeps. Parts are named with their settings."""
     frames = [frame_of(run).assign(run=name) for run, name in zip(runs, run_names(runs), strict=True)]
+    swept = [key for key in OTHER_KEYS if any(key in frame for frame in frames)]
+    for run, frame in zip(runs, frames, strict=True):
+        for key in swept:
+            if key not in frame:
+                value = PLAIN if key == "policy" else run.manifest["config"].get(key, _SINCE_ADDED.get(key))
+                frame[key] = [
+                    label_of(key, value) if x or key not in DRAFT_KEYS else DRAFT_KEYS[key]
+                    for x in frame.gamma
+                ]
+        for key in PART_KEYS:
+            if key in frame:
+                frame[key] = frame[key].replace(_titles(run._parts.get(key, {})))
     return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
+
+
+def _settings_text(settings: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name}={x:g}" if isinstance(x, float) else f"{name}={x}" for name, x in settings.items()
+    )
+
+
+def _titles(parts: dict[str, dict[str, Any]]) -> dict[str, str]:
+    """A part with many settings shows those in which it differs from another."""
+    titles = {}
+    for name, settings in parts.items():
+        differing = [k for k, x in settings.items() if any(other.get(k, x) != x for other in parts.values())]
+        if shown := list(settings) if len(settings) <= MOST_SETTINGS else differing[:MOST_SETTINGS]:
+            titles[name] = f"{name} ({_settings_text({key: settings[key] for key in shown})})"
+    return titles
+
+
+def _last_parts(names: Sequence[str]) -> dict[str, str]:
+    """Of hub ids and folders, unless that would confuse two."""
+    short = {
+        name: "random weights"
+        if name.startswith("random:")
+        else re.sub(r"^[^(]*/(?=.)", "", name.rstrip("/"))
+        for name in names
+    }
+    return short if len(set(short.values())) == len(short) else {}
 
 
 def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     """Names each row's cell by what differs between the cells."""
-    speculative = frame[frame.gamma != 0]
-    varying = [name for name in _WORDS if name in frame and speculative[name].nunique() > 1]
+    frame = frame[[name for name in ("run", "split", *cell_columns(frame)) if name in frame]]
+    drafts = frame.gamma != 0
+    gammas = [
+        gamma_name(*x) for x in zip(frame.gamma, frame.get("policy", [PLAIN] * len(frame)), strict=True)
+    ]
+    frame = frame.drop(columns="policy", errors="ignore").assign(gamma=pd.Series(gammas, frame.index, object))
+    speculative = frame[drafts.to_numpy()]
+    varying = [
+        name for name in dict.fromkeys([*_WORDS, *frame]) if name in frame and speculative[name].nunique() > 1
+    ]
     if "concurrency" in varying and (speculative.concurrency == speculative.batch_size).all():
         without = [*without, "batch_size" if "concurrency" in without else "concurrency"]
     shown = [name for name in varying if name not in without]
-    last_parts = {
-        name: "random weights" if name.startswith("random:") else name.rstrip("/").rpartition("/")[2]
-        for name in speculative.draft.unique()
-    }
-    short = last_parts if len(set(last_parts.values())) == len(last_parts) else {}
+    short = {key: _last_parts(speculative[key].unique()) for key in ("target", "draft") if key in frame}
 
     def label(row: dict[str, Any]) -> str:
-        row |= {"draft": short.get(row["draft"], row["draft"]), "gamma": gamma_name(row["gamma"])}
-        names = [n for n in shown if (row["gamma"] or n not in CHOICE) and (row[n] or n == "temperature")]
-        words = [_WORDS[name].format(row[name]) for name in names] + ["plain"] * (not row["gamma"])
-        return " ".join(", ".join(words).split()) or "speculative"
+        row |= {key: names.get(row[key], row[key]) for key, names in short.items()}
+        hidden = [*(() if row["gamma"] else (*CHOICE, *DRAFT_KEYS)), *(x for x in _LOADS if not row.get(x))]
+        names = [name for name in shown if name not in hidden]
+        words = [
+            _WORDS[name].format(row[name]) if name in _WORDS else in_words(name, row[name]) for name in names
+        ]
+        return " ".join(", ".join(words + ["plain"] * (not row["gamma"])).split()) or "speculative"
 
-    return [
-        label(row) for row in frame[[n for n in ("run", "split", *CELL) if n in frame]].to_dict("records")
-    ]
+    return list(map(label, frame.to_dict("records")))
 
 
-def _text(values: pd.Series, weight_format: str) -> list[str]:
-    return ["" if pd.isna(value) else format(value, weight_format) for value in values]
+def _text(values: pd.Series, spec: str) -> list[str]:
+    return ["" if pd.isna(value) else format(value, spec) for value in values]
 
 
 def _seconds(values: pd.Series) -> list[str]:
@@ -85,13 +147,36 @@ def speed(summary: pd.DataFrame) -> pd.DataFrame:
         "Tokens/s": _text(summary.tokens_per_second, ",.1f"),
         "Speed-up": _estimates(summary, "speedup"),
         "End to end": _estimates(summary, "end_to_end_speedup"),
+        "Spec-Bench": _text(summary.spec_bench_speedup, ".2f"),
         "Tokens/round": _text(summary.tokens_per_round, ".2f"),
         "Plain rounds": _text(summary.plain_share.where(summary.gamma == CONTROLLED), ".0%"),
         "Accepted": _text(summary.acceptance, ".0%"),
         "alpha": _text(summary.alpha, ".2f"),
         "Same tokens": _text(summary.same_tokens, ".0%"),
     }
+    if "accuracy" in summary:
+        columns["Accuracy"] = _text(summary.accuracy, ".3f")
+        columns["Plain accuracy"] = _text(summary.plain_accuracy, ".3f")
+        columns["Change"] = _estimates(summary, "accuracy_change")
     return _table(summary, columns)
+
+
+def parts(runs: Sequence[Run]) -> pd.DataFrame:
+    """What the names of the users' parts stand for."""
+    rows = []
+    for run, run_name in zip(runs, run_names(runs), strict=True):
+        for key, named in run._parts.items():
+            for name, settings in named.items():
+                row = (
+                    run_name,
+                    key,
+                    name,
+                    run.manifest["parts"][key][name].get("kind"),
+                    _settings_text(settings),
+                )
+                rows.append([" ".join(str(text).split()) for text in row])
+    table = pd.DataFrame(rows, columns=["Run", "Part", "Name", "Kind", "Settings"])
+    return table if runs[1:] else table.drop(columns="Run")
 
 
 def latency(summary: pd.DataFrame) -> pd.DataFrame:
@@ -165,9 +250,13 @@ def warnings(run: Run) -> list[str]:
     errors, greedy, found = run.requests.error.dropna(), run.worst(None).query("temperature == 0"), []
     if len(errors):
         found.append(f"{len(errors)} request(s) failed. The first: {' '.join(str(errors.iloc[0]).split())}")
-    if differing := (~greedy.same_tokens).sum():
+    inexact = (run.verdict or {}).get("inexact")
+    inexact = inexact if isinstance(inexact, dict) else {}
+    for name, evidence in inexact.items():
+        found.append(" ".join(f"The verifier {name!r} is inexact. It fails the audit: {evidence}.".split()))
+    if differing := (~greedy.same_tokens & ~greedy.verifier.isin(inexact)).sum():
         found.append(f"{differing} greedy answer(s) differ from plain decoding's; run `specjax audit`.")
-    summary = run.summary()
+    summary = stacked([run], Run.summary)
     for label, row in zip(labels(summary), summary.itertuples(), strict=True):
         if row.gamma == CONTROLLED and row.plain_share > 0.5:
             found.append(f"{row.plain_share:.0%} of rounds fell back to plain decoding ({label}).")
@@ -178,17 +267,19 @@ def warnings(run: Run) -> list[str]:
 
 def overview(runs: Sequence[Run]) -> str:
     """What the command line prints."""
-    summary, parts = stacked(runs, Run.summary), []
+    summary, sections = stacked(runs, Run.summary), []
     if len(summary):
-        parts.append(speed(summary).to_string(index=False))
+        sections.append(speed(summary).to_string(index=False))
         by_category = stacked(runs, lambda run: run.summary("category"))
         if by_category.category.nunique() > 1 and (by_category.gamma != 0).any():
-            parts.append(speed(by_category[by_category.gamma != 0]).to_string(index=False))
+            sections.append(speed(by_category[by_category.gamma != 0]).to_string(index=False))
+    if len(named := parts(runs)):
+        sections.append(named.to_string(index=False))
     if len(worst := stacked(runs, lambda run: run.worst(5))):
-        parts.append("Worst requests\n" + requests(worst, summary).to_string(index=False))
+        sections.append("Worst requests\n" + requests(worst, summary).to_string(index=False))
     if sentences := break_even(stacked(runs, Run.break_even)):
-        parts.append("\n".join(sentences))
+        sections.append("\n".join(sentences))
     for run, name in zip(runs, run_names(runs), strict=True):
         lead = f"{name}: " * (len(runs) > 1)
-        parts += [lead + warning for warning in warnings(run)] + [lead + "\n  ".join(verdict(run))]
-    return "\n\n".join(parts) + "\n"
+        sections += [lead + warning for warning in warnings(run)] + [lead + "\n  ".join(verdict(run))]
+    return "\n\n".join(sections) + "\n"

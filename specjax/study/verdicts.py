@@ -2,30 +2,29 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from specjax.inputs.schema import Config, Flag, Maybe, Positive, Share
 from specjax.runs.intervals import LEVEL, Estimate, bootstrap
 from specjax.study import metrics
-from specjax.study.cells import CELL, CONFIRMATION, SELECTION, Cell
+from specjax.study.cells import CONFIRMATION, SELECTION, Cell, cell_columns
 
 ADOPT, REJECT, INCONCLUSIVE = "adopt", "reject", "inconclusive"
 LEAST_PROMPTS = 5  # with fewer, a bootstrap interval cannot keep its level
 LEAST_FOR_P95 = 72  # with fewer, even the slowest prompt is below the true p95 more than 2.5% of the time
 
 
-@dataclass(frozen=True)
-class Thresholds:
-    least_speedup: float | None = None
-    least_category_speedup: float | None = None
-    most_p95_ratio: float | None = None
-    most_p95_seconds: float | None = None
-    exact: bool = False
-    measure: str = "decode"
-    confirmation: float = 0.0
+class Thresholds(Config):
+    least_speedup: Maybe[Positive] = None
+    least_category_speedup: Maybe[Positive] = None
+    most_p95_ratio: Maybe[Positive] = None
+    most_p95_seconds: Maybe[Positive] = None
+    exact: Flag = False
+    measure: Literal["decode", "end_to_end"] = "decode"
+    confirmation: Share = 0.0
 
     @property
     def are_stated(self) -> bool:
@@ -74,7 +73,7 @@ class _Criterion(NamedTuple):
 
 
 def rows_of(frame: pd.DataFrame, cell: Cell) -> pd.DataFrame:
-    return frame[(frame[CELL] == list(cell)).all(axis=1)]
+    return frame[(frame[list(cell.columns)] == list(cell.columns.values())).all(axis=1)]
 
 
 def _p95(pairs: pd.DataFrame, relative: bool, level: float) -> Estimate:
@@ -105,8 +104,8 @@ def _criteria(pairs: pd.DataFrame, categories: Any, limits: Thresholds, level: f
 
 
 def _cells(requests: pd.DataFrame) -> list[Cell]:
-    distinct = requests[requests.gamma != 0][CELL].drop_duplicates()
-    return [Cell(*row) for row in sorted(distinct.itertuples(index=False, name=None))]
+    distinct = requests[requests.gamma != 0][cell_columns(requests)].drop_duplicates()
+    return sorted(map(Cell.of, distinct.to_dict("records")))
 
 
 def _failures(requests: pd.DataFrame, cell: Cell) -> int:
@@ -157,7 +156,8 @@ def judge(
         # Judged on the prompts that chose it, the best of several looks better than it is (Bonferroni).
         rivals = sum(other.baseline == cell.baseline for other in _cells(judged))
         level, pairs = 1 - (1 - LEVEL) / rivals, rows_of(all_pairs, cell)
-        findings = [each.finding() for each in _criteria(pairs, requests.category.unique(), limits, level)]
+        categories = rows_of(requests, cell).category.unique()
+        findings = [each.finding() for each in _criteria(pairs, categories, limits, level)]
         findings += _on_failures(judged, cell)
         findings += audits.get(cell, [])
         results += [finding.passed for finding in findings]
@@ -166,5 +166,5 @@ def judge(
     return {
         "outcome": outcome if results else None,
         "reasons": reasons or ["The config states no thresholds."],
-        "chosen": [cell._asdict() for cell in chosen],
+        "chosen": [cell.columns for cell in chosen],
     }

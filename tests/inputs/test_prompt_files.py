@@ -57,7 +57,7 @@ def prompts_of(found):
         ({"instruction": "Add", "instances": [{"input": "1 2"}, {"input": "3"}]}, "Add\n\n1 2"),
     ],
 )
-@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.txt"])
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p"])
 def test_each_record_shape_reads_in_each_container(read, record, expected, name):
     line = json.dumps(record)
     assert read(f"{line}\n\n{line}\n", name) == [
@@ -180,3 +180,12 @@ def test_any_file_gives_prompts_or_a_one_line_error(read, content, name):
         assert len(str(error).splitlines()) == 1
     else:
         assert found and all(prompts_of(found))
+
+
+def test_an_answer_is_kept_as_it_was_written(read):
+    text = '{"Prompt": "a", "Answer": {"Key": [1, {"B": 2}]}}\n{"prompt": "b", "answer": 0}\n{"prompt": "c"}'
+    assert [row.answer for row in read(text, "p.jsonl")] == [{"Key": [1, {"B": 2}]}, 0, None]
+
+
+def test_quoted_lines_of_plain_text_keep_their_quotes(read):
+    assert prompts_of(read('"To be"\n"C:\\new"', "p.txt")) == ['"To be"', '"C:\\new"']

@@ -39,6 +39,11 @@ CONFIGS = Path(__file__).parents[2] / "configs"
         ("draft=nowhere.py:Mine", "there is no file"),
         ("verifier=math:pi", "name a specjax.Verifier"),
         ("verdict.confirmation=0.01", "one split with no prompts"),
+        ("top_p=0.9,2", "top_p is 2"),
+        ("gamma=mine.py", "mine.py:NAME"),
+        ("verifier=block=token", "a name of its own"),
+        ("draft={}", "draft has 0 values"),
+        ("score=3", "give a function"),
         ("dtype=int8", "give bfloat16 or float32"),
         (f"seed={list(range(6000))}", "sweep fewer values"),
     ],
@@ -73,7 +78,7 @@ def test_a_config_with_a_bom_names_a_verifier_that_lies_beside_it(tmp_path):
     source = "\ufeffdef get_config():\r\n    return {'verifier': ['block', 'mine.py:Mine'], 'gamma': (2, 3)}"
     (tmp_path / "config.py").write_bytes(source.encode())
     experiment = read_experiment(tmp_path / "config.py", {"temperature": [0, 1]})
-    assert type(experiment.verifiers["mine.py:Mine"]).__name__ == "TokenVerifier"
+    assert type(experiment.values["verifier"]["mine.py:Mine"]).__name__ == "TokenVerifier"
     assert (len(experiment.cells), len({cell.baseline for cell in experiment.cells})) == (8, 2)
 
 
@@ -96,14 +101,17 @@ def test_overrides_need_no_quotes(text, value):
 def test_each_shipped_config_is_valid_and_states_its_command_and_time(path):
     experiment, text = read_experiment(path, {}), path.read_text()
     assert f"specjax run configs/{path.name} --out" in text and " on two cores" in text
-    assert experiment["prompts"] == "question.jsonl" or choose_conversations(experiment)
+    assert experiment["prompts"] == "question.jsonl" or choose_conversations(experiment, experiment.cells[0])
 
 
 def test_a_prompt_and_its_duplicates_fall_on_one_side_of_the_split(tmp_path):
     rows = [{"category": "ab"[i % 2], "prompt": f"question {i % 8}"} for i in range(24)]
     (tmp_path / "p.json").write_text(json.dumps(rows))
     experiment = read_experiment(None, {"prompts": tmp_path / "p.json", "verdict.confirmation": 0.5})
-    sides = {(each.turns[0], each.category, each.split) for each in choose_conversations(experiment)}
+    sides = {
+        (each.turns[0], each.category, each.split)
+        for each in choose_conversations(experiment, experiment.cells[0])
+    }
     assert len(sides) == 8
     assert sorted(category for _, category, split in sides if split == "confirmation") == list("aabb")
 
@@ -111,4 +119,39 @@ def test_a_prompt_and_its_duplicates_fall_on_one_side_of_the_split(tmp_path):
 def test_copies_of_a_prompt_are_not_evidence_for_a_verdict(tmp_path):
     (tmp_path / "p.txt").write_text("one\ntwo\n" * 4)
     experiment = read_experiment(None, {"prompts": tmp_path / "p.txt", "verdict.least_speedup": 1})
-    assert [each.prompt_id for each in choose_conversations(experiment)] == [1, 2]
+    assert [each.prompt_id for each in choose_conversations(experiment, experiment.cells[0])] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "key, one, several",
+    [
+        ("stop", ["a", "b"], [["a", "b"], []]),
+        ("eos_token_ids", [1, 2], [None, [1, 2]]),
+        ("categories", ["math", "code"], [["math"], None]),
+        ("mesh", {"model": 1}, [{"model": 1}, {"model": 2}]),
+    ],
+)
+def test_a_key_that_holds_a_list_or_a_dict_is_swept_by_a_list_of_them(key, one, several):
+    single, swept = (read_experiment(None, {key: value}) for value in (one, several))
+    assert (single[key], single.swept, len(single.cells)) == (one, {}, 1)
+    assert [swept.value(cell, key) for cell in swept.cells] == swept[key] == several
+
+
+def test_a_drafts_keys_share_a_baseline_and_the_targets_do_not():
+    sweep = {"draft_weights": ("full", "int8"), "top_p": (0.9, 1), "dtype": ("float32", "bfloat16")}
+    experiment = read_experiment(None, sweep)
+    assert (len(experiment.cells), len({cell.baseline for cell in experiment.cells})) == (8, 4)
+    assert [{cell.columns["dtype"] for cell in cells} for cells in experiment.by_target()] == [
+        {"float32"},
+        {"bfloat16"},
+    ]
+
+
+def test_a_parts_name_may_have_a_dot():
+    config = specjax.study.default_config()
+    config.verifier, config.gamma = {"slack 0.5": "token"}, {"short": 2, "auto": "auto"}
+    cells = read_experiment(config, {}).cells
+    assert {(x.verifier, x.gamma, x.gamma_name) for x in cells} == {
+        ("slack 0.5", 2, "short"),
+        ("slack 0.5", -1, "auto"),
+    }

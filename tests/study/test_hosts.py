@@ -9,7 +9,7 @@ import pytest
 import specjax
 from specjax import study
 from specjax.models.checkpoints.toy import open_model
-from specjax.study.folders import KEY
+from tests.frames import KEY
 
 SMOKE = Path(__file__).parents[2] / "configs" / "smoke.py"
 # Arrivals about as far apart as a round takes, so that what is admitted rests on the clock.

@@ -84,3 +84,13 @@ def test_a_crossing_that_the_intervals_leave_open_is_said_to_be():
     loads = {CELL: [0.9, 1.6], CELL._replace(concurrency=2): [0.5, 0.6]}
     crossings = metrics.break_even(metrics.summarise(results(loads), GROUPS, None))
     assert "do not settle" in tables.break_even(crossings)[0]
+
+
+def test_spec_bench_averages_the_rates_of_questions_and_not_of_turns_or_tokens():
+    rows = [
+        request(CELL.baseline, 1, 9.0),
+        request(CELL.baseline, 1, 9.0, turn=2),
+        request(CELL.baseline, 2, 99.0, 100),
+    ]
+    rows += [request(CELL, 1, 0.0), request(CELL, 1, 3.0, turn=2), request(CELL, 2, 49.0, 100)]
+    assert metrics.spec_bench_speedup(metrics.paired(pd.DataFrame(rows))).value == (20 / 5 + 100 / 50) / 2

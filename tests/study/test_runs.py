@@ -16,9 +16,10 @@ from specjax.models.model import LanguageModel
 from specjax.study import provenance, runner
 from specjax.study.bench import Bench
 from specjax.study.config import read_experiment
-from specjax.study.folders import KEY
+from specjax.study.waves import plan
 from specjax.utils import files
 from tests import tiny
+from tests.frames import KEY
 
 SMOKE = Path(__file__).parents[2] / "configs" / "smoke.py"
 PROMPTS = [
@@ -65,7 +66,7 @@ def test_a_sweep_pairs_every_request_and_loads_each_model_once(tmp_path, monkeyp
 
 def test_cells_answer_a_prompt_one_after_another_and_take_turns_at_going_first():
     bench = Bench(read_experiment(SMOKE, {"mesh": {}, "temperature": 0, "gamma": (2, 4)}))
-    waves = runner.plan(bench, bench.experiment.cells, "selection")[:9]
+    waves = plan(bench, bench.experiment.cells, "selection")[:9]
     assert [wave.cell.gamma for wave in waves] == [0, 2, 4, 2, 4, 0, 4, 0, 2]
     assert [len({wave.conversations[0].prompt_id for wave in waves[i : i + 3]}) for i in (0, 3, 6)] == [1] * 3
 

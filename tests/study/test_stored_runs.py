@@ -1,4 +1,4 @@
-"""reference/run-v1 is a run in format 1. It stays as it is, and every release must open it."""
+"""reference/ has a run in each format. They stay as they are, and every release must open them."""
 
 import json
 import shutil
@@ -9,8 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import specjax
+from specjax.runs.figures import FEW_ROUNDS
+from specjax.study import plots, runner, tables
 from specjax.utils import files
 from tests.frames import STORED
+
+SWEPT, RESULTS = STORED.with_name("run-v2"), STORED.parents[2] / "experiments" / "results"
 
 
 @pytest.fixture
@@ -26,6 +30,57 @@ def test_format_1_opens_whole():
     assert len(run.rounds) == sum(line.get("rounds", 0) for line in lines)
     assert (len(run.prompts), run.verdict["outcome"]) == (3, "inconclusive")
     assert run.summary().failures.tolist() == [1, 1] and len(run.acceptance()) == 4
+
+
+def test_format_2_opens_whole_and_beside_format_1():
+    run = specjax.load_run(SWEPT)
+    lines = [json.loads(line) for line in (SWEPT / "results.jsonl").read_text().splitlines()]
+    for line, row in zip(lines, run.requests.to_dict("records"), strict=True):
+        assert all(row[name] == value for name, value in line.items() if value is not None)
+    assert len(run.rounds) == run.requests.rounds.sum() and run.requests.score.count() == 24
+    both = tables.stacked([specjax.load_run(STORED), run], specjax.Run.summary)
+    assert set(both.max_new_tokens) == {4, 6, 16} and len(set(tables.labels(both))) == len(both) == 14
+
+
+def test_an_unfinished_run_of_format_1_resumes_though_its_prompts_have_answers(copy, monkeypatch):
+    monkeypatch.setattr(runner, "write_report", lambda runs, path: None)
+    monkeypatch.chdir(copy.parent)
+    whole, manifest = specjax.load_run(STORED), json.loads((copy / "manifest.json").read_text())
+    whole.prompts[["category", "turns"]].assign(answer=1).to_json("p.jsonl", orient="records", lines=True)
+    manifest["config"]["mesh"] = {}  # it ran on one device, and the tests have eight
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    (copy / "verdict.json").unlink()
+    kept = "".join((copy / "results.jsonl").read_text().splitlines(keepends=True)[:3])
+    (copy / "results.jsonl").write_text(kept)
+    run = runner.run(manifest["config"], copy)
+    assert (copy / "results.jsonl").read_text().startswith(kept) and run.manifest["format_version"] == 1
+    assert (len(run.requests), run.verdict["chosen"]) == (len(whole.requests), whole.verdict["chosen"])
+
+
+def test_a_cell_keeps_its_colour_and_a_point_that_few_rounds_reached_is_hollow():
+    run = specjax.load_run(RESULTS / "gamma_by_temperature")
+
+    def colours(figure):
+        return {line.get_gid(): line.get_color() for line in figure.axes[0].lines if line.get_gid()}
+
+    by_position, latency = plots.acceptance(run), colours(plots.latency(run))
+    assert colours(by_position) == colours(plots.categories(run)) and len(set(latency.values())) == 8
+    assert colours(by_position).items() < latency.items()
+    hollow = [line for line in by_position.axes[0].lines if line.get_fillstyle() == "none"]
+    assert (
+        sum(len(line.get_xdata()) for line in hollow)
+        == run.acceptance().reached.between(1, FEW_ROUNDS - 1).sum()
+        > 0
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "folder", [x.parent for x in sorted(RESULTS.glob("*/results.jsonl"))], ids=lambda x: x.name
+)
+def test_each_shipped_run_opens_whole(folder):
+    run = specjax.load_run(folder)
+    assert len(run.rounds) == run.requests.rounds.sum() and "Spec-Bench" in tables.overview([run])
 
 
 def test_a_run_that_an_editor_saved_reads_the_same(copy):

@@ -45,7 +45,7 @@ def test_a_few_prompts_can_show_that_p95_is_too_high_but_not_that_it_is_low_enou
 def test_a_faster_cell_that_is_not_exact_is_not_chosen():
     frame = results({CELL: STEADY, CELL._replace(verifier="wrong"): STEADY + 1})
     frame["tokens"] = [[verifier == "wrong"] for verifier in frame.verifier]
-    assert verdict(frame, exact=True)["chosen"] == [CELL._asdict()]
+    assert verdict(frame, exact=True)["chosen"] == [CELL.columns]
 
 
 def test_a_losing_category_rejects_a_good_average():
@@ -73,7 +73,7 @@ def test_selection_never_sees_the_confirmation_split_and_the_verdict_sees_nothin
     seen = results({CELL: STEADY, rival: STEADY - 0.3})
     unseen = results({CELL: STEADY - 1, rival: STEADY + 5}, 100, split="confirmation")
     found = verdict(pd.concat([seen, unseen]), least_speedup=1.5, confirmation=0.5)
-    assert (found["chosen"], found["outcome"]) == ([CELL._asdict()], "reject")
+    assert (found["chosen"], found["outcome"]) == ([CELL.columns], "reject")
 
 
 def test_without_a_confirmation_split_the_best_of_several_gets_a_wider_interval():

@@ -1,0 +1,177 @@
+"""Cells take turns at serving the same conversations, and each request becomes a row of results."""
+
+import functools
+import logging
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from specjax.engine import hosts, memory
+from specjax.engine.outputs import RequestOutput
+from specjax.engine.scheduler import Batch
+from specjax.study import folders, traffic
+from specjax.study.bench import Bench, reached
+from specjax.study.cells import Cell
+from specjax.study.prompt_sets import Conversation
+from specjax.utils.errors import SpecjaxError
+
+log = logging.getLogger(__name__)
+
+# Conversations for each client before the next cell takes its turn. Fewer would leave a batch half empty.
+WAVE_PER_CLIENT = 4
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Conversations that one cell serves without a break."""
+
+    cell: Cell
+    seed: int
+    conversations: list[Conversation]
+
+    def key(self, each: Conversation, turn: int) -> tuple:
+        return (*self.cell.columns.values(), self.seed, each.prompt_id, turn)
+
+    @property
+    def keys(self) -> list[tuple]:
+        return [self.key(each, turn + 1) for each in self.conversations for turn in range(len(each.turns))]
+
+
+def _wave_count(cell: Cell, conversations: int) -> int:
+    if cell.rate:  # a break would empty the queue, and hide an overload
+        return 1
+    if cell.concurrency == 1:
+        return conversations
+    return max(1, conversations // (WAVE_PER_CLIENT * cell.concurrency))
+
+
+def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
+    """A workload's cells serve the same conversations one after another, and take turns at going first."""
+    rivals = defaultdict(list)
+    for cell in cells:
+        rivals[cell.baseline].append(cell)
+    waves = []
+    for baseline, others in rivals.items():
+        if not (conversations := [each for each in bench.conversations(baseline) if each.split == split]):
+            continue
+        size, count = len(conversations), _wave_count(baseline, len(conversations))
+        order = [baseline, *others]
+        for seed in bench.experiment["seed"]:
+            for index in range(count):
+                part = conversations[size * index // count : size * (index + 1) // count]
+                waves += [((index + 0.5) / count, Wave(cell, seed, part)) for cell in order]
+                order = order[1:] + order[:1]
+    return [wave for _, wave in sorted(waves, key=lambda pair: pair[0])]
+
+
+class Player:
+    def __init__(self, bench: Bench, writer: folders.RunWriter) -> None:
+        self.bench, self.writer = bench, writer
+        self._answers = {tuple(key): text for key, text in hosts.on_first(writer.claim)}
+        self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
+
+    def _missing(self, wave: Wave) -> int:
+        return sum(key not in self._answers for key in wave.keys)
+
+    def play(self, waves: list[Wave], later: list[Wave]) -> None:
+        self._left = sum(map(self._missing, waves + later))
+        waves = list(filter(self._missing, waves))
+        for cell in dict.fromkeys(wave.cell for wave in waves):
+            self._warm_up(cell)
+        for wave in waves:
+            cell, conversations = wave.cell, wave.conversations
+            batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
+            arrivals = [0.0] * cell.concurrency
+            if cell.rate:
+                arrivals = traffic.poisson_arrivals(
+                    cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
+                )
+            self._tick = batch.engine.clock()
+            traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+
+    def _warm_up(self, cell: Cell) -> None:
+        """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
+        batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
+        batch.admit(self.bench.new_output(cell, self.bench.warm_up_request(cell, 3)))
+        while batch.running:
+            batch.advance()
+        batch.close()
+
+    def _client(self, wave: Wave, each: Conversation, batch: Batch) -> traffic.Client:
+        answers: list[Any] = []
+        for turn in range(1, len(each.turns) + 1):
+            key = wave.key(each, turn)
+            outcome: tuple[dict, dict[str, Any]]
+            is_new = key not in self._answers
+            # After a kill, a finished request runs again as load on the others, and keeps its first result.
+            if is_new or wave.cell.concurrency != 1:
+                try:
+                    if None in answers:
+                        raise SpecjaxError("an earlier turn failed")
+                    request = self.bench.request(wave.cell, wave.seed, each, answers)
+                    output = self.bench.new_output(wave.cell, request)
+                except SpecjaxError as error:
+                    outcome = {"error": str(error), "text": ""}, {}
+                else:
+                    times = yield output
+                    outcome = _outcome(output, times, batch)
+            if is_new:
+                about = dict(zip(self.writer.key, key, strict=True), category=each.category, split=each.split)
+                hosts.on_first(functools.partial(self.writer.add, about | outcome[0], outcome[1]))
+                self._answers[key] = None if outcome[0]["error"] else outcome[0]["text"]
+                self._show_progress(batch)
+            answers.append(self._answers[key])
+
+    def _show_progress(self, batch: Batch) -> None:
+        now = batch.engine.clock()
+        self._served, self._left = self._served + 1, max(self._left - 1, 0)
+        self._seconds, self._tick = self._seconds + now - self._tick, now
+        seconds, done = self._seconds / self._served * self._left, len(self._answers)
+        left = f"{int(seconds // 3600)}:{time.strftime('%M:%S', time.gmtime(seconds))}"
+        log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
+
+
+def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple[dict, dict[str, Any]]:
+    """A row of results, and its rounds."""
+    if output.failure:
+        return {"error": output.failure, "text": ""}, {}
+    result, records, pieces = output.result(), output.rounds, output.take_pieces()
+    overlaps = [
+        [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
+    ]
+    assert batch.state is not None
+    seconds = {
+        "queue": times.admitted - times.arrived,
+        "first_token": times.first_token - times.arrived,
+        "latency": times.finished - times.arrived,
+        "prefill": result.stats.prefill_seconds,
+        "decode": result.stats.decode_seconds,
+        "busy": result.stats.prefill_seconds + sum(record.seconds / record.rows for record in records),
+        "compile": result.stats.compile_seconds,
+    }
+    row: dict[str, Any] = {
+        "error": None,
+        "finish_reason": result.finish_reason,
+        "new_tokens": len(result.tokens),
+    }
+    row |= vars(result.stats) | {f"{name}_seconds": round(value, 7) for name, value in seconds.items()}
+    row |= {
+        "scored": sum(record.scored for record in records),
+        "reached": sum(map(len, overlaps)),
+        "overlap": round(sum(map(sum, overlaps)), 4),
+        "memory_bytes": batch.engine.bytes_in_use(batch.state),
+        "process_peak_bytes": memory.peak_bytes(batch.engine.mesh),
+        "text": result.text,
+        "tokens": result.tokens,
+        "piece_lengths": [len(piece.text) for piece in pieces],
+        "piece_origins": "".join(piece.origin[0] for piece in pieces),
+    }
+    rounds: dict[str, Any] = {
+        name: [getattr(r, name) for r in records]
+        for name in ("tokens", "proposed", "accepted", "scored", "width", "rows")
+    }
+    if names := sorted({name for record in records for name in record.metrics}):
+        rounds["metrics"] = {name: [r.metrics.get(name, math.nan) for r in records] for name in names}
+    return row, rounds | {"seconds": [round(record.seconds, 6) for record in records], "overlap": overlaps}

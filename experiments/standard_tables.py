@@ -29,7 +29,7 @@ def _spec_bench_speed(prompts: Prompts, system: str) -> float:
 
 def _gains(prompts: Prompts) -> str:
     decode, spec_bench = (x(prompts, OURS) / x(prompts, PLAIN) for x in (_speed, _spec_bench_speed))
-    return f"Over our plain decoding: {decode:.2f} times by decode speed, {spec_bench:.2f} by Spec-Bench's formula."
+    return f"Over plain: {decode:.2f} times by decode speed, {spec_bench:.2f} by Spec-Bench's formula."
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:

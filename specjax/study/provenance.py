@@ -4,7 +4,6 @@ from typing import Any
 
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs import parts
-from specjax.runs.provenance import environment as environment
 from specjax.study.bench import Bench
 from specjax.study.cells import PART_KEYS, PLAIN
 from specjax.utils.files import digest

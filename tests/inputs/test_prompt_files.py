@@ -57,8 +57,9 @@ def prompts_of(found):
         ({"instruction": "Add", "instances": [{"input": "1 2"}, {"input": "3"}]}, "Add\n\n1 2"),
     ],
 )
-@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p"])
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.txt"])
 def test_each_record_shape_reads_in_each_container(read, record, expected, name):
+    name = name.removesuffix(".txt") if isinstance(record, str) else name  # there, quotes are text
     line = json.dumps(record)
     assert read(f"{line}\n\n{line}\n", name) == [
         FilePrompt(expected, "line 1"),

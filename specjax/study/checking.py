@@ -16,10 +16,10 @@ from jaxtyping import Float
 
 from specjax.core.loop import Params, Rows, State
 from specjax.core.protocols import PyTree
+from specjax.engine.batch import WATCHED_SECONDS, Batch
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
-from specjax.engine.scheduler import WATCHED_SECONDS, Batch
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import AUTO, CONTROLLED, Cell

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.inputs.prompt_files import FilePrompt
-from specjax.inputs.prompt_sets import BUILT_IN as BUILT_IN
 from specjax.inputs.prompt_sets import by_category, evenly_spaced
 from specjax.study.cells import CONFIRMATION, PROMPT_KEYS, SELECTION, Cell
 from specjax.study.config import Experiment

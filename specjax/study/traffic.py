@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from specjax.engine import hosts
+from specjax.engine.batch import Batch
 from specjax.engine.outputs import RequestOutput
-from specjax.engine.scheduler import Batch
 
 
 @dataclass
@@ -64,11 +64,11 @@ def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> 
     now = 0.0
     while open_requests:
         now = now if batch.running else max(now, queue[0][0])
-        while queue and queue[0][0] <= now and batch.has_room:
-            output = heapq.heappop(queue)[2]
-            open_requests[output][1].admitted = now
+        while waiting := [heapq.heappop(queue)[2] for _ in range(batch.room) if queue and queue[0][0] <= now]:
+            for output in waiting:
+                open_requests[output][1].admitted = now
             started = clock()
-            batch.admit(output)
+            batch.admit(*waiting)
             now += since(started)
         started = clock()
         running, finished = list(batch.running.values()), batch.advance()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.engine import hosts, memory
+from specjax.engine.batch import Batch
 from specjax.engine.outputs import RequestOutput
-from specjax.engine.scheduler import Batch
 from specjax.study import folders, traffic
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import Cell

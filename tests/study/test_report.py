@@ -58,6 +58,7 @@ def test_markup_stays_text_and_nothing_is_fetched(page):
     require_only_text(page.read_text())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium or Chrome")
 def test_markup_stays_text_in_a_browser(page, tmp_path):
     quiet = "gpu quic background-networking component-update sync"

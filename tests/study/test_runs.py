@@ -100,6 +100,7 @@ def test_a_killed_run_resumes_loses_nothing_and_then_refuses_another_config(tmp_
     assert before == {path: path.read_bytes() for path in out.iterdir()}
 
 
+@pytest.mark.exhaustive
 def test_changed_prompts_or_weights_are_another_run(parrot, tmp_path, no_report):
     target, prompts = shutil.copytree(parrot, tmp_path / "target"), tmp_path / "prompts.txt"
     prompts.write_text("Hello")

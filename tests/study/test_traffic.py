@@ -19,14 +19,14 @@ class Counter:
         self.engine, self.slots, self.running, self.now, self.most = self, slots, {}, 0.0, 0
 
     @property
-    def has_room(self):
-        return len(self.running) < self.slots
+    def room(self):
+        return self.slots - len(self.running)
 
     def clock(self):
         return self.now
 
-    def admit(self, job):
-        self.running[job] = job
+    def admit(self, *jobs):
+        self.running |= {job: job for job in jobs}
         self.most = max(self.most, len(self.running))
 
     def advance(self):

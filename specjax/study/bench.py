@@ -95,14 +95,19 @@ class Bench:
             self._setups[name] = Setup.with_defaults(**arguments, open_model=self._open_model)
         return self._setups[name]
 
+    def decoding(self, cell: Cell) -> dict[str, Any]:
+        """Arguments of `generate`."""
+        options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS}
+        return options | {"temperature": cell.temperature}
+
     def request(
         self, cell: Cell, seed: int, each: Conversation, answers: list[str], **changes: Any
     ) -> Request:
         """A turn has the same seed in every cell."""
         stream = np.random.SeedSequence(seed, spawn_key=(each.prompt_id, len(answers)))
-        options = {"temperature": cell.temperature, "seed": [int(stream.generate_state(1, np.uint64)[0])]}
+        options = {"seed": [int(stream.generate_state(1, np.uint64)[0])]}
         label = f"prompt {each.prompt_id}, turn {len(answers) + 1}"
-        options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS} | options | changes
+        options = self.decoding(cell) | options | changes
         return requests_for(self.target(cell), [each.prompt_after(answers)], [label], **options)[0]
 
     def first_turns(self, cell: Cell, first_seed: int | None = None, **changes: Any) -> Iterator[Request]:

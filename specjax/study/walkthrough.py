@@ -48,14 +48,11 @@ def _notes(draft: Draft, logp: Float32[Array, "B N V"]) -> dict[str, Any]:
 def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
     """Decodes with a config's first cell, under the token verifier, whose rule can be followed by hand."""
     bench = Bench(read_experiment(config, changes | {"verifier": "token"}))
-    experiment, tokenizer = bench.experiment, bench.target.tokenizer
-    cell = experiment.cells[0]
+    cell = bench.experiment.cells[0]
     cell = cell._replace(gamma=GAMMA) if cell.gamma == CONTROLLED else cell
-    options: dict[str, Any] = experiment.decoding | {
-        "temperature": cell.temperature,
-        "seed": experiment["seed"][0],
-    }
-    (output,) = bench.answer(cell, requests_for(bench.target, [prompt], **options), _notes)
+    target, options = bench.target(cell), bench.decoding(cell) | {"seed": bench.experiment["seed"][0]}
+    (output,) = bench.answer(cell, requests_for(target, [prompt], **options), _notes)
+    tokenizer = target.tokenizer
 
     def spelt(*tokens: Any) -> str:
         return repr(tokenizer.decode(list(map(int, tokens)))) if tokenizer else " ".join(map(str, tokens))

@@ -6,7 +6,6 @@ A call's cost depends on the number of arrays, so its models have as many layers
 """
 
 import argparse
-import itertools
 import json
 import tempfile
 import time
@@ -77,15 +76,16 @@ def call_costs() -> dict[str, float]:
 def long_prompt_costs(short_prompts: int) -> dict[str, float]:
     """Seconds for the whole queue, without compilation."""
     decoder, random = specjax.load("toy:target", "toy:draft", gamma=4, mesh={}), np.random.default_rng(0)
-    long, *short = (
-        random.integers(97, 123, n).tolist() for n in [LONG_PROMPT] + [SHORT_PROMPT] * short_prompts
-    )
-    orders, seconds = {"long prompt first, s": [long, *short], "long prompt last, s": [*short, long]}, {}
-    for _, (name, prompts) in itertools.product(range(2), orders.items()):  # the second turn counts
+    long = random.integers(97, 123, LONG_PROMPT).tolist()
+    short = random.integers(97, 123, (short_prompts, SHORT_PROMPT)).tolist()
+
+    def seconds(prompts: list[list[int]]) -> float:
         started = decoder._engine.clock()
         decoder.generate(prompts, NEW_TOKENS, eos_token_ids=[])
-        seconds[name] = decoder._engine.clock() - started
-    return seconds
+        return decoder._engine.clock() - started
+
+    seconds([long, *short[:32]])  # a program's first calls are slow
+    return {"long prompt first, s": seconds([long, *short]), "long prompt last, s": seconds([*short, long])}
 
 
 def main() -> None:

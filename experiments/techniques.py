@@ -10,7 +10,7 @@ the machine's speed falls on all alike. The same command resumes, and prints the
 import argparse
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,16 +25,16 @@ from experiments.common import DRAFT, TARGET, machine, save_json
 from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt, choose_prompts
 from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
-from specjax.core.loop import State
+from specjax.core.state import State
 from specjax.drafters import growth
+from specjax.engine.batch import UNWATCHED_SECONDS
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
-from specjax.engine.scheduler import UNWATCHED_SECONDS
-from specjax.models.checkpoints.toy import open_model
+from specjax.models.checkpoints.names import open_model
 
 TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
 NO_LOOKUP = "+ trees"
-SYSTEMS: dict[str, dict[str, Any]] = {
+SYSTEMS: dict[str, dict[str, object]] = {
     "plain": {"draft": None},
     "gamma 4": {"gamma": 4},
     **{f"gamma {gamma}, int8": {"gamma": gamma, "draft_weights": "int8"} for gamma in (2, 4, 6)},
@@ -77,11 +77,11 @@ class Race:
     """The target's weights, and its reading of a prompt, are shared by all systems."""
 
     def __init__(self, target: str, draft: str) -> None:
-        self._open, self._loaded = functools.cache(open_model), dict[Any, Any]()
+        self._open, self._loaded = functools.cache(open_model), dict[tuple, object]()
         self.target, self._pair = self._open(target), {"target": target, "draft": draft}
-        self._engines: dict[str, tuple[Engine, Any]] = {}
+        self._engines: dict[str, tuple[Engine, Callable]] = {}
 
-    def engine(self, name: str) -> tuple[Engine, Any]:
+    def engine(self, name: str) -> tuple[Engine, Callable]:
         """And its drafter's prefill."""
         if name not in self._engines:
             options = self._pair | {"open_model": self._open} | SYSTEMS[name]

@@ -24,7 +24,7 @@ from specjax.engine.request import Request
 from specjax.engine.rows import idle_rows
 from specjax.engine.timing import Report
 from specjax.engine.traces import record_rounds
-from specjax.models.checkpoints.toy import open_model
+from specjax.models.checkpoints.names import open_model
 from specjax.study.simulation import TableModel
 from tests import tiny
 from tests.distilling import PLAIN_HEAD

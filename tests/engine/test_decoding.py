@@ -1,5 +1,6 @@
 """What `generate` promises, whatever the drafter and the batch."""
 
+import itertools
 import shutil
 
 import jax
@@ -105,7 +106,7 @@ def test_a_ragged_queue_gives_each_request_what_plain_decoding_gives_it_alone(re
     assert tokens(batched(), **columns) == alone
 
 
-@pytest.mark.parametrize("verifier", ["token", "block"])
+@pytest.mark.parametrize("verifier", [pytest.param("token", marks=pytest.mark.exhaustive), "block"])
 def test_a_seed_gives_the_same_text_alone_in_a_batch_and_reordered(verifier):
     each, prompts = decoder(LLAMA, "lookup", verifier=verifier, batch_size=2), random_prompts(30, 9, 50)
     together = tokens(each, prompts, 30, temperature=1, seed=[1, 2, 3])
@@ -122,7 +123,7 @@ def test_one_seed_gives_each_prompt_its_own_stream_and_a_list_gives_exactly_that
 @tiny.on_cpu_only
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_bfloat16_is_bit_identical_to_plain_decoding_with_the_cpu_kernels(talker, temperature):
-    prompts = random_prompts(1, 20, 130, 300, 7)
+    prompts = random_prompts(1, 20, 7, 130, 300)  # the first three share a prefill call
     options = {"max_new_tokens": 500, "temperature": temperature, "seed": [1] * 5, "eos_token_ids": []}
     reference = tokens(decoder(talker, dtype="bfloat16", batch_size=1), prompts, **options)
     for batch_size in (1, 4):
@@ -133,14 +134,23 @@ def test_bfloat16_is_bit_identical_to_plain_decoding_with_the_cpu_kernels(talker
         assert all(result.stats.accepted == result.stats.proposed == 400 for result in results)
 
 
-def test_a_cache_that_fills_grows_without_changing_the_text(talker):
-    prompts, options = random_prompts(800, 10, 1500), {"max_new_tokens": 300, "eos_token_ids": []}
-    results = decoder(talker, talker, batch_size=2).generate(prompts, **options)
+def test_a_cache_grows_and_shrinks_without_changing_the_text(talker, monkeypatch):
+    each, capacities = decoder(talker, talker, batch_size=2), []
+    launch = each._engine.launch
+
+    def watched(state, *arguments):
+        capacities.append(state.rows.tokens.shape[1])
+        return launch(state, *arguments)
+
+    monkeypatch.setattr(each._engine, "launch", watched)
+    prompts, budgets = random_prompts(800, 10, 1500, 10, 10, 10), [300, 300, 100, 300, 300, 300]
+    results = each.generate(prompts, budgets, eos_token_ids=[])
+    assert [capacity for capacity, _ in itertools.groupby(capacities)] == [1024, 2048, 1024]
     assert all(result.stats.accepted >= 0.98 * result.stats.proposed for result in results)
     model = tiny.language_model(talker)
     for prompt, result in zip(prompts, results, strict=True):
         logits = np.asarray(tiny.logits_of(model, [prompt + result.tokens])[0, len(prompt) - 1 : -1])
-        np.testing.assert_allclose(logits[np.arange(300), result.tokens], logits.max(-1), atol=1e-2)
+        np.testing.assert_allclose(logits[np.arange(len(logits)), result.tokens], logits.max(-1), atol=1e-2)
 
 
 def test_new_settings_and_prompts_compile_nothing(caplog):
@@ -158,7 +168,7 @@ def test_new_settings_and_prompts_compile_nothing(caplog):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)])
 def test_the_loop_copies_no_cache(kernels, dtype):
     engine = decoder(LLAMA, QWEN, kernels, dtype=dtype, gamma=2)._engine
     program = engine.lower_decode(3, 1024).compile()

@@ -99,7 +99,10 @@ def held(arrays):
     ]
 
 
-@pytest.mark.parametrize(("data", "model", "gamma"), [(1, 8, 2), (2, 4, 2), (1, 8, "auto")])
+@pytest.mark.parametrize(
+    ("data", "model", "gamma"),
+    [pytest.param(1, 8, 2, marks=pytest.mark.exhaustive), (2, 4, 2), (1, 8, "auto")],
+)
 def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, data, model, gamma):
     engine = decoder(wide, QWEN, data=data, model=model, gamma=gamma)._engine
     state = engine.empty(2, 2048)
@@ -150,7 +153,7 @@ def assert_lowers_for_accelerators(traced):
 @pytest.mark.parametrize(
     ("draft", "options"),
     [
-        (QWEN, {"gamma": 2}),
+        pytest.param(QWEN, {"gamma": 2}, marks=pytest.mark.exhaustive),
         (QWEN, {"draft_weights": "int8", "draft_vocabulary": 32}),
         pytest.param("self", {"verifier": "block"}, marks=pytest.mark.exhaustive),
         pytest.param(PLAIN_HEAD, {}, marks=pytest.mark.exhaustive),

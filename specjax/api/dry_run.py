@@ -12,7 +12,8 @@ from specjax.core import policies
 from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
 from specjax.core.state import Params, Rows, State
-from specjax.engine.engine import Engine, idle_rows
+from specjax.engine.engine import Engine
+from specjax.engine.rows import idle_rows
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.user_code import is_own, is_own_module
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from specjax.api import parts
 from specjax.api.decoder import Decoder, defaults_of
 from specjax.api.dry_run import check_own_parts
-from specjax.api.parts import AUTO, verifier_name  # noqa: F401
+from specjax.api.parts import AUTO
 from specjax.api.reuse import Programs
 from specjax.api.weights import Loaded, load_missing
 from specjax.core.loop import Loop

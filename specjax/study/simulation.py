@@ -15,7 +15,7 @@ from specjax.core.protocols import Span
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter
-from specjax.engine.engine import idle_rows
+from specjax.engine.rows import idle_rows
 from specjax.study import theory
 from specjax.utils.values import checked_number
 

@@ -140,6 +140,34 @@ def test_a_target_of_ones_own_ends_at_its_end_tokens_and_its_context_and_gets_no
     assert not decoder.using(gamma="auto")._engine.loop.policy.branches
 
 
+class Sums(Counts):
+    """Recurrent: what it says follows from the sum of the text."""
+
+    def init_cache(self, rows, capacity):
+        return jnp.zeros(rows, int)
+
+    def forward(self, params, cache, span, taps):
+        return params[(cache[:, None] + span.tokens.cumsum(1)) % 8], None, cache
+
+    def commit(self, cache, span, path, count):
+        return cache + (span.tokens * replace(span, count=count).live).sum(1)
+
+    def reset(self, cache):
+        return cache * 0
+
+
+@pytest.mark.exhaustive
+def test_a_recurrent_target_commits_what_stood_and_is_reset():
+    texts = [[1, 2, 3, 7, 1], [4], [5, 5]]
+    results = load(Sums(), "lookup", 3, batch_size=2).generate(texts, 12)
+    for text, result in zip(texts, results, strict=True):
+        for token in result.tokens:
+            assert token == (sum(text) + 1) % 8
+            text.append(token)
+    assert sum(x.stats.accepted for x in results) > 0
+    assert any(x.stats.accepted < x.stats.proposed for x in results)
+
+
 class Echo(specjax.Drafter):
     """Reports the token that the target's own top layers make of the last features."""
 

@@ -70,7 +70,7 @@ def main() -> None:
     loops[f"round at gamma {engine.loop.width}"] = engine.loop
     engines = {name: Engine(loop, engine.backend, engine.context) for name, loop in loops.items()}
 
-    prompt = np.random.default_rng(0).integers(100, 10_000, args.context)
+    prompt = np.random.default_rng(0).integers(100, min(10_000, engine.loop.target.vocabulary), args.context)
     (request,) = requests_for(decoder._target, [prompt], max_new_tokens=10**6, eos_token_ids=[])
     capacity = engine.capacity_for(args.context + (args.turns + 1) * ROUNDS * (engine.loop.width + 1))
     states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in engines.items()}

@@ -76,7 +76,7 @@ def main() -> None:
     states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in engines.items()}
 
     weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(engine.params.target))
-    memory = np.ones((2 * thread_count(), weight_bytes // thread_count() // 2**16 * 8192), np.float32)
+    memory = np.ones((2 * thread_count(), max(weight_bytes // thread_count() // 2**16, 1) * 8192), np.float32)
     seconds: dict[str, list[float]] = {name: [] for name in engines}
     rates = []
     for _ in range(args.turns):

@@ -1,5 +1,7 @@
 """What the experiment scripts share."""
 
+import timeit
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +15,14 @@ from specjax.drafters.none import NoDrafter
 from specjax.utils import files
 from specjax.utils.machine import describe
 
-__all__ = ["DRAFT", "TARGET", "machine", "save_json", "without_draft"]
+__all__ = ["DRAFT", "REPEATS", "TARGET", "best_seconds", "machine", "save_json", "without_draft"]
+
+REPEATS = 3
+
+
+def best_seconds(work: Callable[[], object]) -> float:
+    """The first call compiles, and does not count."""
+    return min(timeit.repeat(work, number=1, repeat=1 + REPEATS)[1:])
 
 
 def without_draft(loop: Loop) -> Loop:

@@ -167,7 +167,12 @@ def test_a_heads_training_step_and_its_loop_compile_for_a_tpu(tmp_path):
 def test_the_accelerator_benchmark_runs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG))
     command = [sys.executable, "-m", "experiments.accelerator", "--target", tmp_path, "--draft", tmp_path]
-    command += ["--batches", "2", "--gammas", "2", "--context", "16", "--out", tmp_path / "out.json"]
-    subprocess.run(command, check=True, cwd=tiny.REFERENCE.parents[1])
+    command += ["--batch", "2", "--context", "16", "--long-context", "40", "--out", tmp_path / "out.json"]
+    options = {"cwd": tiny.REFERENCE.parents[1], "capture_output": True, "text": True, "check": True}
+    assert "Out of time" in subprocess.run([*command, "--minutes", "0"], **options).stdout
+    shown = subprocess.run(command, **options).stdout
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert [row["what"] for row in rows] == ["plain step", "draft pass", "verify pass", "round"]
+    assert shown.count("the goal on an H100") == 4 and {"prefill", "training step of a head"} <= rows.keys()
+    assert len(rows["auto with a head"]) == 3 and all(
+        value > 0 for row in rows.values() for value in row.values()
+    )

@@ -1,0 +1,190 @@
+"""The measurements of `accelerator.py`: the real programs, on random weights and texts that are all zeros."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from specjax.engine.rows import rows_of
+
+from experiments.common import REPEATS, best_seconds
+from specjax.api.loading import Setup
+from specjax.core import trees
+from specjax.core.protocols import PyTree, Span, TreeSpan
+from specjax.distill.batches import Example
+from specjax.distill.config import read_recipe
+from specjax.distill.planning import abstract_step
+from specjax.engine import memory
+from specjax.engine.controller import FULL
+from specjax.engine.engine import Engine
+from specjax.engine.request import Request
+from specjax.kernels.selection import choose_backend
+from specjax.models.checkpoints.shapes import Shape
+from specjax.models.network import Network
+
+Figures = dict[str, float]  # by unit
+SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
+
+
+def random_weight(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Each row is the one before it, shifted. Drawing 8 billion numbers would take minutes."""
+    if len(shape) == 1:
+        return np.full(shape, name != "d2t", np.float32)
+    noise = (
+        np.random.default_rng(list(name.encode())).uniform(-0.03, 0.03, sum(shape)).astype(jnp.dtype(dtype))
+    )
+    return np.lib.stride_tricks.sliding_window_view(noise, shape[1])[: shape[0]]
+
+
+class Bench:
+    def __init__(self, folders: dict[str, Path], mesh: Mesh, is_cut_down: bool) -> None:
+        self.folders, self.mesh, self.is_cut_down, self.backend = (
+            folders,
+            mesh,
+            is_cut_down,
+            choose_backend(mesh),
+        )
+        self.dtype, self._rounds = ("float32", 2) if is_cut_down else ("bfloat16", 16)
+        self._models: dict[str, Network] = {}
+        self._engines: dict[tuple, Engine] = {}
+
+    @functools.cached_property
+    def bandwidth(self) -> float:
+        """Bytes a second that one device reads, while all of them sum an array of their own."""
+        size, spread = 2**28 if self.is_cut_down else 2**31, PartitionSpec(self.mesh.axis_names)
+        ones = jnp.ones((self.mesh.size * size // 2**15, 2**13), device=NamedSharding(self.mesh, spread))
+        add_up = jax.jit(lambda x: x.sum(1))
+        return size * 8 / best_seconds(lambda: jax.block_until_ready([add_up(ones) for _ in range(8)]))
+
+    def _setup(self, role: str, gamma: int | str) -> Setup:
+        """`role` is that of the draft, or "target" for none."""
+        draft = None if role == "target" else self.folders[role.split()[-1]]
+        options = {"dtype": self.dtype, "mesh": self.mesh, "open_model": Shape}
+        options |= {"draft_weights": "int8"} if "int8" in role else {}
+        return Setup.with_defaults(target=self.folders["target"], draft=draft, gamma=gamma, **options)
+
+    def _model(self, role: str) -> Network:
+        if role not in self._models:
+            model = self._setup(role, "auto" if role == "head" else 1).abstract_models()[-1]
+            memory.require_room(
+                [*self._models.values(), model], self.mesh, memory.room_on_each_device(self.mesh)
+            )
+            shapes = model.stored_shapes()
+            model.load_weights(lambda name: random_weight(name, shapes[name], self.dtype))
+            self._models[role] = model
+        return self._models[role]
+
+    def _engine(self, role: str, gamma: int | str) -> Engine:
+        if (role, gamma) not in self._engines:
+            models = [self._model(each) for each in dict.fromkeys(["target", role])]
+            self._engines[role, gamma] = self._setup(role, gamma).engine(models)
+        return self._engines[role, gamma]
+
+    def _floor(self, role: str, rows: int, context: int) -> float:
+        """Seconds to read a model's weights, and its rows' keys and values."""
+        model, shape = self._model(role), self.mesh.shape
+        caches = jax.eval_shape(lambda: model.init_cache(rows, context))
+        ways = shape["data"] * (shape["model"] if model.split else 1)
+        cached = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches)) / ways
+        return (memory.bytes_read_by_a_pass(model) + cached) / self.bandwidth
+
+    def _round_seconds(
+        self, engine: Engine, rows: int, context: int, sampled: bool = False, costs: PyTree = None
+    ) -> float:
+        """The first call compiles, and lets a draft catch up with the text."""
+        rows, written = engine.rows_for(rows, rows), (1 + REPEATS) * self._rounds * (engine.loop.width + 1)
+        request = Request([0] * context, written, SAMPLED if sampled else {}, (0, 0), (), ())
+        capacity, seconds = engine.capacity_for(context + written), []
+        state = engine.start(rows_of([request] * rows, capacity, engine.loop.target.logit_width))
+        for _ in range(1 + REPEATS):
+            started = engine.clock()
+            state, trace, rounds = engine.run(state, self._rounds, costs)
+            seconds.append((engine.clock() - started) / rounds)
+            assert not trace.failed.any()
+        return min(seconds[1:])
+
+    def plain(self, rows: int, context: int) -> Figures:
+        engine = self._engine("target", 0)
+        seconds, rows = self._round_seconds(engine, rows, context), engine.rows_for(rows, rows)
+        floors = seconds / self._floor("target", rows, context)
+        return {"ms": 1e3 * seconds, "floors": floors, "tokens/s": rows / seconds}
+
+    def fixed_round(self, gamma: int, context: int, sampled: bool = False) -> Figures:
+        engine = self._engine("draft", gamma)
+        seconds, rows = self._round_seconds(engine, 1, context, sampled), engine.rows_for(1, 1)
+        floor = self._floor("target", rows, context) + gamma * self._floor("draft", rows, context)
+        return {"ms": 1e3 * seconds, "floors": seconds / floor}
+
+    def auto(self, rows: int, context: int, sampled: bool = False) -> Figures:
+        """A random head is never right, so each width is forced in turn, with its deepest tree."""
+        engine, found = self._engine("head", "auto"), {}
+        for index, width in enumerate(engine.loop.widths(engine.rows_for(rows, rows))):
+            costs = engine.params.policy._replace(trial=np.array([index, FULL], np.int32))
+            found[f"ms at width {width}"] = 1e3 * self._round_seconds(engine, rows, context, sampled, costs)
+        return found
+
+    def model_pass(self, role: str, nodes: int, context: int, is_tree: bool = False) -> Figures:
+        """One model alone, with its output layer, in a loop that is compiled as the real one is."""
+        model, engine = self._model(role), self._engine(role, 1)
+        ones = np.ones(rows := engine.rows_for(1, 1), np.int32)
+        span = Span(np.zeros((rows, nodes), np.int32), ones * context, ones * nodes)
+        if is_tree:
+            ancestor_mask = trees.ancestry(ones[:, None] * (np.arange(nodes - 1) // 2))
+            span = TreeSpan(
+                span.tokens, span.start, span.count, span.start, ancestor_mask, ancestor_mask.sum(-1) - 1
+            )
+
+        @functools.partial(jax.jit, donate_argnums=1, compiler_options=self.backend.loop_compiler_options)
+        def passes(params: PyTree, cache: PyTree, span: Span) -> tuple[PyTree, Span]:
+            def one(_: int, carry: tuple[PyTree, Span]) -> tuple[PyTree, Span]:
+                hidden, _, cache = model.forward(params, *carry)
+                never = model.unembed(params, hidden, span.live).max(-1) > 1e30  # so that nothing is skipped
+                return cache, replace(span, tokens=carry[1].tokens + never)
+
+            return jax.lax.fori_loop(0, self._rounds, one, (cache, span))
+
+        state = engine.empty(rows, engine.capacity_for(context + nodes))
+        cache = state.cache if role == "target" else state.drafter.cache
+        seconds = _repeated(lambda cache: passes(model.params, cache, span)[0], cache) / self._rounds
+        return {"ms": 1e3 * seconds, "floors": seconds / self._floor(role, rows, context)}
+
+    def prefill(self, length: int) -> Figures:
+        engine, request = self._engine("target", 0), Request([0] * length, 1, {}, (0, 0), (), ())
+        seconds = best_seconds(lambda: engine.release(engine.prefilled(request, engine.capacity_for(length))))
+        return {"ms": 1e3 * seconds, "tokens/s": length / seconds}
+
+    def training_step(self, length: int) -> Figures:
+        """With the target's pass over a row for each replica, and five unrolled drafts."""
+        rows = self.mesh.shape["data"]
+        changes = {"target": self.folders["target"], "student": self.folders["head"], "dtype": self.dtype}
+        changes |= {
+            "mesh": dict(self.mesh.shape),
+            "head.unroll": 5,
+            "train.length": length,
+            "train.rows": rows,
+        }
+        trainer, teacher, _ = abstract_step(read_recipe(None, changes), list(self.mesh.devices.flat))
+
+        def placed(weights: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+            return {
+                name: jax.device_put(np.array(random_weight(name, x.shape, self.dtype), x.dtype), x.sharding)
+                for name, x in weights.items()
+            }
+
+        body = self._model("target").params if self.backend.unpacked == self.backend else placed(teacher.body)
+        teacher, layout = teacher._replace(top=placed(teacher.top), body=body), trainer.student.layout
+        batch = trainer.placed(trainer.batch([[Example([0] * (length + 1), 1)]] * rows))
+        state = trainer.start(lambda name: random_weight(name, layout[name].shape, self.dtype))
+        step = trainer.compile(teacher, batch)
+        seconds = _repeated(lambda state: step(state, teacher, batch)[0], state)
+        return {"ms": 1e3 * seconds, "tokens/s": rows * length / seconds}
+
+
+def _repeated(step: Callable[[PyTree], PyTree], state: PyTree) -> float:
+    """Seconds for a step that uses up its state."""
+    held = [state]
+    return best_seconds(lambda: held.append(jax.block_until_ready(step(held.pop()))))

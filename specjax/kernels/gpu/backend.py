@@ -24,8 +24,7 @@ WIDEST_ROUND = 65  # nodes. A longer chain is a chunk of a prompt
 
 
 def _on_each_device(mesh: Mesh, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
-    if mesh.size == 1:
-        return kernel
+    """On one device too, as it tells Pallas which card to lower for."""
     return jax.shard_map(kernel, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False)
 
 

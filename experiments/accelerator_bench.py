@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from specjax.engine.rows import rows_of
 
 from experiments.common import REPEATS, best_seconds
 from specjax.api.loading import Setup
@@ -22,6 +21,7 @@ from specjax.engine import memory
 from specjax.engine.controller import FULL
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
+from specjax.engine.rows import rows_of
 from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.shapes import Shape
 from specjax.models.network import Network

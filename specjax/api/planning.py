@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.api.loading import Setup
-from specjax.engine import inspection, memory
+from specjax.engine import inspection, memory, prefill
 from specjax.engine.controller import USUAL_STEPS
 from specjax.kernels.chips import Chip
 from specjax.kernels.topologies import compile_with_host_waits, planned_devices
@@ -50,8 +50,7 @@ def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
     rows, capacity = engine.rows_for(setup.batch_size, setup.batch_size), engine.capacity_for(context)
     state = engine.layout(rows, capacity)
 
-    # A batch prefills its newcomers in a row of their own.
-    caches = memory.bytes_per_device([state, engine.layout(1, capacity) if rows > 1 else None])
+    caches = memory.bytes_per_device(state) + prefill.bytes_beside(engine, rows, capacity)
     weights = memory.bytes_per_device(engine.params)
     if weights + caches > chip.usable_memory:
         fitting = int((chip.usable_memory - weights) / caches * (rows + (rows > 1))) - 1
@@ -63,11 +62,11 @@ def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
         )
     with memory.explained_exhaustion():
         log.info("Compiling prefill for %s", topology)
-        prefill = engine.lower_prefill(capacity).compile()
+        reading = engine.lower_prefill(capacity).compile()
         log.info("Compiling the loop for %s", topology)
         decode, waits = compile_with_host_waits(engine.lower_decode(rows, capacity))
 
-    analyses: list[Any] = [program.memory_analysis() for program in (prefill, decode)]
+    analyses: list[Any] = [program.memory_analysis() for program in (reading, decode)]
     needs = {
         "target weights": memory.bytes_per_device(engine.params.target),
         "draft weights": memory.bytes_per_device(engine.params.drafter),

@@ -19,6 +19,7 @@ from specjax.kernels.quantised import Quantised
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form
 Rotation = tuple[Float32[Array, "B N half"], Float32[Array, "B N half"]]  # RoPE's cosines and sines
+LayerStep = Callable[[Array, PyTree], tuple[Array, PyTree]]
 Packer = Callable[[Float[np.ndarray, "O K"]], Array]
 
 
@@ -33,6 +34,11 @@ class Operations(Protocol):
 
     @property
     def mesh(self) -> Mesh: ...
+
+    def through_layers(
+        self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]
+    ) -> list[tuple[Float32[Array, "B N H"], PyTree]]:
+        """Passes x through layers that are alike, in turn. Gives each one's output and cache."""
 
     def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
         """Rows of a matrix, which are `width` long."""

@@ -1,6 +1,8 @@
 """The decoder of every family, as a Flax NNX module."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -61,15 +63,19 @@ class Transformer(nnx.Module):
         x = self.embed_tokens.rows(ops, span.tokens)
         if self.embed_positions is not None:
             x = x + self.embed_positions.rows(ops, span.positions)
-        rotation = functools.cache(lambda frequencies: rotation_at(frequencies, span))
         apply = jax.checkpoint(Block.__call__, static_argnums=1) if remat else Block.__call__
-        updated, stream = [], [x]
-        for block, layer, cache in zip(self.layers, self.config.layers, caches, strict=True):
-            x, cache = apply(block, ops, x, cache, span, rotation(layer.frequencies))
-            updated.append(cache)
-            stream.append(x)
-        features = jnp.concatenate([stream[tap] for tap in taps], -1) if taps else None
-        return self.norm(ops, x), features, updated
+
+        def step(rotation: Rotation | None, x: Array, layer: tuple[Block, PyTree]) -> tuple[Array, PyTree]:
+            return apply(layer[0], ops, x, layer[1], span, rotation)
+
+        stream: list[tuple[Array, PyTree]] = [(x, None)]
+        layers = zip(self.config.layers, self.layers, caches, strict=True)
+        for described, alike in itertools.groupby(layers, operator.itemgetter(0)):
+            rotated = functools.partial(step, rotation_at(described.frequencies, span))
+            stream += ops.through_layers(rotated, stream[-1][0], [each[1:] for each in alike])
+        outputs, updated = zip(*stream, strict=True)
+        features = jnp.concatenate([outputs[tap] for tap in taps], -1) if taps else None
+        return self.norm(ops, outputs[-1]), features, list(updated[1:])
 
     @property
     def output_layer(self) -> Linear:

@@ -1,6 +1,7 @@
 """Decoding and training with the GPU kernels. Each device runs them on its own rows, heads and weights."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import KeyValues
 from specjax.kernels.gpu import attention, checks, commit, norm, packed_attention, products
-from specjax.kernels.protocols import Activation, Matrix, Rotation, TrainingOperations
+from specjax.kernels.protocols import Activation, LayerStep, Matrix, Rotation, TrainingOperations
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.kernels.xla.operations import rotate
@@ -59,6 +60,20 @@ class GpuBackend(XlaBackend):
     @property
     def _model_axis(self) -> str | None:
         return "model" if self.split else None
+
+    def through_layers(
+        self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]
+    ) -> list[tuple[Float32[Array, "B N H"], PyTree]]:
+        if not self.on_cpu:
+            return super().through_layers(apply, x, layers)
+        # An interpreted layer takes seconds to compile, so copying the weights into a stack is the lesser cost.
+
+        def step(x: Array, layer: PyTree) -> tuple[Array, PyTree]:
+            result = apply(x, layer)
+            return result[0], result
+
+        _, stacked = jax.lax.scan(step, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
+        return [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(layers))]
 
     def _multiplies(self, matrix: Matrix) -> bool:
         bits = matrix.weight.bits if isinstance(matrix.weight, Quantised) else 0

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Float32, Int
 
+from specjax.core.protocols import PyTree
 from specjax.kernels.devices import platform_of
-from specjax.kernels.protocols import Activation, Matrix, Rotation
+from specjax.kernels.protocols import Activation, LayerStep, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
@@ -51,6 +52,15 @@ class XlaOperations:
     @property
     def on_cpu(self) -> bool:
         return platform_of(self.mesh) == "cpu"
+
+    def through_layers(
+        self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]
+    ) -> list[tuple[Float32[Array, "B N H"], PyTree]]:
+        results = []
+        for layer in layers:
+            x, cache = apply(x, layer)
+            results.append((x, cache))
+        return results
 
     def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
         # On a CPU, XLA would otherwise widen the whole table to float32 ahead of the loop.

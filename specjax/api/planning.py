@@ -53,7 +53,8 @@ def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
     caches = memory.bytes_per_device(state) + prefill.bytes_beside(engine, rows, capacity)
     weights = memory.bytes_per_device(engine.params)
     if weights + caches > chip.usable_memory:
-        fitting = int((chip.usable_memory - weights) / caches * (rows + (rows > 1))) - 1
+        beside = engine.replicas * (rows > 1)  # the rows that prefill
+        fitting = int((chip.usable_memory - weights) / caches * (rows + beside)) - beside
         raise SpecjaxError(
             f"it does not fit: weights and caches need {(weights + caches) / 2**30:.1f} GiB on each chip, "
             f"which allows {chip.usable_memory / 2**30:.1f}; "

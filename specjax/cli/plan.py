@@ -47,10 +47,11 @@ def memory_lines(needs: dict[str, int], fits: bool, room: float) -> Iterator[str
 
 def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     setup = plan.setup
-    draft = getattr(setup.draft, "name", "lookup" if setup.gamma else "none")
+    draft = getattr(setup.draft, "name", type(setup.draft).__name__ if setup.gamma else "none")
+    gamma = setup.gamma if isinstance(setup.gamma, int | str) else type(setup.gamma).__name__
     mesh = ",".join(f"{axis}={size}" for axis, size in setup.mesh.shape.items())
     yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
-    yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {setup.gamma}, {setup.dtype}"
+    yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {gamma}, {setup.dtype}"
 
     yield from memory_lines(plan.needs, plan.fits, plan.chip.usable_memory)
 

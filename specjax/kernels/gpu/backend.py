@@ -66,7 +66,7 @@ class GpuBackend(XlaBackend):
     ) -> list[tuple[Float32[Array, "B N H"], PyTree]]:
         if not self.on_cpu:
             return super().through_layers(apply, x, layers)
-        # An interpreted layer takes seconds to compile, so copying the weights into a stack is the lesser cost.
+        # An interpreted layer takes seconds to compile, so stacking the weights is the lesser cost.
 
         def step(x: Array, layer: PyTree) -> tuple[Array, PyTree]:
             result = apply(x, layer)

@@ -5,10 +5,12 @@ stores the new entries that fall there and then reads, so no program waits for a
 the stretches. They and the tiles have fixed sizes, so a node's sums run in one order in any chain and cache.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int
 
@@ -28,7 +30,8 @@ class Tree(NamedTuple):
     ages: Int[Array, "B N M"]  # how many tokens before each node a slot from `base` comes; -1 off its path
 
 
-class Nodes(NamedTuple):
+@struct.dataclass
+class Nodes:
     """Arrays, or inside a kernel their references."""
 
     q: Float32[Array, "B N heads D"]
@@ -159,7 +162,7 @@ def store_and_attend(
                 tiles.store(half, (row, kv_head, start + node, lane), values, is_here & (lane < dim))
 
         @pl.when((first < end) & (tile * size < count * group))
-        def _() -> None:
+        def write_and_read() -> None:
             # Every tile of queries writes the same entries, so none depends on another's having run.
             jax.lax.fori_loop(0, pl.cdiv(jnp.maximum(end - start, 0), size), write, None)
             tiles.barrier(interpret)
@@ -181,7 +184,7 @@ def store_and_attend(
     )
     call = tiles.launch(kernel, "attend", results, grid, interpret, stages=stages, aliases={0: 0, 1: 1})
     stored, sums = call(stored, nodes, (k, v))
-    return _merged(sums, nodes._replace(q=None, rotation=None), window, dtype, interpret), stored  # type: ignore[arg-type]
+    return _merged(sums, replace(nodes, q=None, rotation=None), window, dtype, interpret), stored  # type: ignore[arg-type]
 
 
 def _merged(

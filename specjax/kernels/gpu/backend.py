@@ -171,16 +171,16 @@ class GpuBackend(XlaBackend):
         if not self._has(checks.attention, cache.keys.dtype, q.shape[3]):
             return super().attend(q, k, v, rotation, cache, start, count, window, branches)
         nodes = attention.Nodes(q, rotation, start, count, attention.tree_of(branches))
-        rows, options = _row_axis(self.mesh, len(q)), {"window": window, "interpret": self.on_cpu}
+        rows = _row_axis(self.mesh, len(q))
         new, stored = P(rows, None, self._model_axis), P(rows, self._model_axis)
         of_nodes = attention.Nodes(new, *[P(rows)] * 4)  # type: ignore[arg-type]
         if q.shape[1] > WIDEST_ROUND and branches is None:
             cache = self._store(cache, rotate(k, rotation), v, start, count)
-            kernel = functools.partial(attention.attend_to_prompt, **options)
+            kernel = functools.partial(attention.attend_to_prompt, window=window, interpret=self.on_cpu)
             return _on_each_device(self.mesh, kernel, (of_nodes, stored), new)(
                 nodes, (cache.keys, cache.values)
             ), cache
-        both = functools.partial(attention.store_and_attend, **options)
+        both = functools.partial(attention.store_and_attend, window=window, interpret=self.on_cpu)
         call = _on_each_device(self.mesh, both, (of_nodes, new, new, stored), (new, stored))
         mixed, (keys, values) = call(nodes, k, v, (cache.keys, cache.values))
         return mixed, replace(cache, keys=keys, values=values)

@@ -51,7 +51,7 @@ class _Program:
         self.size, self.group = tiles.block_and_stages(k.shape[3], k.dtype)[0], q.shape[2] // k.shape[2]
         self._oldest = oldest
 
-    def at(self, tile: Array) -> tuple[Array, Array, pl.Slice]:
+    def at(self, tile: Array) -> tuple[Array, Array, pl.Slice | slice]:
         return self.row, self._head, pl.ds(tile * self.size, self.size)
 
     def key_tiles(self) -> tuple[Array, Array]:

@@ -65,7 +65,7 @@ def _tile(
     (rows, outputs), inputs = out.shape, x.shape[1]
     row, output = first_row + jnp.arange(tile.rows), first + jnp.arange(tile.outputs)
 
-    def read(ref: jax.Ref, start: Array, index: Array, column: Array) -> Array:
+    def read(ref: tiles.Ref, start: Array, index: Array, column: Array) -> Array:
         mask = None
         if ref.shape[0] % len(index) or inputs % CHUNK:
             mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(CHUNK) < inputs)[None]
@@ -77,7 +77,7 @@ def _tile(
             part = read(x, first_row, row, column)
             # Weights go on the left, where a tensor core takes codes that were widened in registers.
             sums = [
-                total + tiles.dot(read(_codes(weight), first, output, column), part)  # type: ignore[arg-type]
+                total + tiles.dot(read(_codes(weight), first, output, column), part)
                 for total, weight in zip(sums, weights, strict=True)
             ]
         return sums
@@ -85,7 +85,7 @@ def _tile(
     def scaled(total: Array, weight: Weight) -> Array:
         if not isinstance(weight, Quantised):
             return total
-        scales = tiles.load(weight.scales, (output, 0), output < outputs)  # type: ignore[arg-type]
+        scales = tiles.load(weight.scales, (output, 0), output < outputs)
         return total * scales.astype(jnp.float32)[:, None]
 
     zeros = [jnp.zeros((tile.outputs, tile.rows), jnp.float32)] * len(weights)

@@ -13,6 +13,8 @@ from specjax.core.protocols import PyTree
 
 SMALLEST = 16  # side of a tile that a tensor core multiplies
 SHARED_BYTES = 96 * 2**10  # of shared memory, which every card from Ampere on gives a program
+Ref = jax.Ref | Array  # a PyTree of arrays reaches a kernel as the same PyTree of references
+Index = Sequence[ArrayLike | pl.Slice | slice]
 LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so has no weight
 
 
@@ -42,14 +44,14 @@ def launch(
     )
 
 
-def load(ref: jax.Ref, index: Sequence[ArrayLike | pl.Slice], mask: Bool[Array, "..."] | None) -> Array:
+def load(ref: Ref, index: Index, mask: Bool[Array, "..."] | None) -> Array:
     """Zeros where `mask` is off. An index mixes scalars with slices or with arrays, but not with both."""
     if mask is None:
         return ref[tuple(index)]
     return triton.load(ref.at[tuple(index)], mask=mask, other=jnp.zeros((), ref.dtype))
 
 
-def store(ref: jax.Ref, index: Sequence[ArrayLike], values: Array, mask: Bool[Array, "..."]) -> None:
+def store(ref: Ref, index: Index, values: Array, mask: Bool[Array, "..."]) -> None:
     """Even masked lanes must have distinct places, as the interpreter writes their old values back."""
     triton.store(ref.at[tuple(index)], values.astype(ref.dtype), mask=mask)
 

@@ -30,6 +30,8 @@ Table = Float32[np.ndarray, "3 2"]
 
 def cost_table(engine: Engine, rows: int) -> Costs:
     """Every host uses the first one's."""
+    if engine.backend.is_emulated:
+        return TYPICAL
     name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
     is_kept = not any(map(is_own, (engine.loop.target, engine.loop.drafter, engine.loop.verifier)))

@@ -135,6 +135,10 @@ class Backend(Operations, Protocol):
         """Does a node get the same logits in any chain, tree and batch?"""
 
     @property
+    def is_emulated(self) -> bool:
+        """Then its speed says nothing of the chip's."""
+
+    @property
     def loop_compiler_options(self) -> dict[str, str | int | bool]: ...
 
     @property

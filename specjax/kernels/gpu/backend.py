@@ -42,6 +42,10 @@ class GpuBackend(XlaBackend):
     name = "gpu"
 
     @property
+    def is_emulated(self) -> bool:
+        return self.on_cpu
+
+    @property
     def training(self) -> TrainingOperations:
         return GpuTraining(self.mesh, self.checks_kernels)
 

@@ -48,12 +48,12 @@ def load(ref: Ref, index: Index, mask: Bool[Array, "..."] | None) -> Array:
     """Zeros where `mask` is off. An index mixes scalars with slices or with arrays, but not with both."""
     if mask is None:
         return ref[tuple(index)]
-    return triton.load(ref.at[tuple(index)], mask=mask, other=jnp.zeros((), ref.dtype))
+    return triton.load(ref.at[tuple(index)], mask=mask, other=jnp.zeros((), ref.dtype))  # type: ignore[arg-type]
 
 
 def store(ref: Ref, index: Index, values: Array, mask: Bool[Array, "..."]) -> None:
     """Even masked lanes must have distinct places, as the interpreter writes their old values back."""
-    triton.store(ref.at[tuple(index)], values.astype(ref.dtype), mask=mask)
+    triton.store(ref.at[tuple(index)], values.astype(ref.dtype), mask=mask)  # type: ignore[arg-type]
 
 
 def barrier(interpret: bool) -> None:

@@ -51,6 +51,10 @@ class XlaBackend(XlaOperations):
         return False
 
     @property
+    def is_emulated(self) -> bool:
+        return False
+
+    @property
     def loop_compiler_options(self) -> dict[str, str | int | bool]:
         is_one_gpu = platform_of(self.mesh) == "gpu" and self.mesh.size == 1
         return ONE_GRAPH if is_one_gpu and self.one_graph else {}

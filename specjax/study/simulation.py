@@ -10,8 +10,9 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from specjax.core.loop import TRACE_ROUNDS, Loop, Params, Round, Rows, State
+from specjax.core.loop import TRACE_ROUNDS, Loop
 from specjax.core.protocols import Span
+from specjax.core.state import Params, Round, Rows, State
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter

@@ -13,7 +13,8 @@ from specjax import SpecjaxError
 from specjax.api import loading
 from specjax.api.decoder import requests_for
 from specjax.cli.main import main
-from specjax.core.loop import TRACE_ROUNDS, Loop, Params
+from specjax.core.loop import TRACE_ROUNDS, Loop
+from specjax.core.state import Params
 from specjax.core.verifiers import VERIFIERS, CoupledVerifier
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Array, Float32
 
 from specjax.api.decoder import requests_for
-from specjax.api.requests import Prompt
+from specjax.api.prompts import Prompt
 from specjax.core.protocols import Draft
 from specjax.core.sampling import value_at
 from specjax.study.bench import Bench

@@ -8,18 +8,12 @@ import pytest
 
 import specjax
 from specjax import study
-from specjax.models.checkpoints.toy import open_model
 from tests.frames import KEY
 
 SMOKE = Path(__file__).parents[2] / "configs" / "smoke.py"
 # Arrivals about as far apart as a round takes, so that what is admitted rests on the clock.
 KEYS = {"draft": "lookup", "verifier": "coupled", "dtype": "float32", "temperature": 1.0, "per_category": 2}
 KEYS |= {"batch_size": 2, "rate": 20, "verdict.confirmation": 0.5, "verdict.least_speedup": 1000}
-
-
-@pytest.fixture(autouse=True)
-def written_toys():
-    open_model("toy:target"), open_model("toy:draft")
 
 
 def command(**changes):
@@ -45,7 +39,7 @@ def test_two_processes_that_are_killed_resume_and_give_the_tokens_of_one(two_hos
     first, second = start()
     while first.poll() is None and (not results.exists() or results.read_bytes().count(b"\n") < 3):
         time.sleep(0.005)
-    assert first.poll() is None, outcomes([first, second])
+    assert first.poll() is None, "\n".join(errors for _, errors, _ in outcomes([first, second]))
     second.kill()
     assert outcomes([first])[0][2] not in (0, 3) and specjax.load_run(out).verdict is None
     kept = results.read_bytes()

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from specjax.core.loop import Params, Rows, State
 from specjax.core.protocols import PyTree
+from specjax.core.state import Params, Rows, State
 from specjax.engine.batch import WATCHED_SECONDS, Batch
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput

@@ -39,13 +39,6 @@ LAYERS = {"toy:target": 2, "toy:draft": 1}  # the draft is the target without it
 _SPOKEN = list(b" abcdefghijklmnopqrstuvwxyz.")
 
 
-def open_model(name: str | Path) -> Checkpoint:
-    """Moved to `names`."""
-    from specjax.models.checkpoints import names
-
-    return names.open_model(name)
-
-
 def toy_model(name: str) -> Checkpoint:
     if name not in LAYERS:
         raise SpecjaxError(f"there is no model {name!r}; {suggestion(name, LAYERS)}")

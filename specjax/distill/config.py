@@ -77,10 +77,13 @@ class TrainOptions(Config):
     @classmethod
     def _loss(cls, loss: object, info: ValidationInfo) -> losses.Loss:
         if isinstance(loss, str) and user_code.names_code(loss):
-            loss = user_code.import_object(loss, _folder(info))
+            name, loss = loss, user_code.import_object(loss, _folder(info))
+            loss = user_code.import_instance(name, loss, _folder(info)) if isinstance(loss, type) else loss
         elif isinstance(loss, str):
             return losses.LOSSES[values.choice("train.loss", loss, losses.LOSSES)]
-        return losses.checked(loss)
+        if not callable(loss) or isinstance(loss, type):
+            raise SpecjaxError(f"train.loss is {loss!r:.80}; give a name, or a function of logp and logq")
+        return loss
 
 
 class EvalOptions(Config):

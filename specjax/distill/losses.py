@@ -61,28 +61,22 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def checked(loss: object) -> Loss:
-    """A user's loss, or an instance of its class. It is traced with its gradient, and not run."""
-    if not callable(loss):
-        raise SpecjaxError(f"train.loss is {loss!r:.80}; give a loss's name, or a function of logp and logq")
-    logs = jax.ShapeDtypeStruct((3, 5, 4099), jnp.float32)
+def require_value_per_position(loss: Loss, tokens: int) -> None:
+    """It is traced with its gradient, over so many tokens, and not run."""
+    logs = jax.ShapeDtypeStruct((3, 5, tokens), jnp.float32)
     try:
-        function = loss() if isinstance(loss, type) else loss
-        values = jax.eval_shape(function, logs, logs)
-        if getattr(values, "shape", None) != logs.shape[:-1] or not jnp.issubdtype(
-            values.dtype, jnp.floating
-        ):
-            is_array = hasattr(values, "shape")
+        values = jax.eval_shape(loss, logs, logs)
+        is_array = hasattr(values, "shape")
+        if not is_array or values.shape != logs.shape[:-1] or not jnp.issubdtype(values.dtype, jnp.floating):
             found = f"{values.dtype}{list(values.shape)}" if is_array else f"a {type(values).__name__}"
             raise SpecjaxError(
                 f"train.loss gives {found} for log-probabilities of shape {list(logs.shape)}; "
                 "make it give a float for each position, by reducing the last axis alone"
             )
-        jax.eval_shape(jax.grad(lambda logq, logp: function(logp, logq).sum()), logs, logs)
+        jax.eval_shape(jax.grad(lambda logq, logp: loss(logp, logq).sum()), logs, logs)
     except Exception as error:  # users' code can raise anything
         source = inspect.getfile(loss) if inspect.isfunction(loss) else "train.loss"
         raise explained_failure(source, error) from None
-    return function
 
 
 class Sums(NamedTuple):

@@ -176,11 +176,12 @@ def test_a_draft_that_got_no_better_is_called_so(tmp_path):
     [
         ({"train.los": "lk"}, "did you mean 'train.loss'"),
         ({"train.loss": "forward-kl"}, "did you mean 'forward_kl'"),
-        ({"train.loss": lambda logp, logq: logp - logq}, r"gives float32\[3, 5, 4099\] .* for each position"),
+        ({"train.loss": lambda logp, logq: logp - logq}, r"gives float32\[3, 5, \d+\] .* for each position"),
         ({"train.loss": lambda logp, logq: (logp - logq).mean()}, r"gives float32\[\] "),
         ({"train.loss": lambda logp, logq: logq.argmax(-1)}, "gives int32"),
         ({"train.loss": lambda logp: logp}, "test_distill.py'.*TypeError"),
         ({"train.loss": "nowhere.py:loss"}, "there is no file 'nowhere.py'"),
+        (NEW_HEAD | {"train.loss": lambda logp, logq: logq}, r"of shape \[3, 5, 24\]"),
         ({"train.loss": 3}, "or a function of logp and logq"),
         ({"student": 3}, r"or a specjax.distill.Student\(\)"),
         ({"train.rows": 0}, "train.rows is 0"),

@@ -6,6 +6,7 @@ import jax
 
 from specjax.api.loading import Setup
 from specjax.distill.config import NEW_HEAD, Recipe
+from specjax.distill.losses import require_value_per_position
 from specjax.distill.students.base import Trainable
 from specjax.distill.students.custom import CustomStudent
 from specjax.distill.students.eagle import HeadStudent
@@ -42,7 +43,15 @@ def setup_for(recipe: Recipe, planned_devices: Sequence[jax.Device] | None = Non
 
 
 def choose_student(recipe: Recipe, setup: Setup | None = None) -> Trainable:
-    setup = setup or setup_for(recipe)
+    student = _student(recipe, setup or setup_for(recipe))
+    if "loss" in recipe.own_parts():
+        ids = jax.eval_shape(student.token_ids, student.layout)
+        tokens = student.setup.target.config.vocabulary if ids is None else ids.size
+        require_value_per_position(recipe.train.loss, tokens)
+    return student
+
+
+def _student(recipe: Recipe, setup: Setup) -> Trainable:
     if not isinstance(recipe.student, str):
         return CustomStudent(recipe, setup, recipe.student)
     if source_of(recipe) is None:

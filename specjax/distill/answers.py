@@ -18,10 +18,10 @@ from specjax.core.verifiers import VERIFIERS
 from specjax.distill.store import Store
 from specjax.drafters.none import NoDrafter
 from specjax.engine import hosts
+from specjax.engine.batch import Batch
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
-from specjax.engine.scheduler import Batch
 from specjax.models.model import LanguageModel
 from specjax.utils.errors import SpecjaxError
 
@@ -99,8 +99,8 @@ class Generator:
                 extra={"lasting": True},
             )
             hosts.stop_if_terminated()
-            while queue and batch.has_room:
-                batch.admit(queue.popleft())
+            if queue and batch.has_room:
+                batch.admit(*(queue.popleft() for _ in range(min(len(queue), batch.room))))
             rows = {id(output): row for row, output in batch.running.items()}
             for output in batch.advance():
                 if output.failure:

@@ -10,6 +10,7 @@ demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
 
 # Most of the time goes on compiling tiny models, so this takes XLA's quickest way. test-all takes the default.
+# jax 0.12 refuses the second flag, so drop it when requirements.txt moves on.
 test: export XLA_FLAGS := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal

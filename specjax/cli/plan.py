@@ -51,7 +51,7 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     gamma = setup.gamma if isinstance(setup.gamma, int | str) else type(setup.gamma).__name__
     mesh = ",".join(f"{axis}={size}" for axis, size in setup.mesh.shape.items())
     yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
-    yield f"mesh {mesh}, {plan.rows} rows of {plan.capacity:,} slots, gamma {gamma}, {setup.dtype}"
+    yield f"mesh {mesh}, {plan.rows} x {plan.capacity:,} slots, gamma {gamma}, {setup.dtype}"
 
     yield from memory_lines(plan.needs, plan.fits, plan.chip.usable_memory)
 

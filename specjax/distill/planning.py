@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from specjax.api.planning import planned_devices
 from specjax.core.protocols import PyTree
 from specjax.distill.batches import Packed
 from specjax.distill.config import ConfigSource, Recipe, read_recipe
@@ -15,6 +14,7 @@ from specjax.distill.students.registry import choose_student, setup_for
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from specjax.engine import memory
+from specjax.kernels.topologies import planned_devices
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from specjax.engine.traces import record_rounds
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
 # Each call of a large batch faults its temporaries in again, which takes some 7 ms on a CPU.
 WATCHED_SECONDS, UNWATCHED_SECONDS = 0.03, 1.0
-HEADROOM = 128  # a cache starts with room for at least this many new tokens, and doubles when it fills
+HEADROOM = 128  # a cache starts with room for so many of the new tokens, and doubles when it fills
 LONG_TAIL = 128  # tokens that answers must have left to be worth a program with fewer rows
 
 
@@ -65,7 +65,8 @@ class Batch:
         assert 0 < len(outputs) <= self.room and not self.calls
         engine, lengths = self.engine, {output: len(output.request.prompt) for output in outputs}
         engine.wait()
-        started, needed = engine.clock(), engine.capacity_for(max(lengths.values()) + HEADROOM)
+        longest = max(length + min(HEADROOM, output.request.budget) for output, length in lengths.items())
+        started, needed = engine.clock(), engine.capacity_for(longest)
         with self._charged(outputs):
             engine.prepare(self._rows)
             if self._rows == 1:

@@ -36,8 +36,10 @@ def choose_backend(mesh: Mesh) -> Backend:
     from specjax.kernels.gpu.backend import GpuBackend
 
     is_there = not is_planned(mesh)
-    one_graph = platform == "cpu" or not is_there or checks.runs_loops_as_graphs(mesh.local_devices[0])
-    if asked == "xla" or not suits_gpu_kernels:
+    kind = GpuBackend if suits_gpu_kernels and asked != "xla" else XlaBackend
+    needs_trial = is_there and platform == "gpu" and mesh.size == 1
+    one_graph = not needs_trial or checks.runs_loops_as_graphs(kind, device)
+    if kind is XlaBackend:
         return XlaBackend(mesh, one_graph=one_graph)
     return GpuBackend(mesh, one_graph=one_graph, checks_kernels=is_there)
 

@@ -92,13 +92,13 @@ def test_products_of_any_size(name, rows, width, outputs, dtype):
 @pytest.mark.parametrize("name", ["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=slow)])
 def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype):
-    backend, x = tiny.backend(name), normal(1, 65, 384)
-    weight = held(backend, normal(50, 384).astype(dtype))
+    backend, x = tiny.backend(name), normal(1, 130, 384)
+    weight = held(backend, normal(8200, 384).astype(dtype))  # so that the GPU's tiles differ
 
     @jax.jit
     def results(x):
         normed = backend.normalise(x, normal(384), None, 1e-5)
-        return normed, backend.linear(normed, [Matrix(weight, 50)], np.ones(x.shape[:2], bool))[0]
+        return normed, backend.linear(normed, [Matrix(weight, 8200)], np.ones(x.shape[:2], bool))[0]
 
     for rows in (1, 17):
         for alone, together in zip(results(x[:, -rows:]), results(x), strict=True):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from specjax import SpecjaxError
 from specjax.kernels import selection
 from specjax.kernels.gpu import attention, checks, norm, packed_attention, products, tiles
+from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from tests import tiny
@@ -36,7 +37,7 @@ OPTIONS = {"max_new_tokens": 24, "temperature": [0, 1], "seed": [1, 2]}
     ids=["trees", "mesh", "uneven mesh"],
 )
 def test_speculation_gives_the_tokens_of_plain_decoding_on_another_backend(options, monkeypatch):
-    monkeypatch.setattr("specjax.engine.costs._measure", lambda *_: np.zeros((3, 2), "f"))  # typical costs
+    monkeypatch.setattr("specjax.api.loading.cost_table", None)  # typical costs, on a real card too
     size = options.get("data", 1)
     results = tiny.decoder.__wrapped__(tiny.QWEN, tiny.QWEN, "gpu", batch_size=size, **options).generate(
         PROMPTS, **OPTIONS
@@ -99,7 +100,21 @@ def test_the_kernels_pass_their_own_checks(unchecked, caplog, dtype, dim, bits):
     assert checks.passes(
         checks.training_attention, type(unchecked), unchecked.mesh, jax.numpy.dtype(dtype), dim
     )
-    assert checks.runs_loops_as_graphs(jax.devices()[0]) and not caplog.messages
+    assert checks.runs_loops_as_graphs(type(unchecked), jax.devices()[0]) and not caplog.messages
+
+
+def test_a_loop_that_xla_leaves_outside_the_graph_is_reported(monkeypatch, caplog):
+    monkeypatch.setattr(checks, "compile_with_host_waits", lambda program: (program.compile(), 1))
+    assert not checks.runs_loops_as_graphs.__wrapped__(XlaBackend, jax.devices()[0])
+    assert "it needs CUDA 12.3" in caplog.text
+
+
+@slow
+def test_the_check_catches_attention_that_ignores_a_trees_mask(unchecked, monkeypatch):
+    monkeypatch.setattr(attention, "tree_of", lambda branches: None)
+    assert not checks.passes(
+        checks.attention, type(unchecked), unchecked.mesh, jax.numpy.dtype("bfloat16"), 64
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,17 +14,18 @@ from specjax.core import trees
 from specjax.core.protocols import PyTree
 from specjax.kernels.protocols import Backend, Matrix
 from specjax.kernels.quantised import quantise
+from specjax.kernels.topologies import compile_with_host_waits
 from specjax.kernels.xla.backend import ONE_GRAPH, XlaBackend
 from specjax.utils.errors import brief
 
 log = logging.getLogger(__name__)
 
-Check = Callable[..., PyTree]  # from a backend and a case, to results that are about 1 in size
-TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
+Check = Callable[..., PyTree]  # from a backend and a case, to results
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03}  # as shares of each result's largest value
 
 
 def _normal(*shape: int, seed: int = 0) -> jax.Array:
-    return jnp.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32))
+    return jax.random.normal(jax.random.key(sum(shape) + seed), shape)
 
 
 def normalisation(backend: Backend) -> PyTree:
@@ -32,15 +33,18 @@ def normalisation(backend: Backend) -> PyTree:
 
 
 def product(backend: Backend, dtype: np.dtype, bits: int) -> PyTree:
-    def matrix(outputs: int, seed: int = 0) -> Matrix:
-        weight = (_normal(outputs, 128, seed=seed) / 16).astype(dtype)
-        return Matrix(quantise(weight, bits) if bits else weight, outputs)
+    """Large enough for the tiles of a real model's step and of its prefill, and to fill their pipelines."""
+    weight = _normal(4096, 1024).astype(dtype)
 
-    few, many = _normal(1, 3, 128), _normal(2, 70, 128)
+    def matrix(first: int, outputs: int) -> Matrix:
+        part = weight[first : first + outputs] / 32
+        return Matrix(quantise(part, bits) if bits else part, outputs)
+
+    (few, live), (many, all_live) = ((_normal(1, rows, 1024), jnp.ones((1, rows), bool)) for rows in (3, 500))
     return [
-        backend.linear(few, [matrix(40), matrix(16)], few[..., 0] < jnp.inf),
-        backend.gated_linear("silu", few, matrix(32), matrix(32, 1), few[..., 0] < jnp.inf),
-        backend.add_linear(_normal(2, 70, 48), many, matrix(48), many[..., 0] < jnp.inf),
+        backend.linear(few, [matrix(0, 4096), matrix(0, 4090)], live),
+        backend.gated_linear("silu", few, matrix(0, 4095), matrix(1, 4095), live),
+        backend.add_linear(_normal(1, 500, 4096), many, matrix(0, 4096), all_live),
     ]
 
 
@@ -77,13 +81,17 @@ def training_attention(backend: Backend, dtype: np.dtype, dim: int) -> PyTree:
     return mixed, backward(_normal(*mixed.shape, seed=1) / 8)
 
 
+def _alone(device: jax.Device) -> Mesh:
+    return Mesh(np.array([[device]]), ("data", "model"))
+
+
 def passes(check: Check, kind: Callable[..., Backend], mesh: Mesh, *case: object) -> bool:
     return _passes(check, kind, mesh.local_devices[0], case)
 
 
 @functools.cache
 def _passes(check: Check, kind: Callable[..., Backend], device: jax.Device, case: tuple) -> bool:
-    mesh = Mesh(np.array([[device]]), ("data", "model"))
+    mesh = _alone(device)
 
     def results(backend: Backend) -> list[np.ndarray]:
         program = jax.jit(lambda: check(backend, *case), out_shardings=NamedSharding(mesh, PartitionSpec()))
@@ -91,9 +99,9 @@ def _passes(check: Check, kind: Callable[..., Backend], device: jax.Device, case
 
     def compare() -> None:
         pairs = zip(results(kind(mesh, checks_kernels=False)), results(XlaBackend(mesh)), strict=True)
-        error = np.max([np.abs(ours - theirs).max() for ours, theirs in pairs])
+        error = np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
         if not error <= TOLERANCES[str(case[0]) if case else "float32"]:
-            raise ArithmeticError(f"it is off by {error:.2g}")
+            raise ArithmeticError(f"it is off by {error:.1%}")
 
     name = check.__name__.replace("_", " ")
     log.info("Checking the GPU's %s kernel", name)
@@ -101,15 +109,23 @@ def _passes(check: Check, kind: Callable[..., Backend], device: jax.Device, case
 
 
 @functools.cache
-def runs_loops_as_graphs(device: jax.Device) -> bool:
-    def count() -> None:
-        def loop(x: jax.Array) -> jax.Array:
-            return jax.lax.while_loop(
-                lambda x: x < 9, lambda x: jax.lax.cond(x > 3, jnp.square, jnp.exp2, x), x
-            )
+def runs_loops_as_graphs(kind: Callable[..., Backend], device: jax.Device) -> bool:
+    """Tries a loop with a branch and one of the backend's kernels. Under an old driver, XLA says nothing."""
+    backend = kind(_alone(device))
 
-        found = jax.jit(loop, compiler_options=ONE_GRAPH)(jax.device_put(np.float32(1), device))
-        np.testing.assert_allclose(found, 16, rtol=1e-3)
+    def grow(x: jax.Array) -> jax.Array:
+        ones = backend.normalise(x, jnp.ones(x.shape[1]), None, 0.0)
+        return jax.lax.cond(x.max() > 3.5, jnp.square, lambda x: x + ones, x)
+
+    def count() -> None:
+        start = jax.device_put(np.ones((1, 16), np.float32), NamedSharding(backend.mesh, PartitionSpec()))
+        loop = jax.jit(
+            lambda x: jax.lax.while_loop(lambda x: x.max() < 9, grow, x), compiler_options=ONE_GRAPH
+        )
+        program, waits = compile_with_host_waits(loop.lower(start))
+        if waits:
+            raise RuntimeError("XLA left it outside")
+        np.testing.assert_allclose(program(start), 16, rtol=1e-3)
 
     return _succeeds(count, "The loop cannot be one CUDA graph here (%s), and is slower; it needs CUDA 12.3")
 

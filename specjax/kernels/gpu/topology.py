@@ -67,6 +67,15 @@ def _description(card: Card) -> str:
     )
 
 
+def _share_of_memory() -> float:
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        if text := os.environ.get(name):
+            if not re.fullmatch(r"\d*\.?\d+", text):
+                raise SpecjaxError(f"{name} is {text!r}; set it to a share such as 0.9")
+            return float(text)
+    return JAX_SHARE
+
+
 def planned_devices(name: str, count: str) -> tuple[Chip, list[jax.Device]] | None:
     """None if that is no number of known cards."""
     if name not in CARDS or not re.fullmatch(r"[1-9]\d{0,8}", count):
@@ -79,6 +88,7 @@ def planned_devices(name: str, count: str) -> tuple[Chip, list[jax.Device]] | No
         wheels = " ".join(f"jax-cuda12-{part}=={jax.__version__}" for part in ("plugin", "pjrt"))
         command = f"pip install --no-deps {wheels} nvidia-cuda-nvcc-cu12"
         raise SpecjaxError(f"the GPU compiler is not installed; run `{command}` (Linux)")
+    share = _share_of_memory()
     jax.config.update("jax_platforms", "cpu")
     jax.devices()  # which finds the plugin
 
@@ -89,6 +99,5 @@ def planned_devices(name: str, count: str) -> tuple[Chip, list[jax.Device]] | No
     except (RuntimeError, NotImplementedError) as error:
         remedy = f"install the plugin of jax {jax.__version__}"
         raise SpecjaxError(f"the GPU compiler cannot be used ({brief(error)}); {remedy}") from None
-    share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
     memory = card.mebibytes * 2**20
-    return Chip(memory, card.bandwidth, memory * float(share or JAX_SHARE)), devices
+    return Chip(memory, card.bandwidth, memory * share), devices

@@ -1,12 +1,15 @@
 """Traces the loop on shapes alone, so that a fault in a user's part shows at load, and by name."""
 
 import functools
+import hashlib
+import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjax.core import policies
 from specjax.core.loop import Loop
@@ -15,20 +18,33 @@ from specjax.core.state import Params, Rows, State
 from specjax.engine.engine import Engine
 from specjax.engine.rows import idle_rows
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import digest
 from specjax.utils.user_code import is_own, is_own_module
 
 _STATES = {"cache": "the target's cache"} | {x: f"the {x}'s state" for x in ("drafter", "verifier", "policy")}
 
 
-def check_own_parts(engine: Engine) -> None:
-    """At the smallest batch. A larger one goes through the loop's own checks when it is compiled."""
+def check_own_parts(engine: Engine) -> str | None:
+    """At the smallest batch. A larger one goes through the loop's own checks when it is compiled.
+
+    Gives a hash of what was traced, with every value that a part closed over.
+    """
     loop = engine.loop
-    if any(map(is_own, (loop.target, loop.drafter, loop.verifier, loop.policy))):
-        rows = idle_rows(engine.rows_for(1, 1), engine.capacity_for(1), loop.target.logit_width)
-        with explained_faults():
-            jax.eval_shape(
-                functools.partial(_try_out, loop, engine.backend.prefill_chunk), engine.params, rows
-            )
+    if not any(map(is_own, (loop.target, loop.drafter, loop.verifier, loop.policy))):
+        return None
+    rows = idle_rows(engine.rows_for(1, 1), engine.capacity_for(1), loop.target.logit_width)
+    try_out = functools.partial(_try_out, loop, engine.backend.prefill_chunk)
+    with explained_faults():
+        traced = jax.make_jaxpr(try_out)(engine.params, rows)
+    return digest([re.sub(r" at 0x\w+", "", str(traced)), list(map(_contents, traced.consts))])
+
+
+def _contents(constant: jax.Array) -> str:
+    if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
+        return str(id(constant))
+    if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+        constant = jax.random.key_data(constant)
+    return hashlib.sha256(np.asarray(constant).tobytes()).hexdigest()
 
 
 def _try_out(loop: Loop, chunk_size: int, params: Params, rows: Rows) -> None:

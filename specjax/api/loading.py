@@ -229,8 +229,8 @@ class Setup:
         loaded = dict(loaded or {})
         models = self.load_models(loaded)
         programs = Programs(self._unchecked_engine(models))
-        if not (earlier and programs.take_over(earlier)):
-            check_own_parts(programs.engine)
+        if earlier:
+            programs.take_over(earlier)
         in_use = {key: model for key, model in loaded.items() if any(model is each for each in models)}
 
         def remake(**changes: object) -> Decoder:

@@ -4,6 +4,7 @@ import copy
 
 import jax
 
+from specjax.api.dry_run import check_own_parts
 from specjax.core.protocols import Drafter, Model, Policy, Verifier
 from specjax.engine.engine import Engine
 from specjax.models.network import Network
@@ -16,14 +17,12 @@ class Programs:
         loop, (weights, structure) = engine.loop, jax.tree.flatten(engine.params)
         parts = [_settings(part) for part in (loop.target, loop.drafter, loop.verifier, loop.policy)]
         shapes = [(x.shape, x.dtype, x.weak_type, x.sharding) for x in weights]
-        self.engine, self._key = engine, (parts, loop.width, structure, shapes)
+        self.engine, self._key = engine, (parts, loop.width, structure, shapes, check_own_parts(engine))
 
-    def take_over(self, earlier: "Programs") -> bool:
-        if self._key != earlier._key:
-            return False
-        fresh, self.engine = self.engine, copy.copy(earlier.engine)
-        self.engine.loop, self.engine.params = fresh.loop, fresh.params
-        return True
+    def take_over(self, earlier: "Programs") -> None:
+        if self._key == earlier._key:
+            fresh, self.engine = self.engine, copy.copy(earlier.engine)
+            self.engine.loop, self.engine.params = fresh.loop, fresh.params
 
 
 def _settings(value: object, within: tuple[int, ...] = ()) -> object:

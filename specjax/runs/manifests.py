@@ -8,6 +8,7 @@ from typing import Any
 
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.values import is_none
 
 MANIFEST = "manifest.json"
 Manifest = dict[str, Any]
@@ -68,7 +69,9 @@ class RunFormat:
 
 
 def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    return [key for key, value in new.items() if old.get(key, value) != value]
+    """The first release stored None as it was typed, such as "none"."""
+    changed = [key for key, value in new.items() if old.get(key, value) != value]
+    return [key for key in changed if not (new[key] is None and is_none(old[key]))]
 
 
 def changes_since_start(manifest: Manifest) -> list[str]:

@@ -32,7 +32,7 @@ def settings(part: object, depth: int = MOST_NESTING) -> dict[str, Any]:
     """Its public numbers, flags and text, by name. Those of a part that it wraps are named `inner.name`."""
     found: dict[str, Any] = {}
     for name, value in _attributes(part).items():
-        if name.startswith("_") or name == "params":
+        if name.startswith("_") or (name == "params" and not _is_scalar(value)):
             continue
         items = value if isinstance(value, list | tuple) else [value]
         if len(items) <= MOST_LISTED and all(map(_is_scalar, items)):

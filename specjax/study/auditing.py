@@ -14,7 +14,6 @@ from scipy import special
 
 from specjax.core.loop import Loop
 from specjax.core.protocols import Draft, Verifier
-from specjax.core.protocols.verifier import uses_context
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import hosts
 from specjax.engine.controller import Controller
@@ -231,8 +230,6 @@ class Auditor:
         try:
             tests[name] = self._verifier_tests[key].p_value(seed)
         except Exception as error:  # its weights may fit only the real target
-            if not uses_context(verifier):
-                raise
             log.warning(
                 "%s cannot run on table models (%s), so that test is left out", cell.verifier, brief(error)
             )

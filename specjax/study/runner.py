@@ -41,12 +41,16 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     with sole_writer(folder):
         backend = bench.setup(bench.experiment.cells[0].baseline).backend
         writer = folders.RunWriter(folder, inputs, environment(backend), list(_prompt_records(bench)))
-        _Steps(bench, writer).finish()
+        steps = _Steps(bench, writer)
+        steps.finish()
         finished = None
         with hosts.failing_together():
             if hosts.is_first():
-                log.info("Writing the report")
-                write_report([finished := load_run(folder)], folder / folders.REPORT)
+                try:
+                    steps.score()
+                finally:  # a faulty score costs only the accuracy
+                    log.info("Writing the report")
+                    write_report([finished := load_run(folder)], folder / folders.REPORT)
     return cast(Run, finished)
 
 
@@ -120,7 +124,6 @@ class _Steps:
             for cells in groups:  # those that were passed over while an outdated verdict was there
                 self._audit(cells)
             hosts.on_first(self._judge)
-        hosts.on_first(self._score)
 
     def _select(self) -> list[dict[str, Any]]:
         return [cell.columns for cell in verdicts.select(self._requests(), self._experiment.thresholds)]
@@ -139,7 +142,7 @@ class _Steps:
         verdict = verdicts.judge(self._requests(), self._experiment.thresholds, self._chosen, self._findings)
         files.write_json(self._writer.folder / folders.VERDICT, verdict | {"inexact": self._inexact})
 
-    def _score(self) -> None:
+    def score(self) -> None:
         if score := self._experiment.score:
             rows = list(scores.scored(score, self._requests(), self._bench.prompt_sets))
             self._writer.set_scores(parts.describe(score) | {"revision": parts.revision(score)}, rows)

@@ -29,7 +29,7 @@ def scored(
 
 def _checked(score: Score, text: str, each: Conversation) -> float:
     where = f"the score {name_of(score)}, on prompt {each.prompt_id} and the text {text!r:.60},"
-    remedy = "mend it, and the same command scores the stored texts"
+    remedy = "mend it, in a file that defines no other part, and the same command scores the stored texts"
     try:
         value = score(text, each.answer)
     except Exception as error:  # users' code can raise anything

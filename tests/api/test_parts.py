@@ -300,6 +300,22 @@ def test_a_draft_of_no_registered_kind(tmp_path, config, pattern):
     refused(pattern, load, draft=tmp_path)
 
 
+class Says(specjax.Verifier):
+    """With three arguments, it can only close over its weights."""
+
+    def __init__(self, token):
+        self.params = np.array([token])
+
+    def verify(self, draft, logp, keys):
+        return specjax.Verdict(jnp.zeros(len(logp), jnp.int32), jnp.tile(self.params, len(logp)))
+
+
+def test_weights_that_a_part_closes_over_are_not_left_behind():
+    first = load(draft=Adds(), gamma=1, verifier=Says(3))
+    answers = [tiny.tokens(each, [[1]], 2) for each in (first, first.using(verifier=Says(2)))]
+    assert answers == [[[3, 3]], [[2, 2]]]
+
+
 def test_what_using_and_features_refuse_and_allow():
     decoder = load(draft=Adds(), gamma=Grows(), verifier=Forgives(1))
     refused("give dtype to specjax.load", decoder.using, dtype="float32")

@@ -1,4 +1,5 @@
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -24,6 +25,7 @@ def scaled(factor):
 def test_settings_are_a_parts_public_scalars_and_those_of_what_it_wraps():
     settings = {"inner.size": 2, "limit": "inf", "taps": [1, 2]}
     assert parts.describe(Outer()) == {"kind": "Outer", "settings": settings}
+    assert parts.settings(SimpleNamespace(params=np.float32(2))) == {"params": 2.0}
     assert parts.settings(scaled(3)) == {"factor": 3, "shift": 1}
     assert parts.describe(functools.partial(scaled, factor=2)) == {
         "kind": "scaled",

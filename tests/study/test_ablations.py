@@ -98,11 +98,13 @@ def test_a_parts_own_numbers_are_columns_of_the_rounds(swept):
 
 
 def test_an_ended_run_is_scored_again_but_refuses_other_settings(swept, monkeypatch):
-    monkeypatch.setattr(runner, "write_report", lambda runs, path: None)
+    reports = []
+    monkeypatch.setattr(runner, "write_report", lambda runs, path: reports.append(path))
     keys, stored = ablation(swept.folder.parent / "p.jsonl"), (swept.folder / "results.jsonl").read_bytes()
     assert swept.prompts.answer.tolist() == [1, 0, None] and set(swept.summary().accuracy) == {0.5}
     with pytest.raises(specjax.SpecjaxError, match=r"on prompt 2 .* ZeroDivisionError"):
         study.run(None, swept.folder, **keys, score=lambda text, answer: 1 / answer)
+    assert reports
     again = study.run(None, swept.folder, **keys, score=lambda text, answer: answer + 1)
     assert set(again.summary().accuracy) == {1.5} and (swept.folder / "results.jsonl").read_bytes() == stored
     keys["verifier"]["exact"] = "block"

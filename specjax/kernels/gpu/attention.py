@@ -99,7 +99,8 @@ def _read(
     def block(index: Array) -> tuple[Array, Array, Array]:
         slot = index * size + jnp.arange(size)
         inside = (slot < end)[:, None] & (jnp.arange(q.shape[1]) < dim)[None]
-        place = row, kv_head, pl.ds(index * size, size), pl.ds(0, q.shape[1])
+        # The start is traced, as Pallas refuses a static slice past the end, even under a mask.
+        place = row, kv_head, pl.ds(index * size, size), pl.ds(row * 0, q.shape[1])
         keys, values = (tiles.load(half, place, inside) for half in stored)
         age = position - slot[None]
         if tree is not None:

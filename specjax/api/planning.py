@@ -36,7 +36,7 @@ class Plan:
         return sum(self.needs.values()) <= self.chip.usable_memory
 
 
-def make_plan(topology: str, context: int | None, **arguments: Any) -> Plan:
+def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
     """`arguments` are those of `load`. `context` is the longest text, prompt and answer together."""
     chip, devices = planned_devices(topology)
     setup = Setup.with_defaults(**arguments, devices=devices, open_model=Shape)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
 from ml_collections import ConfigDict
 from pydantic import ValidationInfo, field_validator
@@ -12,6 +12,7 @@ from specjax.api.defaults import DEFAULT_TARGET
 from specjax.distill import losses
 from specjax.distill.students.protocol import Student
 from specjax.inputs import config_files, schema
+from specjax.inputs.config_files import ConfigSource
 from specjax.inputs.schema import Config, Count, Flag, Maybe, Positive, Share, Text, number, whole
 from specjax.runs import parts
 from specjax.utils import user_code, values
@@ -20,7 +21,6 @@ from specjax.utils.errors import SpecjaxError
 NEW_HEAD = "eagle3"
 # A run may go on with other values of these, as they do not change its result.
 _FREE_KEYS = {"mesh", "data.batch_size", "data.folder", "train.remat", "train.save_minutes"}
-ConfigSource: TypeAlias = str | os.PathLike[str] | ConfigDict | Mapping[str, Any] | None
 
 
 def _layers(key: str, value: object) -> tuple[int, ...]:

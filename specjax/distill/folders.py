@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from specjax.distill import results
 from specjax.distill.results import CHECKPOINTS, DRAFT, EARLIER, ELSEWHERE, FORMAT, METRICS, RESULTS
@@ -16,6 +15,7 @@ from specjax.runs import processes
 from specjax.runs.manifests import MANIFEST
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 LENGTH_KEYS = ("train.steps", "train.epochs")
 SHARING_SECONDS = 10  # for a network file system to show one host's file to another
@@ -68,7 +68,7 @@ def written_whole(folder: Path) -> Iterator[Path]:
 class RunFolder:
     """The caller holds the folder. The first host looks and writes, and tells the others."""
 
-    def __init__(self, path: Path, inputs: dict[str, Any], environment: dict[str, Any]) -> None:
+    def __init__(self, path: Path, inputs: Json, environment: Json) -> None:
         self.path, self._inputs, self._environment = path, inputs, environment
         self._length = {key: inputs["config"][key] for key in LENGTH_KEYS}
 
@@ -113,11 +113,11 @@ class RunFolder:
             return None, False
         return outcome["steps"], not self._length.items() <= manifest["config"].items()
 
-    def _manifest(self, is_longer: bool) -> dict[str, Any]:
+    def _manifest(self, is_longer: bool) -> Json:
         config = {k: v for k, v in self._inputs["config"].items() if not (is_longer and k in LENGTH_KEYS)}
         return FORMAT.claim(self.path, self._inputs | {"config": config}, self._environment)
 
-    def _reopen(self, manifest: dict[str, Any]) -> None:
+    def _reopen(self, manifest: Json) -> None:
         """The manifest comes first: from then on, `read_results` knows the old results for what they are."""
         files.write_json(self.path / MANIFEST, manifest | {"format_version": FORMAT.version})
         with files.explained_writing(self.path):

@@ -18,7 +18,7 @@ def read_documents(path: Path) -> list[tuple[str, Document]]:
     return prompt_files.read_each(path, lambda record, place: (f"{str(path)!r}: {place}", _document(record)))
 
 
-def _document(record: Any) -> Document:
+def _document(record: object) -> Document:
     fields = record if isinstance(record, dict) else {}
     fields = fields | fields["body"] if isinstance(fields.get("body"), dict) else fields
     if fields.get("text") is not None and not fields.keys() & prompt_files.PROMPT_KEYS:
@@ -69,7 +69,7 @@ def examples_of(document: Any, target: Checkpoint, length: int, where: str) -> l
     return examples
 
 
-def _ids(text: str | list[int], target: Checkpoint, where: str, **options: Any) -> list[int]:
+def _ids(text: str | list[int], target: Checkpoint, where: str, **options: object) -> list[int]:
     if isinstance(text, str) and target.tokenizer is None:
         raise SpecjaxError(f"{where}: {target.name!r} has no tokenizer; give token ids")
     ids = target.tokenizer.encode(text, verbose=False, **options) if isinstance(text, str) else text

@@ -3,13 +3,13 @@
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 from tensorboardX import SummaryWriter
 
 from specjax.distill.results import EVENTS, HELD_OUT, METRICS, read_metrics
 from specjax.engine import hosts
 from specjax.utils import files
+from specjax.utils.files import Json
 
 QUEUED_EVENTS = 30_000  # a full queue blocks for good if a full disk has ended its thread
 
@@ -42,7 +42,7 @@ class MetricsLog:
         if kind == HELD_OUT:
             self.scores[step] = values["tokens_per_round"]
 
-    def _show(self, record: dict[str, Any]) -> None:
+    def _show(self, record: Json) -> None:
         for name, value in record.items():
             if name not in ("step", "time") and isinstance(value, int | float):
                 self._events.add_scalar(f"{record['kind']}/{name}", value, record["step"], record.get("time"))

@@ -9,11 +9,12 @@ import jax
 
 from specjax.core.protocols import PyTree
 from specjax.distill.batches import Packed
-from specjax.distill.config import ConfigSource, Recipe, read_recipe
+from specjax.distill.config import Recipe, read_recipe
 from specjax.distill.students.registry import choose_student, setup_for
 from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from specjax.engine import memory
+from specjax.inputs.config_files import ConfigSource
 from specjax.kernels.topologies import planned_devices
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from specjax.runs.manifests import MANIFEST, Manifest, RunFormat
 from specjax.runs.positions import acceptance_by_position
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 METRICS, EVENTS, RESULTS, DRAFT = "metrics.jsonl", "tensorboard", "results.json", "draft"
 CHECKPOINTS, DATA, EARLIER = "checkpoints", "data", "earlier"
@@ -33,7 +34,7 @@ TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
 SIDES = ("before", "after")
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_metrics(folder: Path) -> list[Json]:
     records = []
     for number, record in files.read_records(folder / METRICS):
         needed = "tokens_per_round" if record.get("kind") == HELD_OUT else "loss"
@@ -52,15 +53,15 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 @dataclass(frozen=True, eq=False, repr=False)
 class Distillation:
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Json
     metrics: pd.DataFrame  # a row for each training step and each held-out measurement, told apart by `kind`
-    results: dict[str, Any] | None  # None until the run ends
+    results: Json | None  # None until the run ends
 
     @property
     def draft(self) -> Path:
         return self.folder / DRAFT
 
-    def _prompts(self, category: str) -> list[dict[str, Any]]:
+    def _prompts(self, category: str) -> list[Json]:
         if self.results is None:
             raise SpecjaxError(f"the run in {str(self.folder)!r} has not ended; the same command resumes it")
         return [each for each in self.results["prompts"] if category in (ALL, each["category"])]
@@ -155,7 +156,7 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def read_results(folder: Path, manifest: Manifest) -> dict[str, Any] | None:
+def read_results(folder: Path, manifest: Manifest) -> Json | None:
     """None if the run has not ended. That goes for results that an extension has overtaken, too."""
     if not (path := folder / RESULTS).exists():
         return None

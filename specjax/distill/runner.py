@@ -7,7 +7,7 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from specjax.distill import export, folders, results
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Stream
-from specjax.distill.config import ConfigSource, Recipe, read_recipe
+from specjax.distill.config import Recipe, read_recipe
 from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.replay import Replay
 from specjax.distill.results import Distillation
@@ -27,16 +27,18 @@ from specjax.distill.trainer import Trainer, TrainState
 from specjax.distill.training import Training
 from specjax.engine import hosts, memory
 from specjax.engine.request import Request
+from specjax.inputs.config_files import ConfigSource
 from specjax.models.model import LanguageModel
 from specjax.runs import parts
 from specjax.runs.provenance import environment
 from specjax.utils import files, termination
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
 
-def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: Any) -> Distillation:
+def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object) -> Distillation:
     """Trains a draft into `out/draft`, or resumes or extends that.
 
     `config` is a file's name, a ConfigDict or None. `changes` override its keys: `train={"steps": 10}`
@@ -75,7 +77,7 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: Any) ->
             return results.load(path)
 
 
-def _inputs(student: Trainable, sources: Sources) -> dict[str, Any]:
+def _inputs(student: Trainable, sources: Sources) -> Json:
     """A run resumes only if none of this has changed."""
     recipe, setup, own = student.recipe, student.setup, student.recipe.own_parts()
     revisions = {

@@ -6,7 +6,6 @@ Each is filed under a hash of all that made it, so runs can share a store, and n
 import contextlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -17,6 +16,7 @@ from specjax.engine.request import Request
 from specjax.models.checkpoints.weights import mapped_tensors
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 FORMAT = {"format": "specjax-distill-data", "format_version": 1}
 
@@ -31,7 +31,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._answers_path = folder, folder / "answers.jsonl"
-        self._answers: dict[str, dict[str, Any]] = {}
+        self._answers: dict[str, Json] = {}
         hosts.on_first(self._prepare)
         with hosts.failing_together():
             for number, record in files.read_records(self._answers_path):

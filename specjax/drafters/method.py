@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from specjax.core.protocols import Drafter
-from specjax.models.config import Json, ModelConfig
+from specjax.models.config import ModelConfig
 from specjax.models.network import Network
+from specjax.utils.files import Json
 
 Config = TypeVar("Config", bound=ModelConfig)
 Net = TypeVar("Net", bound=Network)

@@ -9,11 +9,12 @@ from specjax.drafters.method import Method
 from specjax.drafters.model import ModelDrafter
 from specjax.kernels.protocols import Backend
 from specjax.models.checkpoints import configs
-from specjax.models.config import Json, ModelConfig
+from specjax.models.config import ModelConfig
 from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.network import AS_STORED, Network, WeightFormat
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 LANGUAGE_MODEL = Method(
     "model",

@@ -5,12 +5,16 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from specjax.utils.errors import SpecjaxError, suggestion
 from specjax.utils.user_code import explained_failure, import_file
 
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
 PREFIX = "--config."
+ConfigSource: TypeAlias = "str | os.PathLike[str] | ConfigDict | Mapping[str, Any] | None"
 
 
 def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
@@ -43,14 +47,14 @@ def read_config(name: str) -> dict[str, Any]:
     return as_dict(config)
 
 
-def folder_and_values(config: Any) -> tuple[Path, dict[str, Any]]:
+def folder_and_values(config: ConfigSource) -> tuple[Path, dict[str, Any]]:
     """`config` is a config file's name, a ConfigDict or None."""
     if isinstance(config, str | os.PathLike):
         return Path(config).expanduser().parent, read_config(os.fspath(config))
     return Path(), {} if config is None else as_dict(config)
 
 
-def as_dict(config: Any) -> dict[str, Any]:
+def as_dict(config: object) -> dict[str, Any]:
     values = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(values, Mapping):
         raise SpecjaxError(f"the config is a {type(config).__name__}; give a ConfigDict")

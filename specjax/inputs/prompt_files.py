@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
 
 MAX_FILE_BYTES = 2**30  # The whole ShareGPT dump is about two thirds of this.
 MAX_NESTING = 64  # A wrapped batch-API request with text parts needs 8.
@@ -39,7 +40,7 @@ class FilePrompt:
 def read_prompts(path: str | Path) -> list[FilePrompt]:
     """Every prompt in the file, in order. Whatever cannot be read for certain raises SpecjaxError."""
 
-    def interpret(record: Any, place: str) -> FilePrompt:
+    def interpret(record: object, place: str) -> FilePrompt:
         fields = record if isinstance(record, dict) else {}
         category = _optional_text(fields.get("category"), "category").strip() or None
         follow_ups, answer = _follow_ups(fields.get("turns")), _as_written(fields.get("answer"))
@@ -113,14 +114,14 @@ class _Folded(dict[str, Any]):
     pairs: list[tuple[str, Any]]
 
 
-def _as_written(value: Any) -> Any:
+def _as_written(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _as_written(item) for key, item in getattr(value, "pairs", value.items())}
     return list(map(_as_written, value)) if isinstance(value, list) else value
 
 
-def _fold_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record: dict[str, Any] = {}
+def _fold_keys(pairs: list[tuple[str, Any]]) -> Json:
+    record: Json = {}
     for spelling, value in pairs:
         key = spelling.strip().lower()
         if record.setdefault(key, value) is not value and key in (*PROMPT_KEYS, "role", "content", "input"):
@@ -153,7 +154,7 @@ def _json_records(text: str) -> list[tuple[str, Any]]:
     return [(f"item {n}", item) for n, item in enumerate(items, 1)] if items else values
 
 
-def _check_nesting(value: Any, depth: int = 1) -> None:
+def _check_nesting(value: object, depth: int = 1) -> None:
     if isinstance(value, list | dict):
         if depth > MAX_NESTING:
             raise RecursionError
@@ -172,13 +173,13 @@ def _listed_records(value: Any) -> list[Any] | None:
     return None if is_one_prompt else value
 
 
-def _is_turn(value: Any) -> bool:
+def _is_turn(value: object) -> bool:
     return isinstance(value, dict) and (
         {"role", "content"} <= value.keys() or {"from", "value"} <= value.keys()
     )
 
 
-def prompt_of(record: Any, keep_answers: bool = False) -> str | list[dict[str, str]] | list[int]:
+def prompt_of(record: object, keep_answers: bool = False) -> str | list[dict[str, str]] | list[int]:
     if isinstance(record, dict):
         record = record["body"] if isinstance(record.get("body"), dict) else record
         # Tables exported as JSON fill the columns that a row does not use with null.
@@ -203,7 +204,7 @@ def prompt_of(record: Any, keep_answers: bool = False) -> str | list[dict[str, s
     return record
 
 
-def _follow_ups(turns: Any) -> tuple[str, ...]:
+def _follow_ups(turns: object) -> tuple[str, ...]:
     texts = []
     for number, turn in enumerate(turns[1:] if isinstance(turns, list) else [], 2):
         if _is_turn(turn):
@@ -213,7 +214,7 @@ def _follow_ups(turns: Any) -> tuple[str, ...]:
     return tuple(filter(None, texts))
 
 
-def _instruction(record: dict[str, Any]) -> str:
+def _instruction(record: Json) -> str:
     instances = record.get("instances") or [{}]
     if not isinstance(instances, list) or not isinstance(instances[0], dict):
         raise SpecjaxError('instances is not a list of objects; write it as [{"input": "..."}]')
@@ -225,7 +226,7 @@ def _instruction(record: dict[str, Any]) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def _chat(turns: Any, keep_answers: bool, system: str = "") -> list[dict[str, str]]:
+def _chat(turns: object, keep_answers: bool, system: str = "") -> list[dict[str, str]]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         raise SpecjaxError('the chat is not a list of messages; write each as {"role": ..., "content": ...}')
     roles = [str(turn.get("role", turn.get("from"))).strip().lower() for turn in turns]
@@ -246,7 +247,7 @@ def _chat(turns: Any, keep_answers: bool, system: str = "") -> list[dict[str, st
     return chat
 
 
-def _optional_text(value: Any, name: str) -> str:
+def _optional_text(value: object, name: str) -> str:
     text = (
         ""
         if value is None
@@ -255,7 +256,7 @@ def _optional_text(value: Any, name: str) -> str:
     return text if text.strip() else ""
 
 
-def checked_text(value: Any, name: str, may_be_empty: bool = False) -> str:
+def checked_text(value: object, name: str, may_be_empty: bool = False) -> str:
     if not isinstance(value, str):
         raise SpecjaxError(f"{name} is not text; give a string or remove the record")
     if not may_be_empty and not value.strip():

@@ -21,7 +21,7 @@ _REMEDIES = {"bool_type": "give True or False", "model_type": "give a dict of th
 class _ConfigDict(ConfigDict):
     """A dict that is a key's value may have dots in its names, as in {"slack 0.5": part}."""
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         if isinstance(value, dict) and any("." in str(name) for name in value):
             value = ConfigDict(value, type_safe=False, allow_dotted_keys=True)
         super().__setitem__(key, value)
@@ -51,12 +51,12 @@ class Config(pydantic.BaseModel):
         return _ConfigDict(found | sections, type_safe=False)
 
     @classmethod
-    def read(cls, given: Mapping[str, Any], overrides: Mapping[str, Any], **context: Any) -> Self:
+    def read(cls, given: Mapping[str, Any], overrides: Mapping[str, Any], **context: object) -> Self:
         """The defaults as changed by `given`, and then by `overrides`, whose keys may have dots."""
         return cls.checked(config_files.resolve(cls.defaults(), given, overrides), **context)
 
     @classmethod
-    def checked(cls, resolved: Mapping[str, Any], **context: Any) -> Self:
+    def checked(cls, resolved: Mapping[str, Any], **context: object) -> Self:
         """Validators find `context` in their `info.context`, and may raise a SpecjaxError themselves."""
         try:
             return cls.model_validate(resolved, context=context)
@@ -74,7 +74,7 @@ def _explanation(error: Mapping[str, Any]) -> str:
     return f"{key} is {error['input']!r:.80}; {remedy}"
 
 
-def default(value: Any) -> Any:
+def default(value: object) -> Any:
     """A default as a user would write it, which the key's type then converts."""
     return value
 
@@ -82,7 +82,7 @@ def default(value: Any) -> Any:
 def check(function: Callable[[str, Any], Any]) -> BeforeValidator:
     """A check in the style of `utils.values`: it takes the key and the value, and raises a SpecjaxError."""
 
-    def validate(value: Any) -> Any:
+    def validate(value: object) -> Any:
         try:
             return function(_KEY, value)
         except SpecjaxError as error:

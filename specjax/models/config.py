@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from specjax.kernels.protocols import Activation
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
-Json = dict[str, Any]
 View = Callable[[np.ndarray], np.ndarray]
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +23,7 @@ def sharding(mesh: Mesh, axes: Sequence[str | None]) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*(RULES.get(axis or "") for axis in axes)))
 
 
-def make_mesh(request: Mapping[str, int] | Mesh | None, devices: Sequence[Any] | None = None) -> Mesh:
+def make_mesh(request: Mapping[str, int] | Mesh | None, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """A `data` by `model` mesh. An axis that is not asked for has size 1. By default, `model` takes all."""
     available = list(devices or jax.devices())
     sizes = request.shape if isinstance(request, Mesh) else request

@@ -8,10 +8,11 @@ from typing import Any
 
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 from specjax.utils.values import is_none
 
 MANIFEST = "manifest.json"
-Manifest = dict[str, Any]
+Manifest = Json
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.utils.files import digest
+from specjax.utils.files import Json, digest
 
 MOST_LISTED, MOST_NESTING = 16, 3  # of a setting; larger things count only in the revision
 
@@ -24,13 +24,13 @@ def name_of(part: object) -> str:
     return part.__name__ if inspect.isroutine(part) else type(part).__name__
 
 
-def describe(part: object) -> dict[str, Any]:
+def describe(part: object) -> Json:
     return {"kind": name_of(part), "settings": settings(part)}
 
 
-def settings(part: object, depth: int = MOST_NESTING) -> dict[str, Any]:
+def settings(part: object, depth: int = MOST_NESTING) -> Json:
     """Its public numbers, flags and text, by name. Those of a part that it wraps are named `inner.name`."""
-    found: dict[str, Any] = {}
+    found: Json = {}
     for name, value in _attributes(part).items():
         if name.startswith("_") or (name == "params" and not _is_scalar(value)):
             continue
@@ -95,7 +95,7 @@ def _file_text(defined: Any) -> str | None:
         return None
 
 
-def _members(kind: type) -> dict[str, Any]:
+def _members(kind: type) -> Json:
     members = {name: getattr(member, "__code__", member) for name, member in vars(kind).items()}
     return {
         name: _instructions(member)
@@ -104,7 +104,7 @@ def _members(kind: type) -> dict[str, Any]:
     }
 
 
-def _instructions(code: Any) -> Any:
+def _instructions(code: object) -> Any:
     if not isinstance(code, CodeType):
         return sorted(map(repr, code)) if isinstance(code, frozenset) else code
     return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]

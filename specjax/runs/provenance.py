@@ -7,21 +7,20 @@ import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from specjax.kernels.cpu import build
 from specjax.kernels.protocols import Backend
 from specjax.utils import machine
-from specjax.utils.files import digest
+from specjax.utils.files import Json, digest
 
 PACKAGE = Path(__file__).parents[1]
 _PACKAGES = {"specjax", "jax", "jaxlib", "libtpu", "flax", "numpy", "scipy", "pandas"}
 _PACKAGES |= {"transformers", "tokenizers"}
 
 
-def environment(backend: Backend) -> dict[str, Any]:
+def environment(backend: Backend) -> Json:
     mesh = backend.mesh
     installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
     return {
@@ -40,14 +39,14 @@ def environment(backend: Backend) -> dict[str, Any]:
     }
 
 
-def _code() -> dict[str, Any]:
+def _code() -> Json:
     def git(*arguments: str) -> str:
         return subprocess.check_output(
             ["git", "-C", PACKAGE, *arguments], text=True, stderr=subprocess.DEVNULL
         )
 
     sources = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cc"))
-    code: dict[str, Any] = {"source_hash": digest([path.read_text() for path in sources])}
+    code: Json = {"source_hash": digest([path.read_text() for path in sources])}
     try:
         git("ls-files", "--error-unmatch", "__init__.py")  # or it is installed inside some other repository
         return code | {

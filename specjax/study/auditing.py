@@ -18,6 +18,7 @@ from specjax.drafters.model import ModelDrafter
 from specjax.engine import hosts
 from specjax.engine.controller import Controller
 from specjax.engine.request import Request
+from specjax.inputs.config_files import ConfigSource
 from specjax.models.checkpoints.own import OwnModel
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
@@ -58,7 +59,9 @@ class Audit:
         )
 
 
-def audit(config: Any = None, *, tokens: int = TOKENS, level: float = LEVEL, **changes: Any) -> Audit:
+def audit(
+    config: ConfigSource = None, *, tokens: int = TOKENS, level: float = LEVEL, **changes: object
+) -> Audit:
     """As `specjax audit`. Each drafter and verifier samples `tokens`. `level` is the false-alarm rate."""
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
@@ -163,7 +166,7 @@ class Auditor:
         self._verifier_tests: dict[tuple, VerifierTest] = {}
         self._plain_answers: dict[tuple, list[list[int]]] = {}
 
-    def _first_turns(self, cell: Cell, seed: int | None = None, **changes: Any) -> Iterator[Request]:
+    def _first_turns(self, cell: Cell, seed: int | None = None, **changes: object) -> Iterator[Request]:
         short = min(ANSWER_TOKENS, self.bench.experiment.value(cell, "max_new_tokens"))
         return self.bench.first_turns(cell, seed, max_new_tokens=short, **changes)
 

@@ -110,7 +110,7 @@ class Bench:
         options = self.decoding(cell) | options | changes
         return requests_for(self.target(cell), [each.prompt_after(answers)], [label], **options)[0]
 
-    def first_turns(self, cell: Cell, first_seed: int | None = None, **changes: Any) -> Iterator[Request]:
+    def first_turns(self, cell: Cell, first_seed: int | None = None, **changes: object) -> Iterator[Request]:
         """Without end: every usable prompt, and then every one again with the next seed."""
         seed = self.experiment["seed"][0] if first_seed is None else first_seed
         while True:

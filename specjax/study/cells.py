@@ -4,6 +4,8 @@ import json
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
+from specjax.utils.files import Json
+
 PLAIN, AUTO = "none", "auto"
 CONTROLLED = -1  # stands for gamma "auto" or a policy, in columns of numbers
 SELECTION, CONFIRMATION = "selection", "confirmation"
@@ -84,7 +86,7 @@ class Cell(NamedTuple):
         return cls._make([*(columns[key] for key in CELL), others])
 
     @property
-    def columns(self) -> dict[str, Any]:
+    def columns(self) -> Json:
         return dict(zip(CELL, self, strict=False)) | dict(self.others)
 
     def labels(self, keys: Container[str]) -> tuple[Label, ...]:

@@ -20,6 +20,7 @@ from specjax.engine.batch import WATCHED_SECONDS, Batch
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
+from specjax.inputs.config_files import ConfigSource
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import AUTO, CONTROLLED, Cell
@@ -92,7 +93,7 @@ class Prediction:
         return "\n".join([*lines, "", self.recommendation])
 
 
-def check(config: Any = None, *, seconds: float = SECONDS, **changes: Any) -> list[Prediction]:
+def check(config: ConfigSource = None, *, seconds: float = SECONDS, **changes: object) -> list[Prediction]:
     """As `specjax check`. Each drafter, verifier, temperature and batch size decodes for `seconds`."""
     seconds = checked_number("seconds", seconds, (False, 0, 1e6))
     if jax.process_count() > 1:

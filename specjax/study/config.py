@@ -14,6 +14,7 @@ from pydantic import BeforeValidator, ValidationInfo, field_validator
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.api.parts import verifier_name
 from specjax.inputs import config_files
+from specjax.inputs.config_files import ConfigSource
 from specjax.inputs.schema import (
     Config,
     Count,
@@ -42,7 +43,7 @@ Score = Callable[[str, Any], float]  # from a request's text and its record's `a
 T = TypeVar("T")
 
 
-def _lists(key: str, value: Any) -> list[Any]:
+def _lists(key: str, value: object) -> list[Any]:
     """Where one value may be a list, a sweep is a list of lists."""
     is_sweep = isinstance(value, list | tuple) and any(isinstance(x, list | tuple | None) for x in value)
     return listed(key, value) if is_sweep else [value]
@@ -97,7 +98,7 @@ class Keys(Config):
 
     @field_validator("score", mode="before")
     @classmethod
-    def _imported(cls, value: Any, info: ValidationInfo) -> Score | None:
+    def _imported(cls, value: object, info: ValidationInfo) -> Score | None:
         found = None if is_none(value) else value
         if isinstance(found, str) and user_code.names_code(found):
             found = user_code.import_object(found, (info.context or {})["folder"])
@@ -139,7 +140,7 @@ class Experiment:
         return [list(cells) for _, cells in itertools.groupby(self.cells, lambda x: x.labels(TARGET_KEYS))]
 
 
-def read_experiment(config: Any, changes: Mapping[str, Any]) -> Experiment:
+def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experiment:
     """`config` is a config file's name, a ConfigDict or None."""
     folder, given = config_files.folder_and_values(config)
     keys = Keys.read(given, changes, folder=folder)

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat, changes_since_start
 from specjax.study.cells import REQUEST, cell_columns
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def key_fields(manifest: Manifest) -> list[str]:
     return cell_columns(manifest.get("swept") or ()) + REQUEST
 
 
-def read_rows(path: Path, fields: list[str]) -> Iterator[dict[str, Any]]:
+def read_rows(path: Path, fields: list[str]) -> Iterator[Json]:
     for number, row in files.read_records(path):
         if missing := [field for field in fields if field not in row]:
             raise SpecjaxError(
@@ -70,18 +70,18 @@ class RunWriter:
             files.mend_ending(self.folder / name)
         self._has_begun = True
 
-    def add(self, result: dict[str, Any], rounds: dict[str, Any]) -> None:
+    def add(self, result: Json, rounds: Json) -> None:
         """A request counts as finished once its result is written, so that comes last."""
         if not self._has_begun:
             self._begin()
         files.append_record(self.folder / ROUNDS, {field: result[field] for field in self.key} | rounds)
         files.append_record(self.folder / RESULTS, result)
 
-    def set_scores(self, function: dict[str, Any], scores: list[dict[str, Any]]) -> None:
+    def set_scores(self, function: Json, scores: list[Json]) -> None:
         """In place of any that an earlier function gave."""
         self._write_lines(PROMPTS, self._prompts)
         self._write_lines(SCORES, scores)
         files.write_json(self.folder / MANIFEST, FORMAT.read(self.folder) | {"score": function})
 
-    def _write_lines(self, name: str, rows: list[dict[str, Any]]) -> None:
+    def _write_lines(self, name: str, rows: list[Json]) -> None:
         files.write_atomically(self.folder / name, "".join(map(files.as_line, rows)))

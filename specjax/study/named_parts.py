@@ -18,7 +18,7 @@ Name = str | int  # a fixed gamma is its own name
 _RESERVED = {"verifier": (PLAIN, AUTO, *VERIFIERS), "gamma": (PLAIN, AUTO), "draft": (PLAIN,), "target": ()}
 
 
-def _verifier(name: Any) -> str:
+def _verifier(name: object) -> str:
     if (name := text("verifier", name)) not in (*VERIFIERS, AUTO):
         raise SpecjaxError(f"verifier is {name!r}; {suggestion(name, [AUTO, *VERIFIERS, 'FILE.py:NAME'])}")
     return name
@@ -32,7 +32,7 @@ _KINDS: dict[str, tuple[Any, Callable[[Any], Name]]] = {  # a user's part, and t
 }
 
 
-def _part(key: str, item: Any, folder: Path) -> tuple[Name, Any]:
+def _part(key: str, item: object, folder: Path) -> tuple[Name, Any]:
     """Its name if it is given none, and the part: an object, or what `specjax.load` knows by name."""
     kind, built_in = _KINDS[key]
     if isinstance(item, type):
@@ -47,7 +47,7 @@ def _part(key: str, item: Any, folder: Path) -> tuple[Name, Any]:
     return built_in(item), built_in(item)
 
 
-def _by_name(value: Any, info: ValidationInfo) -> dict[Name, Any]:
+def _by_name(value: object, info: ValidationInfo) -> dict[Name, Any]:
     key, folder = info.field_name or "", (info.context or {})["folder"]
     parts: dict[Name, Any] = {}
     if isinstance(value, Mapping):

@@ -10,7 +10,7 @@ from specjax.inputs.prompt_sets import by_category, evenly_spaced
 from specjax.study.cells import CONFIRMATION, PROMPT_KEYS, SELECTION, Cell
 from specjax.study.config import Experiment
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.files import digest
+from specjax.utils.files import Json, digest
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class Conversation:
     is_whole: bool = True  # does it have that turn?
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         """What decoding depends on."""
         return {name: getattr(self, name) for name in ("prompt_id", "category", "split", "turns")}
 

@@ -6,10 +6,10 @@ from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs import parts
 from specjax.study.bench import Bench
 from specjax.study.cells import PART_KEYS, PLAIN
-from specjax.utils.files import digest
+from specjax.utils.files import Json, digest
 
 
-def inputs(bench: Bench) -> dict[str, Any]:
+def inputs(bench: Bench) -> Json:
     """A run resumes only if none of this has changed."""
     experiment = bench.experiment
     targets = {cell.labels(["target"]): bench.target(cell) for cell in experiment.cells}.values()
@@ -25,7 +25,7 @@ def inputs(bench: Bench) -> dict[str, Any]:
     }
 
 
-def _described(named: dict[Any, Any]) -> dict[str, Any]:
+def _described(named: dict[Any, Any]) -> Json:
     """What a name does not say already."""
     return {
         name: {"kind": str(part), "settings": {}} if isinstance(part, str | int) else parts.describe(part)

@@ -6,7 +6,6 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import pandas as pd
@@ -15,6 +14,7 @@ from specjax.study import metrics, plots, tables
 from specjax.study.cells import prompt_set
 from specjax.study.runs import Run
 from specjax.utils import files
+from specjax.utils.files import Json
 
 MOST_ROWS = 2000  # of a table
 WORST, EXAMPLES, PROMPT_CHARACTERS = 10, 30, 1200  # for each run
@@ -65,7 +65,7 @@ def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
             yield plot.__name__, base64.b64encode(plot(*runs)._repr_png_()).decode()
 
 
-def _about(run: Run, name: str) -> dict[str, Any]:
+def _about(run: Run, name: str) -> Json:
     manifest = run.manifest
     return {
         "name": name,
@@ -78,7 +78,7 @@ def _about(run: Run, name: str) -> dict[str, Any]:
     }
 
 
-def _examples(run: Run) -> Iterator[dict[str, Any]]:
+def _examples(run: Run) -> Iterator[Json]:
     """The worst requests, and then the best of each category."""
     ranked = tables.stacked([run], lambda run: run.worst(None))
     ranked = ranked.assign(label=tables.labels(ranked))

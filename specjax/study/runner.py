@@ -6,11 +6,12 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import pandas as pd
 
 from specjax.engine import hosts
+from specjax.inputs.config_files import ConfigSource
 from specjax.runs import parts
 from specjax.runs.processes import sole_writer
 from specjax.runs.provenance import environment
@@ -23,11 +24,12 @@ from specjax.study.runs import Run, load_run
 from specjax.study.waves import Player, plan
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
 
-def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
+def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) -> Run:
     """As `specjax run`. `config` is a config file's name, a ConfigDict or None, and keywords override it.
 
     Of several hosts only process 0 has the folder, so the others get None.
@@ -54,7 +56,7 @@ def run(config: Any, out: str | os.PathLike[str], **changes: Any) -> Run:
     return cast(Run, finished)
 
 
-def _prompt_records(bench: Bench) -> Iterator[dict[str, Any]]:
+def _prompt_records(bench: Bench) -> Iterator[Json]:
     for name, conversations in bench.prompt_sets.items():
         for each in conversations:
             answer = {} if each.answer is None else {"answer": each.answer}
@@ -125,7 +127,7 @@ class _Steps:
                 self._audit(cells)
             hosts.on_first(self._judge)
 
-    def _select(self) -> list[dict[str, Any]]:
+    def _select(self) -> list[Json]:
         return [cell.columns for cell in verdicts.select(self._requests(), self._experiment.thresholds)]
 
     def _audit(self, cells: list[Cell]) -> None:

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +13,7 @@ from specjax.study import folders, metrics
 from specjax.study.cells import CONTROLLED, OTHER_KEYS, PART_KEYS, PLAIN, cell_columns
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
 
 _COUNTS = [
     "new_tokens",
@@ -57,7 +57,7 @@ class Run:
         self._types = _TYPES | {key: pd.Series(labels).dtype for key, labels in self._swept.items()}
         has_ended = (folder / folders.VERDICT).exists()
         #: `outcome` and `reasons`. None until the run has ended.
-        self.verdict: dict[str, Any] | None = files.read_json(folder / folders.VERDICT) if has_ended else None
+        self.verdict: Json | None = files.read_json(folder / folders.VERDICT) if has_ended else None
         #: A row for each request.
         self.requests: pd.DataFrame = self._read_requests()
 

@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,11 +12,12 @@ from specjax.study.cells import REQUEST, cell_columns, prompt_set
 from specjax.study.config import Score
 from specjax.study.prompt_sets import Conversation
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
 
 
 def scored(
     score: Score, requests: pd.DataFrame, prompt_sets: dict[str, list[Conversation]]
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[Json]:
     """The key and the score of each last turn that has an answer."""
     known = {(name, each.prompt_id): each for name, chosen in prompt_sets.items() for each in chosen}
     answered = requests[requests.error.isna()]

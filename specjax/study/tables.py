@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import pandas as pd
 
@@ -24,6 +23,7 @@ from specjax.study.cells import (
 )
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
+from specjax.utils.files import Json
 
 _WORDS = {
     "run": "{}",
@@ -64,13 +64,13 @@ def stacked(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame]) -> pd.
     return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
 
 
-def _settings_text(settings: dict[str, Any]) -> str:
+def _settings_text(settings: Json) -> str:
     return ", ".join(
         f"{name}={x:g}" if isinstance(x, float) else f"{name}={x}" for name, x in settings.items()
     )
 
 
-def _titles(parts: dict[str, dict[str, Any]]) -> dict[str, str]:
+def _titles(parts: dict[str, Json]) -> dict[str, str]:
     """A part with many settings shows those in which it differs from another."""
     titles = {}
     for name, settings in parts.items():
@@ -108,7 +108,7 @@ def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     shown = [name for name in varying if name not in without]
     short = {key: _last_parts(speculative[key].unique()) for key in ("target", "draft") if key in frame}
 
-    def label(row: dict[str, Any]) -> str:
+    def label(row: Json) -> str:
         row |= {key: names.get(row[key], row[key]) for key, names in short.items()}
         hidden = [*(() if row["gamma"] else (*CHOICE, *DRAFT_KEYS)), *(x for x in _LOADS if not row.get(x))]
         names = [name for name in shown if name not in hidden]
@@ -132,7 +132,7 @@ def _estimates(frame: pd.DataFrame, name: str) -> list[str]:
     return [str(Estimate(*row)) for row in frame[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
 
 
-def _table(frame: pd.DataFrame, columns: dict[str, Any], among: pd.DataFrame | None = None) -> pd.DataFrame:
+def _table(frame: pd.DataFrame, columns: Json, among: pd.DataFrame | None = None) -> pd.DataFrame:
     lead = {"Cell": labels(pd.concat([frame, among]))[: len(frame)]}
     if "category" in frame:
         lead["Category"] = [" ".join(name.split()) for name in frame.category]

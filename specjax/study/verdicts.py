@@ -11,6 +11,7 @@ from specjax.inputs.schema import Config, Flag, Maybe, Positive, Share
 from specjax.runs.intervals import LEVEL, Estimate, bootstrap
 from specjax.study import metrics
 from specjax.study.cells import CONFIRMATION, SELECTION, Cell, cell_columns
+from specjax.utils.files import Json
 
 ADOPT, REJECT, INCONCLUSIVE = "adopt", "reject", "inconclusive"
 LEAST_PROMPTS = 5  # with fewer, a bootstrap interval cannot keep its level
@@ -147,7 +148,7 @@ def select(requests: pd.DataFrame, limits: Thresholds) -> list[Cell]:
 
 def judge(
     requests: pd.DataFrame, limits: Thresholds, chosen: list[Cell], audits: dict[Cell, list[Finding]]
-) -> dict[str, Any]:
+) -> Json:
     """What verdict.json holds. Every workload must pass."""
     split = limits.deciding_split
     judged = requests[requests.split == split]

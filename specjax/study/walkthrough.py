@@ -13,6 +13,7 @@ from specjax.api.decoder import requests_for
 from specjax.api.prompts import Prompt
 from specjax.core.protocols import Draft
 from specjax.core.sampling import value_at
+from specjax.inputs.config_files import ConfigSource
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED
 from specjax.study.config import read_experiment
@@ -45,7 +46,7 @@ def _notes(draft: Draft, logp: Float32[Array, "B N V"]) -> dict[str, Any]:
     }
 
 
-def walk_through(prompt: Prompt, config: Any = None, **changes: Any) -> Walk:
+def walk_through(prompt: Prompt, config: ConfigSource = None, **changes: Any) -> Walk:
     """Decodes with a config's first cell, under the token verifier, whose rule can be followed by hand."""
     bench = Bench(read_experiment(config, changes | {"verifier": "token"}))
     cell = bench.experiment.cells[0]

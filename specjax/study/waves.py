@@ -16,6 +16,7 @@ from specjax.study.bench import Bench, reached
 from specjax.study.cells import Cell
 from specjax.study.prompt_sets import Conversation
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ class Player:
         answers: list[Any] = []
         for turn in range(1, len(each.turns) + 1):
             key = wave.key(each, turn)
-            outcome: tuple[dict, dict[str, Any]]
+            outcome: tuple[dict, Json]
             is_new = key not in self._answers
             # After a kill, a finished request runs again as load on the others, and keeps its first result.
             if is_new or wave.cell.concurrency != 1:
@@ -133,7 +134,7 @@ class Player:
         log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
 
 
-def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple[dict, dict[str, Any]]:
+def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple[dict, Json]:
     """A row of results, and its rounds."""
     if output.failure:
         return {"error": output.failure, "text": ""}, {}
@@ -151,7 +152,7 @@ def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple
         "busy": result.stats.prefill_seconds + sum(record.seconds / record.rows for record in records),
         "compile": result.stats.compile_seconds,
     }
-    row: dict[str, Any] = {
+    row: Json = {
         "error": None,
         "finish_reason": result.finish_reason,
         "new_tokens": len(result.tokens),
@@ -168,7 +169,7 @@ def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple
         "piece_lengths": [len(piece.text) for piece in pieces],
         "piece_origins": "".join(piece.origin[0] for piece in pieces),
     }
-    rounds: dict[str, Any] = {
+    rounds: Json = {
         name: [getattr(r, name) for r in records]
         for name in ("tokens", "proposed", "accepted", "scored", "width", "rows")
     }

@@ -15,6 +15,7 @@ from specjax.utils.errors import SpecjaxError, brief
 
 MAX_RECORD_BYTES = 2**26  # of a JSON file or of one line: an answer of a million tokens needs a third
 LOCK = ".lock"
+Json = dict[str, Any]  # an object of a manifest, a config or a file of records
 
 
 @contextlib.contextmanager
@@ -61,11 +62,11 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(without_nan(value), indent=1) + "\n")
 
 
-def without_nan(value: Any) -> Any:
+def without_nan(value: object) -> Any:
     """JSON has no word for it."""
     if isinstance(value, dict):
         return {key: without_nan(item) for key, item in value.items()}
@@ -74,20 +75,20 @@ def without_nan(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return f"sha256:{hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()}"
 
 
-def as_line(record: dict[str, Any]) -> str:
+def as_line(record: Json) -> str:
     return json.dumps(without_nan(record), separators=(",", ":")) + "\n"
 
 
-def append_record(path: Path, record: dict[str, Any]) -> None:
+def append_record(path: Path, record: Json) -> None:
     with explained_writing(path):
         _write(path, as_line(record), "ab")
 
 
-def _parse(raw: bytes) -> dict[str, Any]:
+def _parse(raw: bytes) -> Json:
     if len(raw) > MAX_RECORD_BYTES:
         raise ValueError(f"it is over {MAX_RECORD_BYTES:,} bytes")
     if not isinstance(record := json.loads(raw), dict):
@@ -95,7 +96,7 @@ def _parse(raw: bytes) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in record.items()}
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         with path.open("rb") as file:
             return _parse(file.read(MAX_RECORD_BYTES + 1))
@@ -103,7 +104,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); restore it") from None
 
 
-def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_records(path: Path) -> Iterator[tuple[int, Json]]:
     """The objects of a JSON Lines file, by line number. A last line that a kill cut short is left out."""
     number = 0
     try:
@@ -143,7 +144,7 @@ def mend_ending(path: Path) -> None:
             file.write(b"\n")
 
 
-def require_format(path: Path, ours: dict[str, Any]) -> dict[str, Any]:
+def require_format(path: Path, ours: Json) -> Json:
     """A JSON file whose `format` and `version` this release can read."""
     found = read_json(path)
     if found.get("format") != ours["format"] or type(found.get("format_version")) is not int:

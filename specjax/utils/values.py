@@ -27,7 +27,7 @@ _RANGES: dict[str, tuple[bool, float, float]] = {
 }
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
@@ -42,7 +42,7 @@ def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | No
     return int(value) if whole else float(value)
 
 
-def checked_gamma(value: Any) -> int | str:
+def checked_gamma(value: object) -> int | str:
     if isinstance(value, str) and value == "auto":
         return value
     try:
@@ -51,53 +51,53 @@ def checked_gamma(value: Any) -> int | str:
         raise SpecjaxError(f"{error}, or 'auto'") from None
 
 
-def listed(key: str, value: Any) -> list[Any]:
+def listed(key: str, value: object) -> list[Any]:
     items = list(value) if isinstance(value, list | tuple | range | np.ndarray) else [value]
     if not 1 <= len(items) <= MAX_VALUES:
         raise SpecjaxError(f"{key} has {len(items):,} values; give from 1 to {MAX_VALUES:,}")
     return items
 
 
-def text(key: str, value: Any) -> str:
+def text(key: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise SpecjaxError(f"{key} is {value!r:.80}; give a name as text")
     return os.fspath(value)
 
 
-def flag(key: str, value: Any) -> bool:
+def flag(key: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise SpecjaxError(f"{key} is {value!r:.80}; give True or False")
     return value
 
 
-def choice(key: str, value: Any, choices: Collection[str]) -> str:
+def choice(key: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise SpecjaxError(f"{key} is {value!r:.80}; {suggestion(str(value), choices)}")
     return value
 
 
-def is_none(value: Any) -> bool:
+def is_none(value: object) -> bool:
     return str(value).lower() == "none"
 
 
-def optional(key: str, value: Any, limits: Limits) -> Any:
+def optional(key: str, value: object, limits: Limits) -> Any:
     return None if is_none(value) else checked_number(key, value, limits)
 
 
-def count_or_all(key: str, value: Any) -> int | None:
+def count_or_all(key: str, value: object) -> int | None:
     return None if str(value).lower() == "all" else optional(key, value, COUNT)
 
 
-def _mapping(key: str, value: Any, example: str) -> Any:
+def _mapping(key: str, value: object, example: str) -> Any:
     if not isinstance(value, Mapping | None):
         raise SpecjaxError(f"{key} is {value!r:.80}; give a dict like {example}")
     return value
 
 
-def renaming(key: str, value: Any) -> dict[str, str]:
+def renaming(key: str, value: object) -> dict[str, str]:
     names = _mapping(key, value, "{'writing': 'conversation'}") or {}
     return {text(key, old): text(key, new) for old, new in names.items()}
 
 
-def mesh_sizes(key: str, value: Any) -> Any:
+def mesh_sizes(key: str, value: object) -> Any:
     return _mapping(key, value, "{'data': 1, 'model': 4}")

@@ -21,8 +21,8 @@ from specjax.distill.teacher import TeacherPass
 from specjax.drafters.registry import drafter_for, network
 from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.weights import StoredWeights
-from specjax.models.config import Json
 from specjax.models.network import Network, Weights
+from specjax.utils.files import Json
 
 Arrays = dict[str, np.ndarray]
 Prediction = tuple[Output, Bool[Array, "K B N"]]

@@ -7,9 +7,10 @@ from typing import Any
 from transformers import AutoConfig
 
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.config import Json, ModelConfig, read_size, require_setting
+from specjax.models.config import ModelConfig, read_size, require_setting
 from specjax.models.families import FAMILIES, parse_config
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 _SPECULATORS_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _TAPS = "eagle_aux_hidden_state_layer_ids"

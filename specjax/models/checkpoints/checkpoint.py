@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles, small_files
 from specjax.models.checkpoints.weights import StoredWeights
-from specjax.models.config import Json
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
 
 
 class Checkpoint:

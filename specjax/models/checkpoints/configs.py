@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from specjax.models.config import Json, ModelConfig
+from specjax.models.config import ModelConfig
 from specjax.models.families import parse_config
+from specjax.utils.files import Json
 
 # Each gives None for a config that is not of its kind.
 READERS: list[Callable[[Json], ModelConfig | None]] = []

@@ -14,8 +14,8 @@ from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
-from specjax.models.config import Json
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 

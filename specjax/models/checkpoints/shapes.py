@@ -2,14 +2,14 @@
 
 import os
 import re
-from typing import Any
 
 from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 
-def _sizes(layers: int, hidden: int, mlp: int, heads: int, head_dim: int) -> dict[str, Any]:
+def _sizes(layers: int, hidden: int, mlp: int, heads: int, head_dim: int) -> Json:
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,

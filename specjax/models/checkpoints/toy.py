@@ -15,12 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.config import Json
 from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError, suggestion
-from specjax.utils.files import explained_writing
+from specjax.utils.files import Json, explained_writing
 from specjax.utils.paths import cache_folder
 
 END = 256  # the byte tokenizer's one special token

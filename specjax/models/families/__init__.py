@@ -9,8 +9,9 @@ import re
 
 from transformers import AutoConfig
 
-from specjax.models.config import Family, Json, ModelConfig, require_setting
+from specjax.models.config import Family, ModelConfig, require_setting
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
 
 FAMILIES: dict[str, Family] = {
     family.model_type: family

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from specjax.models.config import Family, Json, LayerConfig, ModelConfig, View, read_size
+from specjax.models.config import Family, LayerConfig, ModelConfig, View, read_size
+from specjax.utils.files import Json
 
 _NAMES = {
     "wte.": "embed_tokens.",

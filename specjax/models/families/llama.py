@@ -1,7 +1,8 @@
 """Llama and Mistral. Most other families start from their description."""
 
-from specjax.models.config import Family, Json, LayerConfig, ModelConfig, read_size, require_setting
+from specjax.models.config import Family, LayerConfig, ModelConfig, read_size, require_setting
 from specjax.models.layers.rope import read_frequencies
+from specjax.utils.files import Json
 
 
 def describe(given: Json) -> ModelConfig:

@@ -8,7 +8,8 @@ from jaxtyping import Float32
 
 from specjax.core.protocols import Span
 from specjax.kernels.protocols import Rotation
-from specjax.models.config import Json, require_setting
+from specjax.models.config import require_setting
+from specjax.utils.files import Json
 
 _ROPE_KEYS = {
     "default": set(),

@@ -34,6 +34,7 @@ def outcomes(processes):
     return [process.returncode for process in processes], *zip(*texts, strict=True)
 
 
+@exhaustive
 def test_sigterm_on_one_host_stops_both_and_one_process_goes_on_from_there(start, tmp_path, monkeypatch):
     monkeypatch.setenv("AT_STEP", "4:SIGTERM")
     statuses, _, errors = outcomes(start(RECIPES["head"]))

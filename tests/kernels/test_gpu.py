@@ -25,7 +25,7 @@ OPTIONS = {"max_new_tokens": 24, "temperature": [0, 1], "seed": [1, 2]}
 @pytest.mark.parametrize(
     "options",
     [
-        {"gamma": "auto", "draft_weights": "int8"},
+        pytest.param({"gamma": "auto", "draft_weights": "int8"}, marks=slow),
         pytest.param(
             {"gamma": "auto", "data": 2, "model": 2, "shard_draft": True, "draft_weights": "int8"},
             marks=[slow, tiny.on_cpu_only],

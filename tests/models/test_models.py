@@ -29,7 +29,7 @@ def test_logits_match_transformers(family, kernels):
     [
         *itertools.product(tiny.FAMILIES, ["auto"]),
         *(pytest.param(x, "xla", marks=[pytest.mark.exhaustive] * (x != "qwen2")) for x in tiny.FAMILIES),
-        *on_the_gpu_kernels(),
+        *on_the_gpu_kernels("qwen3"),
     ],
 )
 def test_greedy_tokens_match_transformers(family, kernels):

@@ -93,15 +93,17 @@ class XlaBackend(XlaOperations):
     def _cache_dtype(self, dtype: DTypeLike) -> DTypeLike:
         return self.buffer_dtype(dtype)
 
+    def _in_stored_order(self, entries: Float[Array, "B H S D"]) -> Float[Array, "B H S D"]:
+        """A GPU's compiler would keep the values transposed for attention, and copy them in each round."""
+        return entries if self.on_cpu else with_layout_constraint(entries, Layout((0, 1, 2, 3)))
+
     def _by_head(self, stored: Float[Array, "B *H S _"], dim: int) -> Float[Array, "B H S D"]:
-        return stored
+        return self._in_stored_order(stored)
 
     def _write(self, stored: Array, new: Float[Array, "B N _ D"], slots: Int[Array, "B N"]) -> Array:
-        stored = jax.vmap(jax.vmap(write_slots, in_axes=(0, 1, None)))(stored, new, slots)
-        if self.on_cpu:
-            return stored
-        # A GPU's compiler would keep the values transposed for attention, and copy them whole in each round.
-        return with_layout_constraint(stored, Layout((0, 1, 2, 3)))
+        return self._in_stored_order(
+            jax.vmap(jax.vmap(write_slots, in_axes=(0, 1, None)))(stored, new, slots)
+        )
 
     def _store(
         self, cache: KeyValues, k: Array, v: Array, start: Int[Array, " B"], count: Int[Array, " B"]

@@ -3,12 +3,10 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from specjax.engine.batch import WATCHED_SECONDS, Batch
+from specjax.engine.batch import Batch
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.utils.errors import SpecjaxError
-
-__all__ = ["WATCHED_SECONDS", "Batch", "serve"]
 
 
 def serve(

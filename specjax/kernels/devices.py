@@ -17,6 +17,11 @@ def shares_host_memory(mesh: Mesh) -> bool:
     return platform_of(mesh) == "cpu"
 
 
+def row_axis(mesh: Mesh, rows: int) -> str | None:
+    """The axis that so many rows are spread over, if they divide."""
+    return "data" if rows % mesh.shape["data"] == 0 else None
+
+
 def is_planned(mesh: Mesh) -> bool:
     """Are its devices only a description, for a compiler?"""
     return mesh.devices.flat[0] not in jax.devices()

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import KeyValues
+from specjax.kernels.devices import row_axis
 from specjax.kernels.gpu import attention, checks, commit, norm, packed_attention, products
 from specjax.kernels.protocols import Activation, LayerStep, Matrix, Rotation, TrainingOperations
 from specjax.kernels.quantised import Quantised
@@ -27,10 +28,6 @@ WIDEST_ROUND = 65  # nodes. A longer chain is a chunk of a prompt
 def _on_each_device(mesh: Mesh, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
     """On one device too, as it tells Pallas which card to lower for."""
     return jax.shard_map(kernel, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False)
-
-
-def _row_axis(mesh: Mesh, rows: int) -> str | None:
-    return "data" if rows % mesh.shape["data"] == 0 else None
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class GpuBackend(XlaBackend):
         residual: Float32[Array, "B N O"] | None = None,
         activation: Activation | None = None,
     ) -> list[Float[Array, "B N _"]]:
-        rows = _row_axis(self.mesh, len(x))
+        rows = row_axis(self.mesh, len(x))
         outputs, inputs = (self._model_axis if matrices[0].model_axis == axis else None for axis in (0, 1))
         is_partial = inputs is not None and self.mesh.shape["model"] > 1
 
@@ -154,7 +151,7 @@ class GpuBackend(XlaBackend):
             return super().normalise(x, scale, bias, epsilon)
         dtype = jnp.dtype(jnp.float32) if feeds is None else products.input_dtype(feeds.weight)
         kernel = functools.partial(norm.normalise, epsilon=epsilon, dtype=dtype, interpret=self.on_cpu)
-        rows = _row_axis(self.mesh, len(x))
+        rows = row_axis(self.mesh, len(x))
         spec = (
             P(rows, None, self._model_axis) if x.ndim == 4 else P(rows)
         )  # the first is a norm for each head
@@ -175,7 +172,7 @@ class GpuBackend(XlaBackend):
         if not self._has(checks.attention, cache.keys.dtype, q.shape[3]):
             return super().attend(q, k, v, rotation, cache, start, count, window, branches)
         nodes = attention.Nodes(q, rotation, start, count, attention.tree_of(branches))
-        rows = _row_axis(self.mesh, len(q))
+        rows = row_axis(self.mesh, len(q))
         new, stored = P(rows, None, self._model_axis), P(rows, self._model_axis)
         of_nodes = attention.Nodes(new, *[P(rows)] * 4)  # type: ignore[arg-type]
         if q.shape[1] > WIDEST_ROUND and branches is None:
@@ -198,7 +195,7 @@ class GpuBackend(XlaBackend):
     ) -> list[KeyValues]:
         if not self._has(checks.attention, caches[0].keys.dtype, caches[0].keys.shape[3]):
             return super().commit(caches, start, path, count)
-        rows, (halves, structure) = _row_axis(self.mesh, len(start)), jax.tree.flatten(list(caches))
+        rows, (halves, structure) = row_axis(self.mesh, len(start)), jax.tree.flatten(list(caches))
         kernel, stored = functools.partial(commit.commit, interpret=self.on_cpu), P(rows, self._model_axis)
         call = _on_each_device(self.mesh, kernel, (stored, *[P(rows)] * 3), stored)
         return jax.tree.unflatten(structure, call(halves, start, path, count))
@@ -220,7 +217,7 @@ class GpuTraining(XlaTraining):
         case = checks.training_attention, GpuBackend, self.mesh, keys.dtype, keys.shape[3]
         if self.checks_kernels and not checks.passes(*case):
             return super()._attend_to_texts(queries, keys, values, reach)
-        rows = _row_axis(self.mesh, len(keys))
+        rows = row_axis(self.mesh, len(keys))
         kernel, spec = (
             functools.partial(packed_attention.attend_to_texts, interpret=self.on_cpu),
             P(rows, None, "model"),

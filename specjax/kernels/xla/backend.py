@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches
 from specjax.kernels.cache import KeyValues
-from specjax.kernels.devices import platform_of
+from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.protocols import Backend, Packer, Rotation, TrainingOperations
 from specjax.kernels.xla.attention import attend_in_blocks
 from specjax.kernels.xla.operations import XlaOperations, rotate
@@ -95,7 +96,18 @@ class XlaBackend(XlaOperations):
 
     def _in_stored_order(self, entries: Float[Array, "B H S D"]) -> Float[Array, "B H S D"]:
         """A GPU's compiler would keep the values transposed for attention, and copy them in each round."""
-        return entries if self.on_cpu else with_layout_constraint(entries, Layout((0, 1, 2, 3)))
+        if self.on_cpu:
+            return entries
+        # On each device's own part: the partitioner would gather the whole for a constraint.
+        spec = PartitionSpec(row_axis(self.mesh, len(entries)), "model" if self.split else None)
+        constrained = jax.shard_map(
+            lambda part: with_layout_constraint(part, Layout((0, 1, 2, 3))),
+            mesh=self.mesh,
+            in_specs=spec,
+            out_specs=spec,
+            check_vma=False,
+        )
+        return constrained(entries)
 
     def _by_head(self, stored: Float[Array, "B *H S _"], dim: int) -> Float[Array, "B H S D"]:
         return self._in_stored_order(stored)

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specjax.api import chats
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.utils.errors import ContextError, SpecjaxError, brief
+from specjax.utils.errors import ContextError, SpecjaxError
+from specjax.utils.files import Json
 from specjax.utils.values import is_integer
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Sequence[Json] | Json
 
 _CHARACTERS_PER_TOKEN = 256  # longer than any token, so that a huge text is refused without tokenizing it
 
@@ -28,37 +30,67 @@ def token_ids(ids: list[Any], vocabulary: int) -> list[int]:
     return [int(token) for token in ids]
 
 
-def _chat_text(messages: list[Any], model: Checkpoint) -> str:
-    for message in messages:
-        if not isinstance(message, Mapping) or not all(
-            isinstance(message.get(k), str) for k in ("role", "content")
-        ):
-            raise SpecjaxError(f"{message!r:.80} is not a chat message; give text under 'role' and 'content'")
-    if not any(message["content"].strip() for message in messages):
-        raise SpecjaxError("every message is empty; write something")
-    if not model.tokenizer.chat_template:
-        raise SpecjaxError(f"{model.name!r} has no chat template; give the prompt as plain text")
-    try:
-        return model.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # a template can raise anything
-        raise SpecjaxError(f"the chat template refused it ({brief(error)}); change the messages") from None
+def as_prompts(prompts: object) -> list[Any]:
+    """A lone string or chat is one prompt."""
+    items = [prompts] if isinstance(prompts, str | Mapping) else as_list(prompts)
+    if items is None:
+        raise SpecjaxError(f"prompts is {prompts!r:.80}; give a string, a chat, or a list of prompts")
+    return [items] if items and isinstance(items[0], Mapping) and "role" in items[0] else items
 
 
-def encode(prompt: Any, model: Checkpoint, raw: bool) -> list[int]:
-    items, context = as_list(prompt), model.config.context
-    if items is None and not isinstance(prompt, str):
+def is_chat(prompt: object, model: Checkpoint, raw: bool) -> bool:
+    """Does it go through the chat template?"""
+    if isinstance(prompt, str):
+        return not raw and bool(getattr(model.tokenizer, "chat_template", None))
+    return isinstance(prompt, Mapping) or isinstance((as_list(prompt) or [None])[0], Mapping)
+
+
+def _messages_and_variables(prompt: object) -> tuple[list[Any], Json]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}], {}
+    if not isinstance(prompt, Mapping):
+        return as_list(prompt) or [], {}
+    messages = as_list(prompt.get("messages"))
+    if messages is None or prompt.keys() - {"messages", "tools", "chat_template_kwargs"}:
+        remedy = "give a list under 'messages', and at most 'tools' and 'chat_template_kwargs' beside it"
+        raise SpecjaxError(f"{prompt!r:.80} is not a prompt; {remedy}")
+    tools = {"tools": prompt["tools"]} if prompt.get("tools") else {}
+    return messages, chats.checked_variables(prompt.get("chat_template_kwargs")) | tools
+
+
+def _chat_text(prompt: object, model: Checkpoint, system: str | None, variables: Json) -> str:
+    messages, own_variables = _messages_and_variables(prompt)
+    if not messages:
+        raise SpecjaxError("it is empty; write something")
+    has_own = isinstance(messages[0], Mapping) and messages[0].get("role") in ("system", "developer")
+    if system is not None and not has_own:
+        messages = [{"role": "system", "content": system}, *messages]
+    return chats.render(messages, model, variables | own_variables, opens_answer=True)
+
+
+def encode(
+    prompt: Any, model: Checkpoint, raw: bool, system: str | None = None, variables: object = None
+) -> list[int]:
+    """`system` and the template's `variables` are for a chat that does not bring its own."""
+    items, context, variables = as_list(prompt), model.config.context, chats.checked_variables(variables)
+    if items is None and not isinstance(prompt, str | Mapping):
         raise SpecjaxError(
             f"{prompt!r:.80} is not a prompt; give a list of strings, chats or lists of token ids"
         )
-    if items == [] or (items is None and not (prompt if raw else prompt.strip())):
+    if not isinstance(system, str | None):
+        raise SpecjaxError(f"system is {system!r:.80}; give text")
+    if items == [] or (isinstance(prompt, str) and not (prompt if raw else prompt.strip())):
         raise SpecjaxError("it is empty; write something")
-    if items is not None and not isinstance(items[0], Mapping):
+    templated = is_chat(prompt, model, raw)
+    if not templated and (system is not None or variables.keys() - {chats.DATE}):
+        unused = "system" if system is not None else "chat_template_kwargs"
+        cause = "it is token ids" if items else "it is raw" if raw else f"{model.name!r} has no chat template"
+        raise SpecjaxError(f"{cause}, so {unused} has nowhere to go; leave that out")
+    if items and not templated:
         return token_ids(items, model.config.vocabulary)
     if model.tokenizer is None:
         raise SpecjaxError(f"{model.name!r} has no tokenizer; give token ids, or add tokenizer.json")
-    if items is None and model.tokenizer.chat_template and not raw:
-        items = [{"role": "user", "content": prompt}]
-    text = prompt if items is None else _chat_text(items, model)
+    text = _chat_text(prompt, model, system, variables) if templated else prompt
     if len(text) > context * _CHARACTERS_PER_TOKEN:
         raise ContextError(
             f"its {len(text):,} characters are beyond the context of {context:,} tokens; shorten it"
@@ -67,8 +99,10 @@ def encode(prompt: Any, model: Checkpoint, raw: bool) -> list[int]:
         text.encode()
     except UnicodeEncodeError:
         raise SpecjaxError("it is not valid Unicode; give UTF-8 text") from None
-    # A chat template writes its own special tokens.
-    ids = model.tokenizer.encode(text, add_special_tokens=items is None, verbose=False)
+    # A chat template writes its own special tokens, also where the user has applied it.
+    first = model.tokenizer.bos_token
+    is_rendered = templated or bool(first and text.startswith(first))
+    ids = model.tokenizer.encode(text, add_special_tokens=not is_rendered, verbose=False)
     if not ids:
         raise SpecjaxError("the tokenizer finds no tokens in it; write something")
     return token_ids(ids, model.config.vocabulary)

@@ -40,5 +40,5 @@ def test_concurrent_starts_build_once_and_a_damaged_library_is_rebuilt(tmp_path)
 
     assert builds_after(3) == 1
     (library,) = (tmp_path / "kernels").glob("*.so")
-    library.write_bytes(b"")
+    library.write_bytes(library.read_bytes()[: library.stat().st_size // 2])
     assert builds_after(1) == 2

@@ -2,36 +2,51 @@
 
 import hashlib
 import json
+import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
+import huggingface_hub
 import pytest
 
+from specjax import SpecjaxError
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.checkpoints.hub import ModelFiles
+from specjax.models.checkpoints.shapes import Shape
 from tests import tiny
 
-COMMIT = "a" * 40
+COMMIT, LATER = "a" * 40, "b" * 40
 
 
 @pytest.fixture
 def hub(parrot, tmp_path):
     """Serves `open/model` and `gated/model`. Gives the environment that points a command at it."""
-    files = {path.name: path.read_bytes() for path in parrot.iterdir()}
+    commits = {COMMIT: {path.name: path.read_bytes() for path in parrot.iterdir()}}
+    branches = {"main": COMMIT}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            path, headers, status, body = self.path.split("?")[0], {"X-Repo-Commit": COMMIT}, 200, b""
+            path, status, body = self.path.split("?")[0], 200, b""
             server.asked.append(path)
+            named = re.search("/(?:revision|tree|resolve)/([^/]+)", path)
+            revision = unquote(named[1]) if named else "main"
+            commit = branches.get(revision, revision)
+            files, headers = commits.get(commit), {"X-Repo-Commit": commit}
             if "/open/model" not in path and "/gated/model" not in path:
                 status, headers["X-Error-Code"] = 404, "RepoNotFound"
+            elif files is None:
+                status, headers["X-Error-Code"] = 404, "RevisionNotFound"
             elif "/tree/" in path:
                 listed = [
-                    {"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()
+                    {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
+                    for n, b in files.items()
                 ]
                 body = json.dumps(listed).encode()
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in files]
-                body = json.dumps({"id": "open/model", "sha": COMMIT, "siblings": siblings}).encode()
+                body = json.dumps({"id": "open/model", "sha": commit, "siblings": siblings}).encode()
             elif "gated" in path:
                 status, headers["X-Error-Code"] = 401, "GatedRepo"
             else:
@@ -49,7 +64,7 @@ def hub(parrot, tmp_path):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked = []
+        server.asked, server.commits, server.branches = [], commits, branches
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -57,7 +72,7 @@ def hub(parrot, tmp_path):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_OFFLINE": "0",
         }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
@@ -85,9 +100,80 @@ def test_a_model_that_cannot_be_had(hub, name, message):
     assert message in done.stderr and name in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_weights_are_fetched_only_for_a_good_request_and_then_serve_offline(hub):
     assert generate("open/model", hub.environment, prompt=" ").returncode == 2
     assert hub.asked and not any(path.endswith(".safetensors") for path in hub.asked)
     for environment in (hub.environment, unreachable(hub)):
         done = generate("open/model", environment)
         assert json.loads(done.stdout)["text"] == tiny.PARROT_SAYS, done.stderr
+
+
+@pytest.fixture
+def connect(hub, monkeypatch):
+    """Points this process at the stand-in, or with False at a closed port beside it."""
+
+    def point(online=True):
+        address = (hub.environment if online else unreachable(hub))["HF_ENDPOINT"]
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        settings |= {"HF_HUB_CACHE": hub.environment["HF_HUB_CACHE"], "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+
+    point()
+    hub.commits[LATER] = hub.commits[COMMIT] | {"model.safetensors": b"later"}
+    return point
+
+
+def weights_of(name):
+    return ModelFiles(name).weight_files()[0].parent.name
+
+
+@pytest.mark.parametrize("revision", ["v2.0", "refs/pr/3", LATER])
+def test_a_revision_is_fetched_recorded_and_found_offline(hub, connect, revision):
+    hub.branches |= {"v2.0": LATER, "refs/pr/3": LATER}
+    name = f"open/model@{revision}"
+    assert Checkpoint(name).revision() == LATER and Shape(name).config == Checkpoint("open/model").config
+    assert not any(path.endswith(".safetensors") for path in hub.asked)
+    for online in (True, False):
+        connect(online)
+        assert weights_of(name) == LATER
+
+
+def test_a_revision_that_cannot_be_had(connect, tmp_path):
+    for name, message in {
+        "open/model@v9": "no revision 'v9'",
+        "open/model@": "not a revision",
+        "open/model@../main": "not a revision",
+        f"{tmp_path}@main": "a folder has no revisions",
+    }.items():
+        with pytest.raises(SpecjaxError, match=message):
+            Checkpoint(name)
+    assert Checkpoint(tiny.write_model(tmp_path / "model@home")).revision().startswith("sha256:")
+
+
+@pytest.mark.parametrize("name", ["open/model", "open/model@main"])
+def test_downloaded_weights_serve_offline_after_the_hub_moved_on(hub, connect, name):
+    assert weights_of(name) == COMMIT
+    hub.branches["main"] = LATER
+    Shape(name)  # as `specjax plan` does
+    for online, commit in ((False, COMMIT), (True, LATER), (False, LATER)):
+        connect(online)
+        assert weights_of(name) == commit
+
+
+def test_and_after_another_program_read_the_new_config_but_never_from_another_branch(hub, connect, caplog):
+    hub.commits["c" * 40], hub.branches["other"] = hub.commits[LATER], "c" * 40
+    assert [weights_of("open/model"), weights_of("open/model@other")] == [COMMIT, "c" * 40]
+    hub.branches["main"] = LATER
+    huggingface_hub.hf_hub_download("open/model", "config.json")
+    connect(False)
+    assert weights_of("open/model") == COMMIT and f"open/model@{COMMIT}" in caplog.text
+
+
+def test_a_pickle_is_never_fetched_and_the_message_says_how_to_convert_it(hub, connect):
+    hub.commits[COMMIT]["pytorch_model.bin"] = hub.commits[COMMIT].pop("model.safetensors")
+    with pytest.raises(SpecjaxError, match=f"hf download open/model --revision {COMMIT} .* && python -c"):
+        weights_of("open/model")
+    assert not any(path.endswith(".bin") for path in hub.asked)

@@ -1,5 +1,6 @@
 """Compiles the C++ kernels on first use, caches the library and registers it with JAX."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -18,7 +19,7 @@ from filelock import FileLock
 
 from specjax.utils import machine
 from specjax.utils.errors import SpecjaxError, brief
-from specjax.utils.paths import cache_folder
+from specjax.utils.paths import cache_folder, is_intact, seal
 
 log = logging.getLogger(__name__)
 
@@ -69,11 +70,12 @@ def open_library() -> ctypes.CDLL:
     digest = hashlib.sha256(repr((sources, flags, _processor(), jaxlib.__version__)).encode()).hexdigest()
     library = cache_folder("kernels") / f"{digest[:24]}.so"
     with FileLock(library.with_suffix(".lock")):
-        try:
-            return ctypes.CDLL(str(library))
-        except OSError:  # not built yet, or damaged
-            _compile(flags, library)
-            return ctypes.CDLL(str(library))
+        if is_intact(library):  # opening one that was cut short would kill the process
+            with contextlib.suppress(OSError):  # built against another machine's C++ library
+                return ctypes.CDLL(str(library))
+        _compile(flags, library)
+        seal(library)
+        return ctypes.CDLL(str(library))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A published model: its config and tokenizer at once, and its weights on demand."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,19 @@ from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
 
+def _token_after_an_answer(tokenizer: Any) -> int | None:
+    """If it is an added token: a word or a line break would also end answers that were not over."""
+    answer = "That is all."
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
+    try:
+        _, found, after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
+    except Exception:  # a template can raise anything, and will say so when it renders a prompt
+        return None
+    added = tokenizer.get_added_vocab()
+    matches = [text for text in added if found and text.strip() and after.lstrip().startswith(text)]
+    return added[max(matches, key=len)] if matches else None
+
+
 class Checkpoint:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
@@ -22,6 +36,8 @@ class Checkpoint:
         with self._named_errors():
             self._files = ModelFiles(self.name)
             raw = self._files.read_json("config.json")
+            if raw is None and self._files.read_json("adapter_config.json") is not None:
+                raise SpecjaxError("it holds an adapter alone; merge it with PEFT's merge_and_unload()")
             if raw is None:
                 raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
             self.raw, self.config = raw, read_config(raw)
@@ -42,20 +58,34 @@ class Checkpoint:
             return None
         try:
             with self._files.in_plain_utf8() as plain:
-                return AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
+                tokenizer = AutoTokenizer.from_pretrained(
+                    plain, trust_remote_code=False, local_files_only=True
+                )
         except Exception as error:  # tokenizers raises bare Exceptions
             raise SpecjaxError(
                 f"the tokenizer cannot be read ({brief(error)}); fetch its files again"
             ) from None
+        if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
+            tokenizer.chat_template = (self._files.read_json("chat_template.json") or {}).get("chat_template")
+        return tokenizer
 
     def _read_end_tokens(self, config: Json) -> tuple[int, ...]:
-        ids = (self._files.read_json("generation_config.json") or {}).get(
-            "eos_token_id", config.get("eos_token_id")
-        )
+        stated = config.get("eos_token_id")
+        if stated is None and isinstance(text := config.get("text_config"), dict):
+            stated = text.get("eos_token_id")
+        ids = (self._files.read_json("generation_config.json") or {}).get("eos_token_id", stated)
         ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
         if not all(type(token) is int for token in ids):
             raise SpecjaxError(f"eos_token_id is {ids!r:.80}; make it an id or a list of ids")
         return tuple(token for token in ids if 0 <= token < self.config.vocabulary)
+
+    @functools.cached_property
+    def chat_end_tokens(self) -> tuple[int, ...]:
+        """`end_tokens`, and those that end a turn. A fine-tune's configs may name only its base's."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            return self.end_tokens
+        ids = *self.end_tokens, self.tokenizer.eos_token_id, _token_after_an_answer(self.tokenizer)
+        return tuple(dict.fromkeys(x for x in ids if x is not None and x < self.config.vocabulary))
 
     def weights(
         self,

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from filelock import FileLock
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from specjax.kernels.xla.backend import XlaBackend
@@ -20,7 +20,7 @@ from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError, suggestion
 from specjax.utils.files import Json, explained_writing
-from specjax.utils.paths import cache_folder
+from specjax.utils.paths import cache_folder, is_intact, seal
 
 END = 256  # the byte tokenizer's one special token
 CONFIG = {
@@ -78,10 +78,13 @@ def _toy_folder(layers: int) -> Path:
     with explained_writing(Path("SPECJAX_CACHE")):
         folder = cache_folder("toy") / f"layers-{layers}"
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                partial = Path(tempfile.mkdtemp(dir=folder.parent))
-                _write_toy(partial, CONFIG | {"num_hidden_layers": layers})
-                partial.rename(folder)
+            if not is_intact(folder):
+                with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
+                    _write_toy(Path(partial), CONFIG | {"num_hidden_layers": layers})
+                    folder.mkdir(exist_ok=True)
+                    for path in Path(partial).iterdir():
+                        path.replace(folder / path.name)
+                seal(folder)
     return folder
 
 
@@ -92,7 +95,7 @@ def _write_toy(folder: Path, config: Json) -> None:
         for name, shape in stored_shapes(config).items()
     }
     weights["lm_head.weight"][~np.isin(np.arange(END + 1), _SPOKEN)] = 0  # so that it babbles in letters
-    save_file(weights, folder / "model.safetensors")
+    (folder / "model.safetensors").write_bytes(save(weights))
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
 
@@ -106,7 +109,7 @@ def write_tokenizer(folder: Path, order: Iterable[int] = range(256)) -> None:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}>"
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))

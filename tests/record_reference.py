@@ -1,17 +1,23 @@
 """Record what transformers computes, so that the tests can compare with it without torch.
 
-Install the `peers` extra, then run `python tests/record_reference.py`. It rewrites tests/reference/.
+Install the `peers` extra, then run `python -m tests.record_reference [NAME ...]`. It rewrites those records
+in tests/reference/, or all of them.
 """
 
+import functools
 import itertools
 import json
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from tests import fine_tunes
 
 REFERENCE = Path(__file__).parent / "reference"
 VOCABULARY = 67
@@ -132,6 +138,19 @@ def record_checkpoint(name, settings, seed):
     np.savez(folder / "expected.npz", tokens=tokens, logits=logits, greedy=greedy)
 
 
+def record_fine_tunes():
+    """The last logits of each that transformers loads whole."""
+    tokens, logits = np.load(REFERENCE / "llama" / "expected.npz")["tokens"], {}
+    for name in fine_tunes.LOADED:
+        with tempfile.TemporaryDirectory() as folder:
+            model, report = AutoModelForCausalLM.from_pretrained(
+                fine_tunes.write(name, Path(folder)), dtype=torch.float32, output_loading_info=True
+            )
+            if not report["missing_keys"]:
+                logits[name] = model(torch.tensor([tokens.tolist()])).logits[0, -1].numpy()
+    np.savez(REFERENCE / "fine_tunes.npz", **logits)
+
+
 def record_filters():
     random = np.random.default_rng(0)
     rows = [FILTERS_OFF]
@@ -187,7 +206,10 @@ def record_real_model():
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for seed, (name, settings) in enumerate(CHECKPOINTS.items()):
-        record_checkpoint(name, settings, seed)
-    record_filters()
-    record_real_model()
+    records = {
+        name: functools.partial(record_checkpoint, name, settings, seed)
+        for seed, (name, settings) in enumerate(CHECKPOINTS.items())
+    }
+    records |= {"fine_tunes": record_fine_tunes, "filters": record_filters, "smollm2": record_real_model}
+    for name in sys.argv[1:] or records:
+        records[name]()

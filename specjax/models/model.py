@@ -15,6 +15,14 @@ from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
 from specjax.models.transformer import Transformer
 
 
+def _has_output(read: Callable[[str], np.ndarray]) -> bool:
+    try:
+        read(OUTPUT)
+    except KeyError:
+        return False
+    return True
+
+
 class LanguageModel(Network[Transformer]):
     """Implements `protocols.Model`."""
 
@@ -37,7 +45,12 @@ class LanguageModel(Network[Transformer]):
         return {name: shape for name, shape in shapes.items() if name != OUTPUT} | whole
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
-        super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and self._copies_output else name))
+        """A tied model is untied if `read` has an output layer for it."""
+        is_tied = self.config.tied or self._copies_output
+        if is_tied and _has_output(read):
+            is_tied = self._copies_output = False
+            self._lay_out(replace(self.config, tied=False))
+        super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and is_tied else name))
 
     def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)

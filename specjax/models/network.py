@@ -42,9 +42,13 @@ class Network(ABC, Generic[Module]):
         split: bool = True,
         weight_format: WeightFormat = AS_STORED,
     ) -> None:
-        self.config, self.dtype, self.mesh = config, jnp.dtype(dtype), backend.mesh
+        self.dtype, self.mesh = jnp.dtype(dtype), backend.mesh
         self.backend, self.buffer_dtype = backend.for_model(split), backend.buffer_dtype(dtype)
         self.vocabulary, self.split, self.weight_format = config.vocabulary, split, weight_format
+        self._lay_out(config)
+
+    def _lay_out(self, config: ModelConfig) -> None:
+        self.config, split, weight_format = config, self.split, self.weight_format
         sources = axis_sources(config, self.mesh.shape["model"] if split else 1, weight_format.vocabulary)
         self._sizes = sizes = {axis: len(indices) for axis, indices in sources.items()}
         self.logit_width = sizes["vocabulary"]

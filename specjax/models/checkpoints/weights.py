@@ -1,60 +1,60 @@
 """Reads weights from safetensors files, under our names and in [out, in] order."""
 
-import json
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
-from specjax.models.config import EMBEDDING
+from specjax.models.checkpoints.tensors import FLOATS, Tensor, tensors_in
+from specjax.models.config import EMBEDDING, OUTPUT, View
 from specjax.models.families import FAMILIES
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_INTEGERS = {"I64": "int64", "I32": "int32"}  # for a head's `d2t` alone
-# Buffers that old files hold, and what a head needs only in training.
-_NOT_WEIGHTS = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^t2d$|^verifier_")
-
-
-@dataclass(frozen=True)
-class _Tensor:
-    path: Path
-    offset: int
-    dtype: np.dtype
-    shape: tuple[int, ...]
-
-    def mapped(self) -> np.ndarray:
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape).view(np.ndarray)
-
-
-def _tensors(path: Path) -> Iterator[tuple[str, _Tensor]]:
-    """safetensors checks the file. We map it ourselves, as its reader copies, which doubles loading time."""
-    try:
-        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-            keys = checked.keys()
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            data_start = file.tell()
-    except (SafetensorError, OSError) as error:
-        remedy = f"delete {str(path.resolve())!r} and fetch it again"
-        raise SpecjaxError(f"{path.name} is truncated or damaged ({brief(error)}); {remedy}") from None
-    for key in keys:
-        if _NOT_WEIGHTS.search(key):
-            continue
-        entry = header[key]
-        dtypes = _INTEGERS if key == "d2t" else _DTYPES
-        if entry["dtype"] not in dtypes:
-            raise SpecjaxError(f"the weight {key!r} is {entry['dtype']}; use an unquantised model")
-        offset, dtype = data_start + entry["data_offsets"][0], jnp.dtype(dtypes[entry["dtype"]])
-        name = re.sub(r"^(model|transformer)\.", "", key).replace("midlayer.", "layers.0.")
-        yield name, _Tensor(path, offset, dtype, tuple(entry["shape"]))
+# What torch.compile, FSDP, activation checkpointing and PEFT put around any layer.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
+# What DDP, PEFT, TRL and transformers put around the whole model.
+_PREFIXES = re.compile(r"^((module|base_model|pretrained_model|model|transformer)\.)+")
+# Buffers that old files hold, the value heads of reinforcement learning, and what only training a head needs.
+_NOT_WEIGHTS = re.compile(
+    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(v_head|value_head|score)\.|^t2d$|^verifier_"
+)
+_ADAPTER = re.compile(r"\b(lora_|ia3_|modules_to_save\.|trainable_tokens_)")
+_MERGE = "merge it into the weights with PEFT's merge_and_unload(), and save that in a new folder"
+# The setting that decides whether a weight is there, and its shape. The first match counts.
+_SETTINGS = {
+    r"^(embed_tokens|lm_head)\.weight": "vocab_size",
+    r"self_attn\..*bias": "attention_bias",
+    r"mlp\..*bias": "mlp_bias",
+    r"self_attn\.[kv]_proj\.weight": "num_key_value_heads",
+    r"self_attn\.[qo]_proj\.weight": "num_attention_heads",
+    r"mlp\.(gate|up|down)_proj\.weight": "intermediate_size",
+}
+_COMPARED_AT_ONCE = 4096  # rows
 
 
 def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
-    return {name: tensor.mapped() for name, tensor in _tensors(path)}
+    return {name: tensor.mapped() for name, tensor in tensors_in(path) if tensor.dtype in FLOATS}
+
+
+def _named_tensors(paths: Sequence[Path]) -> dict[str, Tensor]:
+    """Those that can be weights, under their names without wrappers and prefixes."""
+    if any(path.with_name("adapter_config.json").exists() for path in paths):
+        raise SpecjaxError(f"adapter_config.json puts an adapter over these weights; {_MERGE}")
+    named: dict[str, Tensor] = {}
+    for key, tensor in (each for path in paths for each in tensors_in(path)):
+        name = _PREFIXES.sub("", _WRAPPERS.sub("", key)).replace("midlayer.", "layers.0.")
+        if _ADAPTER.search(name):
+            raise SpecjaxError(f"the weight {key!r} belongs to an adapter; {_MERGE}")
+        if _NOT_WEIGHTS.search(name):
+            continue
+        if tensor.dtype not in (("I64", "I32") if name == "d2t" else FLOATS):
+            raise SpecjaxError(f"the weight {key!r} is {tensor.dtype}; use an unquantised model")
+        if name in named:
+            raise SpecjaxError(f"the weight {name!r} is stored twice; save the model in an empty folder")
+        named[name] = tensor
+    return named
 
 
 class StoredWeights:
@@ -70,35 +70,66 @@ class StoredWeights:
         expected: dict[str, tuple[int, ...]],
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
-        self._stored = {
+        self._family = FAMILIES[family]
+        self._stored: dict[str, tuple[Tensor, View]] = {
             ours: (tensor, view)
-            for path in paths
-            for name, tensor in _tensors(path)
-            for ours, view in FAMILIES[family].views(name).items()
+            for name, tensor in _named_tensors(paths).items()
+            for ours, view in self._family.views(name).items()
         }
         self._fallback_weights = (
             fallback_weights() if fallback_weights and EMBEDDING not in self._stored else None
         )
-        remedy = "check that config.json and the weights belong together"
+        self._is_tied = EMBEDDING in expected and OUTPUT not in expected
+        if self._is_tied and OUTPUT in self._stored:
+            expected = expected | {OUTPUT: expected[EMBEDDING]}
+            self._stored.setdefault(EMBEDDING, self._stored[OUTPUT])  # either may stand for both
+        self._check(expected)
+
+    def _check(self, expected: dict[str, tuple[int, ...]]) -> None:
+        def refusal(name: str, cause: str) -> SpecjaxError:
+            setting = next((key for pattern, key in _SETTINGS.items() if re.search(pattern, name)), None)
+            if layer := re.match(r"layers\.\d+\.", name):
+                in_both = (any(x.startswith(layer[0]) for x in names) for names in (expected, self._stored))
+                setting = setting if all(in_both) else self._family.depth_key
+            elif name == OUTPUT and name not in self._stored:
+                setting = "tie_word_embeddings"
+            where = f"{setting} in config.json" if setting else "config.json"
+            return SpecjaxError(f"{cause}; check that {where} and the weights belong together")
+
         for name, shape in expected.items():
             if name not in self._stored and not (self._fallback_weights and name == EMBEDDING):
-                raise SpecjaxError(f"the weight {name} is missing; {remedy}")
-            if (found := self.read(name).shape) != shape:
-                raise SpecjaxError(f"the weight {name} has shape {found}, not {shape}; {remedy}")
+                raise refusal(name, f"the weight {name} is missing")
+            if (found := self._mapped(name).shape) != shape:
+                raise refusal(name, f"the weight {name} has shape {found}, not {shape}")
         for name in sorted(self._stored.keys() - expected.keys() - {"d2t"}):
-            if name != "lm_head.weight":
-                raise SpecjaxError(f"the config has no place for the weight {name!r}; {remedy}")
-            # Some tied models store the matrix twice. Its first rows tell a copy from a head of its own.
-            if not np.array_equal(self.read(name)[:64], self.read(EMBEDDING)[:64]):
-                raise SpecjaxError("lm_head differs from the embedding; set tie_word_embeddings to false")
+            raise refusal(name, f"the config has no place for the weight {name!r}")
+
+    @functools.cached_property
+    def has_own_output(self) -> bool:
+        """As in transformers, a stored output layer that differs anywhere overrules a tied config."""
+        if OUTPUT not in self._stored or not self._is_tied:
+            return OUTPUT in self._stored
+        rows = range(0, len(self._mapped(OUTPUT)), _COMPARED_AT_ONCE)
+        return not all(
+            np.array_equal(*(self._mapped(name)[row : row + rows.step] for name in (OUTPUT, EMBEDDING)))
+            for row in rows
+        )
 
     def sample(self) -> list[bytes]:
         """A little of some weights: enough to tell a model from its fine-tuned copy."""
         names = sorted(self._stored)
-        return [self.read(name).flat[:64].tobytes() for name in names[:: len(names) // 32 + 1]]
+        return [self._mapped(name).flat[:64].tobytes() for name in names[:: len(names) // 32 + 1]]
 
     def read(self, name: str) -> np.ndarray:
-        """A view of the file: only the parts that are touched take memory, and only while it is held."""
+        """A view of the file: only the parts that are touched take memory, and only while it is held.
+
+        An output layer that only repeats the embedding is a KeyError, like one that is not stored.
+        """
+        if name == OUTPUT and not self.has_own_output:
+            raise KeyError(name)
+        return self._mapped(name)
+
+    def _mapped(self, name: str) -> np.ndarray:
         if self._fallback_weights and name == EMBEDDING:
             return self._fallback_weights.read(name)
         tensor, view = self._stored[name]

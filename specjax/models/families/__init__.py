@@ -28,6 +28,7 @@ _FIXED: dict[str, tuple[object, ...]] = {
     "is_encoder_decoder": (False,),
     "is_causal": (True,),
     "partial_rotary_factor": (1,),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
 }
 # Published configs carry all kinds of notes. A key that the family does not define is taken for a note,
 # unless it is switched on and is named like something that would change the arithmetic.
@@ -35,6 +36,8 @@ _ARITHMETIC = re.compile(
     "rope|rotary|alibi|position|attn|attention|window|norm|bias|logit|cap|clip|scal|multipl|residual"
     "|expert|moe|quant|head|layer|activation|auto_map"
 )
+# transformers goes by model_type alone, and trainers save the names of their own wrappers as `architectures`.
+_OTHER_TASK = re.compile("Classification|QuestionAnswering|MaskedLM|Reward")
 _HONOURED_EXTRAS = {"head_dim", "attn_implementation"}
 
 
@@ -42,7 +45,8 @@ def parse_config(raw: Json) -> ModelConfig:
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise SpecjaxError(f"model_type {family!r} is not supported; use one of {', '.join(FAMILIES)}")
-    require_setting("architectures", raw.get("architectures"), ([FAMILIES[family].architecture],))
+    if _OTHER_TASK.search(str(raw.get("architectures"))):
+        require_setting("architectures", raw["architectures"], ([FAMILIES[family].architecture],))
     for key, allowed in _FIXED.items():
         require_setting(key, raw.get(key), allowed)
     try:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int
 
+from specjax.core import sampling
 from specjax.kernels.protocols import TrainingOperations
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.user_code import explained_failure
@@ -56,9 +57,25 @@ def lk(logp: Log, logq: Log) -> PerPosition:
     return blend * forward_kl(logp, logq) + (1 - blend) * (1 - alpha)
 
 
+def cross_entropy(logp: Log, logq: Log, label: Int[Array, "..."] | None = None) -> PerPosition:
+    """On the text's own token where the trainer gives it, and else on the target's first choice."""
+    return -sampling.value_at(logq, sampling.argmax(logp) if label is None else label)
+
+
+def dspark(logp: Log, logq: Log, label: Int[Array, "..."] | None = None) -> PerPosition:
+    """DeepSpec's blend of cross-entropy and the L1 distance."""
+    return 0.1 * cross_entropy(logp, logq, label) + 0.9 * 2 * total_variation(logp, logq)
+
+
+LABELLED = cross_entropy, dspark
 LOSSES: dict[str, Loss] = {
-    loss.__name__: loss for loss in (forward_kl, reverse_kl, jensen_shannon, total_variation, lk)
+    loss.__name__: loss for loss in (forward_kl, reverse_kl, jensen_shannon, total_variation, lk, *LABELLED)
 }
+
+
+def usual_for(student: object) -> str:
+    """The loss that `auto` stands for."""
+    return "cross_entropy" if student == "dflash" else "dspark" if student == "dspark" else "forward_kl"
 
 
 def require_value_per_position(loss: Loss, tokens: int) -> None:

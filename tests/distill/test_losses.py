@@ -26,6 +26,8 @@ def test_values_match_scipy(seed, spread):
         "jensen_shannon": spatial.distance.jensenshannon(p, q) ** 2,
         "total_variation": np.abs(p - q).sum() / 2,
         "lk": np.exp(-3 * alpha) * kl + (1 - np.exp(-3 * alpha)) * (1 - alpha),
+        "cross_entropy": -np.log(q[p.argmax()]),
+        "dspark": -0.1 * np.log(q[p.argmax()]) + 0.9 * np.abs(p - q).sum(),
     }
     values = {name: float(loss(jnp.log(p), jnp.log(q))) for name, loss in LOSSES.items()}
     assert values == pytest.approx(expected, rel=1e-4, abs=1e-5)

@@ -12,6 +12,10 @@ class ContextError(SpecjaxError):
     """A prompt is too long for the model."""
 
 
+class OutOfMemoryError(SpecjaxError):
+    """Something does not fit on a device, and something smaller might."""
+
+
 def brief(error: object) -> str:
     """A library's error, or a value, as one short line, to quote inside our own."""
     return " ".join(str(error).split())[:200] or type(error).__name__

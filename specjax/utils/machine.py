@@ -6,7 +6,7 @@ import platform
 import re
 from pathlib import Path
 
-CGROUP = Path("/sys/fs/cgroup")
+CGROUP, PROC = Path("/sys/fs/cgroup"), Path("/proc")
 
 
 def _limit(*names: str) -> list[int]:
@@ -27,6 +27,35 @@ def cores() -> int:
 def memory_bytes() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])
+
+
+def _figures(path: Path, *names: str) -> list[int]:
+    """From the lines `name number` of one of the kernel's files, which other systems lack."""
+    try:
+        found = dict(re.findall(r"^(\w+):?\s+(\d+)", path.read_text(), re.MULTILINE))
+    except OSError:
+        return []
+    return [int(found[name]) for name in names if name in found]
+
+
+def free_bytes() -> int:
+    """What can still be taken. Cached files count as free, as the system lets them go."""
+    free = [memory_bytes(), *(1024 * kib for kib in _figures(PROC / "meminfo", "MemAvailable"))]
+    for limit, used, stat, prefix in (
+        ("memory.max", "memory.current", "memory.stat", ""),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_"),
+    ):
+        if numbers := _limit(limit, used):
+            cached = _figures(CGROUP / stat, f"{prefix}active_file", f"{prefix}inactive_file")
+            free.append(max(numbers[0] - numbers[1] + sum(cached), 0))
+    return min(free)
+
+
+def room_bytes() -> int:
+    """The most that this process could hold now: what it has, and what is free."""
+    status = PROC / "self" / "status"
+    held = _figures(status, "RssAnon") or _figures(status, "VmRSS")
+    return min(memory_bytes(), free_bytes() + 1024 * sum(held))
 
 
 def describe() -> dict[str, object]:

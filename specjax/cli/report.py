@@ -27,6 +27,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
 
     loaded = [runs.load_run(folder) for folder in args.folders]
     path = args.out or (Path("comparison.html") if loaded[1:] else loaded[0].folder / folders.REPORT)
-    terminal.write(tables.overview(loaded))
-    report.write_report(loaded, path)
+    try:
+        report.write_report(loaded, path)  # first, as whoever reads the tables may stop early
+    finally:
+        terminal.write(tables.overview(loaded))
     terminal.note(f"Report: {path}")

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import time
 from typing import Self
@@ -11,20 +10,29 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-# Control characters other than tab and newline, and the marks that reorder text.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.text import harmless
+
 COLOURS = {"accepted": 32, "resampled": 31, "bonus": 34}
 LOG_SECONDS = 30
 _LOG = logging.getLogger("specjax")
 
 
-def harmless(text: str) -> str:
-    """Spells out whatever a terminal would obey."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
 def painted(text: str, origin: str) -> str:
     return f"\x1b[{COLOURS[origin]}m{text}\x1b[0m" if origin in COLOURS else text
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        with open(os.devnull, "wb") as nowhere:  # or Python tries the buffer again as it exits
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        raise SpecjaxError(
+            f"standard output cannot be written ({error.strerror}); free some space, or send it elsewhere"
+        ) from None
 
 
 class Terminal(logging.Handler):
@@ -83,7 +91,8 @@ class Terminal(logging.Handler):
     def write(self, text: str, origin: str = "plain") -> None:
         self._stop_spinner()
         if not self.process:
-            print(painted(harmless(text), origin), end="", flush=True)
+            self._mid_line = False
+            _print(painted(harmless(text), origin))
             self._mid_line = not text.endswith("\n")
 
     def end_line(self) -> None:

@@ -5,22 +5,30 @@ from pathlib import Path
 
 from specjax.distill.config import NEW_HEAD
 from specjax.distill.folders import written_whole
-from specjax.distill.results import DRAFT, Distillation
+from specjax.distill.results import DRAFT, FLAT_DRAFT, Distillation
 from specjax.distill.students.base import Arrays, Card, Trainable
 from specjax.distill.students.protocol import signature
 from specjax.utils import files
+from specjax.utils.text import harmless
 
 
 def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> None:
-    contents = student.files(weights) | {"README.md": model_card(finished, student.card)}
-    with written_whole(finished.draft) as folder:
+    # Some kinds have a second layout, for SGLang. The draft comes last, as it marks the export as done.
+    if hasattr(student, "flat_files") and (flat := student.flat_files(weights)):
+        card = model_card(finished, student.card._replace(library="sglang"))
+        _write_folder(finished.folder / FLAT_DRAFT, flat | {"README.md": card})
+    _write_folder(finished.draft, student.files(weights) | {"README.md": model_card(finished, student.card)})
+
+
+def _write_folder(path: Path, contents: dict[str, str | bytes]) -> None:
+    with written_whole(path) as folder:
         for name, content in contents.items():
             files.write_atomically(folder / name, content)
 
 
 def _plain(text: object) -> str:
     """So that neither Markdown nor HTML acts on it."""
-    return re.sub(r"([\\`*_\[\]<>|&~#$])", r"\\\1", " ".join(str(text).split()))
+    return re.sub(r"([\\`*_\[\]<>|&~#$])", r"\\\1", harmless(" ".join(str(text).split())))
 
 
 def _short(name: str) -> str:
@@ -28,7 +36,7 @@ def _short(name: str) -> str:
     path = Path(name)
     if not path.expanduser().exists() and not name.startswith(("/", "~")):
         return _plain(name)
-    return _plain("/".join(path.parts[-2:]) if path.name == DRAFT else path.name)
+    return _plain("/".join(path.parts[-2:]) if path.name in (DRAFT, FLAT_DRAFT) else path.name)
 
 
 def model_card(finished: Distillation, card: Card) -> str:

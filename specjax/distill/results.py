@@ -14,15 +14,16 @@ from specjax.runs.positions import acceptance_by_position
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
+from specjax.utils.text import harmless
 
 METRICS, EVENTS, RESULTS, DRAFT = "metrics.jsonl", "tensorboard", "results.json", "draft"
-CHECKPOINTS, DATA, EARLIER = "checkpoints", "data", "earlier"
+CHECKPOINTS, DATA, EARLIER, FLAT_DRAFT = "checkpoints", "data", "earlier", "draft-flat"
 ELSEWHERE = "in another --out, where data.folder can name this run's data"
 FORMAT = RunFormat(
     "specjax-distillation",
     2,
     "specjax distill",
-    outputs=(CHECKPOINTS, METRICS, EVENTS, RESULTS, DRAFT, EARLIER),
+    outputs=(CHECKPOINTS, METRICS, EVENTS, RESULTS, DRAFT, FLAT_DRAFT, EARLIER),
     causes={
         "parts": "another loss or student, or other settings for one",
         "revisions": "other weights, or other code for its loss or student",
@@ -119,13 +120,13 @@ class Distillation:
             outcome = "worse" if row.gain_high < 1 else "no better, as far as these prompts show"
             sentence = f"The draft got {outcome}: {gain}."
         worse = [name for name in table.index[table.gain_high < 1] if name not in (ALL, row.name)]
-        return sentence + (f" It got worse on {', '.join(worse)}." if worse else "")
+        return harmless(sentence + (f" It got worse on {', '.join(worse)}." if worse else ""))
 
     def table_as_text(self) -> pd.DataFrame:
         table = self.table()
         return pd.DataFrame(
             {
-                "Category": [" ".join(name.split()) for name in table.category],
+                "Category": [harmless(" ".join(name.split())) for name in table.category],
                 "Prompts": table.prompts.map(str),
                 "Tokens/round before": table.before.map("{:.2f}".format),
                 "After": table.after.map("{:.2f}".format),

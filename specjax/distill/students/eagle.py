@@ -1,5 +1,7 @@
 """An EAGLE-3 head as the student, new or from a checkpoint."""
 
+import json
+import logging
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -9,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+from safetensors.numpy import save
 
 from specjax.api.loading import Setup
 from specjax.core.protocols import PyTree
@@ -17,11 +20,14 @@ from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
 from specjax.distill.students.base import Arrays, Card, InitialiserInputs, NetworkStudent, Prediction
 from specjax.distill.teacher import TeacherPass
+from specjax.drafters.eagle import layouts
 from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config, usual_taps
 from specjax.drafters.eagle.network import Head
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.network import Weights
 from specjax.utils.errors import SpecjaxError
+
+log = logging.getLogger(__name__)
 
 SCALE = "fc.scale"
 SCALE_EXAMPLES = 16
@@ -135,6 +141,21 @@ class HeadStudent(NetworkStudent):
         offsets = weights["d2t"].astype(np.int64)
         covered = np.isin(np.arange(self.config.vocabulary), offsets + np.arange(len(offsets)))
         return weights | {"d2t": offsets, "t2d": covered}
+
+    def flat_files(self, weights: Arrays) -> dict[str, str | bytes]:
+        """In SpecForge's layout and names, which every version of SGLang reads."""
+        if setting := layouts.beyond_sglang(self.raw):
+            log.warning("There is no flat export, as SGLang does not run a head with %s", setting)
+            return {}
+        tensors = {
+            name.replace("layers.0.", "midlayer."): np.ascontiguousarray(x)
+            for name, x in self.published(self._rounded(weights)).items()
+            if name != EMBEDDING or not self._is_new  # every reader then takes the target's
+        }
+        return {
+            "config.json": json.dumps(layouts.flat_config(self.raw), indent=1) + "\n",
+            "model.safetensors": save(tensors, {"format": "pt"}),
+        }
 
 
 def _commonest(examples: Sequence[Example], vocabulary: int, count: int) -> Int[np.ndarray, " count"]:

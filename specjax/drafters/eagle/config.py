@@ -1,21 +1,37 @@
-"""An EAGLE-3 head's architecture (Li et al., 2025), in the configs of `speculators` and of SpecForge."""
+"""An EAGLE-3 head's architecture (Li et al., 2025), from a config that is nested or flat.
 
-import os
+`speculators` writes the first and SpecForge the second. A key means what it does to vLLM and SGLang.
+"""
+
+import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
-from transformers import AutoConfig
-
+from specjax.drafters.eagle import layouts
+from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAP_COUNT, TAPS
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.config import ModelConfig, read_size, require_setting
-from specjax.models.families import FAMILIES, parse_config
+from specjax.models.families import parse_config
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
-_SPECULATORS_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-_TAPS = "eagle_aux_hidden_state_layer_ids"
-# SpecForge's configs are flat. These keys are not about the layer; the last is left over from Qwen's configs.
-_SPECFORGE_KEYS = {"architectures", "eagle_config", "fc_norm", "norm_output", "max_window_layers"}
+log = logging.getLogger(__name__)
+
+_QWEN3 = "Eagle3Qwen3ForCausalLM"
+_FLAT_ARCHITECTURES = layouts.FLAT_ARCHITECTURE, "Eagle3LlamaForCausalLM", _QWEN3
+# Settings that the engines honour, and the only values of them that we do.
+_FIXED: dict[str, tuple[object, ...]] = {"logit_scale": (1,), "rope_is_neox_style": (True,)}
+# These are about the head, or are read here, and not by the layer's family.
+_OWN_KEYS = {
+    *FLAGS,
+    *_FIXED,
+    TAPS,
+    TAP_COUNT,
+    "architectures",
+    "auto_map",
+    "eagle_config",
+    "target_layer_ids",
+}
+_OWN_KEYS |= {"layer_types", "sliding_window", "use_sliding_window", "max_window_layers"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +44,7 @@ class HeadConfig(ModelConfig):
     norm_before_residual: bool = False
     norm_before_fc: bool = False  # one norm over all the taps
     fc_norm: bool = False  # one for each tap
-    norm_before_logits: bool = True
-    norm_between_steps: bool = False
+    norm_output: bool = False  # the next step gets the state as the output layer does, normed
 
     @property
     def extra_axes(self) -> dict[str, int]:
@@ -61,103 +76,91 @@ def usual_taps(layers: int) -> tuple[int, ...]:
 def is_head(raw: Json) -> bool:
     if "speculators_model_type" in raw:
         return raw["speculators_model_type"] == "eagle3"
-    return "draft_vocab_size" in raw
+    return "draft_vocab_size" in raw or any(raw.get("architectures") == [x] for x in _FLAT_ARCHITECTURES)
 
 
 def parse_head(raw: Json) -> HeadConfig:
     try:
-        return _from_speculators(raw) if "speculators_model_type" in raw else _from_specforge(raw)
-    except (ValueError, TypeError, AttributeError, KeyError) as error:
+        return _from_nested(raw) if "speculators_model_type" in raw else _from_flat(raw)
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
         raise SpecjaxError(f"the head's config is not valid ({error!r:.120}); mend config.json") from None
 
 
-def _head(raw: Json, layer: Json, taps: list[int], **flags: Any) -> HeadConfig:
-    require_setting("model_type", layer.get("model_type"), ("llama", "qwen3"))
-    config = parse_config(layer | {"architectures": None, "tie_word_embeddings": False})
+def _from_nested(raw: Json) -> HeadConfig:
+    for key in sorted(raw.keys() - set(FLAGS)):
+        if "norm" in key and raw[key]:
+            require_setting(key, raw[key], ())
+    return _head({"draft_vocab_size": 32_000} | raw, raw[LAYER], _taps(raw.get(TAPS)))
+
+
+def _from_flat(raw: Json) -> HeadConfig:
+    section = raw.get("eagle_config") or {}
+    require_setting("eagle_config.use_aux_hidden_state", section.get("use_aux_hidden_state"), (True,))
+    # A list names each tap by the layer that it enters, or (adding 1) by the one that it leaves.
+    lists = {
+        TAPS: _taps(raw.get(TAPS)),
+        f"eagle_config.{TAPS}": _taps(section.get(TAPS), 1),
+        "target_layer_ids": _taps(raw.get("target_layer_ids"), 1),
+        "eagle_config.layer_ids": _taps(section.get("layer_ids")),
+    }
+    stated = {key: tuple(sorted(taps)) for key, taps in lists.items() if taps}  # engines gather them in order
+    if len(set(stated.values())) > 1:
+        log.warning("The head's %s name different layers; using the first", " and ".join(stated))
+    inner = {key: section[key] for key in ("norm_before_fc",) if key in section}
+    return _head(raw | inner, raw, next(iter(stated.values()), ()))
+
+
+def _taps(given: list[int] | None, shift: int = 0) -> tuple[int, ...]:
+    if not all(type(tap) is int for tap in given or ()):
+        raise ValueError("the layers to tap must be whole numbers")
+    return tuple(tap + shift for tap in given or ())
+
+
+def _plain_layer(raw: Json) -> Json:
+    """As a language model of one layer with no window. In a flat config, the architecture says of which."""
+    if "speculators_model_type" in raw:
+        layer = {"model_type": "qwen3"} | raw[LAYER]
+    else:
+        layer = raw | {"model_type": "qwen3" if raw.get("architectures") == [_QWEN3] else "llama"}
+    require_setting("model_type", layer["model_type"], ("llama", "qwen3"))
+    ropes = {
+        key: layouts.for_text(layer[key]) for key in ("rope_parameters", "rope_scaling") if layer.get(key)
+    }
+    kept = {key: value for key, value in layer.items() if key not in _OWN_KEYS}
+    return kept | ropes | {"tie_word_embeddings": False}
+
+
+def _head(raw: Json, layer: Json, taps: tuple[int, ...]) -> HeadConfig:
+    config = parse_config(_plain_layer(raw))
     require_setting("num_hidden_layers", len(config.layers), (1,))
-    if not all(type(tap) is int for tap in taps) or not all(type(flag) is bool for flag in flags.values()):
-        raise ValueError(f"{_TAPS} must be whole numbers, and each norm flag true or false")
+    for key, allowed in (_FIXED | {TAP_COUNT: (len(taps) or 3,)}).items():
+        require_setting(key, layer.get(key), allowed)
+    kind = (layer.get("layer_types") or ["full_attention"])[0]  # `sliding_window` alone has no effect
+    require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
+    slides = kind == "sliding_attention" and layer.get("sliding_window") is not None
+    window = read_size(layer, "sliding_window") if slides else 0
+    flags = {flag: False if raw.get(flag) is None else raw[flag] for flag in FLAGS}
+    if not all(type(flag) is bool for flag in flags.values()):
+        raise ValueError("each norm flag must be true or false")
     return HeadConfig(
-        **vars(config),
-        draft_vocabulary=read_size(raw, "draft_vocab_size", 32_000),
+        **vars(replace(config, layers=(replace(config.layers[0], window=window),))),
+        draft_vocabulary=read_size(raw, "draft_vocab_size", config.vocabulary),
         target_hidden=read_size(raw, "target_hidden_size", config.hidden),
-        taps=tuple(taps),
+        taps=taps,
         **flags,
     )
 
 
-def _from_speculators(raw: Json) -> HeadConfig:
-    for key in sorted(raw.keys() - set(_SPECULATORS_FLAGS)):
-        if "norm" in key and raw[key]:
-            require_setting(key, raw[key], ())
-    flags = {flag: raw.get(flag, False) for flag in _SPECULATORS_FLAGS}
-    flags["norm_between_steps"] = flags.pop("norm_output")
-    layer = {"model_type": "qwen3"} | raw["transformer_layer_config"]
-    return _head(raw, layer, raw.get(_TAPS) or [], **flags)
-
-
-def _from_specforge(raw: Json) -> HeadConfig:
-    layer = {key: value for key, value in raw.items() if key not in _SPECFORGE_KEYS}
-    # It names each tap by the layer that it leaves.
-    taps = [tap + 1 for tap in (raw.get("eagle_config") or {}).get(_TAPS) or []]
-    flags = {"fc_norm": raw.get("fc_norm", False), "norm_before_logits": raw.get("norm_output", True)}
-    return _head(raw, layer | {"model_type": "llama"}, taps, **flags)
-
-
 def new_head(target: Checkpoint, taps: tuple[int, ...], vocabulary: int, kv_heads: int | None) -> Json:
     """The `speculators` config of a head whose layer is shaped like those of `target`."""
-    config, given = target.config, AutoConfig.for_model(**target.raw).to_dict()
-    rope = dict(given.get("rope_parameters") or {"rope_type": "default", "rope_theta": 10_000.0})
-    layer = {
-        "model_type": "llama",
-        "num_hidden_layers": 1,
-        "vocab_size": config.vocabulary,
-        "hidden_size": config.hidden,
-        "intermediate_size": config.mlp,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": kv_heads or config.kv_heads,
-        "head_dim": config.head_dim,
-        "max_position_embeddings": config.context,
-        "rms_norm_eps": config.epsilon,
-        # The older spelling, which every version of transformers reads.
-        "rope_theta": rope.pop("rope_theta"),
-        "rope_scaling": None if rope["rope_type"] == "default" else rope,
-    }
-    flags = dict.fromkeys(_SPECULATORS_FLAGS, False)
-    return _speculators(target, layer, taps, min(vocabulary, config.vocabulary), flags)
+    layer, size = layouts.layer_like(target, kv_heads), min(vocabulary, target.config.vocabulary)
+    return layouts.nested_config(target, layer, taps, size, dict.fromkeys(FLAGS, False))
 
 
 def speculators_config(raw: Json, head: HeadConfig, target: Checkpoint) -> Json:
     """The config of a head in either layout, in that of `speculators`."""
-    if not head.norm_before_logits or head.target_hidden != head.hidden:
+    if head.target_hidden != head.hidden:
         raise SpecjaxError("the speculators layout cannot hold this head; train a new one")
-    others = _SPECFORGE_KEYS | {"draft_vocab_size", "target_hidden_size"}
-    flat = {key: value for key, value in raw.items() if key not in others} | {"model_type": "llama"}
-    values = head.norm_before_residual, head.norm_before_fc, head.fc_norm, head.norm_between_steps
-    flags = dict(zip(_SPECULATORS_FLAGS, values, strict=True))
-    return _speculators(
-        target, raw.get("transformer_layer_config", flat), head.taps, head.draft_vocabulary, flags
-    )
-
-
-def _speculators(
-    target: Checkpoint, layer: Json, taps: tuple[int, ...], vocabulary: int, flags: dict[str, bool]
-) -> Json:
-    name = os.path.abspath(target.name) if os.path.isdir(target.name) else target.name  # its reader loads it
-    return {
-        "speculators_model_type": "eagle3",
-        "architectures": ["Eagle3DraftModel"],
-        "transformer_layer_config": layer,
-        "draft_vocab_size": vocabulary,
-        _TAPS: list(taps),
-        **flags,  # all of them, as readers disagree on their defaults
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}],
-            "verifier": {
-                "name_or_path": name,
-                "architectures": [FAMILIES[target.config.family].architecture],
-            },
-        },
-    }
+    layer = layouts.complete_layer(_plain_layer(raw), head.layers[0].window)
+    flags = {flag: getattr(head, flag) for flag in FLAGS}
+    return layouts.nested_config(target, layer, head.taps, head.draft_vocabulary, flags)

@@ -71,7 +71,7 @@ class Head(nnx.Module):
         )
         x = layer.mlp(ops, x, layer.post_attention_layernorm(ops, x, layer.mlp.up_proj), span.live)
         final = self.norm(ops, x)
-        return final if config.norm_before_logits else x, final if config.norm_between_steps else x, cache
+        return final, final if config.norm_output else x, cache
 
 
 class HeadModel(Network[Head]):

@@ -12,7 +12,7 @@ from specjax.core.protocols import PyTree
 from specjax.kernels.devices import shares_host_memory
 from specjax.models.network import Network
 from specjax.utils import machine
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import OutOfMemoryError, brief
 
 _HEADROOM = 0.85  # the share of a device that is planned for; what is not counted needs the rest
 
@@ -32,7 +32,8 @@ def room_on_each_device(mesh: Mesh) -> float:
     """In bytes. A process's CPU devices share the machine's memory."""
     devices = mesh.local_devices
     if shares_host_memory(mesh):
-        return machine.memory_bytes() / len(devices)
+        is_alone = jax.process_count() == 1  # hosts must agree, and their free memory differs
+        return (machine.room_bytes() if is_alone else machine.memory_bytes()) / len(devices)
     return (devices[0].memory_stats() or {}).get("bytes_limit", math.inf)
 
 
@@ -54,7 +55,7 @@ def require_room(models: Sequence[Network], mesh: Mesh, room: float) -> None:
         spread, kept = (split * ways + whole, 0) if must_split_draft else (split * ways, whole)
         enough = 2 ** math.ceil(math.log2(spread / (room * _HEADROOM - kept)))
         remedies.append(f"a mesh with model={enough}" + " and a sharded draft" * must_split_draft)
-    raise SpecjaxError(
+    raise OutOfMemoryError(
         f"the weights need {(split + whole) / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "
         f"use {', '.join(remedies)}, or a smaller model"
     )
@@ -69,7 +70,7 @@ def require_room_for_caches(held: PyTree, mesh: Mesh, rows: int, capacity: int) 
     """On a CPU, running out would get the process killed without a word."""
     needed, room = bytes_per_device(held), room_on_each_device(mesh)
     if needed > room:
-        raise SpecjaxError(
+        raise OutOfMemoryError(
             f"weights and {rows} cache(s) of {capacity:,} tokens need {needed / 2**30:.1f} GiB on each "
             f"device, which has {room / 2**30:.1f}; use a smaller batch, shorter texts or more devices"
         )
@@ -84,4 +85,4 @@ def explained_exhaustion(
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
         if "RESOURCE_EXHAUSTED" not in str(error) and not isinstance(error, MemoryError):
             raise
-        raise SpecjaxError(f"a device ran out of memory ({brief(error)}); {remedy}") from None
+        raise OutOfMemoryError(f"a device ran out of memory ({brief(error)}); {remedy}") from None

@@ -27,6 +27,7 @@ BUILT_IN = {
     "Llama-3.1-8B": _LLAMA | _sizes(32, 4096, 14_336, 32, 128),
     "Llama-3.1-70B": _LLAMA | _sizes(80, 8192, 28_672, 64, 128),
     "Llama-3.2-1B": _LLAMA | _sizes(16, 2048, 8192, 32, 64) | {"tie_word_embeddings": True},
+    "Qwen3-8B": _QWEN | _sizes(36, 4096, 12_288, 32, 128),
     "Qwen3-32B": _QWEN | _sizes(64, 5120, 25_600, 64, 128),
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from specjax.models.checkpoints.tensors import FLOATS, Tensor, tensors_in
-from specjax.models.config import EMBEDDING, OUTPUT, View
+from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig, View
 from specjax.models.families import FAMILIES
 from specjax.utils.errors import SpecjaxError
 
@@ -60,25 +60,28 @@ def _named_tensors(paths: Sequence[Path]) -> dict[str, Tensor]:
 class StoredWeights:
     """Checks every name, shape and type from the files' headers, before any weight is read.
 
-    `fallback_weights` gives the weights whose embedding stands in for a missing one.
+    `fallback_weights` gives the weights whose embedding and output layer stand in for missing ones.
     """
 
     def __init__(
         self,
         paths: Sequence[Path],
-        family: str,
+        config: ModelConfig | str,
         expected: dict[str, tuple[int, ...]],
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
-        self._family = FAMILIES[family]
+        self._family = FAMILIES[config if isinstance(config, str) else config.family]
         self._stored: dict[str, tuple[Tensor, View]] = {
             ours: (tensor, view)
             for name, tensor in _named_tensors(paths).items()
             for ours, view in self._family.views(name).items()
         }
-        self._fallback_weights = (
-            fallback_weights() if fallback_weights and EMBEDDING not in self._stored else None
-        )
+        if fallback_weights and (missing := {EMBEDDING, OUTPUT} & expected.keys() - self._stored.keys()):
+            other = fallback_weights()
+            for name in missing:
+                self._stored[name] = other._stored[
+                    name if name == OUTPUT and other.has_own_output else EMBEDDING
+                ]
         self._is_tied = EMBEDDING in expected and OUTPUT not in expected
         if self._is_tied and OUTPUT in self._stored:
             expected = expected | {OUTPUT: expected[EMBEDDING]}
@@ -97,7 +100,7 @@ class StoredWeights:
             return SpecjaxError(f"{cause}; check that {where} and the weights belong together")
 
         for name, shape in expected.items():
-            if name not in self._stored and not (self._fallback_weights and name == EMBEDDING):
+            if name not in self._stored:
                 raise refusal(name, f"the weight {name} is missing")
             if (found := self._mapped(name).shape) != shape:
                 raise refusal(name, f"the weight {name} has shape {found}, not {shape}")
@@ -130,7 +133,5 @@ class StoredWeights:
         return self._mapped(name)
 
     def _mapped(self, name: str) -> np.ndarray:
-        if self._fallback_weights and name == EMBEDDING:
-            return self._fallback_weights.read(name)
         tensor, view = self._stored[name]
         return view(tensor.mapped())

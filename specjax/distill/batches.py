@@ -15,7 +15,7 @@ from specjax.engine.request import Request
 
 
 class Example(NamedTuple):
-    tokens: list[int]
+    tokens: Sequence[int]  # a given text's are an array, which takes a tenth of a list's memory
     prompt_length: int  # the tokens after these are the answer
 
     @property

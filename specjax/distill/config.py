@@ -13,6 +13,7 @@ from specjax.distill import losses
 from specjax.distill.students.protocol import Student
 from specjax.inputs import config_files, schema
 from specjax.inputs.config_files import ConfigSource
+from specjax.inputs.prompt_files import OnError
 from specjax.inputs.schema import Config, Count, Flag, Maybe, Positive, Share, Text, number, whole
 from specjax.runs import parts
 from specjax.utils import user_code, values
@@ -21,6 +22,12 @@ from specjax.utils.errors import SpecjaxError
 NEW_HEAD = "eagle3"
 # A run may go on with other values of these, as they do not change its result.
 _FREE_KEYS = {"mesh", "data.batch_size", "data.folder", "train.remat", "train.save_minutes"}
+_FILE_OF_COLUMN = {
+    "data.column": "data.prompts",
+    "data.given_column": "data.given",
+    "data.answer_column": "data.given",
+    "eval.column": "eval.prompts",
+}
 
 
 def _layers(key: str, value: object) -> tuple[int, ...]:
@@ -44,7 +51,11 @@ class HeadOptions(Config):
 
 class DataOptions(Config):
     prompts: Maybe[Text] = None
+    column: Maybe[Text] = None
     given: Maybe[Text] = None
+    given_column: Maybe[Text] = None
+    answer_column: Maybe[Text] = None
+    on_error: OnError = "raise"
     count: Maybe[Count] = None
     student_share: Share = 0.0
     refresh: Count = 256
@@ -93,6 +104,7 @@ class EvalOptions(Config):
     temperature: Temperature = 0.0
     max_new_tokens: Count = 128
     prompts: Maybe[Text] = None
+    column: Maybe[Text] = None
     rename: schema.Renaming = None  # type: ignore[assignment]
     per_category: schema.CountOrAll = None
     focus: Maybe[Text] = None
@@ -161,4 +173,10 @@ def read_recipe(config: ConfigSource, changes: Mapping[str, Any]) -> Recipe:
     recipe._beside = folder
     if recipe.eval.prompts is None and (recipe.eval.focus or recipe.eval.per_category or recipe.eval.rename):
         raise SpecjaxError("eval.focus, per_category and rename choose from a file; name it in eval.prompts")
+    settings = recipe.settings()
+    for key, file in _FILE_OF_COLUMN.items():
+        if settings[key] and not settings[file]:
+            others = [other for other, its in _FILE_OF_COLUMN.items() if settings[its]]
+            remedy = f"name that file{f', or use {others[0]}' if others else ''}"
+            raise SpecjaxError(f"{key} is a column of {file}, which is not set; {remedy}")
     return recipe

@@ -5,17 +5,21 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from specjax.api import chats
 from specjax.api.decoder import requests_for
+from specjax.api.prompts import encode, is_chat
 from specjax.distill import given
 from specjax.distill.batches import Example
 from specjax.distill.config import DataOptions, EvalOptions, Recipe
 from specjax.engine.request import Request
-from specjax.inputs.prompt_sets import by_category, evenly_spaced
+from specjax.inputs.messages import essence, is_ids, messages_of
+from specjax.inputs.prompt_files import OFFER, FilePrompt, read_documents
+from specjax.inputs.prompt_sets import by_category, evenly_spaced, read_set
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError, suggestion
-from specjax.utils.files import digest
+from specjax.utils.files import digest, digest_of_lists
 from specjax.utils.user_code import locate
 
 log = logging.getLogger(__name__)
@@ -24,27 +28,33 @@ SELF_WRITTEN, SELF_WRITTEN_TOKENS, ATTEMPTS = 512, 96, 4
 OPENING_TOKENS = 64  # of a given text, when it is held out and serves as a prompt
 OPENING_LETTERS = 128  # about as far: texts that agree for so long count as duplicates
 UNCATEGORISED = "uncategorised"
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
-    content: Any  # a prompt, or a `given.Document`
-    where: str
+    row: FilePrompt  # a prompt, or a document that was given
+    file: str
     category: str = UNCATEGORISED
     is_given: bool = False
 
     @property
+    def digest(self) -> str:
+        return digest(essence(self.row.prompt))
+
+    @property
     def fingerprints(self) -> list[str]:
         """One for each of a chat's questions. Case, spacing and punctuation make no difference."""
-        content = self.content
+        content = self.row.prompt
         if isinstance(content, str):
             return [digest(_letters(content)[: OPENING_LETTERS if self.is_given else None])]
-        if isinstance(content[0], int):
+        if is_ids(content):
             return [digest(content[: OPENING_TOKENS if self.is_given else None])]
-        return [digest(_letters(message["content"])) for message in content if message["role"] == "user"]
+        return [digest(_letters(each["content"])) for each in messages_of(content) if each["role"] == "user"]
 
 
 def _letters(text: str) -> str:
-    return re.sub(r"\W+", "", text.casefold())
+    pieces = (text[start : start + given.PIECE] for start in range(0, len(text), given.PIECE))
+    return "".join(re.sub(r"\W+", "", piece.casefold()) for piece in pieces)
 
 
 @dataclass(frozen=True)
@@ -60,27 +70,34 @@ class Corpus:
 class Sources:
     """The recipe's files. Making one finds their mistakes, and needs no weights."""
 
-    def __init__(self, recipe: Recipe, target: Checkpoint) -> None:
+    def __init__(self, recipe: Recipe, target: Checkpoint, date: str | None = None) -> None:
+        """`date` is today's, for a chat template that writes it."""
         self._recipe, self._target, data = recipe, target, recipe.data
-        self._prompts = self._read(data.prompts) if data.prompts else []
-        documents = given.read_documents(locate(data.given, recipe.folder)) if data.given else []
-        self._given = [Entry(document, where, is_given=True) for where, document in documents]
+        self._variables = chats.fixed_date(target, date) if date else {}
+        self._errors: list[str] = []  # of the records that the target cannot take
+        self._prompts, self._given = self._read(data.prompts, data.column) if data.prompts else [], []
+        if data.given:
+            path = locate(data.given, recipe.folder)
+            rows = read_documents(path, data.given_column, data.answer_column, data.on_error)
+            self._given = [Entry(row, data.given, is_given=True) for row in rows]
         self._test, self._reserved = self._test_entries() if recipe.eval.prompts else ([], set())
         self.writes_prompts = not data.prompts and (not data.given or data.count is not None)
         if data.student_share and not self.writes_prompts and not data.prompts:
             raise SpecjaxError("data.student_share needs prompts to answer; set data.prompts or data.count")
 
     def digest(self) -> str:
-        return digest([[each.content for each in part] for part in (self._prompts, self._given, self._test)])
+        parts = self._prompts, self._given, self._test
+        return digest_of_lists((essence(each.row.prompt) for each in part) for part in parts)
 
-    def _read(self, name: str, rename: dict[str, str] | None = None) -> list[Entry]:
-        groups = by_category(name, self._recipe.folder, rename or {}).items()
-        return [Entry(row.prompt, f"{name!r}: {row.where}", key) for key, rows in groups for _, row in rows]
+    def _read(self, name: str, column: str | None, rename: dict[str, str] | None = None) -> list[Entry]:
+        found = read_set(name, self._recipe.folder, column, self._recipe.data.on_error)
+        groups = by_category(name, found, rename or {}).items()
+        return [Entry(row, name, key) for key, rows in groups for _, row in rows]
 
     def _test_entries(self) -> tuple[list[Entry], set[str]]:
         """Those that are used, and the fingerprints of the whole file, none of which is trained on."""
         options = self._recipe.eval
-        distinct = {digest(each.content): each for each in self._read(options.prompts or "", options.rename)}
+        distinct = {x.digest: x for x in self._read(options.prompts or "", options.column, options.rename)}
         groups: dict[str, list[Entry]] = {}
         for each in distinct.values():
             groups.setdefault(each.category, []).append(each)
@@ -99,7 +116,7 @@ class Sources:
         groups: dict[str, dict[str, Entry]] = {}
         for each in [*prompts, *self._given]:
             if self._reserved.isdisjoint(fingerprints := each.fingerprints):
-                groups.setdefault(fingerprints[0], {}).setdefault(digest(each.content), each)
+                groups.setdefault(fingerprints[0], {}).setdefault(each.digest, each)
         # In order of a hash, so that a larger `count` only adds to a smaller one.
         order = sorted(groups, key=lambda fingerprint: digest([recipe.seed, fingerprint]))
         if len(order) <= wanted:
@@ -114,61 +131,94 @@ class Sources:
         seen: set[tuple[int, ...]] = set()
         test = self._evaluated(self._test or aside[recipe.eval.held_out :], "test", seen)
         held_out = self._evaluated(aside[: recipe.eval.held_out], "held-out", seen)
+        trained = self._trained(kept)
+        if self._errors:
+            log.warning(
+                "Skipped %d record(s) that the target cannot take. The first: %s",
+                len(self._errors),
+                self._errors[0],
+            )
         return Corpus(
-            *self._trained(kept),
+            *trained,
             held_out=[request for _, request in held_out],
             test=[request for _, request in test],
             categories=[each.category for each, _ in test],
         )
 
-    def _request(self, each: Entry, options: DataOptions | EvalOptions) -> Request | None:
-        """None if the prompt fills the context."""
-        prompt = self._opening(each) if each.is_given else each.content
-        settings = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
-        seed = int(digest([self._recipe.seed, prompt])[-15:], 16)
+    def _attempt(self, each: Entry, work: Callable[[Any], T]) -> T | None:
+        """None if the prompt fills the context, or the record is bad and is to be skipped."""
         try:
-            return requests_for(self._target, [prompt], [each.where], seed=[seed], **settings)[0]
+            return work(each.row.prompt)
         except ContextError:
             return None
+        except SpecjaxError as error:
+            self._errors.append(f"{each.file!r}: {each.row.where}: {error}")
+            if self._recipe.data.on_error == "skip":
+                return None
+            raise SpecjaxError(f"{self._errors[-1]} {OFFER}") from None
 
-    def _opening(self, each: Entry) -> given.Document:
+    def _request(self, each: Entry, options: DataOptions | EvalOptions) -> Request | None:
+        def request(content: Any) -> Request:
+            prompt = self._opening(content) if each.is_given else content
+            seed = int(digest([self._recipe.seed, essence(prompt)])[-15:], 16)
+            settings = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
+            tokens = encode(prompt, self._target, raw=False, variables=self._variables)
+            made = requests_for(self._target, [tokens], (), seed=[seed], **settings)[0]
+            is_asked = is_chat(content, self._target, raw=each.is_given)
+            return replace(made, end_tokens=self._target.chat_end_tokens) if is_asked else made
+
+        return self._attempt(each, request)
+
+    def _opening(self, document: Any) -> list[int]:
         """The prompt of a chat's first answer, or the start of a text."""
-        for example in given.examples_of(each.content, self._target, self._target.config.context, each.where):
-            half = min(OPENING_TOKENS, len(example.tokens) // 2)
-            return example.tokens[: example.prompt_length if example.prompt_length > 1 else half]
-        return each.content or list(self._target.end_tokens[:1] or [0])
+        target, is_text = self._target, isinstance(document, str) or is_ids(document)
+        if not is_text:
+            asked = given.first_question(document)
+            if not getattr(target.tokenizer, "chat_template", None):
+                asked = "".join(f"{message['content']}\n" for message in messages_of(asked))  # type: ignore[assignment]
+            return encode(asked, target, raw=False, variables=self._variables)
+        for example in given.examples_of(document, target, target.config.context, {}):
+            return list(example.tokens[: min(OPENING_TOKENS, len(example.tokens) // 2)])
+        return encode(document or list(target.end_tokens[:1] or [0]), target, raw=False)
 
     def _evaluated(self, entries: Sequence[Entry], kind: str, seen: set) -> list[tuple[Entry, Request]]:
         """A prompt that is in `seen` would count twice in an interval, or both choose and judge."""
-        pairs = []
+        pairs, bad_before = [], len(self._errors)
         for each in entries:
             request = self._request(each, self._recipe.eval)
             if request and tuple(request.prompt) not in seen:
                 seen.add(tuple(request.prompt))
                 pairs.append((each, request))
-        cause = "fill the target's context or repeat another"
+        cause, bad = "fill the target's context or repeat another", len(self._errors) - bad_before
         if not pairs:
-            raise SpecjaxError(f"all {kind} prompts {cause}; give others")
-        if len(pairs) < len(entries):
-            log.warning("Leaving out %d %s prompt(s) that %s", len(entries) - len(pairs), kind, cause)
+            raise SpecjaxError(self._errors[0] if bad else f"all {kind} prompts {cause}; give others")
+        if useless := len(entries) - len(pairs) - bad:
+            log.warning("Leaving out %d %s prompt(s) that %s", useless, kind, cause)
         return pairs
 
     def _trained(self, entries: list[Entry]) -> tuple[list[Request], list[Request], list[Example]]:
         data, length = self._recipe.data, min(self._recipe.train.length, self._target.config.context - 1)
         prompts = [each for each in entries if not each.is_given][: data.count]
+        bad_before = len(self._errors)
         asked = [self._request(each, data) for each in prompts]
         requests = [
             replace(request, budget=min(request.budget, length + 1 - len(request.prompt)))
             for request in asked
             if request and len(request.prompt) <= length
         ]
-        texts = [given.examples_of(x.content, self._target, length, x.where) for x in entries if x.is_given]
+
+        def examples(document: Any) -> list[Example]:
+            return list(given.examples_of(document, self._target, length, self._variables))
+
+        texts = [self._attempt(each, examples) or [] for each in entries if each.is_given]
         cause = f"no answer, or a prompt longer than train.length ({length} tokens)"
         if not requests and not any(texts):
+            if self._errors:
+                raise SpecjaxError(f"there is nothing to train on: {self._errors[0]}")
             raise SpecjaxError(
                 f"there is nothing to train on: every record has {cause}; mend one or the other"
             )
-        if useless := len(prompts) - len(requests) + texts.count([]):
+        if useless := len(prompts) - len(requests) + texts.count([]) - len(self._errors) + bad_before:
             log.warning("Leaving out %d record(s) with %s", useless, cause)
         share = data.student_share
         is_students = [math.floor((i + 1) * share) > math.floor(i * share) for i in range(len(requests))]
@@ -181,22 +231,24 @@ class Sources:
     def _self_written(self, count: int, generate: Callable[[list[Request]], list[list[int]]]) -> list[Entry]:
         """Given only the start of a user's turn, a chat model writes a prompt (Xu et al., 2024)."""
         target, tokenizer, mark = self._target, self._target.tokenizer, "\ue000"
-        is_chat = bool(tokenizer and tokenizer.chat_template)
+        has_template = bool(tokenizer and tokenizer.chat_template)
         start = list(target.end_tokens[:1] or [0])
-        if is_chat:
-            template = tokenizer.apply_chat_template([{"role": "user", "content": mark}], tokenize=False)
+        if has_template:
+            template = chats.render([{"role": "user", "content": mark}], target, self._variables, False)
             start = tokenizer.encode(template.partition(mark)[0], add_special_tokens=False) or start
         budget = min(SELF_WRITTEN_TOKENS, self._recipe.train.length // 4)
+        ends = target.chat_end_tokens if has_template else target.end_tokens
         found: dict[str, Entry] = {}
         for attempt in range(ATTEMPTS):
             seed, missing = self._recipe.seed * ATTEMPTS + attempt, count - len(found)
-            for tokens in generate(
-                requests_for(target, [start] * missing, max_new_tokens=budget, temperature=1.0, seed=seed)
-            ):
-                tokens = [token for token in tokens if token not in target.end_tokens]
-                prompt = tokenizer.decode(tokens, skip_special_tokens=True).strip() if is_chat else tokens
+            asked = requests_for(target, [start] * missing, max_new_tokens=budget, temperature=1.0, seed=seed)
+            for tokens in generate([replace(each, end_tokens=ends) for each in asked]):
+                tokens = [token for token in tokens if token not in ends]
+                prompt = (
+                    tokenizer.decode(tokens, skip_special_tokens=True).strip() if has_template else tokens
+                )
                 if prompt:
-                    each = Entry(prompt, "a prompt that the target wrote")
+                    each = Entry(FilePrompt(prompt, "a prompt that it wrote"), target.name)
                     found.setdefault(each.fingerprints[0], each)
         if len(found) < count:
             log.warning("The target wrote %d distinct prompts, of %d wanted", len(found), count)

@@ -19,7 +19,7 @@ from specjax.distill.config import Recipe, read_recipe
 from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.replay import Replay
 from specjax.distill.results import Distillation
-from specjax.distill.store import Store
+from specjax.distill.store import MARKER, Store
 from specjax.distill.students import registry
 from specjax.distill.students.base import InitialiserInputs, NetworkStudent, Trainable
 from specjax.distill.teacher import LoadedTeacher
@@ -30,6 +30,8 @@ from specjax.engine.request import Request
 from specjax.inputs.config_files import ConfigSource
 from specjax.models.model import LanguageModel
 from specjax.runs import parts
+from specjax.runs.dates import date_of
+from specjax.runs.manifests import MANIFEST
 from specjax.runs.provenance import environment
 from specjax.utils import files, termination
 from specjax.utils.errors import SpecjaxError
@@ -48,11 +50,13 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
     with hosts.failing_together():
         recipe = read_recipe(config, changes)
         setup = registry.setup_for(recipe)
-        sources = Sources(recipe, setup.target)
-        corpus = None if sources.writes_prompts else sources.split()
         data_folder = Path(recipe.data.folder or path / results.DATA).expanduser()
         if data_folder.resolve() == path.resolve():
             raise SpecjaxError("data.folder is the run's own folder; give another, or leave it unset")
+    date = date_of(path / MANIFEST, data_folder / MARKER)
+    with hosts.failing_together():
+        sources = Sources(recipe, setup.target, date)
+        corpus = None if sources.writes_prompts else sources.split()
     free = recipe.data.batch_size, recipe.train.remat, dict(setup.mesh.shape)
     hosts.require_agreement("configs", recipe.settings(), free)
     if recipe.train.rows < (ways := setup.mesh.shape["data"]):
@@ -60,7 +64,7 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
     backend = setup.backend  # it may run a program on every host, so none may have left
     with hosts.failing_together():
         student = registry.choose_student(recipe, setup)
-        inputs = _inputs(student, sources)
+        inputs = _inputs(student, sources) | {"date": date}
     hosts.require_agreement("weights, code or data", inputs)
 
     # A host that left at once on SIGTERM would strand the others, so they leave together.
@@ -69,7 +73,7 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
         folder = folders.RunFolder(path, inputs, environment(backend))
         if folder.claim():
             with folders.held(data_folder, "data.folder"):
-                _Run(student, folder, Store(data_folder)).finish(sources, corpus)
+                _Run(student, folder, Store(data_folder, date)).finish(sources, corpus)
         else:
             log.warning("This run had already ended; to go on, ask for more train.steps or train.epochs")
         hosts.stop_if_terminated()

@@ -18,6 +18,7 @@ from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
+MARKER = "store.json"
 FORMAT = {"format": "specjax-distill-data", "format_version": 1}
 
 
@@ -29,10 +30,11 @@ def _key(generator: object, request: Request) -> str:
 class Store:
     """The caller holds the folder's lock. Every host adds the same entries, and the first writes them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, date: str | None = None) -> None:
+        """A new store records `date`, the today of its prompts' chat template, for the runs that share it."""
         self.folder, self._answers_path = folder, folder / "answers.jsonl"
         self._answers: dict[str, Json] = {}
-        hosts.on_first(self._prepare)
+        hosts.on_first(lambda: self._prepare(date))
         with hosts.failing_together():
             for number, record in files.read_records(self._answers_path):
                 tokens = record.get("tokens")
@@ -41,13 +43,13 @@ class Store:
                 self._answers[str(record.get("key"))] = record
         hosts.require_agreement("stored answers", len(self._answers))
 
-    def _prepare(self) -> None:
-        if not (marker := self.folder / "store.json").exists():
+    def _prepare(self, date: str | None) -> None:
+        if not (marker := self.folder / MARKER).exists():
             if any(not path.name.startswith(".") for path in self.folder.glob("*")):
                 raise SpecjaxError(f"{str(self.folder)!r} holds other files; choose another data.folder")
             with files.explained_writing(self.folder):
                 self.folder.mkdir(exist_ok=True)
-            files.write_json(marker, FORMAT)
+            files.write_json(marker, FORMAT | ({"date": date} if date else {}))
         files.require_format(marker, FORMAT)
         with files.explained_writing(self.folder):
             (self.folder / "features").mkdir(exist_ok=True)

@@ -1,5 +1,6 @@
 """An experiment's config, checked and frozen. docs/experiments.md explains each key."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +16,8 @@ from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.api.parts import verifier_name
 from specjax.inputs import config_files
 from specjax.inputs.config_files import ConfigSource
+from specjax.inputs.prompt_files import FilePrompt, OnError
+from specjax.inputs.prompt_sets import read_set
 from specjax.inputs.schema import (
     Config,
     Count,
@@ -61,7 +64,7 @@ ForTarget = Annotated[Any, BeforeValidator(lambda x: np.asarray(x, object).tolis
 
 
 class Keys(Config):
-    """Each holds the values to sweep, but for the last three, which only read the results."""
+    """Each holds the values to sweep, but for the last five, which read the prompts and the results."""
 
     target: Parts = default(DEFAULT_TARGET)
     dtype: Listed[Text] = default("bfloat16")
@@ -92,6 +95,8 @@ class Keys(Config):
     stop: Lists[ForTarget] = ()
     eos_token_ids: Lists[ForTarget] = default(None)
 
+    column: Maybe[Text] = None
+    on_error: OnError = "raise"
     hourly_price: Maybe[Annotated[float, number(0, 1e9)]] = None
     score: Score | None = None
     verdict: Thresholds
@@ -121,6 +126,7 @@ class Experiment:
     thresholds: Thresholds
     score: Score | None
     folder: Path  # the config's
+    read_prompts: Callable[[str], list[FilePrompt]]  # each file once, however many cells choose from it
 
     def __getitem__(self, key: str) -> Any:
         return self.resolved[key]
@@ -159,7 +165,9 @@ def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experim
             continue
         resolved[key] = distinct[0] if key in OTHER_KEYS and len(distinct) == 1 else distinct
     values["policy"] = {name: gamma for name, gamma in keys.gamma.items() if not isinstance(name, int)}
-    return Experiment(resolved, values, _cells(values), keys.verdict, keys.score, folder)
+    resolved |= {"column": keys.column, "on_error": keys.on_error}
+    read = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
+    return Experiment(resolved, values, _cells(values), keys.verdict, keys.score, folder, read)
 
 
 def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:

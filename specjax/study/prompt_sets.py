@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from specjax.inputs.messages import essence, messages_of, with_messages
 from specjax.inputs.prompt_files import FilePrompt
 from specjax.inputs.prompt_sets import by_category, evenly_spaced
 from specjax.study.cells import CONFIRMATION, PROMPT_KEYS, SELECTION, Cell
@@ -27,7 +28,8 @@ class Conversation:
     @property
     def identity(self) -> Json:
         """What decoding depends on."""
-        return {name: getattr(self, name) for name in ("prompt_id", "category", "split", "turns")}
+        turns = [essence(self.turns[0]), *self.turns[1:]]
+        return {"prompt_id": self.prompt_id, "category": self.category, "split": self.split, "turns": turns}
 
     @property
     def is_scored(self) -> bool:
@@ -37,23 +39,23 @@ class Conversation:
         """The prompt of the turn that follows these answers."""
         if not answers:
             return self.turns[0]
-        chat = [{"role": "user", "content": self.turns[0]}]
+        chat = list(messages_of(self.turns[0]))
         for answer, question in zip(answers, self.turns[1:], strict=False):
             chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
-        return chat
+        return with_messages(self.turns[0], chat)
 
 
 def choose_conversations(experiment: Experiment, cell: Cell) -> list[Conversation]:
     """The categories take turns, so that any stretch of the list is a fair mix."""
     name, wanted, rename, most, turns = (experiment.value(cell, key) for key in PROMPT_KEYS)
-    groups = by_category(name, experiment.folder, rename, wanted)
+    groups = by_category(name, experiment.read_prompts(name), rename, wanted)
     held_out: set[str] = set()
     for category, rows in groups.items():
         if experiment.thresholds.are_stated:
             rows = _distinct(rows)
         groups[category] = rows = evenly_spaced(rows, most)
         # By content, so that a prompt and its duplicates fall on one side.
-        distinct = sorted({digest(row.prompt) for _, row in rows})
+        distinct = sorted({digest(essence(row.prompt)) for _, row in rows})
         held_out.update(distinct[: round(len(distinct) * experiment.thresholds.confirmation)])
 
     columns = [
@@ -61,7 +63,7 @@ def choose_conversations(experiment: Experiment, cell: Cell) -> list[Conversatio
             Conversation(
                 number,
                 category,
-                CONFIRMATION if digest(row.prompt) in held_out else SELECTION,
+                CONFIRMATION if digest(essence(row.prompt)) in held_out else SELECTION,
                 [row.prompt, *row.follow_ups][:turns],
                 row.answer,
                 turns is None or len(row.follow_ups) < turns,
@@ -82,7 +84,7 @@ def _distinct(rows: list[tuple[int, FilePrompt]]) -> list[tuple[int, FilePrompt]
     """A verdict's intervals would take copies for fresh evidence."""
     first: dict[str, tuple[int, FilePrompt]] = {}
     for number, row in rows:
-        first.setdefault(digest([row.prompt, row.follow_ups]), (number, row))
+        first.setdefault(digest([essence(row.prompt), row.follow_ups]), (number, row))
     if len(first) < len(rows):
         log.warning("Leaving out %d repeated prompt(s)", len(rows) - len(first))
     return list(first.values())

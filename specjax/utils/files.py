@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,18 @@ def without_nan(value: object) -> Any:
 
 def digest(value: object) -> str:
     return f"sha256:{hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()}"
+
+
+def digest_of_lists(lists: Iterable[Iterable[object]]) -> str:
+    """As `digest`, with one item in memory at a time."""
+    hashed = hashlib.sha256(b"[")
+    for outer, items in enumerate(lists):
+        hashed.update(b", [" if outer else b"[")
+        for inner, item in enumerate(items):
+            hashed.update(b", " * bool(inner) + json.dumps(item, sort_keys=True, default=repr).encode())
+        hashed.update(b"]")
+    hashed.update(b"]")
+    return f"sha256:{hashed.hexdigest()}"
 
 
 def as_line(record: Json) -> str:

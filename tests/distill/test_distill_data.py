@@ -11,8 +11,9 @@ from specjax import SpecjaxError
 from specjax.api.decoder import requests_for
 from specjax.distill.batches import Example, Position, Stream, lay_out, pack
 from specjax.distill.corpus import Sources
-from specjax.distill.given import examples_of, read_documents
+from specjax.distill.given import examples_of
 from specjax.distill.store import Store
+from specjax.inputs.prompt_files import read_documents
 from specjax.models.checkpoints.names import open_model
 from specjax.models.checkpoints.toy import END
 from tests.distilling import recipe, write_lines
@@ -44,14 +45,15 @@ def test_exactly_the_positions_of_a_two_token_answer_are_trained():
 def test_a_template_with_no_generation_markers_trains_each_answer(target):
     assert "generation %}" not in target.tokenizer.chat_template
     chat = [*CHAT, {"role": "user", "content": "More"}, {"role": "assistant", "content": "No"}]
-    first, second = examples_of(chat, target, 64, "here")
+    first, second = examples_of(chat, target, 64, {})
     assert (labels([first]), labels([second])) == ([*b"Yo", END], [*b"No", END])
-    assert second.tokens[: second.prompt_length] == requests_for(target, [chat[:3]])[0].prompt
+    rendered = target.tokenizer.apply_chat_template(chat, tokenize=False)
+    assert target.tokenizer.decode(list(second.tokens)) == rendered.removesuffix(">")
 
 
 def test_long_text_is_trained_once_and_whole(target):
     text = "abcdefghijklmnopqrstuvwxyz"
-    assert bytes(labels(examples_of(text, target, 8, "here"))).decode() == text[1:]
+    assert bytes(labels(list(examples_of(text, target, 8, {})))).decode() == text[1:]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +75,7 @@ def test_long_text_is_trained_once_and_whole(target):
 )
 def test_given_records(tmp_path, record, document):
     (tmp_path / "given.jsonl").write_bytes(f"\ufeff{json.dumps(record)}\r\n\r\n".encode() * 2)
-    assert [found for _, found in read_documents(tmp_path / "given.jsonl")] == [document] * 2
+    assert [found.prompt for found in read_documents(tmp_path / "given.jsonl")] == [document] * 2
 
 
 @given(st.lists(st.integers(1, 20), max_size=60))
@@ -122,7 +124,7 @@ def test_duplicates_do_not_cross_the_split(target, tmp_path_factory, seed):
     assert (len(held), len(test), len(trained), len(held | test | trained)) == (4, 4, 4, 12)
     assert (len(corpus.for_target), len(corpus.given)) == (8, 4)
     assert {
-        bytes(example.tokens[: example.prompt_length - 2]).decode().lower()[:-1] for example in corpus.given
+        target.tokenizer.decode(list(example.tokens)).split("!")[0].lower() for example in corpus.given
     } == trained
 
 

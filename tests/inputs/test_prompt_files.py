@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.inputs import prompt_files
-from specjax.inputs.prompt_files import MAX_NESTING, FilePrompt, read_prompts
+from specjax.inputs import records
+from specjax.inputs.json_records import MAX_NESTING
+from specjax.inputs.prompt_files import FilePrompt, read_prompts
 from specjax.utils.errors import SpecjaxError
 
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=100)
@@ -103,9 +104,10 @@ def test_joined_files_keep_no_byte_order_mark(read):
     ("content", "name", "message"),
     [
         (" \n", "p.txt", "file is empty"),
-        ("[]", "p.json", "list of prompts is empty"),
-        ("prompt\nHi", "p.CSV", "export the prompts"),
-        (b"PAR1\0\0", "p", "binary"),
+        ("[]", "p.json", "list of records is empty"),
+        ("prompt\nHi", "p.XLS", "xls files are not read"),
+        (b"PAR1\0\0", "p", "cannot be read as Parquet"),
+        (b"ELF\0\0", "p", "binary"),
         (b"fine\ncaf\xe9", "p.txt", "line 2: not UTF-8"),
         ('{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "p.txt", "line 2: invalid JSON"),
         ('{"prompt": "a\n', "p.txt", "line 1: invalid JSON"),
@@ -114,9 +116,9 @@ def test_joined_files_keep_no_byte_order_mark(read):
         ('[\n"a"\n"b"\n]', "p.txt", "invalid JSON .*line 3"),
         ('{"prompt": "a", "Prompt": "b"}', "p.json", "appears twice"),
         ('["a", " "]', "p.json", "item 2: the prompt is empty"),
-        ('{"text": "a", "tags": ["b"]}', "p.json", "no prompt in the fields"),
+        ('{"words": "a", "tags": ["b"]}', "p.json", "no prompt in the fields"),
         ('{"prompt": 3}', "p.json", "not text"),
-        ('{"prompt": ["a", "b"]}', "p.json", "neither a chat nor token ids"),
+        ('["a", "b"]\n["c"]', "p.json", "neither a chat nor token ids"),
         ("[1, true]", "p.json", "neither a chat nor token ids"),
         ("[1, -1]", "p.json", "neither a chat nor token ids"),
         ('"\\ud83d"', "p.json", "lone surrogate"),
@@ -142,7 +144,7 @@ def test_missing_files_and_folders_are_refused(tmp_path):
 
 
 def test_size_limit(read, monkeypatch):
-    monkeypatch.setattr(prompt_files, "MAX_FILE_BYTES", 4)
+    monkeypatch.setattr(records, "MAX_FILE_BYTES", 4)
     assert prompts_of(read("abcd", "p.txt")) == ["abcd"]
     with pytest.raises(SpecjaxError, match="over 4 bytes"):
         read("abcde", "p.txt")

@@ -1,0 +1,126 @@
+"""The one reader of records: text, JSON, JSON Lines, CSV, TSV, xlsx and Parquet, compressed or not."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from specjax.inputs import json_records, tables
+from specjax.inputs.fields import Reading, Records, undecodable
+from specjax.utils.errors import SpecjaxError, brief
+
+MAX_FILE_BYTES = 2**30  # once unpacked. The whole ShareGPT dump is about two thirds of this.
+
+_PACKED = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
+_OTHER_FORMATS = {".arrow", ".feather", ".xls", ".ods", ".numbers", ".yaml", ".yml", ".toml", ".xml", ".tar"}
+_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+_DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile
+_HEAD = 2**16  # characters that tell a text's format
+
+
+def read_records(path: Path, reading: Reading) -> Records:
+    """One at a time, each after its place in the file."""
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(path.open("rb"))
+        except OSError as error:
+            raise SpecjaxError(f"cannot be read ({error.strerror}); give the path of a file") from None
+        _check_size(path.stat().st_size)
+        try:
+            yield from _records(file, path.name, reading)
+        except _DAMAGE as error:
+            raise SpecjaxError(f"it is damaged or cut short ({brief(error)}); get it again") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise SpecjaxError(f"the file holds over {MAX_FILE_BYTES:,} bytes; split it")
+
+
+class _Bounded(io.RawIOBase):
+    """A pipe or a compressed file does not tell its size."""
+
+    def __init__(self, stream: IO[bytes] | io.BufferedIOBase) -> None:
+        self._stream, self._count = stream, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._stream.read(len(buffer))
+        buffer[: len(piece)], self._count = piece, self._count + len(piece)
+        _check_size(self._count)
+        return len(piece)
+
+
+def _unpacked(stream: "io.BufferedReader[_Bounded]") -> "io.BufferedReader[_Bounded]":
+    """By its first bytes, as a download's name may say otherwise."""
+    magic = stream.peek(10)
+    if magic.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        return io.BufferedReader(_Bounded(pyarrow.CompressedInputStream(stream, "zstd")))
+    for pattern, opener in (b"\x1f\x8b", gzip.open), (rb"BZh\d1AY", bz2.open), (b"\xfd7zXZ", lzma.open):
+        if re.match(pattern, magic):
+            return io.BufferedReader(_Bounded(opener(stream)))
+    return stream
+
+
+def _records(file: IO[bytes], name: str, reading: Reading, may_be_archive: bool = True) -> Records:
+    suffix = next((x for x in reversed(Path(name.lower()).suffixes) if x not in _PACKED), "")
+    stream = _unpacked(stored := io.BufferedReader(_Bounded(file)))
+    magic = stream.peek(4)[:4]
+    if magic in (b"PAR1", b"PK\3\4") and suffix not in _OTHER_FORMATS:  # these are read from their end
+        whole = file if stream is stored and file.seekable() else io.BytesIO(stream.read())
+        if magic == b"PAR1":
+            return tables.from_parquet(whole, _check_size)
+        archive = zipfile.ZipFile(whole)
+        _check_size(sum(member.file_size for member in archive.infolist()))
+        names = [x for x in archive.namelist() if not x.endswith("/") and not x.startswith("__MACOSX/")]
+        if "xl/workbook.xml" in names:
+            return tables.from_workbook(whole, reading)
+        if len(names) != 1 or not may_be_archive:
+            raise SpecjaxError(f"it is an archive of {len(names)} file(s); unpack it, and give one of them")
+        try:
+            member = archive.open(names[0])
+        except RuntimeError as error:  # a password, or a rare method
+            raise SpecjaxError(f"the archive cannot be opened ({brief(error)}); unpack it") from None
+        return _records(member, names[0], reading, may_be_archive=False)
+    if suffix in _OTHER_FORMATS or suffix in (".xlsx", ".parquet"):
+        cause = f"{suffix} files are not read" if suffix in _OTHER_FORMATS else f"it is no {suffix} file"
+        raise SpecjaxError(f"{cause}; save it as JSON Lines, CSV, xlsx or Parquet")
+    # Bytes that are no text come through as surrogates, so that the error can name their record.
+    encoding = json.detect_encoding(magic) if magic.startswith(_MARKS) else "utf-8-sig"
+    return _text_records(io.TextIOWrapper(stream, encoding, "surrogateescape"), suffix, reading)
+
+
+def _text_records(text: IO[str], suffix: str, reading: Reading) -> Records:
+    if "\0" in (head := text.read(_HEAD)):
+        raise SpecjaxError("binary data, or UTF-16 with no byte-order mark; save it as UTF-8 text")
+    first = [line for line in head.lstrip("\ufeff").split("\n") if line.strip()][: tables.HEADER_ROWS]
+    is_table = suffix in tables.DELIMITERS
+    if first and not is_table and json_records.is_json(suffix, [line.strip() for line in first]):
+        return json_records.from_json(head, text, reading)
+    # Joining files with cat leaves byte-order marks at the start of inner lines too.
+    lines = (line.lstrip("\ufeff") for line in itertools.chain(io.StringIO(head + text.readline()), text))
+    if is_table or reading.column or tables.has_header(first):
+        return tables.from_delimited(lines, suffix, reading)
+    if len(first) > 1 and all("\t" in line.strip() for line in first):
+        reading.notes.append("each line is read whole, with its tabs; if it is a table, name its column")
+    return _plain_lines(lines)
+
+
+def _plain_lines(lines: Iterator[str]) -> Records:
+    for number, line in enumerate(lines, 1):
+        if line := line.strip():
+            yield f"line {number}", undecodable(line) or line

@@ -1,0 +1,177 @@
+"""From a record, in a shape that benchmarks and data sets use, to a prompt or a document to train on."""
+
+from typing import Any, NamedTuple
+
+from specjax.inputs.fields import ANSWER_KEYS, PROMPT_KEYS, SURE_KEYS, Fields, Reading, folded, is_turn
+from specjax.inputs.messages import chat_of, checked_text, is_ids, messages_of, optional_text, parsed
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
+
+# Text, token ids, a chat, or a chat under "messages" beside its "tools" and "chat_template_kwargs".
+Content = str | list[int] | list[Json] | Json
+_CHAT_KEYS = "messages", "conversations", "conversation"
+
+
+class Shaped(NamedTuple):
+    prompt: Content
+    category: str | None = None
+    follow_ups: tuple[str, ...] = ()
+    answer: Any = None
+
+
+def as_prompt(record: object, reading: Reading) -> Shaped:
+    if not isinstance(record, dict):
+        return Shaped(_bare(record, keep_answers=False))
+    fields = _fields(record, reading)
+    prompt, follow_ups = _asked(fields, reading, keep_answers=False)
+    category = optional_text(fields.take("category"), "category").strip() or None
+    shaped = Shaped(_in_setting(prompt, fields), category, follow_ups, fields.take("answer"))
+    reading.leave_out(fields.unused)
+    return shaped
+
+
+def as_document(record: object, reading: Reading) -> Shaped:
+    """A chat with its answers, or else text or token ids that are trained whole."""
+    if not isinstance(record, dict):
+        return Shaped(_bare(record, keep_answers=True))
+    fields = _fields(record, reading)
+    is_named = reading.column or reading.answer_column
+    if not is_named and fields.get("text") is not None and not fields.first(SURE_KEYS):
+        document: Content = checked_text(fields.take("text"), "text", may_be_empty=True)
+    else:
+        document = _answered(_asked(fields, reading, keep_answers=True)[0], fields, reading)
+    reading.leave_out(fields.unused)
+    return Shaped(document)
+
+
+def _fields(record: Json, reading: Reading) -> Fields:
+    fields = Fields(record)
+    if isinstance(fields.get("body"), dict) and "body" not in reading.wanted:  # a batch API's request
+        fields.add(fields.take("body"))
+    if "instruction" in fields and not reading.column and (instances := parsed(fields.take("instances"))):
+        if not isinstance(instances, list) or not isinstance(instances[0], dict):
+            raise SpecjaxError('instances is not a list of objects; write it as [{"input": "..."}]')
+        fields.add({"instance_input" if folded(k) == "input" else k: x for k, x in instances[0].items()})
+        reading.leave_out(["instances[1:]"] if instances[1:] else [])
+    return fields
+
+
+def _bare(value: object, keep_answers: bool, name: str = "the prompt") -> Content:
+    if not isinstance(value, list):
+        return checked_text(value, name)
+    if value and isinstance(value[0], dict):
+        return _asking(chat_of(value, keep_answers))
+    if not value or not all(type(token) is int and 0 <= token < 2**31 for token in value):
+        raise SpecjaxError("the list is neither a chat nor token ids; give messages or integers from 0 up")
+    return value
+
+
+def _asking(chat: list[Json]) -> list[Json]:
+    if not any(message["role"] == "user" for message in chat):
+        raise SpecjaxError("the chat has no user turn; add one or remove the record")
+    return chat
+
+
+def _asked(fields: Fields, reading: Reading, keep_answers: bool) -> tuple[Content, tuple[str, ...]]:
+    """The prompt, and the user's later turns."""
+    if reading.column:
+        key, value = reading.column, fields.chosen(reading.column)
+    else:
+        # An input is no prompt where the prompt's own cell is empty.
+        has_own = any(key in fields for key in PROMPT_KEYS[: PROMPT_KEYS.index("input")])
+        keys = [key for key in PROMPT_KEYS if key in fields and not (has_own and key == "input")]
+        if not keys:
+            remedy = "call one 'prompt', or give its name as `column`"
+            raise SpecjaxError(f"no prompt in the fields {list(fields)!r:.120}; {remedy}")
+        value = fields.take(key := fields.first(keys) or keys[0])
+    cell = parsed(value)
+    if key in ("turns", "input_ids", *_CHAT_KEYS) or (isinstance(cell, list) and cell and is_turn(cell[0])):
+        value = cell if isinstance(cell, list) else value
+    if key in _CHAT_KEYS and value is not None and not (key == "conversation" and isinstance(value, str)):
+        if isinstance(value, list) and any(isinstance(turn, str) for turn in value):
+            raise SpecjaxError(f'the messages of {key} have no roles; write {{"role": ..., "content": ...}}')
+        return _asking(chat_of(value, keep_answers)), ()
+    follow_ups: tuple[str, ...] = ()
+    if isinstance(value, list) and value and (key == "turns" or isinstance(value[0], str)):
+        if keep_answers and isinstance(value[0], dict):
+            return _asking(chat_of(value, keep_answers)), ()
+        value, follow_ups = _turns(value)
+        reading.leave_out([f"{key}[1:]"] if keep_answers and follow_ups else [])
+    else:
+        value = _bare(value, keep_answers, repr(key)[:80])
+    if isinstance(value, str) and not reading.column:
+        value = "\n\n".join([value, *_inputs(value, key, fields)])
+    return value, follow_ups
+
+
+def _turns(turns: list[Any]) -> tuple[Content, tuple[str, ...]]:
+    """The first question, after whatever leads up to it, and the later ones. The model answers each."""
+    turns = turns[:1] + [str(turn) if type(turn) is int else turn for turn in turns[1:]]
+    turns = turns[:1] + [
+        turn for turn in turns[1:] if not isinstance(turn, str | None) or (turn or "").strip()
+    ]
+    chat = _asking(chat_of(turns, keep_answers=False))
+    first = [message["role"] for message in chat].index("user")
+    later = tuple(message["content"] for message in chat[first + 1 :] if message["role"] == "user")
+    return chat[: first + 1] if first else chat[0]["content"], later
+
+
+def _inputs(text: str, key: str, fields: Fields) -> list[str]:
+    """What a prompt is about. A data set may also keep, beside a finished prompt, what it was made from."""
+    parts = []
+    for name in ("input", "context", "instance_input"):
+        items = value if isinstance(value := fields.get(name), list) else [value]
+        if name != key and all(type(item) in (str, int, float) for item in items):
+            part = "\n\n".join(optional_text(item, name) for item in items)
+            is_source = key != "instruction" and part in text and (len(part) > 30 or "instruction" in fields)
+            parts += [part] if part and not is_source else []
+            fields.take(name)
+    return parts
+
+
+def _in_setting(prompt: Content, fields: Fields) -> Content:
+    """With the system message, earlier turns, tools and template variables that lie beside it."""
+    if is_ids(prompt):
+        return prompt
+    system = optional_text(fields.take(fields.first(("system", "system_prompt"))), "system")
+    before: list[Json] = [{"role": "system", "content": system}] if system else []
+    if isinstance(history := parsed(fields.get("history")), list):
+        if all(isinstance(pair, list) and len(pair) == 2 for pair in history):  # Alpaca's way
+            roles = "user", "assistant"
+            history = [
+                {"role": r, "content": x} for pair in history for r, x in zip(roles, pair, strict=True)
+            ]
+        if all(map(is_turn, history)):
+            before += chat_of(history, keep_answers=True)
+            fields.take("history")
+    setting = {}
+    for key, kind in ("tools", list), ("chat_template_kwargs", dict):
+        if value := parsed(fields.take(key)):
+            if not isinstance(value, kind):
+                raise SpecjaxError(f"{key} is not a JSON {'list' if kind is list else 'object'}; mend it")
+            setting[key] = value
+    if not before and not setting:
+        return prompt
+    chat = [*before, *messages_of(prompt)]
+    return {"messages": chat, **setting} if setting else chat
+
+
+def _answered(prompt: Content, fields: Fields, reading: Reading) -> Content:
+    key = reading.answer_column or fields.first(ANSWER_KEYS)
+    if is_ids(prompt):
+        if key:
+            raise SpecjaxError(
+                f"a prompt of token ids is trained whole, and takes no {key}; give both as text"
+            )
+        return prompt
+    if key is None and reading.column and isinstance(prompt, str):
+        return prompt
+    chat = messages_of(prompt)
+    if key and chat[-1]["role"] != "assistant":
+        answer = fields.chosen(key)
+        if isinstance(answer, list) and answer and isinstance(answer[0], dict):
+            said = chat_of(answer, keep_answers=True)
+            chat = said if said[: len(chat)] == chat else chat + said  # it may repeat the prompt
+        else:
+            chat = [*chat, {"role": "assistant", "content": optional_text(answer, key)}]
+    return _in_setting(chat, fields)

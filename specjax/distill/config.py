@@ -49,6 +49,20 @@ class HeadOptions(Config):
     unroll: Annotated[int, whole(1, 16)] = 3
 
 
+class BlockOptions(Config):
+    """Of a block draft. None is the published value, or the target's own size."""
+
+    taps: Maybe[Layers] = None
+    layers: Annotated[int, whole(1, 64)] = 5
+    size: Maybe[Annotated[int, whole(2, 64)]] = None
+    mlp: Maybe[Count] = None
+    vocabulary: Maybe[Annotated[int, whole(2)]] = None
+    mask_token: Maybe[Annotated[int, whole(0)]] = None
+    markov_rank: Maybe[Size] = None
+    anchors: Size = 512
+    decay: Maybe[Positive] = None
+
+
 class DataOptions(Config):
     prompts: Maybe[Text] = None
     column: Maybe[Text] = None
@@ -67,7 +81,7 @@ class DataOptions(Config):
 
 
 class TrainOptions(Config):
-    loss: losses.Loss = "forward_kl"  # type: ignore[assignment]
+    loss: losses.Loss = "auto"  # type: ignore[assignment]
     temperature: Annotated[float, number(0.01, 100)] = 1.0
     epochs: Positive = 2.0
     steps: Maybe[Count] = None
@@ -118,6 +132,7 @@ class Recipe(Config):
     mesh: schema.MeshSizes = None
     seed: Annotated[int, whole(0, 2**31)] = 0
     head: HeadOptions
+    block: BlockOptions
     data: DataOptions
     train: TrainOptions
     eval: EvalOptions
@@ -130,9 +145,16 @@ class Recipe(Config):
             student = user_code.import_instance(student, Student, _folder(info))
         if not isinstance(student, str | os.PathLike | Student):
             raise SpecjaxError(
-                f"student is {student!r:.80}; give {NEW_HEAD}, a model, a head or a specjax.distill.Student()"
+                f"student is {student!r:.80}; give {NEW_HEAD}, dflash, dspark, a checkpoint or a Student()"
             )
         return student if isinstance(student, Student) else values.text("student", student)
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _train(cls, train: object, info: ValidationInfo) -> object:
+        if isinstance(train, Mapping) and train.get("loss") == "auto":
+            return {**train, "loss": losses.usual_for(info.data.get("student"))}
+        return train
 
     @property
     def folder(self) -> Path:

@@ -10,23 +10,40 @@ from typing import Literal, NamedTuple, Protocol, Self
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols import Branches, PyTree
-from specjax.kernels.cache import KeyValues
+from specjax.kernels.cache import Cache, KeyValues, Recurrent
 from specjax.kernels.quantised import Quantised
 
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form
-Rotation = tuple[Float32[Array, "B N half"], Float32[Array, "B N half"]]  # RoPE's cosines and sines
+# GELU is in its tanh form. "clamped" is gpt-oss's SwiGLU, which also clamps its gain and adds 1 to it.
+Activation = Literal["silu", "gelu", "clamped", "sigmoid", "tanh", "identity"]
+# RoPE's cosines and sines. They turn a head's first 2 * half channels, and pair i with i + half.
+Rotation = tuple[Float32[Array, "B N half"], Float32[Array, "B N half"]]
 LayerStep = Callable[[Array, PyTree], tuple[Array, PyTree]]
-Packer = Callable[[Float[np.ndarray, "O K"]], Array]
+Packer = Callable[[Float[np.ndarray, "*E O K"]], Array]  # of experts, it asks for one at a time
 
 
 class Matrix(NamedTuple):
     weight: Array | Quantised  # [outputs, inputs], or as the backend packed that
     outputs: int
     model_axis: int | None = None  # the axis that a split model spreads over the mesh
+
+
+class Experts(NamedTuple):
+    """Gated feed-forward layers. Each weight is [experts, outputs, inputs], and is not quantised."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    biases: tuple[Float32[Array, "E _"], ...] | None = None  # for all three
+
+
+class DeltaWeights(NamedTuple):
+    taps: tuple[Float32[Array, "channels K"], ...]  # the convolutions of q, k and v. The last tap is newest
+    log_rate: Float32[Array, " heads"]  # a state decays by exp(-exp(log_rate) * softplus(a + bias))
+    bias: Float32[Array, " heads"]
 
 
 class Operations(Protocol):
@@ -77,25 +94,67 @@ class Operations(Protocol):
         """RMS normalisation, or layer normalisation when there is a bias. `feeds` is where all of it goes."""
 
     def activate(
-        self, activation: Activation, x: Float32[Array, "*rows K"], gain: Float32[Array, "*rows K"] | None
-    ) -> Float32[Array, "*rows K"]: ...
+        self, activation: Activation, x: Float32[Array, "*rows K"], gain: ArrayLike | None
+    ) -> Float32[Array, "*rows K"]:
+        """Times `gain`, with broadcasting. On the CPU kernels, that product never fuses with a later sum."""
+
+    def route(
+        self, logits: Float32[Array, "B N E"], top: int, renormalise: bool
+    ) -> tuple[Int[Array, "B N top"], Float32[Array, "B N top"]]:
+        """The likeliest experts, and their shares of a softmax over all, or over those alone."""
+
+    def experts(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N H"],
+        experts: Experts,
+        chosen: Int[Array, "B N top"],
+        shares: Float32[Array, "B N top"],
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N H"]:
+        """The chosen experts' outputs, summed by their shares."""
 
     def attend(
         self,
         q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"],
-        v: Float32[Array, "B N kv_heads D"],
+        k: Float32[Array, "B N kv_heads D"] | None,
+        v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
         cache: PyTree,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
         branches: Branches | None = None,
+        scale: float | None = None,
+        sinks: Float32[Array, " heads"] | None = None,
+        from_base: bool = False,
     ) -> tuple[Float[Array, "B N heads D"], PyTree]:
         """Stores each row's first `count` keys and values from slot `start`, then attends causally.
 
         A node sees the last `window` slots up to its own, or all of them when `window` is 0. In a tree,
-        slots of other branches do not count.
+        slots that its mask leaves out do not count, and any after its own that the mask has are seen too.
+        With no keys and values, it only reads. `scale` multiplies the scores, in place of 1 / sqrt(D).
+        A sink is one more score, with no value. With `from_base`, each node's window is the slots just
+        below the tree, and it sees all of its mask besides.
+        """
+
+    def delta_rule(
+        self,
+        q: Float32[Array, "B N key_heads Dk"],
+        k: Float32[Array, "B N key_heads Dk"],
+        v: Float32[Array, "B N heads Dv"],
+        a: Float32[Array, "B N heads"],
+        b: Float32[Array, "B N heads"],
+        weights: DeltaWeights,
+        cache: PyTree,
+        count: Int[Array, " B"],
+        branches: Branches | None = None,
+    ) -> tuple[Float32[Array, "B N heads Dv"], PyTree]:
+        """Gated DeltaNet, from the projections to just before the output's norm.
+
+        q, k and v pass through a causal convolution and SiLU, and q and k are normalised. `a` sets how much
+        of the state decays, and `b` how strongly a token writes. The state stays as it is until `commit`.
+        A tree must come whole.
         """
 
 
@@ -163,14 +222,20 @@ class Backend(Operations, Protocol):
         """For an array of activations that XLA updates in place."""
 
     def init_cache(
-        self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike
-    ) -> KeyValues: ...
+        self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike, window: int = 0
+    ) -> KeyValues:
+        """With a window, it holds no more than that and a `prefill_chunk`."""
+
+    def init_recurrent(
+        self, rows: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int
+    ) -> Recurrent: ...
 
     def commit(
         self,
-        caches: Sequence[KeyValues],
+        caches: Sequence[Cache],
         start: Int[Array, " B"],
         path: Int[Array, "B N"],
         count: Int[Array, " B"],
-    ) -> list[KeyValues]:
-        """Moves the first `count` nodes of `path`, in a tree stored from `start`, to a chain's slots."""
+        is_chain: bool = False,
+    ) -> list[Cache]:
+        """The caches as if, of the nodes from `start`, only the first `count` of `path` had been read."""

@@ -19,20 +19,23 @@ template <class T> void move_slot(T* keys, T* values, int64_t dim, int64_t from,
 }
 
 template <class T> struct Attention {
-  const float *queries, *new_keys, *new_values;  // [rows, nodes, heads or kv_heads, dim]
-  const float *cos, *sin;                        // [rows, nodes, dim / 2], or null for no rotation
+  const float *queries, *new_keys, *new_values;  // [rows, nodes, heads or kv_heads, dim]; null stores nothing
+  const float *cos, *sin;                        // [rows, nodes, half], or null for no rotation
   const int32_t *start, *count;                  // [rows]: the first node's slot; how many nodes are live
   T *keys, *values;                              // [rows, kv_heads, slots, dim]; a head's keys are in panels
   float* out;                                    // like queries
   const int32_t* base;                           // [rows]: a tree's first slot
   const bool* ancestor_mask;                     // [rows, nodes, region]: its slots on the way to each node
-  int64_t rows, nodes, heads, kv_heads, slots, dim, window, region;  // a chain has no region
+  const float* sinks;                            // [heads], or null
+  int64_t rows, nodes, heads, kv_heads, slots, dim, half, window, region;  // a chain has no region
+  float scale;
+  bool wraps, from_base;  // the cache is a ring; every node's window ends at `base`
 
   void run(Team& team) const {
     const int64_t groups = ceil_div(nodes * (heads / kv_heads), kQueries);
     std::fill_n(out, rows * nodes * heads * dim, 0.f);
     team.run(rows * kv_heads, [&](int64_t head) {
-      write(head / kv_heads, head % kv_heads);
+      if (new_keys) write(head / kv_heads, head % kv_heads);
       if (groups == 1) attend(head / kv_heads, head % kv_heads, 0);
     });
     if (groups > 1)
@@ -43,25 +46,25 @@ template <class T> struct Attention {
 
  private:
   int64_t live(int64_t row) const {
-    return start[row] < 0 ? 0 : std::min<int64_t>({count[row], nodes, slots - start[row]});
+    return start[row] < 0 ? 0 : std::min<int64_t>({count[row], nodes, wraps ? nodes : slots - start[row]});
   }
 
   int64_t oldest(int64_t end) const { return window ? std::max<int64_t>(0, end - window) : 0; }
 
   const float* rotated(const float* head, int64_t node) const {
     if (!cos) return head;
-    const int64_t half = dim / 2;
     const float *c = cos + node * half, *s = sin + node * half;
     float* turned = scratch<float, 2>(dim);
     for (int64_t i = 0; i < half; i++) turned[i] = head[i] * c[i] - head[half + i] * s[i];
     for (int64_t i = 0; i < half; i++) turned[half + i] = head[half + i] * c[i] + head[i] * s[i];
+    std::copy(head + 2 * half, head + dim, turned + 2 * half);
     return turned;
   }
 
   void write(int64_t row, int64_t kv_head) const {
     for (int64_t n = 0; n < live(row); n++) {
       const int64_t node = row * nodes + n, from = (node * kv_heads + kv_head) * dim;
-      const int64_t head = (row * kv_heads + kv_head) * slots * dim, slot = start[row] + n;
+      const int64_t head = (row * kv_heads + kv_head) * slots * dim, slot = (start[row] + n) % slots;
       const float* key = rotated(new_keys + from, node);
       T* column = keys + head + key_at<T>(slot, dim);
       for (int64_t i = 0; i < dim; i++) column[(i - i % kParts<T>) * kPanel + i % kParts<T>] = narrow<T>(key[i]);
@@ -74,8 +77,9 @@ template <class T> struct Attention {
     const int64_t sharing = heads / kv_heads, size = std::min<int64_t>(kQueries, live(row) * sharing - first);
     if (size <= 0) return;
     auto end_of = [&](int r) { return start[row] + (first + r) / sharing + 1; };
-    const int64_t begin = oldest(region ? base[row] + 1 : end_of(0)) / kPanel * kPanel, span = end_of(size - 1) - begin;
-    const int64_t offset = ((row * kv_heads + kv_head) * slots + begin) * dim;
+    const int64_t begin = oldest(region ? base[row] : end_of(0)) / kPanel * kPanel;
+    const int64_t span = (region ? start[row] + live(row) : end_of(size - 1)) - begin;
+    const int64_t head = (row * kv_heads + kv_head) * slots * dim;
 
     uint32_t* packed = scratch<uint32_t, 3>(size * packed_size<T>(dim));
     float* memory = scratch<float, 3>(size * (span + kLanes));
@@ -88,58 +92,64 @@ template <class T> struct Attention {
       results[r] = out + at;
     }
     with_rows<kQueries>(size, [&](auto R) {
-      for (int64_t slot = 0, at = offset; slot < span; slot += kPanel, at += kPanel * dim)
+      for (int64_t slot = 0, place = begin % slots; slot < span; slot += kPanel, place += kPanel) {
+        if (place == slots) place = 0;
+        const int64_t at = head + place * dim;
         tile<T, R()>(packed, keys + at, dim, weights, slot, span, reinterpret_cast<const char*>(values + at), 64);
+      }
     });
     for (int r = 0; r < size; r++) {
       // A node's ancestors are moved to the places that a chain would give them, so that sums come out alike.
       float* scores = weights[r] - begin;
-      const int64_t root = region ? base[row] : end_of(r), reach = std::min(region, end_of(r) - root);
-      const bool* is_ancestor = ancestor_mask + (row * nodes + (first + r) / sharing) * region;
-      auto is_seen = [&](int64_t i) { return is_ancestor[i] || i == reach - 1; };
-      int64_t end = root;
-      for (int64_t i = 0; i < reach; i++)
-        if (is_seen(i)) scores[end++] = scores[root + i];
-      sums[r] = exponentiate(scores + oldest(end), end - oldest(end));
-      std::fill(weights[r], scores + oldest(end), 0.f);
+      const int64_t root = region ? base[row] : end_of(r), reach = std::min(region, begin + span - root);
+      const bool* is_seen = ancestor_mask + (row * nodes + (first + r) / sharing) * region;
+      int64_t end = root, window_end = root;
+      for (int64_t i = 0; i < reach; i++) {
+        if (is_seen[i]) scores[end++] = scores[root + i];
+        if (root + i < end_of(r) && !from_base) window_end = end;
+      }
+      const float* sink = sinks ? sinks + kv_head * sharing + (first + r) % sharing : nullptr;
+      sums[r] = exponentiate(scores + oldest(window_end), end - oldest(window_end), sink);
+      std::fill(weights[r], scores + oldest(window_end), 0.f);
       std::fill(scores + end, weights[r] + span, 0.f);
       for (int64_t i = reach - 1; i >= 0; i--)
-        if (is_seen(i)) scores[root + i] = std::exchange(scores[--end], 0.f);
+        if (is_seen[i]) scores[root + i] = std::exchange(scores[--end], 0.f);
     }
     with_rows<kQueries>(size, [&](auto R) {
       for (int64_t d = 0; d < dim; d += 4 * kLanes) {
-        if (dim - d >= 4 * kLanes) mix<R(), true>(values + offset, span, d, weights, sums, results);
-        else mix<R(), false>(values + offset, span, d, weights, sums, results);
+        if (dim - d >= 4 * kLanes) mix<R(), true>(values + head, begin % slots, span, d, weights, sums, results);
+        else mix<R(), false>(values + head, begin % slots, span, d, weights, sums, results);
       }
     });
   }
 
   // Softmax's numerators in place, with up to a vector of padding after them; returns its denominator.
-  float exponentiate(float* scores, int64_t length) const {
+  float exponentiate(float* scores, int64_t length, const float* sink) const {
+    if (length == 0) return 1;
     std::fill_n(scores + length, kLanes, -INFINITY);
     Vec peaks = splat(-INFINITY), sum = {};
     for (int64_t i = 0; i < length; i += kLanes) peaks = load(scores + i) > peaks ? load(scores + i) : peaks;
     float peak = peaks[0];
     for (int lane = 1; lane < kLanes; lane++) peak = std::max(peak, peaks[lane]);
-    const float scale = 1 / std::sqrt(float(dim));
     for (int64_t i = 0; i < length; i += kLanes) {
       Vec exponent = (load(scores + i) - peak) * scale;
       Vec weight = exponent < -60.f ? Vec{} : exponential(exponent);  // zero, or slow denormals follow
       store(scores + i, weight);
       sum += weight;
     }
-    return total(sum);
+    return total(sum) + (sink ? std::exp(*sink - peak * scale) : 0);
   }
 
   // Four vectors of each weighted mean, from dimension d. Slots add in order, and a hidden one adds zero.
   template <int R, bool Whole>
-  void mix(const T* from, int64_t span, int64_t d, float* const* weights, const float* sums,
+  void mix(const T* from, int64_t place, int64_t span, int64_t d, float* const* weights, const float* sums,
            float* const* results) const {
     Vec sum[R][4] = {};
-    for (int64_t slot = 0; slot < span; slot++) {
+    for (int64_t slot = 0; slot < span; slot++, place++) {
+      if (place == slots) place = 0;
       UNROLL for (int c = 0; c < 4; c++) {
         const int64_t at = d + c / kParts<T> * kStep<T>;
-        Vec value = widen<T>(load(from + slot * dim + at, Whole ? kStep<T> : dim - at), c % kParts<T>);
+        Vec value = widen<T>(load(from + place * dim + at, Whole ? kStep<T> : dim - at), c % kParts<T>);
         UNROLL for (int r = 0; r < R; r++) sum[r][c] = fused(splat(weights[r][slot]), value, sum[r][c]);
       }
     }

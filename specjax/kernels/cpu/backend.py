@@ -3,20 +3,31 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols import Branches
-from specjax.kernels.cache import SLOT_BLOCK, KeyValues
+from specjax.kernels.cache import SLOT_BLOCK, KeyValues, Pending, Recurrent
 from specjax.kernels.cpu import panels
 from specjax.kernels.cpu.training import CpuTraining
-from specjax.kernels.protocols import Activation, Backend, Matrix, Packer, Rotation, TrainingOperations
+from specjax.kernels.protocols import (
+    Activation,
+    Backend,
+    DeltaWeights,
+    Experts,
+    Matrix,
+    Packer,
+    Rotation,
+    TrainingOperations,
+)
 from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.delta import parents_of
 
 _NONE = np.zeros(0, np.float32)
 _CHAIN = np.zeros(0, np.int32), np.zeros(0, bool)
@@ -24,6 +35,10 @@ _CHAIN = np.zeros(0, np.int32), np.zeros(0, bool)
 
 def _like(*arrays: Array) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
+
+
+def _kind(activation: Activation) -> np.int64:
+    return np.int64(get_args(Activation).index(activation))  # as in rowwise.h
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,7 @@ class CpuBackend(XlaBackend):
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
     ) -> Mapping[str, Packer]:
-        def pack(room: np.ndarray, size: int, matrix: Float[np.ndarray, "O K"]) -> Array:
+        def pack(room: np.ndarray, size: int, matrix: Float[np.ndarray, "*E O K"]) -> Array:
             panels.arrange(matrix, room, size)
             return jax.device_put(room, NamedSharding(self.mesh, PartitionSpec()), may_alias=True)
 
@@ -78,47 +93,103 @@ class CpuBackend(XlaBackend):
         epsilon: float,
         feeds: Matrix | None = None,
     ) -> Float32[Array, "*rows K"]:
-        call = jax.ffi.ffi_call("specjax_normalise", _like(x))
+        call = panels.kernel("normalise", _like(x))
         return call(x, scale, _NONE if bias is None else bias, epsilon=np.float32(epsilon))[0]
 
     def activate(
-        self, activation: Activation, x: Float32[Array, "*rows K"], gain: Float32[Array, "*rows K"] | None
+        self, activation: Activation, x: Float32[Array, "*rows K"], gain: ArrayLike | None
     ) -> Float32[Array, "*rows K"]:
-        call = jax.ffi.ffi_call("specjax_activate", _like(x))  # SiLU with a gain, and GELU without
-        if activation == "silu":
-            return call(x, jnp.ones_like(x) if gain is None else gain)[0]
-        return call(x, _NONE)[0] if gain is None else call(x, _NONE)[0] * gain
+        gain = _NONE if gain is None else jnp.asarray(gain, jnp.float32)
+        if gain.size and gain.ndim:
+            x, gain = jnp.broadcast_arrays(x, gain)
+        return panels.kernel("activate", _like(x))(x, gain, kind=_kind(activation))[0]
+
+    def route(
+        self, logits: Float32[Array, "B N E"], top: int, renormalise: bool
+    ) -> tuple[Int[Array, "B N top"], Float32[Array, "B N top"]]:
+        results = [
+            jax.ShapeDtypeStruct((*logits.shape[:2], top), dtype) for dtype in (jnp.int32, jnp.float32)
+        ]
+        chosen, shares = panels.kernel("route", results)(logits, renormalise=bool(renormalise))
+        return chosen, shares
+
+    def experts(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N H"],
+        experts: Experts,
+        chosen: Int[Array, "B N top"],
+        shares: Float32[Array, "B N top"],
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N H"]:
+        weights, biases = [matrix.weight for matrix in experts[:3]], experts.biases or [_NONE] * 3
+        call, inner = panels.kernel("experts", _like(x)), np.int64(experts.gate.outputs)
+        return call(x, chosen, shares, live, *weights, *biases, inner=inner, kind=_kind(activation))[0]
 
     def attend(
         self,
         q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"],
-        v: Float32[Array, "B N kv_heads D"],
+        k: Float32[Array, "B N kv_heads D"] | None,
+        v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
         cache: KeyValues,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
         branches: Branches | None = None,
+        scale: float | None = None,
+        sinks: Float32[Array, " heads"] | None = None,
+        from_base: bool = False,
     ) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
         assert cache.keys.shape[2] % SLOT_BLOCK == 0
-        stored = cache.keys, cache.values
-        call = jax.ffi.ffi_call("specjax_attend", _like(q, *stored), input_output_aliases={7: 1, 8: 2})
-        arguments = q, k, v, *(rotation or (_NONE, _NONE)), start, count, *stored, *(branches or _CHAIN)
-        out, keys, values = call(*arguments, window=np.int64(window))
-        return out, replace(cache, keys=keys, values=values)
+        cache.require_room(q.shape[1], window, branches)
+        stored, new = (cache.keys, cache.values), (_NONE, _NONE) if k is None else (k, v)
+        arguments = q, *new, *(rotation or (_NONE, _NONE)), start, count, *stored, *(branches or _CHAIN)
+        results, aliases = (_like(q), {}) if k is None else (_like(q, *stored), {7: 1, 8: 2})
+        out, *updated = panels.kernel("attend", results, aliases)(
+            *arguments,
+            _NONE if sinks is None else sinks,
+            window=np.int64(window),
+            scale=np.float32(scale or 1 / np.sqrt(np.float32(q.shape[3]))),
+            wraps=cache.wraps,
+            from_base=from_base,
+        )
+        return out, replace(cache, keys=updated[0], values=updated[1]) if updated else cache
 
-    def commit(
+    def delta_rule(
         self,
-        caches: Sequence[KeyValues],
+        q: Float32[Array, "B N key_heads Dk"],
+        k: Float32[Array, "B N key_heads Dk"],
+        v: Float32[Array, "B N heads Dv"],
+        a: Float32[Array, "B N heads"],
+        b: Float32[Array, "B N heads"],
+        weights: DeltaWeights,
+        cache: Recurrent,
+        count: Int[Array, " B"],
+        branches: Branches | None = None,
+    ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
+        call, parents = panels.kernel("delta_rule", _like(v, k, v, a)), parents_of(branches, *a.shape[:2])
+        rates = weights.log_rate, weights.bias
+        out, *kept = call(count, parents, q, k, v, *cache.recent, *weights.taps, a, b, *rates, cache.state)
+        return out, replace(cache, pending=Pending((q, k, v), *kept))
+
+    def _commit_state(self, cache: Recurrent, path: Int[Array, "B N"], count: Int[Array, " B"]) -> Recurrent:
+        held, aliases = (*cache.recent, cache.state), {index: index for index in range(4)}
+        call = panels.kernel("commit_state", _like(*held), aliases)
+        *recent, state = call(*held, *jax.tree.leaves(cache.pending), path, count)
+        return replace(cache, state=state, recent=tuple(recent), pending=None)
+
+    def _move(
+        self,
+        caches: list[KeyValues],
         start: Int[Array, " B"],
         path: Int[Array, "B N"],
         count: Int[Array, " B"],
     ) -> list[KeyValues]:
         def commit_layer(cache: KeyValues) -> KeyValues:
             stored = cache.keys, cache.values
-            call = jax.ffi.ffi_call("specjax_commit", _like(*stored), input_output_aliases={3: 0, 4: 1})
-            keys, values = call(start, path, count, *stored)
+            call = panels.kernel("commit", _like(*stored), {3: 0, 4: 1})
+            keys, values = call(start, path, count, *stored, wraps=cache.wraps)
             return replace(cache, keys=keys, values=values)
 
         return list(map(commit_layer, caches))

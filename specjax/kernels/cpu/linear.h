@@ -91,33 +91,50 @@ inline void arrange(const char* matrix, int64_t outputs, int64_t lanes, uint32_t
           std::memcpy(panels + lane * kPanel + c, matrix + ((first + c) * lanes + lane) * 4, 4);
 }
 
+// Rows that pass through the same matrices, in groups that fit a tile.
+struct Batch {
+  const int64_t *from, *to;  // each one's row in the input, and in the outputs
+  int64_t count;
+  uint32_t* packed;
+
+  int64_t groups() const { return ceil_div(count, kRows); }
+  int64_t first_of(int64_t group) const { return count * group / groups(); }
+};
+
 template <class T> struct Product {
   const T* panels;
   float* out;  // [rows, columns]
   int64_t columns;
+  const Batch* batch;
 };
 
-// Several products of one input. Rows that are not live cost nothing and come out as zeros.
-template <class T>
-void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t width,
-            const std::vector<Product<T>>& products) {
-  int64_t* live_rows = scratch<int64_t>(rows);
-  int64_t count = 0;
-  for (int64_t row = 0; row < rows; row++) {
-    if (live[row]) live_rows[count++] = row;
-    else for (auto& product : products) std::fill_n(product.out + row * product.columns, product.columns, 0.f);
-  }
-  if (count == 0) return;
+// Calls task(item, 0), ..., task(item, tasks_of(item) - 1) for each item, all in one job.
+template <class Item, class Count, class Task>
+void run_each(Team& team, const std::vector<Item>& items, const Count& tasks_of, const Task& task) {
+  int64_t* starts = scratch<int64_t, 1>(items.size() + 1);
+  starts[0] = 0;
+  for (size_t i = 0; i < items.size(); i++) starts[i + 1] = starts[i] + tasks_of(items[i]);
+  team.run(starts[items.size()], [&](int64_t index) {
+    const int64_t i = std::upper_bound(starts, starts + items.size(), index) - starts - 1;
+    task(items[i], index - starts[i]);
+  });
+}
 
-  const int64_t words = packed_size<T>(width), groups = ceil_div(count, kRows);
-  auto first_of = [&](int64_t group) { return count * group / groups; };
-  uint32_t* packed = scratch<uint32_t>(count * words);
-  team.run(groups, [&](int64_t group) {
-    const int64_t first = first_of(group), size = first_of(group + 1) - first;
+// Each product's batch is one of `batches`, and none is empty.
+template <class T>
+void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& batches,
+              const std::vector<Product<T>>& products) {
+  const int64_t words = packed_size<T>(width);
+  int64_t rows = 0;
+  for (const Batch& batch : batches) rows += batch.count;
+  uint32_t* room = scratch<uint32_t>(rows * words);
+  for (Batch& batch : batches) batch.packed = std::exchange(room, room + batch.count * words);
+  run_each(team, batches, [](const Batch& batch) { return batch.groups(); }, [&](const Batch& batch, int64_t group) {
+    const int64_t first = batch.first_of(group), size = batch.first_of(group + 1) - first;
     for (int r = 0; r < size; r++) {
-      const float* row = x + live_rows[first + r] * width;
-      if constexpr (kQuantised<T>) pack_integers(row, width, words, packed + first * words + r, size);
-      else pack<T>(row, width, packed + first * words + r, size);
+      const float* row = x + batch.from[first + r] * width;
+      if constexpr (kQuantised<T>) pack_integers(row, width, words, batch.packed + first * words + r, size);
+      else pack<T>(row, width, batch.packed + first * words + r, size);
     }
   });
 
@@ -125,39 +142,51 @@ void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t 
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
   // With few rows, a product's first `gap` tasks take several panels each.
   const int64_t panel_bytes = panel_lines<T>(width) * kPanel * 4;
-  const int64_t lead = groups > 1 ? panel_bytes : kPages > 1 ? kBlock : 6144;
-  const int64_t wide = kQuantised<T> ? 1 : abreast(count);
-  auto gap_of = [&](const Product<T>& product) { return wide > 1 ? product.columns / kPanel / wide : 0; };
-  auto tasks_of = [&](const Product<T>& product) {
-    return ceil_div(product.columns, kPanel) - gap_of(product) * (wide - 1);
+  auto wide_of = [](const Product<T>& product) { return kQuantised<T> ? 1 : abreast(product.batch->count); };
+  auto gap_of = [&](const Product<T>& product) {
+    return wide_of(product) > 1 ? product.columns / kPanel / wide_of(product) : 0;
   };
-  int64_t tasks = 0;
-  for (auto& product : products) tasks += tasks_of(product);
-  team.run(tasks, [&](int64_t task) {
-    const Product<T>* product = products.data();
-    for (; task >= tasks_of(*product); product++) task -= tasks_of(*product);
-    const int64_t gap = gap_of(*product), index = task < gap ? task : task + gap * (wide - 1);
-    const char* bytes = reinterpret_cast<const char*>(product->panels) + index * panel_bytes;
+  auto tasks_of = [&](const Product<T>& product) {
+    return ceil_div(product.columns, kPanel) - gap_of(product) * (wide_of(product) - 1);
+  };
+  run_each(team, products, tasks_of, [&](const Product<T>& product, int64_t task) {
+    const Batch& batch = *product.batch;
+    const int64_t groups = batch.groups(), lead = groups > 1 ? panel_bytes : kPages > 1 ? kBlock : 6144;
+    const int64_t gap = gap_of(product), index = task < gap ? task : task + gap * (wide_of(product) - 1);
+    const char* bytes = reinterpret_cast<const char*>(product.panels) + index * panel_bytes;
     const T* panel = reinterpret_cast<const T*>(bytes);
     for (int64_t group = 0; group < groups; group++) {
-      const int64_t first = first_of(group), size = first_of(group + 1) - first;
+      const int64_t first = batch.first_of(group), size = batch.first_of(group + 1) - first;
+      const uint32_t* packed = batch.packed + first * words;
       float* out[kRows];
-      for (int r = 0; r < size; r++) out[r] = product->out + live_rows[first + r] * product->columns;
-      const int64_t column = index * kPanel, columns = product->columns;
+      for (int r = 0; r < size; r++) out[r] = product.out + batch.to[first + r] * product.columns;
+      const int64_t column = index * kPanel, columns = product.columns;
       const char* ahead = bytes + lead + panel_bytes * group / groups;
       const int pace = ceil_div(64, groups);
       if constexpr (kQuantised<T>)
-        with_rows<kRows>(size, [&](auto R) {
-          integer_tile<T, R()>(packed + first * words, panel, width, out, column, columns, ahead, pace);
-        });
+        with_rows<kRows>(size, [&](auto R) { integer_tile<T, R()>(packed, panel, width, out, column, columns, ahead, pace); });
       else if (task < gap)
         with_rows<kRows / 2>(size, [&](auto R) {
           tile<T, R(), abreast(R())>(packed, panel, width, out, column, columns, bytes + 1024, 64, gap);
         });
       else
-        with_rows<kRows>(size, [&](auto R) {
-          tile<T, R()>(packed + first * words, panel, width, out, column, columns, ahead, pace);
-        });
+        with_rows<kRows>(size, [&](auto R) { tile<T, R()>(packed, panel, width, out, column, columns, ahead, pace); });
     }
   });
+}
+
+// Several products of one input. Rows that are not live cost nothing and come out as zeros.
+template <class T>
+void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t width,
+            std::vector<Product<T>>& products) {
+  int64_t* live_rows = scratch<int64_t>(rows);
+  int64_t count = 0;
+  for (int64_t row = 0; row < rows; row++) {
+    if (live[row]) live_rows[count++] = row;
+    else for (auto& product : products) std::fill_n(product.out + row * product.columns, product.columns, 0.f);
+  }
+  if (count == 0) return;
+  std::vector<Batch> batches{{live_rows, live_rows, count}};
+  for (auto& product : products) product.batch = batches.data();
+  multiply(team, x, width, batches, products);
 }

@@ -1,8 +1,9 @@
 """Matrices in the layout that the C++ product streams. `build.load()` must come first."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import CDLL, c_int64
 
 import jax
@@ -14,6 +15,7 @@ from specjax.kernels.cpu import build
 from specjax.kernels.protocols import Matrix
 
 _GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
+_ARRANGED_AT_ONCE = 2**22  # bytes
 
 
 def _library() -> CDLL:
@@ -22,17 +24,31 @@ def _library() -> CDLL:
     return library
 
 
+@functools.cache
+def _registered(name: str) -> str:
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(_library(), name)), platform="cpu")
+    return name
+
+
+def kernel(
+    name: str, results: Sequence[jax.ShapeDtypeStruct], aliases: dict[int, int] | None = None
+) -> Callable[..., Sequence[Array]]:
+    """One of those in bindings.cc. `aliases` names the argument whose memory each result takes over."""
+    return jax.ffi.ffi_call(_registered(f"specjax_{name}"), results, input_output_aliases=aliases)
+
+
 def allocate(matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = ()) -> list[np.ndarray]:
-    """Room for [out, in] matrices, in the layout of linear.h, or with `bits` in that of quantised.h.
+    """Room for matrices or stacks of them, in the layout of linear.h, or with `bits` in that of quantised.h.
 
     It is all one NumPy block, because that comes in huge pages, which stream up to half as fast again.
     """
     panel, shapes = _library().specjax_panel(), []
     for matrix, size in itertools.zip_longest(matrices, bits):
-        panels, parts = math.ceil(matrix.shape[0] / panel), 4 // matrix.dtype.itemsize
-        shape = panels, math.ceil(matrix.shape[1] / parts), panel, parts
+        *experts, outputs, width = matrix.shape
+        panels, parts = math.ceil(outputs / panel), 4 // matrix.dtype.itemsize
+        shape = *experts, panels, math.ceil(width / parts), panel, parts
         if size:
-            shape = panels, math.ceil(matrix.shape[1] / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
+            shape = *experts, panels, math.ceil(width / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
         shapes.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
     sizes = [x.size * x.dtype.itemsize for x in shapes]  # multiples of 64, the alignment that JAX adopts
     block = np.empty(sum(sizes) + 64, np.uint8)
@@ -40,7 +56,18 @@ def allocate(matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = ())
     return [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, shapes, strict=False)]
 
 
-def arrange(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int = 0) -> None:
+def arrange(matrix: Float[np.ndarray, "*E O K"], room: np.ndarray, bits: int = 0) -> None:
+    """It takes a few rows of one matrix at a time, so `matrix` need never be whole in memory."""
+    if room.ndim == 5:
+        for expert, part in enumerate(room):
+            arrange(matrix[expert], part, bits)
+        return
+    panel, step = _library().specjax_panel(), max(1, _ARRANGED_AT_ONCE // room[0].nbytes)
+    for first in range(0, len(room), step):
+        _arrange_rows(matrix[first * panel : (first + step) * panel], room[first : first + step], bits)
+
+
+def _arrange_rows(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int) -> None:
     if bits:
         matrix = np.ascontiguousarray(matrix, np.float32)
         _library().specjax_quantise(matrix.ctypes, *map(c_int64, matrix.shape), bits, room.ctypes)
@@ -62,4 +89,4 @@ def linear(
     x: Float32[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
 ) -> Sequence[Float32[Array, "B N _"]]:
     shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], each.outputs), jnp.float32) for each in matrices]
-    return jax.ffi.ffi_call("specjax_linear", shapes)(x, live, *(each.weight for each in matrices))
+    return kernel("linear", shapes)(x, live, *(each.weight for each in matrices))

@@ -28,12 +28,24 @@ inline void normalise(const float* x, const float* scale, const float* bias, flo
   for (int64_t i = 0; i < width; i++) out[i] = out[i] * factor * scale[i] + (bias ? bias[i] : 0.f);
 }
 
-// silu(x) * gain, or with no gain GELU's tanh form, which is also x times a sigmoid.
-inline void activate(const float* x, const float* gain, float* out, int64_t width) {
+enum Activation { kSilu, kGelu, kClamped, kSigmoid, kTanh, kIdentity };  // as in protocols.py
+
+INLINE Vec times_sigmoid(Vec v, Vec logit) { return logit < -60.f ? Vec{} : v / (1.f + exponential(-logit)); }
+INLINE Vec at_most(Vec v, float limit) { return v > limit ? splat(limit) : v; }
+
+// The activation of x, times any gain, which `is_single` if it is one number for all.
+inline void activate(Activation kind, const float* x, const float* gain, bool is_single, float* out, int64_t width) {
   for (int64_t i = 0; i < width; i += kLanes) {
     Vec v = load(x + i, width - i);
-    Vec logit = gain ? v : 1.59576912f * (v + 0.044715f * v * v * v);
-    Vec gated = logit < -60.f ? Vec{} : v / (1.f + exponential(-logit));
-    store(out + i, gain ? gated * load(gain + i, width - i) : gated, width - i);
+    if (kind == kSilu) v = times_sigmoid(v, v);
+    else if (kind == kGelu) v = times_sigmoid(v, 1.59576912f * (v + 0.044715f * v * v * v));
+    else if (kind == kClamped) v = times_sigmoid(at_most(v, 7), 1.702f * at_most(v, 7));
+    else if (kind == kSigmoid) v = times_sigmoid(splat(1), v);
+    else if (kind == kTanh) v = times_sigmoid(splat(2), 2.f * v) - 1.f;
+    if (gain) {
+      const Vec factor = is_single ? splat(*gain) : load(gain + i, width - i);
+      v *= kind == kClamped ? 1.f - at_most(-at_most(factor, 7), 7) : factor;
+    }
+    store(out + i, v, width - i);
   }
 }

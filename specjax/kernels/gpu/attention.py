@@ -3,6 +3,7 @@
 In a round, each program takes one stretch of one head's slots, as in Flash-Decoding (Dao et al., 2023). It
 stores the new entries that fall there and then reads, so no program waits for another. A second kernel merges
 the stretches. They and the tiles have fixed sizes, so a node's sums run in one order in any chain and cache.
+A ring's stretches count from the text's start too, and go to its programs in turn.
 """
 
 from dataclasses import replace
@@ -14,9 +15,9 @@ from flax import struct
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols import Branches
 from specjax.kernels.gpu import tiles
 from specjax.kernels.protocols import Rotation
+from specjax.kernels.xla.attention import Tree
 
 STRETCH = 256  # slots
 MERGED_AT_ONCE = 32  # stretches
@@ -24,10 +25,13 @@ MERGED_AT_ONCE = 32  # stretches
 Stored = tuple[Float[Array, "B kv_heads S D"], Float[Array, "B kv_heads S D"]]
 
 
-class Tree(NamedTuple):
-    base: Int[Array, " B"]
-    depth: Int[Array, "B N"]  # the root's is 1
-    ages: Int[Array, "B N M"]  # how many tokens before each node a slot from `base` comes; -1 off its path
+class Reading(NamedTuple):
+    """What is fixed when the kernels are compiled."""
+
+    window: int
+    scale: float
+    wraps: bool
+    interpret: bool
 
 
 @struct.dataclass
@@ -39,41 +43,42 @@ class Nodes:
     start: Int[Array, " B"]
     count: Int[Array, " B"]
     tree: Tree | None
-
-
-def tree_of(branches: Branches | None) -> Tree | None:
-    if branches is None:
-        return None
-    base, ancestor_mask = branches
-    depth = ancestor_mask.sum(-1, dtype=jnp.int32)
-    later = depth[..., None] - ancestor_mask.cumsum(-1, dtype=jnp.int32)
-    return Tree(base, depth, jnp.where(ancestor_mask, later, -1))
+    sinks: Float32[Array, " heads"] | None
 
 
 def _rotated(
     ref: Array, rotation: Rotation | None, row: Array, node: Array, head: Array, live: Bool[Array, "Q 1"]
 ) -> Float32[Array, "Q D"]:
     dim = ref.shape[3]
-    lane, half = jnp.arange(tiles.covering(dim))[None], dim // 2
-    inside = live & (lane < dim)
-    x = tiles.load(ref, (row, node, head, lane), inside)
+    lane = jnp.arange(tiles.covering(dim))[None]
+    x = tiles.load(ref, (row, node, head, lane), live & (lane < dim))
     if rotation is None:
         return x
-    is_first = lane < half
+    half = rotation[0].shape[2]
+    is_first, turns = lane < half, live & (lane < 2 * half)
     cos, sin = (
-        tiles.load(part, (row, node, jnp.where(is_first, lane, lane - half)), inside) for part in rotation
+        tiles.load(part, (row, node, jnp.where(is_first, lane, lane - half)), turns) for part in rotation
     )
-    twin = tiles.load(ref, (row, node, head, jnp.where(is_first, lane + half, lane - half)), inside)
-    return x * cos + twin * jnp.where(is_first, -sin, sin)
+    twin = tiles.load(ref, (row, node, head, jnp.where(is_first, lane + half, lane - half)), turns)
+    turned = x * cos + twin * jnp.where(is_first, -sin, sin)
+    return turned if 2 * half == dim else jnp.where(turns, turned, x)
 
 
 def _visible_slots(nodes: Nodes, row: Array, window: int) -> tuple[Array, Array]:
     """The first that any of a row's nodes sees, and one past the last."""
     start, count = nodes.start[row], nodes.count[row]
-    root = start if nodes.tree is None else nodes.tree.base[row]
+    root = start if nodes.tree is None else nodes.tree.base[row] - 1  # a node's mask may be empty
     return jnp.maximum(root - window + 1, 0) if window else jnp.int32(0), jnp.where(
         count > 0, start + count, 0
     )
+
+
+def _stretch(index: Array, first: Array, stretches: int, how: Reading) -> Array:
+    """The one that falls to a program, when `first` is the first visible slot."""
+    if not how.wraps:
+        return index
+    earliest = jax.lax.div(first, STRETCH)
+    return earliest + jax.lax.rem(index + stretches - jax.lax.rem(earliest, stretches), stretches)
 
 
 def _queries(
@@ -85,7 +90,7 @@ def _queries(
 
 
 def _read(
-    nodes: Nodes, stored: Stored, window: int, at: tuple[Array, ...], first: Array, end: Array
+    nodes: Nodes, stored: Stored, how: Reading, at: tuple[Array, ...], first: Array, end: Array
 ) -> tiles.Softmax:
     """One tile of queries, over the slots from `first` to `end`."""
     (row, kv_head, node, head), (*_, capacity, dim), tree = at, stored[0].shape, nodes.tree
@@ -100,7 +105,8 @@ def _read(
         slot = index * size + jnp.arange(size)
         inside = (slot < end)[:, None] & (jnp.arange(q.shape[1]) < dim)[None]
         # The start is traced, as Pallas refuses a static slice past the end, even under a mask.
-        place = row, kv_head, pl.ds(index * size, size), pl.ds(row * 0, q.shape[1])
+        offset = jax.lax.rem(index * size, capacity) if how.wraps else index * size
+        place = row, kv_head, pl.ds(offset, size), pl.ds(row * 0, q.shape[1])
         keys, values = (tiles.load(half, place, inside) for half in stored)
         age = position - slot[None]
         if tree is not None:
@@ -108,15 +114,13 @@ def _read(
             in_tree = (offset >= 0) & (offset < tree.ages.shape[2])
             found = tiles.load(tree.ages, (row, node, offset), live & in_tree)
             age = jnp.where(offset < 0, age, jnp.where(in_tree, found, -1))
-        visible = (age >= 0) & (age < (window or capacity)) & (slot < end)[None]
-        return tiles.dot(q, keys) * dim**-0.5, visible, values
+        visible = (age >= 0) & (age < (how.window or capacity)) & (slot < end)[None]
+        return tiles.dot(q, keys) * how.scale, visible, values
 
     return tiles.online_softmax(q.shape, jax.lax.div(first, size), pl.cdiv(end, size), block)
 
 
-def attend_to_prompt(
-    nodes: Nodes, stored: Stored, window: int, interpret: bool
-) -> Float[Array, "B N heads D"]:
+def attend_to_prompt(nodes: Nodes, stored: Stored, how: Reading) -> Float[Array, "B N heads D"]:
     """For a long chain whose entries are stored already. Its tiles fill the card with no stretches."""
     (rows, length, heads, dim), kv_heads, dtype = nodes.q.shape, stored[0].shape[1], stored[0].dtype
     group = heads // kv_heads
@@ -126,87 +130,96 @@ def attend_to_prompt(
         tile, kv_head, row = map(pl.program_id, range(3))
         node, head = _queries(size, group, kv_head, tile)
         start, count, earliest = nodes.start[row], nodes.count[row], node.min()
-        first = jnp.maximum(start + earliest - window + 1, 0) if window else jnp.int32(0)
+        first = jnp.maximum(start + earliest - how.window + 1, 0) if how.window else jnp.int32(0)
         end = jnp.where(earliest < count, start + jnp.minimum(node.max() + 1, count), 0)
-        _, total, mixed = _read(nodes, stored, window, (row, kv_head, node, head), first, end)
+        peak, total, mixed = _read(nodes, stored, how, (row, kv_head, node, head), first, end)
         lane = jnp.arange(mixed.shape[1])[None]
-        mixed /= jnp.maximum(total, 1e-9)[:, None]
+        sink = 0.0 if nodes.sinks is None else jnp.exp(nodes.sinks[head] - peak[:, None])
+        mixed /= jnp.maximum(total[:, None] + sink, 1e-9)
         tiles.store(out, (row, node, head, lane), mixed, (node < length) & (lane < dim))
 
     grid, result = (pl.cdiv(length * group, size), kv_heads, rows), jax.ShapeDtypeStruct(nodes.q.shape, dtype)
-    return tiles.launch(kernel, "attend_to_prompt", result, grid, interpret, stages=stages)(nodes, stored)
+    return tiles.launch(kernel, "attend_to_prompt", result, grid, how.interpret, stages=stages)(nodes, stored)
 
 
 def store_and_attend(
     nodes: Nodes,
-    k: Float32[Array, "B N kv_heads D"],
-    v: Float32[Array, "B N kv_heads D"],
+    new: tuple[Float32[Array, "B N kv_heads D"], ...],
     stored: Stored,
-    window: int,
-    interpret: bool,
+    how: Reading,
 ) -> tuple[Float[Array, "B N heads D"], Stored]:
+    """With no `new` keys and values it only reads, and gives no caches back."""
     (rows, length, heads, dim), (_, kv_heads, capacity, _) = nodes.q.shape, stored[0].shape
     group, size, dtype = heads // kv_heads, tiles.SMALLEST, stored[0].dtype
 
-    def kernel(_: Stored, nodes: Nodes, new: Stored, stored: Stored, sums: tuple[jax.Ref, ...]) -> None:
-        tile, kv_head, stretch, row = map(pl.program_id, range(4))
-        start, count, (first, end) = nodes.start[row], nodes.count[row], _visible_slots(nodes, row, window)
+    each = rows, length, heads, pl.cdiv(capacity, STRETCH) + how.wraps
+
+    def kernel(given: Stored, nodes: Nodes, new: Stored, updated: Stored, sums: tuple[jax.Ref, ...]) -> None:
+        (tile, kv_head, index, row), stored = map(pl.program_id, range(4)), updated or given
+        start, count, (first, end) = (
+            nodes.start[row],
+            nodes.count[row],
+            _visible_slots(nodes, row, how.window),
+        )
+        stretch = _stretch(index, first, each[3], how)
         first = jnp.maximum(first, stretch * STRETCH)
-        end = jnp.minimum(end, jnp.minimum((stretch + 1) * STRETCH, capacity))
+        end = jnp.minimum(end if how.wraps else jnp.minimum(end, capacity), (stretch + 1) * STRETCH)
         lane = jnp.arange(tiles.covering(dim))[None]
 
         def write(chunk: Array, _: None) -> None:
             node = (chunk * size + jnp.arange(size))[:, None]
             is_here = (start + node >= first) & (start + node < end)
+            slot = jax.lax.rem(start + node, capacity) if how.wraps else start + node
             for half, entries, rotation in zip(stored, new, (nodes.rotation, None), strict=True):
                 values = _rotated(entries, rotation, row, node, kv_head, is_here)
-                tiles.store(half, (row, kv_head, start + node, lane), values, is_here & (lane < dim))
+                tiles.store(half, (row, kv_head, slot, lane), values, is_here & (lane < dim))
 
         @pl.when((first < end) & (tile * size < count * group))
         def write_and_read() -> None:
-            # Every tile of queries writes the same entries, so none depends on another's having run.
-            jax.lax.fori_loop(0, pl.cdiv(jnp.maximum(end - start, 0), size), write, None)
-            tiles.barrier(interpret)
+            if new:  # every tile of queries writes the same entries, so none depends on another's having run
+                jax.lax.fori_loop(0, pl.cdiv(jnp.maximum(end - start, 0), size), write, None)
+                tiles.barrier(how.interpret)
             node, head = _queries(size, group, kv_head, tile)
-            peak, total, mixed = _read(nodes, stored, window, (row, kv_head, node, head), first, end)
-            place, live = (row, node, head, stretch), node < count
+            peak, total, mixed = _read(nodes, stored, how, (row, kv_head, node, head), first, end)
+            place, live = (row, node, head, index), node < count
             tiles.store(sums[0], place, peak[:, None], live)
             tiles.store(sums[1], place, total[:, None], live)
             tiles.store(sums[2], (*place, lane), mixed, live & (lane < dim))
 
-    each = rows, length, heads, pl.cdiv(capacity, STRETCH)
     results = (
-        tuple(jax.ShapeDtypeStruct(half.shape, dtype) for half in stored),
+        tuple(jax.ShapeDtypeStruct(half.shape, dtype) for half in new and stored),
         tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (each, each, (*each, dim))),
     )
     grid, stages = (
         (pl.cdiv(length * group, size), kv_heads, each[3], rows),
         tiles.block_and_stages(dim, dtype)[1],
     )
-    call = tiles.launch(kernel, "attend", results, grid, interpret, stages=stages, aliases={0: 0, 1: 1})
-    stored, sums = call(stored, nodes, (k, v))
-    return _merged(sums, replace(nodes, q=None, rotation=None), window, dtype, interpret), stored  # type: ignore[arg-type]
+    call = tiles.launch(
+        kernel, "attend", results, grid, how.interpret, stages=stages, aliases={0: 0, 1: 1} if new else {}
+    )
+    stored, sums = call(stored, nodes, new)
+    return _merged(sums, replace(nodes, q=None, rotation=None), how, dtype), stored  # type: ignore[arg-type]
 
 
 def _merged(
-    sums: tuple[Array, ...], nodes: Nodes, window: int, dtype: jnp.dtype, interpret: bool
+    sums: tuple[Array, ...], nodes: Nodes, how: Reading, dtype: jnp.dtype
 ) -> Float[Array, "B N heads D"]:
     """Reads only the stretches that were written. A node that is not live gets zeros."""
     rows, length, heads, stretches, dim = sums[2].shape
 
     def kernel(sums: tuple[jax.Ref, ...], nodes: Nodes, out: jax.Ref) -> None:
         head, node, row = map(pl.program_id, range(3))
-        first, end = _visible_slots(nodes, row, window)
-        first = jax.lax.div(first, STRETCH)
-        end = jnp.where(node < nodes.count[row], jnp.minimum(pl.cdiv(end, STRETCH), stretches), 0)
+        first, end = _visible_slots(nodes, row, how.window)
+        end = jnp.where(node < nodes.count[row], pl.cdiv(end, STRETCH), 0)
         lane = jnp.arange(tiles.covering(dim))
 
         def add(chunk: Array, merged: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            stretch = chunk * MERGED_AT_ONCE + jnp.arange(MERGED_AT_ONCE)
-            written = (stretch >= first) & (stretch < end)
-            peaks, totals = (tiles.load(ref, (row, node, head, stretch), written) for ref in sums[:2])
+            index = chunk * MERGED_AT_ONCE + jnp.arange(MERGED_AT_ONCE)
+            stretch = _stretch(index, first, stretches, how)
+            written = (stretch >= jax.lax.div(first, STRETCH)) & (stretch < end) & (index < stretches)
+            peaks, totals = (tiles.load(ref, (row, node, head, index), written) for ref in sums[:2])
             inside = written[:, None] & (lane < dim)[None]
-            parts = tiles.load(sums[2], (row, node, head, stretch[:, None], lane[None]), inside)
+            parts = tiles.load(sums[2], (row, node, head, index[:, None], lane[None]), inside)
             (peak, total, mixed), peaks = merged, jnp.where(written, peaks, tiles.LOWEST)
             higher = jnp.maximum(peak, peaks.max())
             weights, fade = jnp.exp(peaks - higher), jnp.exp(peak - higher)
@@ -217,8 +230,11 @@ def _merged(
             )
 
         nothing = jnp.float32(tiles.LOWEST), jnp.float32(0), jnp.zeros(len(lane), jnp.float32)
-        _, total, mixed = jax.lax.fori_loop(0, pl.cdiv(end, MERGED_AT_ONCE), add, nothing)
+        if nodes.sinks is not None:
+            nothing = nodes.sinks[head], jnp.float32(1), nothing[2]
+        turns = pl.cdiv(jnp.minimum(end, stretches), MERGED_AT_ONCE)
+        _, total, mixed = jax.lax.fori_loop(0, turns, add, nothing)
         tiles.store(out, (row, node, head, lane), mixed / jnp.maximum(total, 1e-9), lane < dim)
 
     result = jax.ShapeDtypeStruct((rows, length, heads, dim), dtype)
-    return tiles.launch(kernel, "merge_stretches", result, (heads, length, rows), interpret)(sums, nodes)
+    return tiles.launch(kernel, "merge_stretches", result, (heads, length, rows), how.interpret)(sums, nodes)

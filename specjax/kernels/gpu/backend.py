@@ -18,6 +18,7 @@ from specjax.kernels.devices import row_axis
 from specjax.kernels.gpu import attention, checks, commit, norm, packed_attention, products
 from specjax.kernels.protocols import Activation, LayerStep, Matrix, Rotation, TrainingOperations
 from specjax.kernels.quantised import Quantised
+from specjax.kernels.xla.attention import tree_of
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.kernels.xla.operations import rotate
 from specjax.kernels.xla.training import XlaTraining
@@ -44,7 +45,7 @@ class GpuBackend(XlaBackend):
 
     @property
     def training(self) -> TrainingOperations:
-        return GpuTraining(self.mesh, self.checks_kernels)
+        return GpuTraining(self.mesh, checks_kernels=self.checks_kernels)
 
     def _has(self, check: checks.Check, *case: object) -> bool:
         return not self.checks_kernels or checks.passes(check, GpuBackend, self.mesh, *case)
@@ -160,43 +161,53 @@ class GpuBackend(XlaBackend):
     def attend(
         self,
         q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"],
-        v: Float32[Array, "B N kv_heads D"],
+        k: Float32[Array, "B N kv_heads D"] | None,
+        v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
         cache: KeyValues,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
         branches: Branches | None = None,
+        scale: float | None = None,
+        sinks: Float32[Array, " heads"] | None = None,
+        from_base: bool = False,
     ) -> tuple[Float[Array, "B N heads D"], KeyValues]:
         if not self._has(checks.attention, cache.keys.dtype, q.shape[3]):
-            return super().attend(q, k, v, rotation, cache, start, count, window, branches)
-        nodes = attention.Nodes(q, rotation, start, count, attention.tree_of(branches))
+            return super().attend(
+                q, k, v, rotation, cache, start, count, window, branches, scale, sinks, from_base
+            )
+        cache.require_room(q.shape[1], window, branches)
+        nodes = attention.Nodes(q, rotation, start, count, tree_of(branches, start, count, from_base), sinks)
+        how = attention.Reading(window, scale or q.shape[3] ** -0.5, cache.wraps, self.on_cpu)
         rows = row_axis(self.mesh, len(q))
         new, stored = P(rows, None, self._model_axis), P(rows, self._model_axis)
-        of_nodes = attention.Nodes(new, *[P(rows)] * 4)  # type: ignore[arg-type]
+        of_nodes = attention.Nodes(new, *[P(rows)] * 4, P(self._model_axis))  # type: ignore[arg-type, call-arg]
         if q.shape[1] > WIDEST_ROUND and branches is None:
-            cache = self._store(cache, rotate(k, rotation), v, start, count)
-            kernel = functools.partial(attention.attend_to_prompt, window=window, interpret=self.on_cpu)
-            return _on_each_device(self.mesh, kernel, (of_nodes, stored), new)(
-                nodes, (cache.keys, cache.values)
-            ), cache
-        both = functools.partial(attention.store_and_attend, window=window, interpret=self.on_cpu)
-        call = _on_each_device(self.mesh, both, (of_nodes, new, new, stored), (new, stored))
-        mixed, (keys, values) = call(nodes, k, v, (cache.keys, cache.values))
-        return mixed, replace(cache, keys=keys, values=values)
+            if k is not None and v is not None:
+                cache = self._store(cache, rotate(k, rotation), v, start, count)
+            kernel = functools.partial(attention.attend_to_prompt, how=how)
+            call = _on_each_device(self.mesh, kernel, (of_nodes, stored), new)
+            return call(nodes, (cache.keys, cache.values)), cache
+        both = functools.partial(attention.store_and_attend, how=how)
+        call = _on_each_device(self.mesh, both, (of_nodes, new, stored), (new, stored))
+        mixed, updated = call(nodes, () if k is None else (k, v), (cache.keys, cache.values))
+        return mixed, replace(cache, keys=updated[0], values=updated[1]) if updated else cache
 
-    def commit(
+    def _move(
         self,
-        caches: Sequence[KeyValues],
+        caches: list[KeyValues],
         start: Int[Array, " B"],
         path: Int[Array, "B N"],
         count: Int[Array, " B"],
     ) -> list[KeyValues]:
         if not self._has(checks.attention, caches[0].keys.dtype, caches[0].keys.shape[3]):
-            return super().commit(caches, start, path, count)
+            return super()._move(caches, start, path, count)
         rows, (halves, structure) = row_axis(self.mesh, len(start)), jax.tree.flatten(list(caches))
-        kernel, stored = functools.partial(commit.commit, interpret=self.on_cpu), P(rows, self._model_axis)
+        kernel, stored = (
+            functools.partial(commit.commit, wraps=caches[0].wraps, interpret=self.on_cpu),
+            P(rows, self._model_axis),
+        )
         call = _on_each_device(self.mesh, kernel, (stored, *[P(rows)] * 3), stored)
         return jax.tree.unflatten(structure, call(halves, start, path, count))
 

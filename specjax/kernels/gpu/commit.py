@@ -18,9 +18,10 @@ def commit(
     start: Int[Array, " B"],
     path: Int[Array, "B N"],
     count: Int[Array, " B"],
+    wraps: bool,
     interpret: bool,
 ) -> list[Float[Array, "B kv_heads S D"]]:
-    rows, kv_heads, _, dim = stored[0].shape
+    rows, kv_heads, capacity, dim = stored[0].shape
 
     def kernel(_: list[jax.Ref], start: jax.Ref, path: jax.Ref, count: jax.Ref, *stored: jax.Ref) -> None:
         head, index, row = map(pl.program_id, range(3))
@@ -28,10 +29,12 @@ def commit(
         source = tiles.load(path, (row, node), node < count[row])
         moves, first = (node < count[row]) & (source != node) & (lane < dim), start[row]
 
+        old, new = (jax.lax.rem(first + x, capacity) if wraps else first + x for x in (source, node))
+
         def move(ref: jax.Ref) -> None:
-            entries = tiles.load(ref, (row, head, first + source, lane), moves)
+            entries = tiles.load(ref, (row, head, old, lane), moves)
             tiles.barrier(interpret)  # one node's old slot may be another's new one
-            tiles.store(ref, (row, head, first + node, lane), entries, moves)
+            tiles.store(ref, (row, head, new, lane), entries, moves)
 
         for number, ref in enumerate(stored):
             pl.when(index == number)(functools.partial(move, ref))

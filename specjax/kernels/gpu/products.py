@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Float32
 from specjax.kernels.gpu import tiles
 from specjax.kernels.protocols import Activation
 from specjax.kernels.quantised import Quantised
-from specjax.kernels.xla.operations import ACTIVATIONS
+from specjax.kernels.xla.operations import activated
 
 CHUNK = 64
 PROGRAMS = 128  # about one for each multiprocessor: fewer cannot draw the memory's whole bandwidth
@@ -92,7 +92,7 @@ def _tile(
     sums = jax.lax.fori_loop(0, pl.cdiv(inputs, tile.chunks * CHUNK), add, zeros)
     result, *gain = map(scaled, sums, weights)
     if activation:
-        result = ACTIVATIONS[activation](result) * gain[0]
+        result = activated(activation, result, gain[0])
     place, inside = (row[None], output[:, None]), (row < rows)[None] & (output < outputs)[:, None]
     if residual is not None:
         result += tiles.load(residual, place, inside)

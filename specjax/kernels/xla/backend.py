@@ -1,5 +1,6 @@
 """Decoding in plain JAX. The other backends start from this one, and are tested against it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,10 +14,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches
-from specjax.kernels.cache import KeyValues
+from specjax.kernels.cache import RING_BLOCK, Cache, KeyValues, Recurrent
 from specjax.kernels.devices import platform_of, row_axis
-from specjax.kernels.protocols import Backend, Packer, Rotation, TrainingOperations
-from specjax.kernels.xla.attention import attend_in_blocks
+from specjax.kernels.protocols import Backend, DeltaWeights, Packer, Rotation, TrainingOperations
+from specjax.kernels.xla import delta
+from specjax.kernels.xla.attention import attend_in_blocks, tree_of
 from specjax.kernels.xla.operations import XlaOperations, rotate
 from specjax.kernels.xla.training import XlaTraining
 
@@ -32,7 +34,6 @@ ONE_GRAPH: dict[str, str | int | bool] = {
 class XlaBackend(XlaOperations):
     """Implements `protocols.Backend`. A cache is [rows, heads, slots, D]."""
 
-    split: bool = True
     one_graph: bool = True  # off where the driver refuses such a graph
 
     name = "xla"
@@ -83,7 +84,21 @@ class XlaBackend(XlaOperations):
         # On a CPU, XLA would widen a bfloat16 one, whole, for every update.
         return jnp.dtype(jnp.float32 if self.on_cpu else dtype)
 
-    def init_cache(self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike) -> KeyValues:
+    def init_cache(
+        self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike, window: int = 0
+    ) -> KeyValues:
+        ring = window and -(-(window + self.prefill_chunk) // RING_BLOCK) * RING_BLOCK
+        return replace(self._empty(rows, kv_heads, min(capacity, ring or capacity), dim, dtype), ring=ring)
+
+    def init_recurrent(
+        self, rows: int, key_heads: int, value_heads: int, key_dim: int, value_dim: int, taps: int
+    ) -> Recurrent:
+        keys, values = (rows, key_heads, taps - 1, key_dim), (rows, value_heads, taps - 1, value_dim)
+        recent = tuple(jnp.zeros(shape, jnp.float32) for shape in (keys, keys, values))
+        state = jnp.zeros((rows, value_heads, key_dim, value_dim), jnp.float32)
+        return Recurrent(state, recent, axes=("rows", self._head_axis))
+
+    def _empty(self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike) -> KeyValues:
         empty = jnp.zeros((rows, kv_heads, capacity, dim), self._cache_dtype(dtype))
         return KeyValues(empty, empty, axes=("rows", self._head_axis))
 
@@ -112,56 +127,104 @@ class XlaBackend(XlaOperations):
     def _by_head(self, stored: Float[Array, "B *H S _"], dim: int) -> Float[Array, "B H S D"]:
         return self._in_stored_order(stored)
 
-    def _write(self, stored: Array, new: Float[Array, "B N _ D"], slots: Int[Array, "B N"]) -> Array:
-        return self._in_stored_order(
-            jax.vmap(jax.vmap(write_slots, in_axes=(0, 1, None)))(stored, new, slots)
-        )
+    def _write(
+        self, stored: Array, new: Float[Array, "B N _ D"], slots: Int[Array, "B N"], rising: bool
+    ) -> Array:
+        write = functools.partial(write_slots, rising=rising)
+        return self._in_stored_order(jax.vmap(jax.vmap(write, in_axes=(0, 1, None)))(stored, new, slots))
 
     def _store(
         self, cache: KeyValues, k: Array, v: Array, start: Int[Array, " B"], count: Int[Array, " B"]
     ) -> KeyValues:
         node = jnp.arange(k.shape[1])
-        slots = jnp.where(node < count[:, None], start[:, None], cache.keys.shape[-2]) + node
-        return replace(
-            cache, keys=self._write(cache.keys, k, slots), values=self._write(cache.values, v, slots)
-        )
+        slots = (start[:, None] + node) % cache.ring if cache.wraps else start[:, None] + node
+        slots = jnp.where(node < count[:, None], slots, cache.keys.shape[-2] + node)
+        write = functools.partial(self._write, slots=slots, rising=not cache.wraps)
+        return replace(cache, keys=write(cache.keys, k), values=write(cache.values, v))
 
     def attend(
         self,
         q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"],
-        v: Float32[Array, "B N kv_heads D"],
+        k: Float32[Array, "B N kv_heads D"] | None,
+        v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
         cache: KeyValues,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
         branches: Branches | None = None,
+        scale: float | None = None,
+        sinks: Float32[Array, " heads"] | None = None,
+        from_base: bool = False,
     ) -> tuple[Float[Array, "B N heads D"], KeyValues]:
-        cache, dim = self._store(cache, rotate(k, rotation), v, start, count), k.shape[3]
-        queries = rotate(q, rotation).reshape(*k.shape[:3], -1, dim)
-        blocks = self.attention_block, lambda block: self._by_head(block, dim)
-        return attend_in_blocks(queries, cache, start, count, window, branches, *blocks).reshape(
-            q.shape
-        ), cache
+        (rows, nodes, _, dim), by_head = q.shape, functools.partial(self._by_head, dim=q.shape[3])
+        cache.require_room(nodes, window, branches)
+        if k is not None and v is not None:
+            cache = self._store(cache, rotate(k, rotation), v, start, count)
+        kv_heads = cache.keys.size // (rows * cache.keys.shape[-2] * dim)
+        queries = rotate(q, rotation).reshape(rows, nodes, kv_heads, -1, dim)
+        tree = tree_of(branches, start, count, from_base)
+        how = window, tree, scale or dim**-0.5, sinks, self.attention_block, by_head
+        return attend_in_blocks(queries, cache, start, count, *how).reshape(q.shape), cache
+
+    def delta_rule(
+        self,
+        q: Float32[Array, "B N key_heads Dk"],
+        k: Float32[Array, "B N key_heads Dk"],
+        v: Float32[Array, "B N heads Dv"],
+        a: Float32[Array, "B N heads"],
+        b: Float32[Array, "B N heads"],
+        weights: DeltaWeights,
+        cache: Recurrent,
+        count: Int[Array, " B"],
+        branches: Branches | None = None,
+    ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
+        return delta.verify((q, k, v), a, b, weights, cache, count, branches)
 
     def commit(
         self,
-        caches: Sequence[KeyValues],
+        caches: Sequence[Cache],
+        start: Int[Array, " B"],
+        path: Int[Array, "B N"],
+        count: Int[Array, " B"],
+        is_chain: bool = False,
+    ) -> list[Cache]:
+        """A chain's accepted keys and values are in place already."""
+        done, alike = list(caches), dict[tuple, dict[int, KeyValues]]()
+        for index, cache in enumerate(caches):
+            if isinstance(cache, Recurrent):
+                done[index] = self._commit_state(cache, path, count)
+            elif cache is not None and not is_chain:
+                alike.setdefault((cache.keys.shape, cache.wraps), {})[index] = cache
+        for some in alike.values():
+            for index, cache in zip(some, self._move(list(some.values()), start, path, count), strict=True):
+                done[index] = cache
+        return done
+
+    def _commit_state(self, cache: Recurrent, path: Int[Array, "B N"], count: Int[Array, " B"]) -> Recurrent:
+        return delta.commit(cache, path, count)
+
+    def _move(
+        self,
+        caches: list[KeyValues],
         start: Int[Array, " B"],
         path: Int[Array, "B N"],
         count: Int[Array, " B"],
     ) -> list[KeyValues]:
+        """A path's entries to a chain's slots, in caches of one shape."""
+        slots = start[:, None] + path
+        slots = slots % caches[0].ring if caches[0].wraps else slots
+
         def entries(stored: Array) -> Array:
-            taken = jax.vmap(lambda row, at: jnp.take(row, at, -2, mode="clip"))(
-                stored, start[:, None] + path
-            )
+            taken = jax.vmap(lambda row, at: jnp.take(row, at, -2, mode="clip"))(stored, slots)
             return self._by_head(taken, taken.shape[-1]).swapaxes(1, 2)
 
         return [self._store(each, entries(each.keys), entries(each.values), start, count) for each in caches]
 
 
-def write_slots(table: Float[Array, "S _"], entries: Float[Array, "N _"], slots: Int[Array, " N"]) -> Array:
+def write_slots(
+    table: Float[Array, "S _"], entries: Float[Array, "N _"], slots: Int[Array, " N"], rising: bool
+) -> Array:
     return table.at[slots].set(
-        entries.astype(table.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
+        entries.astype(table.dtype), mode="drop", unique_indices=True, indices_are_sorted=rising
     )

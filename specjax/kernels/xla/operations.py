@@ -1,19 +1,37 @@
 """The operations that decoding and training share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols import PyTree
 from specjax.kernels.devices import platform_of
-from specjax.kernels.protocols import Activation, LayerStep, Matrix, Rotation
+from specjax.kernels.protocols import Activation, Experts, LayerStep, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
+from specjax.kernels.xla.experts import GroupedProduct, mix, ragged_product
 
-ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
+CLAMP = 7.0
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": jax.nn.gelu,
+    "clamped": lambda x: jax.nn.silu(1.702 * jnp.minimum(x, CLAMP)) / 1.702,
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "identity": lambda x: x,
+}
+
+
+def activated(activation: Activation, x: Array, gain: ArrayLike | None) -> Array:
+    x = ACTIVATIONS[activation](x)
+    if gain is None:
+        return x
+    return x * (jnp.clip(gain, -CLAMP, CLAMP) + 1 if activation == "clamped" else gain)
 
 
 def product(pattern: str, x: Array, stored: Array) -> Array:
@@ -28,8 +46,8 @@ def rotate(x: Float32[Array, "B N H D"], rotation: Rotation | None) -> Float32[A
     if rotation is None:
         return x
     cos, sin = (part[:, :, None] for part in rotation)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    first, second, rest = jnp.split(x, [cos.shape[3], 2 * cos.shape[3]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def _through(x: Float[Array, "B N K"], matrix: Array | Quantised) -> Float32[Array, "B N O"]:
@@ -45,9 +63,10 @@ def _through(x: Float[Array, "B N K"], matrix: Array | Quantised) -> Float32[Arr
 
 @dataclass(frozen=True)
 class XlaOperations:
-    """All of `protocols.Operations` but attention."""
+    """All of `protocols.Operations` but those with a cache."""
 
     mesh: Mesh
+    split: bool = True
 
     @property
     def on_cpu(self) -> bool:
@@ -107,7 +126,28 @@ class XlaOperations:
         return x if bias is None else x + bias
 
     def activate(
-        self, activation: Activation, x: Float32[Array, "*rows K"], gain: Float32[Array, "*rows K"] | None
+        self, activation: Activation, x: Float32[Array, "*rows K"], gain: ArrayLike | None
     ) -> Float32[Array, "*rows K"]:
-        x = ACTIVATIONS[activation](x)
-        return x if gain is None else x * gain
+        return activated(activation, x, gain)
+
+    def route(
+        self, logits: Float32[Array, "B N E"], top: int, renormalise: bool
+    ) -> tuple[Int[Array, "B N top"], Float32[Array, "B N top"]]:
+        best, chosen = jax.lax.top_k(logits, top)
+        return chosen, jnp.exp(best - jax.nn.logsumexp(best if renormalise else logits, -1, keepdims=True))
+
+    def _grouped_product(self, dtype: jnp.dtype) -> GroupedProduct:
+        return ragged_product
+
+    def experts(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N H"],
+        experts: Experts,
+        chosen: Int[Array, "B N top"],
+        shares: Float32[Array, "B N top"],
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N H"]:
+        multiply = self._grouped_product(jnp.asarray(experts.gate.weight).dtype)
+        activate = functools.partial(activated, activation)
+        return mix(self.mesh, self.split, multiply, activate, x, experts, chosen, shares, live)

@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches
-from specjax.kernels.protocols import Rotation
+from specjax.kernels.protocols import DeltaWeights, Rotation
+from specjax.kernels.xla import delta
 from specjax.kernels.xla.operations import XlaOperations, product, rotate
 
 
@@ -40,21 +41,26 @@ class XlaTraining(XlaOperations):
     def attend(
         self,
         q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"],
-        v: Float32[Array, "B N kv_heads D"],
+        k: Float32[Array, "B N kv_heads D"] | None,
+        v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
         cache: Texts,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
         branches: Branches | None = None,
+        scale: float | None = None,
+        sinks: Float32[Array, " heads"] | None = None,
+        from_base: bool = False,
     ) -> tuple[Float32[Array, "B N heads D"], Texts]:
         """A node sees the first pass of its text up to itself, and its own place in each later pass.
 
         That is what a head sees in decoding: slots made from the target's features, and then its own drafts.
         """
-        passes = (*cache.passes, (rotate(k, rotation).astype(cache.dtype), v.astype(cache.dtype)))
-        queries = rotate(q, rotation).reshape(*k.shape[:3], -1, k.shape[3]) * k.shape[3] ** -0.5
+        passes, dim = cache.passes, q.shape[3]
+        if k is not None and v is not None:
+            passes += ((rotate(k, rotation).astype(cache.dtype), v.astype(cache.dtype)),)
+        queries = rotate(q, rotation).reshape(*passes[0][0].shape[:3], -1, dim) * (scale or dim**-0.5)
         later, reach = passes[1:], cache.positions + 1
         if window:
             later, reach = later[-window:], reach.clip(max=max(window - len(later), 0))
@@ -63,7 +69,23 @@ class XlaTraining(XlaOperations):
             score = (queries * key[:, :, :, None]).sum(-1, keepdims=True)
             before, log_total = log_total, jnp.logaddexp(log_total, score)
             mixed = mixed * jnp.exp(before - log_total) + value[:, :, :, None] * jnp.exp(score - log_total)
+        if sinks is not None:
+            mixed *= jax.nn.sigmoid(log_total - sinks.reshape(log_total.shape[2:]))
         return mixed.reshape(q.shape), Texts(cache.positions, cache.dtype, passes)
+
+    def delta_rule(
+        self,
+        q: Float32[Array, "B N key_heads Dk"],
+        k: Float32[Array, "B N key_heads Dk"],
+        v: Float32[Array, "B N heads Dv"],
+        a: Float32[Array, "B N heads"],
+        b: Float32[Array, "B N heads"],
+        weights: DeltaWeights,
+        cache: Texts,
+        count: Int[Array, " B"],
+        branches: Branches | None = None,
+    ) -> tuple[Float32[Array, "B N heads Dv"], Texts]:
+        return delta.over_texts((q, k, v), a, b, weights, cache.positions), cache
 
     def _attend_to_texts(
         self,

@@ -1,0 +1,84 @@
+"""A mixture of experts: tokens are sorted by expert, so that each expert multiplies one run of rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from specjax.kernels.devices import row_axis
+from specjax.kernels.protocols import Experts
+
+_BY_ROW = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
+
+
+class Runs(NamedTuple):
+    owners: Int[Array, " M"]  # each row's expert, in rising order; E for the rows at the end that have none
+    sizes: Int[Array, " E"]
+
+
+# Each row through its expert's matrix. A row that has none may give anything.
+GroupedProduct = Callable[[Float[Array, "M K"], Float[Array, "E O K"], Runs], Float32[Array, "M O"]]
+
+
+def ragged_product(
+    x: Float[Array, "M K"], weights: Float[Array, "E O K"], runs: Runs
+) -> Float32[Array, "M O"]:
+    precision = "highest" if weights.dtype == jnp.float32 else None
+    return jax.lax.ragged_dot_general(
+        x.astype(weights.dtype), weights, runs.sizes, _BY_ROW, precision, jnp.float32
+    )
+
+
+def mix(
+    mesh: Mesh,
+    split: bool,
+    multiply: GroupedProduct,
+    activate: Callable[[Array, Array], Array],
+    x: Float[Array, "B N H"],
+    experts: Experts,
+    chosen: Int[Array, "B N top"],
+    shares: Float32[Array, "B N top"],
+    live: Bool[Array, "B N"],
+) -> Float32[Array, "B N H"]:
+    """Each device works on its own experts and its part of their width. One sum joins both."""
+    weights = [jnp.asarray(matrix.weight) for matrix in experts[:3]]
+    over, inner = (
+        axis if split and (ways := mesh.shape.get(axis, 1)) > 1 and size % ways == 0 else None
+        for axis, size in zip(("expert", "model"), weights[0].shape, strict=False)
+    )
+
+    def on_device(x: Array, chosen: Array, shares: Array, weights: list[Array], biases: list[Array]) -> Array:
+        held, top = len(weights[0]), chosen.shape[2]
+        owners = chosen.ravel() - (jax.lax.axis_index(over) * held if over else 0)
+        owners = jnp.where((owners >= 0) & (owners < held), owners, held)
+        order = jnp.argsort(owners)
+        runs = Runs(owners[order], (owners[:, None] == jnp.arange(held)).sum(0, dtype=jnp.int32))
+
+        def through(index: int, rows: Array) -> Array:
+            y = multiply(rows, weights[index], runs)
+            if biases:
+                is_due = jax.lax.axis_index(inner) == 0 if inner and index == 2 else True
+                y += jnp.take(biases[index], runs.owners, 0, mode="clip") * is_due
+            return jnp.where(runs.owners[:, None] < held, y, 0)
+
+        rows = x.reshape(-1, x.shape[2])[order // top]
+        outputs = through(2, activate(through(0, rows), through(1, rows)))
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+        total = (outputs[places].reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
+        return jax.lax.psum(total, tuple(filter(None, (over, inner))))
+
+    rows, into = P(row_axis(mesh, len(x))), P(over, inner)
+    specs = (
+        rows,
+        rows,
+        rows,
+        [into, into, P(over, None, inner)],
+        [into, into, P(over)][: len(experts.biases or ())],
+    )
+    call = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    chosen, shares = jnp.where(live[..., None], chosen, -1), jnp.where(live[..., None], shares, 0)
+    return call(x, chosen, shares, weights, list(experts.biases or ()))

@@ -91,7 +91,15 @@ def record_head(name, flags):
     np.savez(folder / "expected.npz", **head_outputs(head.eval(), target, torch.randint(67, (LENGTH,))))
 
 
-def read_export(folder):
+def record_window():
+    """head-plain with a window, as the trainer states one. Engines and training agree on the first draft."""
+    folder = Path(TARGET).with_name("head-plain")
+    window = {"layer_types": ["sliding_attention"], "sliding_window": 5, "use_sliding_window": True}
+    tokens = torch.from_numpy(np.load(folder / "expected.npz")["tokens"])
+    np.save(folder / "window-5.npy", read_export(folder, tokens, window)["logits"][0])
+
+
+def read_export(folder, tokens=None, layer_changes=None):
     config = json.loads(Path(folder, "config.json").read_text())
     if "speculators_config" not in config:
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -102,10 +110,13 @@ def read_export(folder):
         return {"tokens": tokens.numpy(), "logits": model(tokens[None]).logits.numpy()}
     settings = Eagle3SpeculatorConfig.from_pretrained(folder)
     settings.transformer_layer_config._attn_implementation = "eager"  # its default needs whole blocks of 128
+    settings.transformer_layer_config.update(layer_changes or {})
     head = SpeculatorModel.from_pretrained(folder, config=settings, dtype=torch.float32).float()
     name = config["speculators_config"]["verifier"]["name_or_path"]
     target = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    return head_outputs(head, target, torch.randint(target.config.vocab_size, (LENGTH,)))
+    return head_outputs(
+        head, target, torch.randint(target.config.vocab_size, (LENGTH,)) if tokens is None else tokens
+    )
 
 
 if __name__ == "__main__":
@@ -116,3 +127,4 @@ if __name__ == "__main__":
     else:
         for name, flags in HEADS.items():
             record_head(name, flags)
+        record_window()

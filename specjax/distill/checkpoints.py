@@ -1,7 +1,12 @@
 """Training state on disk, through Orbax. Each host writes its own shards, and a step appears whole."""
 
+import contextlib
+import logging
+import os
+import re
 import shutil
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +37,36 @@ def _named(state: TrainState) -> dict[str, PyTree]:
     return {jax.tree_util.keystr(path, simple=True, separator=":").replace(".", "-"): x for path, x in leaves}
 
 
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """Orbax, asyncio and TensorStore each print tracebacks for an error that is also raised."""
+    hook, absl, tasks = sys.unraisablehook, logging.getLogger("absl"), logging.getLogger("asyncio")
+
+    def unless_late(failure: "sys.UnraisableHookArgs") -> None:
+        if str(failure.exc_value) != "Event loop is closed":
+            hook(failure)
+
+    def is_not_orbax(record: logging.LogRecord) -> bool:
+        return "orbax" not in record.getMessage()
+
+    level, sys.unraisablehook = absl.level, unless_late
+    absl.setLevel(logging.CRITICAL)
+    tasks.addFilter(is_not_orbax)
+    try:
+        yield
+    finally:
+        absl.setLevel(level)
+    # After an error these two stay, as the other arrays' tasks go on failing for a while.
+    sys.unraisablehook = hook
+    tasks.removeFilter(is_not_orbax)
+
+
+def _cause(error: Exception) -> str:
+    """TensorStore gives it as a number, after a long list of paths."""
+    code = re.search(r"os_error_code='(\d+)'", str(error))
+    return os.strerror(int(code[1])) if code else getattr(error, "strerror", None) or brief(error)
+
+
 class Checkpoints:
     """Every host calls the same methods in the same order."""
 
@@ -59,6 +94,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(map(int, self._manager.all_steps()))
 
+    @_unlogged()
     def save(self, state: TrainState, progress: Progress) -> None:
         if progress.step in (earlier := self.steps()):
             return
@@ -72,10 +108,11 @@ class Checkpoints:
                 self._clear_leftovers()
             kept = f"step {max(earlier)} is intact" if earlier else "there is no earlier one"
             raise SpecjaxError(
-                f"the checkpoint of step {progress.step} cannot be written ({brief(error)}); {kept}, "
+                f"the checkpoint of step {progress.step} cannot be written ({_cause(error)}); {kept}, "
                 "so free some disk space and run the same command again"
             ) from None
 
+    @_unlogged()
     def restore(self, step: int, layout: TrainState) -> tuple[TrainState, Progress]:
         """Onto the mesh of `layout`, whichever it was saved from."""
         abstracts, path = _named(layout), self._folder / str(step)
@@ -94,6 +131,7 @@ class Checkpoints:
         return state, Progress(step, Position(block, row), seed)
 
     def keep_only(self, steps: Collection[int]) -> None:
-        for step in sorted(set(self.steps()) - set(steps)):
-            self._manager.delete(step)
+        with files.explained_writing(self._folder):
+            for step in sorted(set(self.steps()) - set(steps)):
+                self._manager.delete(step)
         hosts.on_first(self._clear_leftovers)

@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from specjax.distill.config import NEW_HEAD
 from specjax.distill.folders import written_whole
 from specjax.distill.results import DRAFT, FLAT_DRAFT, Distillation
 from specjax.distill.students.base import Arrays, Card, Trainable
 from specjax.distill.students.protocol import signature
+from specjax.distill.students.registry import FROM_SCRATCH
 from specjax.utils import files
 from specjax.utils.text import harmless
 
@@ -59,7 +59,7 @@ def model_card(finished: Distillation, card: Card) -> str:
     )
     own = {role: _plain(signature(part)) for role, part in finished.manifest.get("parts", {}).items()}
     start = own.get("student") or (
-        "a new head" if config["student"] == NEW_HEAD else _short(config["student"])
+        "scratch" if config["student"] in FROM_SCRATCH else _short(config["student"])
     )
     start += f" (layers {', '.join(map(str, config['layers']))})" if config["layers"] else ""
     loss = own.get("loss") or _plain(config["train.loss"])

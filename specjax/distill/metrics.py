@@ -4,14 +4,14 @@ import shutil
 import time
 from pathlib import Path
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.summary import scalar
 
 from specjax.distill.results import EVENTS, HELD_OUT, METRICS, read_metrics
 from specjax.engine import hosts
 from specjax.utils import files
 from specjax.utils.files import Json
-
-QUEUED_EVENTS = 30_000  # a full queue blocks for good if a full disk has ended its thread
 
 
 class MetricsLog:
@@ -26,7 +26,9 @@ class MetricsLog:
         files.write_atomically(self._folder / METRICS, "".join(map(files.as_line, records)))
         with files.explained_writing(events := self._folder.resolve() / EVENTS):
             shutil.rmtree(events, ignore_errors=True)
-            self._events = SummaryWriter(str(events), max_queue=QUEUED_EVENTS, flush_secs=10)
+            events.mkdir()
+            # Not a SummaryWriter, whose thread dies with a traceback on a full disk.
+            self._events = EventsWriter(str(events / "events"))
         for record in records:
             self._show(record)
         return [(each["step"], each["tokens_per_round"]) for each in records if each["kind"] == HELD_OUT]
@@ -43,9 +45,12 @@ class MetricsLog:
             self.scores[step] = values["tokens_per_round"]
 
     def _show(self, record: Json) -> None:
-        for name, value in record.items():
-            if name not in ("step", "time") and isinstance(value, int | float):
-                self._events.add_scalar(f"{record['kind']}/{name}", value, record["step"], record.get("time"))
+        when = {"step": record["step"], "wall_time": record.get("time")}
+        with files.explained_writing(self._folder / EVENTS):
+            for name, value in record.items():
+                if name not in ("step", "time") and isinstance(value, int | float):
+                    self._events.write_event(Event(summary=scalar(f"{record['kind']}/{name}", value), **when))
+            self._events.flush()
 
     def close(self) -> None:
         if hosts.is_first():

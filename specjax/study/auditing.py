@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float32
@@ -27,7 +28,7 @@ from specjax.study.config import read_experiment
 from specjax.study.evidence import Evidence, Reader
 from specjax.study.simulation import Sampler, TableModel
 from specjax.study.verdicts import Finding, rows_of
-from specjax.utils.errors import brief
+from specjax.utils.errors import OutOfMemoryError, brief
 from specjax.utils.values import checked_number
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,17 @@ def audit_results(
 
     Only process 0 can read the `requests`.
     """
+    try:
+        return _audit_results(bench, cell, requests, level)
+    except OutOfMemoryError as error:
+        if jax.process_count() > 1:  # the others may be waiting for this one
+            raise
+        return [Finding(None, f"it could not be audited: {error}")]
+
+
+def _audit_results(
+    bench: Bench, cell: Cell, requests: Callable[[], pd.DataFrame], level: float
+) -> list[Finding]:
     auditor = Auditor(bench)
     if cell.temperature:
         return auditor.sampled(cell, TOKENS, level, bench.experiment["seed"][0])
@@ -254,11 +266,10 @@ class Auditor:
         requests = (pair[number % 2] for number, pair in enumerate(zip(own, strict, strict=True)))
         models = [loop.target, *([loop.drafter.model] if isinstance(loop.drafter, ModelDrafter) else [])]
         output, drafts, done = [], [], 0
+        rows = min(cell.batch_size, max(len(bench.conversations(cell)), math.ceil(tokens / ANSWER_TOKENS)))
         while done < tokens:
             log.info("Sampled %d of %d tokens", done, tokens)
-            for answered in bench.answer(
-                cell, list(itertools.islice(requests, cell.batch_size)), draft_evidence
-            ):
+            for answered in bench.answer(cell, list(itertools.islice(requests, rows)), draft_evidence):
                 answer = np.clip(answered.tokens, 0, loop.target.vocabulary - 1)
                 drafts += [record.notes for record in answered.rounds]
                 chunks = [

@@ -5,6 +5,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import date
 from typing import Any, cast
 
 import jax
@@ -20,6 +21,8 @@ from specjax.core.loop import TraceHook
 from specjax.core.protocols import Draft, Verifier
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
+from specjax.engine import memory
+from specjax.engine.batch import Batch
 from specjax.engine.controller import Controller
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput, RoundRecord
@@ -27,6 +30,7 @@ from specjax.engine.request import Request
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import open_model
+from specjax.models.sharding import sharding
 from specjax.study.cells import CONTROLLED, DECODING_KEYS, DRAFT_KEYS, TARGET_KEYS, Cell, prompt_set
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
@@ -52,6 +56,7 @@ class Bench:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self._open_model = experiment, functools.cache(open_model)
+        self.date = str(date.today())  # a chat template's; a run that resumes puts its own here
         examples = {prompt_set(cell.columns): cell for cell in experiment.cells}
         self.prompt_sets = {name: choose_conversations(experiment, cell) for name, cell in examples.items()}
         self._setups: dict[tuple, Setup] = {}
@@ -167,6 +172,16 @@ class Bench:
             if cell.gamma not in (CONTROLLED, self._widest):
                 check_own_parts(self._variants[key])
         return self._variants[key]
+
+    def new_batch(self, cell: Cell, slots: int) -> Batch:
+        """Refused before anything is allocated or compiled, if the shortest texts would not fit."""
+        engine = self.engine(cell)
+        rows, capacity = engine.rows_for(slots, slots), engine.capacity_for(1)
+        shape = rows, engine.loop.width + 1, engine.loop.target.vocabulary // engine.mesh.shape["model"]
+        logits = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(engine.mesh, ("rows",)))
+        held = engine.params, engine.layout(rows, capacity), logits
+        memory.require_room_for_caches(held, engine.mesh, rows, capacity)
+        return Batch(engine, slots, watched=True)
 
     def new_output(self, cell: Cell, request: Request) -> RequestOutput:
         return RequestOutput(request, self.target(cell).tokenizer)

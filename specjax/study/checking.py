@@ -16,7 +16,7 @@ from jaxtyping import Float
 
 from specjax.core.protocols import PyTree
 from specjax.core.state import Params, Rows, State
-from specjax.engine.batch import WATCHED_SECONDS, Batch
+from specjax.engine.batch import WATCHED_SECONDS
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
@@ -123,7 +123,7 @@ class _Trial:
         self.bench, self.cell = bench, cell
         self.engines = {gamma: bench.engine(cell._replace(gamma=gamma)) for gamma in gammas}
         self.plain = bench.engine(cell.baseline)
-        self.batch = Batch(self.engines[gammas[-1]], cell.batch_size, watched=True)
+        self.batch = bench.new_batch(cell._replace(gamma=gammas[-1]), cell.batch_size)
         self.requests: Iterator[Request] = itertools.repeat(bench.warm_up_request(cell, 1))
         self.full_length = min(LONGEST_ANSWER, bench.experiment.value(cell, "max_new_tokens"))
         self.widths: dict[RequestOutput, list[int]] = defaultdict(list)  # of each of its rounds

@@ -86,6 +86,7 @@ class Reader:
 
     def _forward(self, params: PyTree, cache: PyTree, span: Span, wanted: Array) -> tuple[Array, PyTree]:
         hidden, _, cache = self._model.forward(params, cache, span)
+        cache = self._model.commit(cache, span, jnp.arange(span.tokens.shape[1])[None], span.count)
         return self._model.unembed(params, hidden, wanted)[0], cache
 
     def logits(

@@ -15,6 +15,7 @@ from specjax.study.cells import prompt_set
 from specjax.study.runs import Run
 from specjax.utils import files
 from specjax.utils.files import Json
+from specjax.utils.text import harmless
 
 MOST_ROWS = 2000  # of a table
 WORST, EXAMPLES, PROMPT_CHARACTERS = 10, 30, 1200  # for each run
@@ -47,7 +48,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
         definitions=metrics.DEFINITIONS,
         most_rows=MOST_ROWS,
     )
-    files.write_atomically(path, text)
+    files.write_atomically(path, harmless(text))
 
 
 def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,8 @@ import pandas as pd
 from specjax.engine import hosts
 from specjax.inputs.config_files import ConfigSource
 from specjax.runs import parts
+from specjax.runs.dates import date_of
+from specjax.runs.manifests import MANIFEST
 from specjax.runs.processes import sole_writer
 from specjax.runs.provenance import environment
 from specjax.study import auditing, folders, provenance, scores, verdicts
@@ -42,6 +44,8 @@ def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) ->
     hosts.require_agreement("configs, prompts or weights", inputs)
     with sole_writer(folder):
         backend = bench.setup(bench.experiment.cells[0].baseline).backend
+        bench.date = date_of(folder / MANIFEST)
+        inputs["date"] = bench.date
         writer = folders.RunWriter(folder, inputs, environment(backend), list(_prompt_records(bench)))
         steps = _Steps(bench, writer)
         steps.finish()

@@ -1,12 +1,16 @@
 """Cells take turns at serving the same conversations, and each request becomes a row of results."""
 
 import functools
+import gc
 import logging
 import math
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import jax
 
 from specjax.engine import hosts, memory
 from specjax.engine.batch import Batch
@@ -15,7 +19,7 @@ from specjax.study import folders, traffic
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import Cell
 from specjax.study.prompt_sets import Conversation
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import OutOfMemoryError, SpecjaxError
 from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,11 @@ class Wave:
     cell: Cell
     seed: int
     conversations: list[Conversation]
+
+    @property
+    def slots(self) -> int:
+        """A conversation has one request under way at a time, so more rows would stay empty."""
+        return min(self.cell.slots, len(self.conversations))
 
     def key(self, each: Conversation, turn: int) -> tuple:
         return (*self.cell.columns.values(), self.seed, each.prompt_id, turn)
@@ -72,6 +81,7 @@ class Player:
         self.bench, self.writer = bench, writer
         self._answers = {tuple(key): text for key, text in hosts.on_first(writer.claim)}
         self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
+        self._too_large: dict[Cell, str] = {}  # with the error
 
     def _missing(self, wave: Wave) -> int:
         return sum(key not in self._answers for key in wave.keys)
@@ -79,22 +89,45 @@ class Player:
     def play(self, waves: list[Wave], later: list[Wave]) -> None:
         self._left = sum(map(self._missing, waves + later))
         waves = list(filter(self._missing, waves))
-        for cell in dict.fromkeys(wave.cell for wave in waves):
-            self._warm_up(cell)
+        examples = {wave.cell: wave for wave in waves}
+        for wave in examples.values():
+            self._attempt(self._warm_up, wave)
+        if waves and not self._answers and all(wave.cell in self._too_large for wave in waves + later):
+            raise OutOfMemoryError(self._too_large[waves[0].cell])  # there is no run to record
         for wave in waves:
-            cell, conversations = wave.cell, wave.conversations
-            batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
-            arrivals = [0.0] * cell.concurrency
-            if cell.rate:
-                arrivals = traffic.poisson_arrivals(
-                    cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
-                )
-            self._tick = batch.engine.clock()
-            traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+            self._attempt(self._serve, wave)
+            if cause := self._too_large.get(wave.cell):
+                for each in wave.conversations:
+                    for turn in range(1, len(each.turns) + 1):
+                        self._record(wave.key(each, turn), each, {"error": cause, "text": ""}, {})
 
-    def _warm_up(self, cell: Cell) -> None:
+    def _attempt(self, work: Callable[[Wave], None], wave: Wave) -> None:
+        """A cell that runs out of memory is not tried again, and the others go on."""
+        if wave.cell in self._too_large:
+            return
+        try:
+            with memory.explained_exhaustion():
+                return work(wave)
+        except OutOfMemoryError as error:
+            if jax.process_count() > 1:  # the others may be waiting for this one
+                raise
+            self._too_large[wave.cell] = str(error)
+        gc.collect()  # its batch and its clients refer to each other
+
+    def _serve(self, wave: Wave) -> None:
+        cell, conversations = wave.cell, wave.conversations
+        batch = self.bench.new_batch(cell, wave.slots)
+        arrivals = [0.0] * min(cell.concurrency, len(conversations))
+        if cell.rate:
+            arrivals = traffic.poisson_arrivals(
+                cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
+            )
+        self._tick = batch.engine.clock()
+        traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+
+    def _warm_up(self, wave: Wave) -> None:
         """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
-        batch = Batch(self.bench.engine(cell), cell.slots, watched=True)
+        cell, batch = wave.cell, self.bench.new_batch(wave.cell, wave.slots)
         batch.admit(self.bench.new_output(cell, self.bench.warm_up_request(cell, 3)))
         while batch.running:
             batch.advance()
@@ -119,15 +152,22 @@ class Player:
                     times = yield output
                     outcome = _outcome(output, times, batch)
             if is_new:
-                about = dict(zip(self.writer.key, key, strict=True), category=each.category, split=each.split)
-                hosts.on_first(functools.partial(self.writer.add, about | outcome[0], outcome[1]))
-                self._answers[key] = None if outcome[0]["error"] else outcome[0]["text"]
+                self._record(key, each, *outcome)
                 self._show_progress(batch)
             answers.append(self._answers[key])
 
+    def _record(self, key: tuple, each: Conversation, result: Json, rounds: Json) -> None:
+        if key not in self._answers:
+            about = dict(zip(self.writer.key, key, strict=True), category=each.category, split=each.split)
+            hosts.on_first(functools.partial(self.writer.add, about | result, rounds))
+            self._answers[key], self._left = (
+                None if result["error"] else result["text"],
+                max(self._left - 1, 0),
+            )
+
     def _show_progress(self, batch: Batch) -> None:
         now = batch.engine.clock()
-        self._served, self._left = self._served + 1, max(self._left - 1, 0)
+        self._served += 1
         self._seconds, self._tick = self._seconds + now - self._tick, now
         seconds, done = self._seconds / self._served * self._left, len(self._answers)
         left = f"{int(seconds // 3600)}:{time.strftime('%M:%S', time.gmtime(seconds))}"

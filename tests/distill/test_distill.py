@@ -138,15 +138,18 @@ def test_a_head_resumes_on_another_mesh_and_cached_features_train_as_live_ones(t
     assert json.loads((moved.draft / "config.json").read_text())["speculators_model_type"] == "eagle3"
 
 
-def test_a_full_disk_and_then_a_diverging_loss_leave_the_last_checkpoint(tmp_path, monkeypatch):
+def test_a_full_disk_and_then_a_diverging_loss_leave_the_last_checkpoint(tmp_path, monkeypatch, caplog):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     after_step(monkeypatch, 6, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1])))
     try:
-        with pytest.raises(SpecjaxError, match=r"step 6 cannot be written .* step 3 is intact"):
+        with pytest.raises(
+            SpecjaxError, match=r"step 6 cannot be written .File too large.; step 3 is intact"
+        ):
             run(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path.name for path in (tmp_path / "checkpoints").iterdir()} <= {"0", "3"}
+    assert "Traceback" not in caplog.text
 
     with (
         monkeypatch.context() as patch,

@@ -1,6 +1,7 @@
 """EAGLE-3 heads in the loop, against what `speculators` computed. tests/record_heads.py made the records."""
 
 import json
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import pytest
 
 import specjax
 from specjax import Span, SpecjaxError
+from specjax.api.loading import Setup
 from specjax.distill.batches import Example
 from tests import tiny
 from tests.distilling import NORMED_HEAD, PLAIN_HEAD, Parts
@@ -107,6 +109,47 @@ def test_the_specforge_layout_loads_and_borrows_the_targets_embedding(tmp_path):
     np.testing.assert_array_equal(ours, theirs)
 
 
+def test_a_head_with_a_window_has_the_logits_of_speculators(tmp_path):
+    layer = json.loads((PLAIN_HEAD / "config.json").read_text())["transformer_layer_config"]
+    layer |= {"layer_types": ["sliding_attention"], "sliding_window": 5, "use_sliding_window": True}
+    head = copy_of(PLAIN_HEAD, tmp_path / "head", transformer_layer_config=layer)
+    unlimited, expected = np.load(head / "expected.npz"), np.load(head / "window-5.npy")[16]
+    logits = drafted_logits(tiny.decoder(tiny.LLAMA, head), unlimited["tokens"], 18)[0]
+    np.testing.assert_allclose(logits[np.isfinite(logits)], expected, atol=3e-4)
+    assert np.abs(expected - unlimited["logits"][0, 16]).max() > 0.1
+
+
+def test_a_flat_head_with_no_output_layer_borrows_the_targets(tmp_path):
+    def drop(weights):
+        for name in ("lm_head.weight", "d2t", "t2d"):
+            del weights[name]
+
+    folder = tiny.change_weights(copy_of(PLAIN_HEAD, tmp_path / "head"), drop)
+    config = json.loads((folder / "config.json").read_text())["transformer_layer_config"]
+    config |= {"draft_vocab_size": None, "fc_norm": True, "eagle_config": {"layer_ids": [0, 1, 2]}}
+    (folder / "config.json").write_text(json.dumps(config))
+    setup = Setup.with_defaults(target=tiny.LLAMA, draft=folder, mesh={})
+    stored = setup.stored_weights(setup.draft, setup.abstract_models()[1])
+    target = tiny.load_file(tiny.LLAMA / "model.safetensors")
+    output = target.get("lm_head.weight", target["model.embed_tokens.weight"])
+    np.testing.assert_array_equal(stored.read("lm_head.weight"), output)
+
+
+@pytest.mark.parametrize(
+    "names", [["pytorch_model.bin"], [f"pytorch_model-0000{i}-of-00002.bin" for i in (1, 2)]]
+)
+def test_a_pickled_head_gets_a_command_that_converts_it(tmp_path, names):
+    folder = copy_of(PLAIN_HEAD, tmp_path / "my head's")
+    (folder / "model.safetensors").unlink()
+    for name in names:
+        (folder / name).write_text("never opened")
+    with pytest.raises(SpecjaxError, match="are a pickle") as caught:
+        specjax.load(tiny.LLAMA, folder, mesh={})
+    python, flag, code, argument = shlex.split(str(caught.value).partition("installed: ")[2])
+    assert (python, flag, argument) == ("python", "-c", str(folder))
+    assert "weights_only=True" in code and compile(code, "command", "exec")
+
+
 def test_a_head_that_names_no_taps_gets_the_usual_ones(tmp_path):
     head = tiny.Checkpoint(copy_of(PLAIN_HEAD, tmp_path / "head", eagle_aux_hidden_state_layer_ids=None))
     target = replace(tiny.Checkpoint(tiny.LLAMA).config, layers=(None,) * 32)
@@ -121,7 +164,7 @@ def test_a_head_that_names_no_taps_gets_the_usual_ones(tmp_path):
         ({"eagle_aux_hidden_state_layer_ids": [0, 1]}, r"fc.weight has shape \(36, 108\)"),
         ({"eagle_aux_hidden_state_layer_ids": "all"}, "must be whole numbers"),
         ({"draft_vocab_size": 30}, "lm_head.weight has shape"),
-        ({"speculators_model_type": "dflash"}, "speculators_model_type='dflash' is not supported"),
+        ({"speculators_model_type": "medusa"}, "speculators_model_type='medusa' is not supported"),
         ({"norm_after_fc": True}, "norm_after_fc=True is not supported"),
         ({"transformer_layer_config": None}, "config is not valid"),
     ],

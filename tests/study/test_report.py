@@ -2,11 +2,13 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
 
 from specjax.cli.main import main
+from tests import tiny
 from tests.frames import STORED
 
 MARKUP = "</pre></td><script>document.body.remove()</script><b id=injected>$x^$ &amp; \x1b[2J"
@@ -47,7 +49,7 @@ def page(tmp_path, capsys):
 
 def require_only_text(html):
     page = Page(html)
-    assert all(f"{kind}{MARKUP}" in page.text for kind in "APC")
+    assert all(kind + MARKUP.replace("\x1b", "\\x1b") in page.text for kind in "APC") and "\x1b" not in html
     assert not [tag for tag, attributes in page.tags if tag in ("script", "i") or "id" in attributes]
     links = [each[key] for _, each in page.tags for key in ("src", "href") if key in each]
     assert len(links) == 4 and all(link.startswith("data:image/png") for link in links)
@@ -76,3 +78,22 @@ def test_a_run_that_has_only_begun_has_a_report(kept, tmp_path, capsys):
     (run / "results.jsonl").write_text("".join(lines[:kept]))
     assert main(["report", str(run)]) == 0
     assert "has not ended" in capsys.readouterr().out and "has not ended" in (run / "report.html").read_text()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_the_report_is_written_though_the_tables_cannot_be(tmp_path, monkeypatch, capsys):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    monkeypatch.setattr("specjax.study.report._images", lambda runs: {})
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["report", str(run)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "standard output cannot be written" in line and (run / "report.html").exists()
+
+
+@pytest.mark.exhaustive
+def test_and_though_their_reader_has_gone(tmp_path):
+    run = shutil.copytree(STORED, tmp_path / "run")
+    with subprocess.Popen(tiny.command("report", run), stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 141 and (run / "report.html").exists()

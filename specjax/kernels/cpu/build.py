@@ -1,4 +1,4 @@
-"""Compiles the C++ kernels on first use, caches the library and registers it with JAX."""
+"""Compiles the C++ kernels on first use, and caches the library."""
 
 import contextlib
 import ctypes
@@ -24,7 +24,6 @@ from specjax.utils.paths import cache_folder, is_intact, seal
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
-CALLS = ("specjax_linear", "specjax_attend", "specjax_commit", "specjax_normalise", "specjax_activate")
 FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-DNDEBUG", "-w")
 MAX_THREADS = 1024
 
@@ -88,6 +87,4 @@ def load() -> ctypes.CDLL | None:
         log.warning("Using XLA, which is slower than the CPU kernels: %s", brief(error))
         return None
     library.specjax_start(threads)
-    for name in CALLS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return library

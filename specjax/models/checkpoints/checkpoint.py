@@ -93,7 +93,7 @@ class Checkpoint:
         fallback_weights: Callable[[], StoredWeights] | None = None,
     ) -> StoredWeights:
         with self._named_errors():
-            return StoredWeights(self._files.weight_files(), self.config.family, expected, fallback_weights)
+            return StoredWeights(self._files.weight_files(), self.config, expected, fallback_weights)
 
     def companion_files(self) -> dict[str, bytes]:
         """The tokenizer and the generation config."""

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float32
@@ -21,7 +21,8 @@ from specjax.engine.request import Request
 from specjax.engine.results import Result
 from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.files import Json
 
 
 class Decoder:
@@ -57,38 +58,31 @@ class Decoder:
 
     def generate(
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: Prompt | Sequence[Prompt],
         max_new_tokens: int | Sequence[int] = 128,
         temperature: float | Sequence[float] = 0.0,
         top_k: int | Sequence[int] = 0,
         top_p: float | Sequence[float] = 1.0,
         min_p: float | Sequence[float] = 0.0,
         repetition_penalty: float | Sequence[float] = 1.0,
-        seed: int | Sequence[int] = 0,
+        seed: int | Sequence[int] | None = 0,
         stop: str | Sequence[str] = (),
         eos_token_ids: int | Sequence[int] | None = None,
         raw: bool = False,
+        *,
+        system: str | None = None,
+        chat_template_kwargs: Json | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        **unknown: object,
     ) -> list[Result]:
         """One result for each prompt, in order.
 
         A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
         token ids. Numbers may be lists with one value for each prompt. One `seed` gives every prompt a
-        stream of its own; a list gives each exactly that seed.
+        stream of its own; a list gives each exactly that seed; None takes a fresh one.
         """
-        requests = make_requests(
-            self._target,
-            prompts,
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            seed=seed,
-            stop=stop,
-            eos_token_ids=eos_token_ids,
-            raw=raw,
-        )
+        options = {name: value for name, value in locals().items() if name in _DEFAULTS}
+        requests = requests_for(self._target, prompts, (), **options, **unknown)
         outputs, progress = start(self._engine, self._target, requests, self._batch_size, streaming=False)
         for _ in progress:
             pass
@@ -96,13 +90,13 @@ class Decoder:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
-        requests = requests_for(self._target, [prompt], **options)
+        requests = requests_for(self._target, [prompt], (), **options)
         (output,), progress = start(self._engine, self._target, requests, self._batch_size, streaming=True)
         texts = ("".join(piece.text for piece in output.take_pieces()) for _ in progress)
         return (text for text in texts if text)
 
     def features(
-        self, prompts: str | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
+        self, prompts: Prompt | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
     ) -> list[Float32[np.ndarray, "_ F"]]:
         """For each prompt, the target's `taps` side by side at each token, as `read_features` gets them."""
         if not (taps := parts.checked_taps(taps, self._target)):
@@ -126,13 +120,12 @@ def start(
 
 
 def requests_for(
-    target: Checkpoint, prompts: str | Sequence[Prompt], labels: Sequence[str] = (), **options: Any
+    target: Checkpoint, prompts: Prompt | Sequence[Prompt], labels: Sequence[str] = (), **options: Any
 ) -> list[Request]:
     """The requests that `Decoder.generate` would make, for callers that have no decoder yet."""
-    defaults = defaults_of(Decoder.generate)
-    if unknown := sorted(options.keys() - defaults.keys()):
-        raise SpecjaxError(f"there is no option {unknown[0]!r}; choose from {', '.join(defaults)}")
-    return make_requests(target, prompts, labels=labels, **defaults | options)
+    if unknown := sorted(options.keys() - _DEFAULTS.keys()):
+        raise SpecjaxError(f"there is no option {unknown[0]!r}; {suggestion(unknown[0], _DEFAULTS)}")
+    return make_requests(target, prompts, labels=labels, **_DEFAULTS | options)
 
 
 def defaults_of(function: Callable) -> dict[str, Any]:
@@ -142,3 +135,6 @@ def defaults_of(function: Callable) -> dict[str, Any]:
         for parameter in parameters
         if parameter.default is not parameter.empty
     }
+
+
+_DEFAULTS = defaults_of(Decoder.generate)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from specjax.core.protocols import PyTree
+from specjax.engine.detokenizer import Detokenizer
 from specjax.engine.request import Request
 from specjax.engine.results import FinishReason, Result, Stats
 
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Origin = Literal["accepted", "resampled", "bonus", "plain"]
-_LONGEST_WAIT = 32  # tokens of unfinished characters, after which they are taken to be broken
 
 
 class Piece(NamedTuple):
@@ -41,15 +41,11 @@ class RequestOutput:
         self.rounds: list[RoundRecord] = []
         self.failure: str | None = None
         self.stats = Stats(prompt_tokens=len(request.prompt))
-        self.finish_reason: FinishReason | None = None if request.budget else "length"
-        # Special tokens are left out of the text, so a stop string that is one is found by its id.
-        added = tokenizer.added_tokens_decoder if request.stop and tokenizer is not None else {}
-        self._stop_tokens = {
-            i for i, token in added.items() if token.special and token.content in request.stop
-        }
-        self._text = ""
+        self.finish_reason: FinishReason | None = (
+            "error" if request.error else None if request.budget else "length"
+        )
+        self._text = None if tokenizer is None else Detokenizer(tokenizer, request.prompt, request.stop)
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
-        self._context = self._decoded = 0  # tokens[_context:_decoded] gave the latest piece
 
     @property
     def has_ended(self) -> bool:
@@ -84,52 +80,33 @@ class RequestOutput:
         self.tokens.append(token)
         if token in self.request.end_tokens:
             self.finish_reason = "eos"
-        elif token in self._stop_tokens:
-            self.finish_reason = "stop"
         elif len(self.tokens) == self.request.budget:
             self.finish_reason = "length"
-        if self.tokenizer is not None:
-            self._decode(len(self.tokens) - (self.finish_reason == "eos"), origin)
-
-    def _decode(self, end: int, origin: Origin) -> None:
-        # A token's text depends on the one before it, and a character can span several.
-        known, grown = (self._text_of(self.tokens[self._context : stop]) for stop in (self._decoded, end))
-        new = grown[len(known) :]
-        if self._cut_at_stop(new, origin) or not new:
+        if (text := self._text) is None:
             return
-        if self.finish_reason or not new.endswith("\ufffd") or end - self._decoded > _LONGEST_WAIT:
-            self._text += new
+        before = len(text.text)
+        if new := text.add(None if self.finish_reason == "eos" else token, bool(self.finish_reason)):
             self._unread.append(Piece(new, origin))
-            self._context, self._decoded = self._decoded, end
-
-    def _text_of(self, tokens: list[int]) -> str:
-        assert self.tokenizer is not None
-        return str(
-            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
-
-    def _cut_at_stop(self, new: str, origin: Origin) -> bool:
-        text = self._text + new.rstrip("\ufffd")
-        found = [text.find(stop, max(0, len(self._text) - len(stop))) for stop in self.request.stop]
-        if max(found, default=-1) < 0:
-            return False
-        cut = min(at for at in found if at >= 0)
-        self._unread, _ = _split([*self._unread, Piece(new, origin)], len(self._text) + len(new) - cut)
-        self._text, self.finish_reason = text[:cut], "stop"
-        return True
+        if text.is_stopped:
+            self._unread, _ = _split(self._unread, before + len(new) - len(text.text))
+            self.finish_reason = "stop"
 
     def take_pieces(self) -> list[Piece]:
         """The text since the last call, less an ending that may yet turn out to begin a stop string."""
-        stops = () if self.finish_reason else self.request.stop
-        held = max(
-            (n for stop in stops for n in range(len(stop)) if self._text.endswith(stop[:n])), default=0
-        )
+        held = 0 if self.finish_reason or self._text is None else self._text.undecided()
         ready, self._unread = _split(self._unread, held)
         return ready
 
     def result(self) -> Result:
         assert self.finish_reason is not None
-        return Result(text=self._text, tokens=self.tokens, finish_reason=self.finish_reason, stats=self.stats)
+        return Result(
+            text="" if self._text is None else self._text.text,
+            tokens=self.tokens,
+            finish_reason=self.finish_reason,
+            stats=self.stats,
+            seed=self.request.named_seed,
+            error=self.request.error,
+        )
 
 
 def _split(pieces: list[Piece], ending: int) -> tuple[list[Piece], list[Piece]]:

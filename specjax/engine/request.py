@@ -12,3 +12,5 @@ class Request:
     seed: tuple[int, ...]  # two 32-bit words
     end_tokens: tuple[int, ...]
     stop: tuple[str, ...]
+    error: str | None = None  # why the prompt was skipped; it then has no tokens and no budget
+    named_seed: int = 0  # the caller's, from which `seed` was made

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-FinishReason = Literal["eos", "stop", "length"]
+FinishReason = Literal["eos", "stop", "length", "error"]
 
 
 @dataclass(kw_only=True)
@@ -26,3 +26,5 @@ class Result:
     tokens: list[int]  # new ids, up to the end token or the one that completed the stop string
     finish_reason: FinishReason
     stats: Stats
+    seed: int = 0  # the same call with this seed gives the same result
+    error: str | None = None  # why the prompt was skipped

@@ -48,7 +48,7 @@ def refused(pattern, function, *arguments, **options):
         ({"min_p": 2}, "min_p"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"seed": "1"}, "seed"),
-        ({"max_tokens": 3}, "no option 'max_tokens'; choose from max_new_tokens"),
+        ({"max_tokens": 3}, "no option 'max_tokens'; did you mean 'max_new_tokens'"),
         ({"stop": [""]}, "stop"),
         ({"eos_token_ids": [999]}, "999 is not a token id"),
     ],

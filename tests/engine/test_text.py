@@ -3,12 +3,16 @@
 import functools
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from specjax.api.decoder import requests_for
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.utils.errors import SpecjaxError
 from tests import tiny
 from tests.tiny import END, PARROT_SAYS
 
@@ -87,3 +91,87 @@ def test_pieces_know_where_their_tokens_came_from(parrot, accepted, last):
     output = RequestOutput(requests_for(checkpoint(parrot), "x")[0], checkpoint(parrot).tokenizer)
     output.add_round([*b"abc"[: accepted + 1]], 2, accepted)
     assert [piece.origin for piece in output.take_pieces()] == ["accepted"] * accepted + [last]
+
+
+@functools.cache
+def sentencepiece():
+    """Llama 2's scheme: a word's space is part of its token, and the text's first space is dropped."""
+    names = ["<s>", "<|im_end|>", "▁", "▁▁▁▁", "▁a", "b", "\n", *(f"<0x{byte:02X}>" for byte in range(256))]
+    inner = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    inner.decoder = decoders.Sequence(list(steps))
+    inner.add_special_tokens(names[:2])
+    return PreTrainedTokenizerFast(tokenizer_object=inner)
+
+
+def ids_of(words):
+    names = [n for x in words for n in ([f"<0x{b:02X}>" for b in x.encode()] if x in "é🙂" else [x])]
+    return sentencepiece().convert_tokens_to_ids(names)
+
+
+def answered(prompt, answer, stop=()):
+    output, streamed = RequestOutput(Request(prompt, len(answer), {}, (0, 0), (), stop), sentencepiece()), ""
+    while not output.finish_reason:
+        output.add_round([answer[len(output.tokens)]], 0, 0)
+        streamed += "".join(piece.text for piece in output.take_pieces())
+    assert streamed == output.result().text
+    return output.result()
+
+
+WORDS = st.lists(st.sampled_from(["<s>", "<|im_end|>", "▁", "▁▁▁▁", "▁a", "b", "\n", "é", "🙂"]), min_size=1)
+
+
+@given(WORDS, WORDS)
+@example(["b", "\n"], ["▁▁▁▁", "b"])
+@example(["b", "<|im_end|>"], ["▁a"])
+@example(["🙂"], ["é", "▁a"])
+def test_prompt_and_text_are_what_both_decode_to(prompt, answer):
+    decoded = functools.partial(sentencepiece().decode, skip_special_tokens=True)
+    text = answered(ids_of(prompt), ids_of(answer)).text
+    assert decoded(ids_of(prompt)) + text == decoded(ids_of(prompt + answer))
+
+
+def test_an_answer_finishes_the_prompts_last_character():
+    ids = ids_of(["b", "🙂", "▁a"])
+    assert answered(ids[:3], ids[3:]).text == "🙂 a"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [
+        ("<|im_end|>\n", " ab", 4),
+        ("b<|im_end|>", " a", 3),
+        ("\n<s><s>b", " ab", 7),
+        ("b\n", " a", 4),  # as the text shows it
+        (">", " ab\nb a", 8),
+    ],
+)
+def test_stop_strings_match_over_special_tokens(stop, text, count):
+    answer = ids_of(["▁a", "b", "<|im_end|>", "\n", "<s>", "<s>", "b", "▁a"])
+    result = answered(ids_of(["b"]), answer, (stop,))
+    assert (result.text, len(result.tokens)) == (text, count)
+
+
+def test_bad_prompts_are_skipped_when_asked(parrot):
+    decoder, prompts = tiny.decoder(parrot, parrot, gamma=4), ["", "a", "a" * 10**4, [{"role": 1}]]
+    with pytest.raises(SpecjaxError, match=r'prompt 1: it is empty.*on_error="skip"'):
+        decoder.generate(prompts)
+    results = decoder.generate(prompts, on_error="skip")
+    assert [result.finish_reason for result in results] == ["error", "eos", "error", "error"]
+    assert results[1].text == PARROT_SAYS and results[1].error is None
+    assert results[2].error.startswith("prompt 3: ") and results[2].tokens == []
+
+
+def test_a_lone_chat_is_one_prompt_and_takes_a_system_message(parrot):
+    (request,) = requests_for(checkpoint(parrot), [{"role": "user", "content": "a"}], system="s")
+    assert request.prompt == [*b"system:s", END, *b"user:a", END, *b">"]
+
+
+def test_a_fresh_seed_is_recorded(parrot):
+    first, second = (requests_for(checkpoint(parrot), ["a", "b"], seed=None) for _ in range(2))
+    assert first != second and first == requests_for(checkpoint(parrot), ["a", "b"], seed=first[1].named_seed)
+
+
+def test_an_unknown_option_gets_the_nearest_name(parrot):
+    with pytest.raises(SpecjaxError, match="no option 'max_tokens'; did you mean 'max_new_tokens'"):
+        tiny.decoder(parrot, parrot, gamma=4).generate("a", max_tokens=3)

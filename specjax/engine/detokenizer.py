@@ -1,0 +1,84 @@
+"""An answer's text, a token at a time, and the stop strings in it."""
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+_LONGEST_WAIT = 32  # tokens of unfinished characters, after which they are taken to be broken
+
+
+@functools.lru_cache(16)
+def _special_tokens(tokenizer: "PreTrainedTokenizerBase", size: int) -> dict[int, str]:
+    """`size` tells a tokenizer from itself with more tokens."""
+    return {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+
+class Detokenizer:
+    """The prompt's text and `text` together are what all their tokens decode to, without special tokens."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", prompt: Sequence[int], stops: Sequence[str] = ()
+    ) -> None:
+        self.text, self.is_stopped = "", False
+        self._tokenizer, self._stops = tokenizer, stops
+        self._special = _special_tokens(tokenizer, len(tokenizer)) if stops else {}
+        # The text with special tokens spelt out, and for each of its characters, the place in `text`.
+        self._spelt, self._places = "", list[int]()
+        # A mere part of a special token, such as ">", is not meant to stop at one.
+        names = self._special.values()
+        self._spelt_stops = [x for x in stops if x in names or not any(x in name for name in names)]
+        # A token's text depends on those before it, and a character can span several.
+        self._before, self._waiting = self._ending_of(prompt), list[int]()
+
+    def _decoded(self, tokens: Sequence[int]) -> str:
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(list(tokens), **options))
+
+    def _ending_of(self, prompt: Sequence[int]) -> list[int]:
+        """The last few tokens that have some text, from the start of a character."""
+        for count in range(1, min(len(prompt), _LONGEST_WAIT)):
+            if self._decoded(prompt[-count:])[:1] not in ("", _BROKEN):
+                return list(prompt[-count:])
+        return list(prompt[-8 * _LONGEST_WAIT :])
+
+    def add(self, token: int | None, is_last: bool) -> str:
+        """Gives the text that the token completes, even past a stop string. None is an end token."""
+        self._waiting += [] if token is None else [token]
+        known, grown = self._decoded(self._before), self._decoded(self._before + self._waiting)
+        while known.endswith(_BROKEN) and not grown.startswith(known):  # a prompt may end inside a character
+            known = known[:-1]
+        new, special = grown[len(known) :], "" if token is None else self._special.get(token, "")
+        is_whole = is_last or special or not new.endswith(_BROKEN) or len(self._waiting) > _LONGEST_WAIT
+        before = len(self.text), len(self._spelt)
+        self._append(new if is_whole else new.rstrip(_BROKEN), special)
+        if cuts := self._cuts(*before):
+            self.text, self.is_stopped = self.text[: min(cuts)], True
+            return new
+        if not is_whole:
+            self.text, self._spelt = self.text[: before[0]], self._spelt[: before[1]]
+            del self._places[before[1] :]
+            return ""
+        if new:
+            self._before, self._waiting = self._waiting, []
+        return new
+
+    def _append(self, new: str, special: str) -> None:
+        start, self.text = len(self.text), self.text + new
+        if self._stops:
+            self._spelt += new + special
+            self._places += [*range(start, len(self.text)), *[len(self.text)] * len(special)]
+
+    def _cuts(self, searched: int, searched_spelt: int) -> list[int]:
+        plain = [self.text.find(stop, max(0, searched - len(stop))) for stop in self._stops]
+        spelt = [self._spelt.find(stop, max(0, searched_spelt - len(stop))) for stop in self._spelt_stops]
+        return [at for at in plain if at >= 0] + [self._places[at] for at in spelt if at >= 0]
+
+    def undecided(self) -> int:
+        """How many characters at the end of `text` may yet turn out to begin a stop string."""
+        plain = [n for x in self._stops for n in range(1, len(x)) if self.text.endswith(x[:n])]
+        spelt = [n for x in self._spelt_stops for n in range(1, len(x)) if self._spelt.endswith(x[:n])]
+        return max([0, *plain, *(len(self.text) - self._places[-n] for n in spelt)])

@@ -4,11 +4,15 @@ import argparse
 import logging
 import os
 import re
+from typing import TYPE_CHECKING
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.cli.terminal import Terminal
 from specjax.utils.errors import brief
 from specjax.utils.paths import cache_folder
+
+if TYPE_CHECKING:
+    from specjax.api.loading import Setup
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +48,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) ->
     add(
         "--draft",
         metavar="MODEL",
-        help=f"hub id or folder of a model or an EAGLE-3 head, lookup, self, none or FILE.py:NAME "
+        help=f"hub id or folder of a model, a head or a block draft, lookup, self, none or FILE.py:NAME "
         f"(default: {DEFAULT_DRAFT} without --target, else none)",
     )
     add(
@@ -125,6 +129,17 @@ def join_hosts(args: argparse.Namespace, terminal: Terminal) -> None:
         hosts.join(*address)
         terminal.hide_native_output()
     terminal.process, terminal.has_peers = jax.process_index(), jax.process_count() > 1
+
+
+def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
+    """Only now is JAX imported, so that a mistake on the command line shows at once."""
+    terminal.progress("Starting")
+    from specjax.api.loading import Setup
+
+    if "distributed" in args:
+        join_hosts(args, terminal)
+    keep_compiled_programs()
+    return Setup.with_defaults(**model_arguments(args))
 
 
 def keep_compiled_programs() -> None:

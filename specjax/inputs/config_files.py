@@ -67,7 +67,7 @@ def parse_value(text: str) -> Any:
         return ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         pass
-    if os.path.exists(text):
+    if os.path.exists(text) or re.search(r"\{[\w .\[\]-]+\}", text):  # a template over columns
         return text
     if re.fullmatch(r"\w+=[^,=]+(,\s*\w+=[^,=]+)*", text):
         return {key: parse_value(value) for key, value in re.findall(r"(\w+)=([^,]+)", text)}

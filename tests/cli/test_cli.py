@@ -1,9 +1,12 @@
+import io
 import json
 import signal
 import subprocess
+from unittest import mock
 
 import pytest
 
+from specjax.api import decoder
 from specjax.cli.main import main
 from tests import tiny
 
@@ -37,7 +40,7 @@ def test_a_prompt_file_gives_one_json_object_for_each_prompt(generate, tmp_path)
         "--prompts", path, "--json", "--draft", "none", "--stop", "é", "--batch-size", 1
     )
     first, second = map(json.loads, out.splitlines())
-    assert (status, list(first)) == (0, ["text", "tokens", "finish_reason", "stats"])
+    assert (status, list(first)) == (0, ["text", "tokens", "finish_reason", "stats", "seed"])
     assert (first["text"], first["finish_reason"]) == (tiny.PARROT_SAYS[:-2], "stop")
     assert (first["stats"]["prompt_tokens"], second["stats"]["prompt_tokens"]) == (8, 10)
 
@@ -50,6 +53,10 @@ def test_a_prompt_file_gives_one_json_object_for_each_prompt(generate, tmp_path)
         (("a", "--top-p", 2), "top_p"),
         (("a", "--gamma", "x"), "or 'auto'"),
         (("a", "--mesh", "4"), "data=1,model=4"),
+        (("a", "--json-schema", "nowhere.json"), "neither a JSON object nor a file"),
+        (("a", "--logit-bias", "17"), "17=-100"),
+        (("a", "--logprobs", 2), "add --json"),
+        (("a", "--raw", "--system", "s"), "nowhere to go"),
         (("a", "--temp", 1), "unrecognized"),
         (("--prompts", "no\nsuch\x1bfile"), "cannot be read"),
     ],
@@ -63,6 +70,31 @@ def test_a_bad_prompt_in_a_file_is_named_by_its_line(generate, tmp_path):
     (tmp_path / "prompts.txt").write_text("short\n\n" + "long" * 50)
     status, _, err = generate("--prompts", tmp_path / "prompts.txt")
     assert status == 2 and "line 3: its 207 tokens" in err
+
+
+def test_bad_records_and_prompts_can_be_skipped_and_are_counted(generate, tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text(f"id;Topic\n1;a\n2;{'long' * 50}\n3;b\n")
+    arguments = "--prompts", path, "--column", "On {topic}", "--json", "--batch-size", 1
+    status, _, err = generate(*arguments)
+    assert status == 2 and "skip" in err
+    status, out, err = generate(*arguments, "--on-error", "skip")
+    assert [json.loads(line)["finish_reason"] for line in out.splitlines()] == ["eos", "error", "eos"]
+    assert status == 0 and "leave no room" in err and err.endswith("1 skipped\n")
+
+
+def test_a_chat_keeps_its_turns_until_they_are_taken_back(parrot, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\\\nb\n\nc\n/undo\nd\n/clear\ne\n/exit\nf\n"))
+    with mock.patch("specjax.api.decoder.start", wraps=decoder.start) as start:
+        assert main(["chat", "--target", str(parrot), "--mesh", "model=1", "--system", "s"]) == 0
+    assert capsys.readouterr().out == (SHOWN + "\n") * 4
+    first = f"system:s<end>user:a\nb<end>assistant:{tiny.PARROT_SAYS}<end>"
+    assert [call.args[1].tokenizer.decode(call.args[2][0].prompt) for call in start.call_args_list] == [
+        "system:s<end>user:a\nb<end>>",
+        first + "user:c<end>>",
+        first + "user:d<end>>",
+        "system:s<end>user:e<end>>",
+    ]
 
 
 def test_ctrl_c_stops_and_keeps_what_was_printed(parrot, tmp_path):

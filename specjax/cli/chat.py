@@ -1,0 +1,75 @@
+"""Holds a conversation: a message on each line, until /exit or the end of the input."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from specjax.cli import decoding, options
+from specjax.cli.terminal import Terminal
+from specjax.utils.errors import ContextError, SpecjaxError
+from specjax.utils.files import Json
+
+HELP = "/undo takes back a turn, /clear starts again, and /exit leaves. A final \\ joins the next line."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--color", "--colour", action="store_true", help="show tokens as accepted, resampled or bonus"
+    )
+    options.add_model_arguments(parser, batch_size=1)
+    decoding.add_arguments(parser, max_new_tokens=1024)
+
+
+def _typed_messages(terminal: Terminal) -> Iterator[str]:
+    lines: list[str] = []
+    while True:
+        if sys.stdin.isatty():
+            terminal.write("" if lines else "\n")  # which also stops any spinner
+            print("... " if lines else ">>> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            break
+        line = line.rstrip("\r\n")
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield "\n".join(lines)
+            lines = []
+    yield "\n".join(lines)
+
+
+def run(args: argparse.Namespace, terminal: Terminal) -> None:
+    setup = options.set_up(args, terminal)
+    from specjax.api.decoder import requests_for, start
+
+    asked, chat = decoding.given(args), list[Json]()
+    # So that a mistake in the options shows before the weights are fetched.
+    requests_for(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
+    engine = setup.engine(setup.load_models({}))
+    if sys.stdin.isatty():
+        terminal.note(HELP)
+
+    for message in filter(str.strip, _typed_messages(terminal)):
+        command = message.strip().lower()
+        if command in ("/exit", "/quit"):
+            return
+        if command in ("/undo", "/clear"):
+            chat = chat[:-2] if command == "/undo" else []
+        elif command.startswith("/") and command[1:].isalpha():
+            terminal.note(HELP)
+        else:
+            turn = [*chat, {"role": "user", "content": message}]
+            try:
+                requests = requests_for(setup.target, [turn], ["the chat"], **asked)
+            except SpecjaxError as error:
+                if not sys.stdin.isatty():
+                    raise  # a script's later lines would not fit what went before
+                terminal.error(
+                    f"{error}, with /undo or /clear" if isinstance(error, ContextError) else str(error)
+                )
+                continue
+            (output,), progress = start(engine, setup.target, requests, 1, streaming=True)
+            started = engine.clock()
+            decoding.show(output, progress, terminal, args.color)
+            for _ in progress:  # the scheduler keeps the turn for the next as it ends
+                pass
+            decoding.summarise([output], engine.clock() - started, setup, terminal, args.color)
+            chat = [*turn, {"role": "assistant", "content": output.result().text}]

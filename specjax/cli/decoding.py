@@ -1,0 +1,141 @@
+"""What `generate` and `chat` share: the options of `Decoder.generate`, and the showing of its answers."""
+
+import argparse
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from specjax.cli import options
+from specjax.cli.terminal import COLOURS, Terminal, painted
+from specjax.utils.errors import brief
+from specjax.utils.files import MAX_RECORD_BYTES, Json
+
+if TYPE_CHECKING:
+    from specjax.api.loading import Setup
+    from specjax.engine.outputs import RequestOutput
+
+_NAMES = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_NAMES += ("presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema")
+_NAMES += ("regex", "system", "chat_template_kwargs")
+
+
+def _token_ids(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of ids like 2,17") from None
+
+
+def _json_object(text: str) -> Json:
+    """As it is typed, or in the file that it names."""
+    try:
+        if os.path.isfile(text) and os.path.getsize(text) > MAX_RECORD_BYTES:
+            raise ValueError(f"it is over {MAX_RECORD_BYTES:,} bytes")
+        if not isinstance(
+            value := json.loads(Path(text).read_bytes() if os.path.isfile(text) else text), dict
+        ):
+            raise ValueError("it is no object")
+    except (OSError, ValueError, RecursionError) as error:
+        cause = f"{text!r:.80} is neither a JSON object nor a file that holds one ({brief(error)})"
+        raise argparse.ArgumentTypeError(cause) from None
+    return value
+
+
+def _logit_bias(text: str) -> dict[int, float]:
+    try:
+        pairs = (pair.replace(":", "=").replace('"', "").split("=") for pair in text.strip("{} ").split(","))
+        return {int(token): float(bias) for token, bias in pairs}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} is not of the form 17=-100,42=2.5") from None
+
+
+def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    add = parser.add_argument_group("decoding").add_argument
+    add("--max-new-tokens", type=int, metavar="N", default=max_new_tokens, help="default: %(default)s")
+    add("--min-new-tokens", type=int, metavar="N", help="no end token before so many (default: 0)")
+    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
+    add("--top-k", type=int, metavar="K", help="default: 0, which is off")
+    add("--top-p", type=float, metavar="P", help="default: 1, which is off")
+    add("--min-p", type=float, metavar="P", help="default: 0, which is off")
+    add("--repetition-penalty", type=float, metavar="R", help="default: 1, which is off")
+    add("--presence-penalty", type=float, metavar="P", help="default: 0, which is off")
+    add("--frequency-penalty", type=float, metavar="F", help="default: 0, which is off")
+    add("--logit-bias", type=_logit_bias, metavar="ID=BIAS,...", help="added to those tokens' logits")
+    add("--seed", type=seed, metavar="N", default=0, help="or none, for a fresh one (default: 0)")
+    add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
+    add(
+        "--eos-token-ids",
+        action="extend",
+        type=_token_ids,
+        metavar="ID,ID",
+        help="instead of the model's own",
+    )
+    add("--json-schema", type=_json_object, metavar="JSON", help="a schema for the answer, or its file")
+    add("--regex", metavar="PATTERN", help="a regular expression for the whole answer")
+    add = parser.add_argument_group("chats").add_argument
+    add("--system", metavar="TEXT", help="the system message, for a chat that has none")
+    add(
+        "--chat-template-kwargs",
+        type=_json_object,
+        metavar="JSON",
+        help='the template\'s variables, such as {"enable_thinking": false} or tools, or their file',
+    )
+
+
+def seed(text: str) -> int | None:
+    return None if text.lower() == "none" else int(text)
+
+
+def given(args: argparse.Namespace) -> dict:
+    return options.given(args, *_NAMES) | {"seed": args.seed}
+
+
+def show(output: "RequestOutput", progress: Iterator[None], terminal: Terminal, colour: bool) -> None:
+    """Follows one output to its end. Later ones grow meanwhile, and wait their turn."""
+    while True:
+        for text, origin in output.take_pieces():
+            terminal.write(text, origin if colour else "plain")
+        if output.finish_reason:
+            break
+        next(progress)
+    if output.tokens and output.tokenizer is None:
+        terminal.write(" ".join(map(str, output.tokens)))
+    terminal.end_line()
+
+
+def show_json(output: "RequestOutput", progress: Iterator[None], terminal: Terminal) -> None:
+    while not output.finish_reason:
+        next(progress)
+    fields = {name: value for name, value in dataclasses.asdict(output.result()).items() if value is not None}
+    terminal.write(json.dumps(fields) + "\n")
+
+
+def summarise(
+    outputs: list["RequestOutput"], seconds: float, setup: "Setup", terminal: Terminal, colour: bool
+) -> None:
+    def total(name: str) -> float:
+        return sum(getattr(output.stats, name) for output in outputs)
+
+    tokens = sum(len(output.tokens) for output in outputs)
+    decoding = seconds - total("prefill_seconds")  # not the rows' sum, as a batch shares its rounds
+    parts = [f"{tokens} tokens in {decoding:.1f} s"]
+    if tokens:
+        parts += [f"{tokens / decoding:.1f} tokens/s", f"{tokens / total('rounds'):.2f} per round"]
+    if total("proposed") and setup.gamma != "auto":  # most of a tree cannot be accepted
+        parts.append(f"{total('accepted') / total('proposed'):.0%} of drafts accepted")
+    if setup.gamma and total("plain_rounds"):
+        parts.append(
+            f"fell back to plain decoding in {total('plain_rounds') / total('rounds'):.0%} of rounds"
+        )
+    if setup.target_format.bits:
+        parts.append(f"exact for the {setup.target_format.bits}-bit target")
+    parts.append(f"prefill {total('prefill_seconds'):.1f} s")
+    if cut_short := sum(output.finish_reason == "length" for output in outputs):
+        parts.append("hit the length limit" if len(outputs) == 1 else f"{cut_short} hit the length limit")
+    if skipped := sum(output.finish_reason == "error" for output in outputs):
+        parts.append(f"{skipped} skipped")
+    legend = " | " + " ".join(painted(origin, origin) for origin in COLOURS) if colour else ""
+    terminal.note(" | ".join(parts), legend)

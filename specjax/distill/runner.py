@@ -12,7 +12,7 @@ from typing import cast
 import jax
 import numpy as np
 
-from specjax.distill import export, folders, results
+from specjax.distill import export, folders, results, room
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, Stream
 from specjax.distill.config import Recipe, read_recipe
@@ -64,6 +64,8 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
     backend = setup.backend  # it may run a program on every host, so none may have left
     with hosts.failing_together():
         student = registry.choose_student(recipe, setup)
+        if not (path / results.RESULTS).exists():  # a run that has ended may need no step
+            room.require_room(student)
         inputs = _inputs(student, sources) | {"date": date}
     hosts.require_agreement("weights, code or data", inputs)
 

@@ -50,7 +50,7 @@ def folded(name: str) -> str:
 def undecodable(text: str) -> SpecjaxError | None:
     if (text.isascii() and "\0" not in text) or not _NO_TEXT.search(text):
         return None
-    return SpecjaxError("not UTF-8 text; save the file as UTF-8")
+    return SpecjaxError("not UTF-8 text, or it has a NUL; save the file as UTF-8")
 
 
 def is_turn(value: object) -> bool:

@@ -97,7 +97,9 @@ def _read(
             if skipped and on_error != "skip" and (found or skipped > 100):
                 break
         if not found:  # so skipping would not help
-            raise SpecjaxError(first_error or "the file is empty; write one prompt per line")
+            raise SpecjaxError(
+                first_error or "the file is empty, or only a header; write one prompt per line"
+            )
         if skipped and on_error != "skip":
             raise SpecjaxError(f"{first_error} {OFFER}")
     except SpecjaxError as error:

@@ -106,7 +106,7 @@ def _records(file: IO[bytes], name: str, reading: Reading, may_be_archive: bool 
 
 def _text_records(text: IO[str], suffix: str, reading: Reading) -> Records:
     if "\0" in (head := text.read(_HEAD)):
-        raise SpecjaxError("binary data, or UTF-16 with no byte-order mark; save it as UTF-8 text")
+        raise SpecjaxError("it has a NUL, as binary data and unmarked UTF-16 do; save it as UTF-8 text")
     first = [line for line in head.lstrip("\ufeff").split("\n") if line.strip()][: tables.HEADER_ROWS]
     is_table = suffix in tables.DELIMITERS
     if first and not is_table and json_records.is_json(suffix, [line.strip() for line in first]):

@@ -78,7 +78,7 @@ class _NoHeader(SpecjaxError):
     pass
 
 
-def _under_header(rows: Iterator[Row], reading: Reading) -> Records:
+def _under_header(rows: Iterator[Row], reading: Reading, may_end_early: bool = False) -> Records:
     rows = (row for row in rows if isinstance(row[1], SpecjaxError) or _filled(row[1]))
     if not (head := list(itertools.islice(rows, HEADER_ROWS))):
         return
@@ -100,9 +100,9 @@ def _under_header(rows: Iterator[Row], reading: Reading) -> Records:
     for place, cells in itertools.chain(head[at + 1 :], rows):
         if isinstance(cells, SpecjaxError):
             yield place, cells
-        elif _filled(cells[len(names) :]):
-            remedy = "name every column, and put quotes round a cell that holds the delimiter"
-            yield place, SpecjaxError(f"it has more cells than the header's {len(names)}; {remedy}")
+        elif _filled(cells[len(names) :]) or (len(cells) < len(names) and not may_end_early):
+            remedy = "name every column, and put quotes round a cell that holds the delimiter or a new line"
+            yield place, SpecjaxError(f"it has {len(cells)} cell(s), and the header {len(names)}; {remedy}")
         elif cells != first[at]:  # as in files that were joined
             yield (
                 place,
@@ -140,7 +140,7 @@ def from_workbook(file: IO[bytes], reading: Reading) -> Records:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
             try:
-                first = next(records := _under_header(rows(sheet), reading), None)
+                first = next(records := _under_header(rows(sheet), reading, may_end_early=True), None)
             except _NoHeader as error:
                 errors.append(error)
                 continue

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from specjax.core.protocols import PyTree
 from specjax.kernels.devices import shares_host_memory
+from specjax.models.config import EMBEDDING
 from specjax.models.network import Network
 from specjax.utils import machine
 from specjax.utils.errors import OutOfMemoryError, brief
@@ -22,10 +23,17 @@ def bytes_per_device(arrays: PyTree) -> int:
     return sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in leaves)
 
 
-def bytes_read_by_a_pass(model: Network) -> int:
-    """Weights, on each device. A table that is only looked up in does not count."""
-    tables = {"embed_positions.weight"} | (set() if model.config.tied else {"embed_tokens.weight"})
-    return bytes_per_device([weight for name, weight in model.params.items() if name not in tables])
+def bytes_read_by_a_pass(model: Network, tokens: float = 1) -> int:
+    """Weights, on each device: no table that is only looked up in, and the experts that `tokens` may wake."""
+    read = {
+        name: weight
+        for name, weight in model.params.items()
+        if not name.startswith("embed_") or (name == EMBEDDING and model.config.tied)
+    }
+    experts = model.config.experts
+    asleep = 1 - experts.expected(tokens) / experts.count if experts else 0
+    in_experts = bytes_per_device([weight for name, weight in read.items() if ".experts." in name])
+    return bytes_per_device(read) - round(asleep * in_experts)
 
 
 def room_on_each_device(mesh: Mesh) -> float:

@@ -1,7 +1,8 @@
 """A model's architecture, and what a family must say to get there from a Hugging Face checkpoint."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -13,12 +14,60 @@ View = Callable[[np.ndarray], np.ndarray]
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 
 
+class Frequencies(NamedTuple):
+    """RoPE's, for each pair of channels that it turns."""
+
+    values: tuple[float, ...]
+    scale: float = 1.0  # of the cosines and sines
+
+
 @dataclass(frozen=True)
 class LayerConfig:
     window: int = 0  # 0 is full attention
-    frequencies: tuple[float, ...] | None = None  # RoPE's, if it has any
+    frequencies: Frequencies | None = None
     activation: Activation = "silu"
     gated: bool = True
+    is_recurrent: bool = False  # a gated delta rule, in place of attention
+    is_sparse: bool = False  # it has experts
+    keys_from: int | None = None  # the layer whose cache it reads, if it has none of its own
+    values_from_keys: bool = False
+    # Sizes that differ from the model's, or 0.
+    kv_heads: int = 0
+    head_dim: int = 0
+    mlp: int = 0
+
+    def axis(self, name: str) -> str:
+        """A layer with sizes of its own has axes of its own."""
+        sizes = self.kv_heads, self.head_dim, self.mlp
+        return f"{name}:{sizes}" if any(sizes) else name
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    top: int  # that each token chooses
+    width: int
+    renormalise: bool = True
+    activation: Activation = "silu"
+    bias: bool = False
+    shared: int = 0  # the width of one more expert, which every token passes through
+
+    def __post_init__(self) -> None:
+        if self.top > self.count:
+            raise ValueError(f"each token is to choose {self.top} of {self.count} experts")
+
+    def expected(self, tokens: float) -> float:
+        """How many of a layer's experts so many tokens wake, if they choose evenly and independently."""
+        return self.count * (1 - (1 - self.top / self.count) ** tokens)
+
+
+@dataclass(frozen=True)
+class RecurrenceConfig:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
 
 
 @dataclass(frozen=True)
@@ -40,6 +89,25 @@ class ModelConfig:
     mlp_bias: bool = False
     head_norm: bool = False  # RMS-normalised queries and keys
     layer_norm: bool = False  # instead of RMS norm
+    value_norm: bool = False  # RMS-normalised values, with no weight
+    attention_gate: bool = False
+    sinks: bool = False
+    score_scale: float | None = None  # in place of 1 / sqrt(head_dim)
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each sublayer adds
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+    sandwich: bool = False  # a norm after each sublayer, as well as before
+    layer_scalar: bool = False  # a weight that scales each layer's whole output
+    per_layer_input: int = 0  # the width of an embedding that each layer has for itself
+    experts: ExpertsConfig | None = None
+    recurrence: RecurrenceConfig | None = None
+    quantisation: str = ""  # of the files: "fp8" or "mxfp4"
+    fp8_tile: tuple[int, ...] = ()  # the weights that share a scale; () for all of a matrix
+
+    def sized_for(self, layer: LayerConfig) -> Self:
+        kv_heads, head_dim = layer.kv_heads or self.kv_heads, layer.head_dim or self.head_dim
+        return replace(self, kv_heads=kv_heads, head_dim=head_dim, mlp=layer.mlp or self.mlp)
 
     @property
     def extra_axes(self) -> dict[str, int]:
@@ -47,7 +115,7 @@ class ModelConfig:
         return {}
 
 
-def _as_llama_names(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def as_llama_names(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {"model." * (name != OUTPUT) + name: value for name, value in weights.items()}
 
 
@@ -57,10 +125,22 @@ class Family:
     architecture: str
     describe: Callable[[Json], ModelConfig]  # from config.json, with transformers' defaults filled in
     # Our weights in one stored tensor, by name and in [out, in] order. The tensor's name has no prefix.
-    views: Callable[[str], Mapping[str, View]] = lambda name: {name: np.asarray}
+    views: Callable[[str, ModelConfig], Mapping[str, View]] = lambda name, config: {name: np.asarray}
     # The other way: our weights as transformers expects them.
-    published: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]] = _as_llama_names
+    published: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]] = as_llama_names
     depth_key: str = "num_hidden_layers"
+    # Keys that `describe` does not read, with the values that are right for it, or None if any is.
+    settings: Mapping[str, tuple[object, ...] | None] = field(default_factory=dict)
+    text_type: str | None = None  # of a multimodal family, the model_type of its `text_config`
+
+    def with_multimodal(self, **settings: tuple[object, ...]) -> list["Family"]:
+        """This text model, and the multimodal one that holds it."""
+        architecture = self.architecture.replace("CausalLM", "ConditionalGeneration")
+        names = {"model_type": self.model_type.removesuffix("_text"), "architecture": architecture}
+        return [
+            self,
+            replace(self, **names, text_type=self.model_type, settings={**self.settings, **settings}),
+        ]  # type: ignore[arg-type]
 
 
 def require_setting(key: str, value: object, allowed: tuple[object, ...]) -> None:

@@ -3,16 +3,27 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.protocols import Span
-from specjax.kernels.cache import KeyValues
+from specjax.core.protocols import LayerCache, Metrics, PyTree, Span
+from specjax.kernels.cache import Recurrent
 from specjax.kernels.protocols import Backend
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.layers.linear import Sizes, project
 from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
 from specjax.models.transformer import Transformer
+
+_WIDEST_ROUND = 65  # nodes
+
+
+@struct.dataclass
+class Routing(LayerCache):
+    """Follows the layers' caches, in a model with experts."""
+
+    experts_read: Float32[Array, " B"]  # by the last pass
 
 
 def _has_output(read: Callable[[str], np.ndarray]) -> bool:
@@ -55,20 +66,51 @@ class LanguageModel(Network[Transformer]):
     def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Then `commit` must follow every `forward`, and a tree must be read whole."""
+        return any(layer.is_recurrent for layer in self.config.layers)
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(layer.is_sparse for layer in self.config.layers)
+
+    def init_cache(self, rows: int, capacity: int) -> list[PyTree]:
+        caches: list[PyTree] = super().init_cache(rows, capacity)
+        return [*caches, Routing(jnp.zeros(rows, jnp.float32))] if self.is_sparse else caches
+
     def forward(
-        self, params: Weights, cache: list[KeyValues], span: Span, taps: tuple[int, ...] = ()
-    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[KeyValues]]:
-        return self.module(params)(self.backend, cache, span, taps)
+        self, params: Weights, cache: list[PyTree], span: Span, taps: tuple[int, ...] = ()
+    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[PyTree]]:
+        done = self.module(params).run(self.backend, cache[: len(self.config.layers)], span, taps)
+        if not done.chosen or not self.config.experts:
+            return done.hidden, done.features, done.caches
+        chosen = jnp.where(span.live[..., None], jnp.stack(done.chosen), -1)
+        is_read = (chosen[..., None] == jnp.arange(self.config.experts.count)).any((1, 2, 3))
+        read = jnp.full(len(span.count), is_read.sum(dtype=jnp.float32) / len(chosen))
+        return done.hidden, done.features, [*done.caches, Routing(read)]
+
+    def metrics(self, cache: list[PyTree]) -> Metrics:
+        """The distinct experts that the last pass read for the whole batch, as a mean over sparse layers."""
+        return {"experts_read": cache[-1].experts_read} if self.is_sparse else {}
 
     def commit(
-        self, cache: list[KeyValues], span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]
-    ) -> list[KeyValues]:
-        """A chain's accepted entries are in place already."""
-        return self.backend.commit(cache, span.start, path, count) if span.branches else cache
+        self, cache: list[PyTree], span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]
+    ) -> list[PyTree]:
+        depth, is_chain = len(self.config.layers), span.branches is None
+        return [*self.backend.commit(cache[:depth], span.start, path, count, is_chain), *cache[depth:]]
 
-    def reset(self, cache: list[KeyValues]) -> list[KeyValues]:
+    def reset(self, cache: list[PyTree]) -> list[PyTree]:
         """Attention never reads a slot that the new text has not written."""
-        return cache
+        return [each.cleared() if isinstance(each, Recurrent) else each for each in cache]
+
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        """Can a cache that has stood for `read` tokens, and never for more, go on from the first `keep`?"""
+        if self.is_recurrent and keep != read:
+            return False
+        # A sliding layer holds a chunk more than its window, and drafts that were rejected took some of that.
+        lost = read + _WIDEST_ROUND - self.backend.prefill_chunk
+        return all(lost <= max(keep, layer.window) for layer in self.config.layers if layer.window)
 
     @property
     def top_names(self) -> list[str]:
@@ -84,4 +126,6 @@ class LanguageModel(Network[Transformer]):
         self, params: Weights, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]:
         module = self.module(params)
-        return module.finished_logits(project(self.backend, hidden, live, module.output_layer)[0])
+        return module.finished_logits(
+            project(self.backend, hidden, live, module.output_layer)[0], self.backend
+        )

@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.kernels.cache import KeyValues
+from specjax.kernels.cache import Cache
 from specjax.kernels.protocols import Backend
 from specjax.models import placement
-from specjax.models.config import ModelConfig
+from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.linear import AbstractWeight, Sizes
 from specjax.models.sharding import axis_sources, sharding
 
@@ -49,7 +49,8 @@ class Network(ABC, Generic[Module]):
 
     def _lay_out(self, config: ModelConfig) -> None:
         self.config, split, weight_format = config, self.split, self.weight_format
-        sources = axis_sources(config, self.mesh.shape["model"] if split else 1, weight_format.vocabulary)
+        ways = self.mesh.shape if split else {}
+        sources = axis_sources(config, ways.get("model", 1), weight_format.vocabulary, ways.get("expert", 1))
         self._sizes = sizes = {axis: len(indices) for axis, indices in sources.items()}
         self.logit_width = sizes["vocabulary"]
 
@@ -97,7 +98,8 @@ class Network(ABC, Generic[Module]):
         return {name: place.padded(stored[name]) for name, place in self._places.items()}
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
-        self.backend.check_kernels(self.dtype, self.config.head_dim, self.weight_format.bits)
+        for head_dim in sorted({layer.head_dim or self.config.head_dim for layer in self.config.layers}):
+            self.backend.check_kernels(self.dtype, head_dim, self.weight_format.bits)
         self.params = placement.load(self._places, read, self.backend)
 
     def module(self, params: Weights) -> Module:
@@ -105,7 +107,16 @@ class Network(ABC, Generic[Module]):
         leaves = [params.get(name) for name in self._described]
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
 
-    def init_cache(self, rows: int, capacity: int) -> list[KeyValues]:
-        dim = self.config.head_dim
-        empty = self.backend.init_cache(rows, self._sizes["kv_heads"] // dim, capacity, dim, self.dtype)
-        return [empty for _ in self.config.layers]
+    def init_cache(self, rows: int, capacity: int) -> list[Cache]:
+        empty = {x: self._layer_cache(x, rows, capacity) for x in dict.fromkeys(self.config.layers)}
+        return [empty[layer] for layer in self.config.layers]
+
+    def _layer_cache(self, layer: LayerConfig, rows: int, capacity: int) -> Cache:
+        if layer.keys_from is not None:
+            return None
+        if layer.is_recurrent and (delta := self.config.recurrence):
+            heads = self._sizes["key_heads"] // delta.key_dim, self._sizes["gates"]
+            return self.backend.init_recurrent(rows, *heads, delta.key_dim, delta.value_dim, delta.taps)
+        dim = layer.head_dim or self.config.head_dim
+        kv_heads = self._sizes[layer.axis("kv_heads")] // dim
+        return self.backend.init_cache(rows, kv_heads, capacity, dim, self.dtype, layer.window)

@@ -1,6 +1,8 @@
 """Takes weights from a checkpoint's shapes to their devices: padded, split, packed or quantised."""
 
 import functools
+import math
+import mmap
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -16,7 +18,34 @@ from specjax.kernels.quantised import Quantised, quantise
 
 LOADING_THREADS = 2
 QUANTISED_AT_ONCE = 8  # weights that are on the devices in full, waiting their turn
+BLOCK = 2**21  # weights that are converted at once
 _quantise = functools.partial(jax.jit, quantise, static_argnums=1)
+
+
+class Streamed:
+    """An array to read a block at a time. If it maps a file, each block's pages go when the next comes."""
+
+    def __init__(self, stored: np.ndarray) -> None:
+        self._stored, self.shape, self.ndim, self.dtype = stored, stored.shape, stored.ndim, stored.dtype
+        owner: object = stored
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        self._file = owner if isinstance(owner, mmap.mmap) and not stored.flags.writeable else None
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, index: int | slice) -> np.ndarray:
+        if self._file is not None:
+            self._file.madvise(mmap.MADV_DONTNEED)
+        return self._stored[index]
+
+
+def _aligned_empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
+    """A CPU device takes such an array as it is, and copies any other."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -56,9 +85,13 @@ class Place:
         """Each shard goes straight to its device, so that no host holds more than a few at a time."""
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            wanted = [sources[part] for sources, part in zip(self.sources, index or (), strict=True)]
+            rows, *others = [sources[part] for sources, part in zip(self.sources, index or (), strict=True)]
             # Always a copy, or a CPU device would go on reading the file, which may be replaced.
-            return np.array(_pick(stored, wanted), self.dtype, order="C")
+            copy, streamed = _aligned_empty([len(rows), *map(len, others)], self.dtype), Streamed(stored)
+            step = max(BLOCK // copy[0].size, 1)
+            for first in range(0, len(rows), step):
+                copy[first : first + step] = _pick(streamed[:], [rows[first : first + step], *others])
+            return copy
 
         return jax.make_array_from_callback(self.abstract.shape, self.sharding, shard).block_until_ready()
 
@@ -73,7 +106,7 @@ def load(places: Mapping[str, Place], read: Callable[[str], np.ndarray], backend
 
     def place(name: str) -> Array:
         if name in packers:
-            return packers[name](read(name)[: matrices[name].shape[0]])
+            return packers[name](Streamed(read(name)[: matrices[name].shape[0]]))
         return places[name].read(read(name))
 
     names, params = list(places), dict[str, Array | Quantised]()

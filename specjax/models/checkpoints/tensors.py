@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from specjax.models.config import View
 from specjax.utils.errors import SpecjaxError, brief
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_DTYPES = FLOATS | {"I64": "int64", "I32": "int32", "U8": "uint8"}
-_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
+DTYPES = FLOATS | {"I64": "int64", "I32": "int32", "U8": "uint8"}
+DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,11 @@ class Tensor:
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
 
+    def read(self, view: View) -> np.ndarray:
+        return view(self.mapped())
+
     def mapped(self) -> np.ndarray:
-        dtype = jnp.dtype(_DTYPES[self.dtype])
+        dtype = jnp.dtype(DTYPES[self.dtype])
         if not math.prod(self.shape):
             return np.zeros(self.shape, dtype)
         flat = np.memmap(self.path, dtype, "r", self.offset, math.prod(self.shape))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from specjax.models.checkpoints.formats import Source, sources_of
 from specjax.models.checkpoints.tensors import FLOATS, Tensor, tensors_in
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig, View
 from specjax.models.families import FAMILIES
@@ -15,10 +16,13 @@ from specjax.utils.errors import SpecjaxError
 # What torch.compile, FSDP, activation checkpointing and PEFT put around any layer.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
 # What DDP, PEFT, TRL and transformers put around the whole model.
-_PREFIXES = re.compile(r"^((module|base_model|pretrained_model|model|transformer)\.)+")
+_PREFIXES = re.compile(r"^((module|base_model|pretrained_model|model|transformer|language_model)\.)+")
 # Buffers that old files hold, the value heads of reinforcement learning, and what only training a head needs.
 _NOT_WEIGHTS = re.compile(
     r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(v_head|value_head|score)\.|^t2d$|^verifier_"
+)
+_OTHER_MODALITIES = re.compile(
+    r"(visual|vision_tower|audio_tower|multi_modal_projector|embed_(vision|audio))\."
 )
 _ADAPTER = re.compile(r"\b(lora_|ia3_|modules_to_save\.|trainable_tokens_)")
 _MERGE = "merge it into the weights with PEFT's merge_and_unload(), and save that in a new folder"
@@ -47,10 +51,8 @@ def _named_tensors(paths: Sequence[Path]) -> dict[str, Tensor]:
         name = _PREFIXES.sub("", _WRAPPERS.sub("", key)).replace("midlayer.", "layers.0.")
         if _ADAPTER.search(name):
             raise SpecjaxError(f"the weight {key!r} belongs to an adapter; {_MERGE}")
-        if _NOT_WEIGHTS.search(name):
+        if _NOT_WEIGHTS.search(name) or _OTHER_MODALITIES.match(name):
             continue
-        if tensor.dtype not in (("I64", "I32") if name == "d2t" else FLOATS):
-            raise SpecjaxError(f"the weight {key!r} is {tensor.dtype}; use an unquantised model")
         if name in named:
             raise SpecjaxError(f"the weight {name!r} is stored twice; save the model in an empty folder")
         named[name] = tensor
@@ -66,15 +68,15 @@ class StoredWeights:
     def __init__(
         self,
         paths: Sequence[Path],
-        config: ModelConfig | str,
+        config: ModelConfig,
         expected: dict[str, tuple[int, ...]],
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
-        self._family = FAMILIES[config if isinstance(config, str) else config.family]
-        self._stored: dict[str, tuple[Tensor, View]] = {
-            ours: (tensor, view)
-            for name, tensor in _named_tensors(paths).items()
-            for ours, view in self._family.views(name).items()
+        self._family, self._tensors = FAMILIES[config.family], _named_tensors(paths)
+        self._stored: dict[str, tuple[Source, View]] = {
+            ours: (source, view)
+            for name, source in sources_of(self._tensors, config).items()
+            for ours, view in self._family.views(name, config).items()
         }
         if fallback_weights and (missing := {EMBEDDING, OUTPUT} & expected.keys() - self._stored.keys()):
             other = fallback_weights()
@@ -102,36 +104,48 @@ class StoredWeights:
         for name, shape in expected.items():
             if name not in self._stored:
                 raise refusal(name, f"the weight {name} is missing")
-            if (found := self._mapped(name).shape) != shape:
+            if (found := self._shape(name)) != shape:
                 raise refusal(name, f"the weight {name} has shape {found}, not {shape}")
         for name in sorted(self._stored.keys() - expected.keys() - {"d2t"}):
-            raise refusal(name, f"the config has no place for the weight {name!r}")
+            if not name.startswith("mtp."):
+                raise refusal(name, f"the config has no place for the weight {name!r}")
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        source, view = self._stored[name]
+        try:
+            return view(np.broadcast_to(False, source.shape)).shape
+        except (ValueError, IndexError):  # it is not even of a shape that can be split
+            return source.shape
+
+    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+        """Of the weights whose names start so. Those of a prediction head, "mtp.", are not checked above."""
+        return {name: self._shape(name) for name in self._stored if name.startswith(prefix)}
 
     @functools.cached_property
     def has_own_output(self) -> bool:
         """As in transformers, a stored output layer that differs anywhere overrules a tied config."""
         if OUTPUT not in self._stored or not self._is_tied:
             return OUTPUT in self._stored
-        rows = range(0, len(self._mapped(OUTPUT)), _COMPARED_AT_ONCE)
+        rows = range(0, self._shape(OUTPUT)[0], _COMPARED_AT_ONCE)
         return not all(
-            np.array_equal(*(self._mapped(name)[row : row + rows.step] for name in (OUTPUT, EMBEDDING)))
+            np.array_equal(*(self._read(name)[row : row + rows.step] for name in (OUTPUT, EMBEDDING)))
             for row in rows
         )
 
     def sample(self) -> list[bytes]:
         """A little of some weights: enough to tell a model from its fine-tuned copy."""
-        names = sorted(self._stored)
-        return [self._mapped(name).flat[:64].tobytes() for name in names[:: len(names) // 32 + 1]]
+        names = sorted(name for name, tensor in self._tensors.items() if tensor.dtype in FLOATS)
+        return [self._tensors[name].mapped().flat[:64].tobytes() for name in names[:: len(names) // 32 + 1]]
 
     def read(self, name: str) -> np.ndarray:
-        """A view of the file: only the parts that are touched take memory, and only while it is held.
+        """A view of the file where one will do: then only the parts that are touched take memory.
 
         An output layer that only repeats the embedding is a KeyError, like one that is not stored.
         """
         if name == OUTPUT and not self.has_own_output:
             raise KeyError(name)
-        return self._mapped(name)
+        return self._read(name)
 
-    def _mapped(self, name: str) -> np.ndarray:
-        tensor, view = self._stored[name]
-        return view(tensor.mapped())
+    def _read(self, name: str) -> np.ndarray:
+        source, view = self._stored[name]
+        return source.read(view)

@@ -4,8 +4,11 @@ What we cannot honour in a config is refused by name.
 """
 
 import importlib
+import json
 import pkgutil
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from transformers import AutoConfig
 
@@ -19,7 +22,7 @@ FAMILIES: dict[str, Family] = {
     for family in importlib.import_module(f"{__name__}.{module.name}").FAMILIES
 }
 # Settings that transformers honours, and the only values of them that we do.
-_FIXED: dict[str, tuple[object, ...]] = {
+_FIXED: dict[str, tuple[object, ...] | None] = {
     "hidden_act": ("silu", "swish"),
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
     "scale_attn_weights": (True,),
@@ -38,26 +41,104 @@ _ARITHMETIC = re.compile(
 )
 # transformers goes by model_type alone, and trainers save the names of their own wrappers as `architectures`.
 _OTHER_TASK = re.compile("Classification|QuestionAnswering|MaskedLM|Reward")
-_HONOURED_EXTRAS = {"head_dim", "attn_implementation"}
+_HONOURED_EXTRAS = {"head_dim", "attn_implementation", "quantization_config"}
+
+
+def _family_of(raw: Json) -> Family:
+    name = raw.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise SpecjaxError(
+            f"model_type {name!r:.80} is not supported; use one of {', '.join(sorted(FAMILIES))}"
+        )
+    return FAMILIES["ministral" if name == "mistral" and "layer_types" in raw else name]  # as in transformers
+
+
+def _text_config(raw: Json) -> Json:
+    """Of a multimodal model, the config that its text model would have alone."""
+    if (text_type := _family_of(raw).text_type) is None:
+        return raw
+    shared = (
+        "quantization_config",
+        "tie_word_embeddings",
+        "transformers_weights",
+        "auto_map",
+        "eos_token_id",
+    )
+    text = {key: raw[key] for key in shared if raw.get(key)}
+    # Tying is assumed if either says so, as an output layer that is stored overrules it.
+    inner = {key: x for key, x in (raw.get("text_config") or {}).items() if x or key not in text}
+    return text | inner | {"model_type": text_type}
+
+
+def text_settings(raw: Json) -> Json:
+    """The text model's config, with transformers' defaults filled in and older spellings updated."""
+    # A copy, as transformers changes what it is given. It writes infinity as {"__float__": "Infinity"}.
+    text = json.loads(
+        json.dumps(_text_config(raw)), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x
+    )
+    return AutoConfig.for_model(**text | {"model_type": _family_of(text).model_type}).to_dict()
+
+
+def _stored_as(config: ModelConfig, given: Json) -> ModelConfig:
+    """From a `quantization_config`."""
+    require_setting("quantization_config.quant_method", given.get("quant_method", ""), ("fp8", "mxfp4"))
+    require_setting("quantization_config.expert_dtype", given.get("expert_dtype"), ("fp8",))
+    tile = tuple(given.get("weight_block_size", (128, 128)) or ())
+    if len(tile) not in (0, 2) or not all(type(size) is int and size > 0 for size in tile):
+        raise ValueError("weight_block_size must be two positive integers")
+    return replace(config, quantisation=given["quant_method"], fp8_tile=tile)
 
 
 def parse_config(raw: Json) -> ModelConfig:
-    family = raw.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise SpecjaxError(f"model_type {family!r} is not supported; use one of {', '.join(FAMILIES)}")
+    family = _family_of(raw)
     if _OTHER_TASK.search(str(raw.get("architectures"))):
-        require_setting("architectures", raw["architectures"], ([FAMILIES[family].architecture],))
-    for key, allowed in _FIXED.items():
-        require_setting(key, raw.get(key), allowed)
+        require_setting("architectures", raw["architectures"], ([family.architecture],))
     try:
-        # transformers supplies each family's defaults, and updates older spellings.
-        given = AutoConfig.for_model(**raw).to_dict()
-        defined = AutoConfig.for_model(family).to_dict().keys() | _HONOURED_EXTRAS | _FIXED.keys()
+        text, settings = _text_config(raw), _FIXED | dict(family.settings)
+        for key, allowed in settings.items():
+            if allowed is not None:
+                require_setting(key, text.get(key), allowed)
+        given = text_settings(raw)
+        defined = (
+            AutoConfig.for_model(given["model_type"]).to_dict().keys() | _HONOURED_EXTRAS | settings.keys()
+        )
         for key in sorted(given.keys() - defined):
             if given[key] and not key.startswith("_") and _ARITHMETIC.search(key):
                 require_setting(key, given[key], ())
-        return FAMILIES[family].describe(given)
+        config = family.describe(given)
+        return _stored_as(config, text["quantization_config"]) if text.get("quantization_config") else config
     except SpecjaxError:
         raise
     except Exception as error:  # transformers' validation raises many kinds
         raise SpecjaxError(f"the config is not valid ({brief(error)}); mend config.json") from None
+
+
+def with_layers(raw: Json, kept: Sequence[int] = ()) -> Json:
+    """The config of the text model alone, unquantised, and with only those layers if any are given."""
+    whole, given = parse_config(raw), text_settings(raw)
+    gone = "quantization_config", "mtp_num_hidden_layers"
+    text = {key: value for key, value in _text_config(raw).items() if key not in gone}
+    family = _family_of(text)
+    text["architectures"] = [family.architecture]
+    if not kept or list(kept) == list(range(len(whole.layers))):
+        return text
+    text[family.depth_key], layers = len(kept), tuple(whole.layers[index] for index in kept)
+    text |= {
+        key: [given[key][index] for index in kept]
+        for key in ("layer_types", "no_rope_layers")
+        if given.get(key)
+    }
+    if "decoder_sparse_step" in given:
+        dense = [index for index, layer in enumerate(layers) if not layer.is_sparse]
+        text |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}
+    if sizes := {int(index): own for index, own in (given.get("per_layer_config") or {}).items()}:
+        text["per_layer_config"] = {str(new): sizes[old] for new, old in enumerate(kept) if old in sizes}
+    if whole.per_layer_input or given.get("num_kv_shared_layers"):
+        raise SpecjaxError(
+            "this model's layers share inputs or caches, and cannot be cut; leave layers unset"
+        )
+    if parse_config(text).layers != layers:
+        raise SpecjaxError(
+            f"{whole.family} cannot have layers {list(kept)} alone; end with a full attention layer"
+        )
+    return text

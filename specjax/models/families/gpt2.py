@@ -42,7 +42,7 @@ def _describe(given: Json) -> ModelConfig:
     )
 
 
-def _views(name: str) -> dict[str, View]:
+def _views(name: str, config: ModelConfig) -> dict[str, View]:
     name = re.sub(r"^h\.", "layers.", name)
     for theirs, ours in _NAMES.items():
         name = name.replace(theirs, ours)

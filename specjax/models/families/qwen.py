@@ -2,10 +2,48 @@
 
 from dataclasses import replace
 
-from specjax.models.config import Family
+import numpy as np
+
+from specjax.models.checkpoints.views import Arrays, expert_views, with_fused_experts
+from specjax.models.config import ExpertsConfig, Family, ModelConfig, View, as_llama_names, read_size
 from specjax.models.families.llama import describe
+from specjax.utils.files import Json
+
+
+def read_experts(given: Json, count_key: str) -> ExpertsConfig:
+    return ExpertsConfig(
+        *(read_size(given, x) for x in (count_key, "num_experts_per_tok", "moe_intermediate_size"))
+    )
+
+
+def _describe_moe(given: Json) -> ModelConfig:
+    config, step = describe(given), read_size(given, "decoder_sparse_step")
+    layers = tuple(
+        replace(layer, is_sparse=(index + 1) % step == 0 and index not in given["mlp_only_layers"])
+        for index, layer in enumerate(config.layers)
+    )
+    experts = replace(read_experts(given, "num_local_experts"), renormalise=given["norm_topk_prob"])
+    return replace(config, layers=layers, head_norm=True, experts=experts)
+
+
+def moe_views(name: str, config: ModelConfig) -> dict[str, View]:
+    return expert_views(name.replace("mlp.gate.", "mlp.router."))
+
+
+def moe_published(weights: Arrays) -> dict[str, np.ndarray]:
+    renamed = {name.replace("mlp.router.", "mlp.gate."): x for name, x in weights.items()}
+    return as_llama_names(with_fused_experts(renamed))
+
 
 FAMILIES = [
     Family("qwen2", "Qwen2ForCausalLM", lambda given: replace(describe(given), qkv_bias=True)),
     Family("qwen3", "Qwen3ForCausalLM", lambda given: replace(describe(given), head_norm=True)),
+    Family(
+        "qwen3_moe",
+        "Qwen3MoeForCausalLM",
+        _describe_moe,
+        moe_views,
+        moe_published,
+        settings={"max_window_layers": None, "use_qk_norm": (True,)},
+    ),
 ]

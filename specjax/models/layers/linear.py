@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.protocols import Matrix, Operations
-from specjax.models.sharding import RULES
+from specjax.models.sharding import mesh_axis
 
 Sizes = Mapping[str, int]  # the length of each named axis
-# A table's rows are looked up, so it is never quantised. Vectors stay in float32, and are not packed.
+# A table is never quantised. Vectors stay in float32, and are not packed.
 Role = Literal["matrix", "table", "vector"]
 
 
@@ -28,7 +29,7 @@ class Linear(nnx.Module):
         self.weight: nnx.Param = nnx.Param(AbstractWeight((outputs, inputs), self.role))
         self.bias: nnx.Param | None = nnx.Param(AbstractWeight((outputs,))) if bias else None
         self.outputs, self.inputs = sizes[outputs], sizes[inputs]
-        self.model_axis = 0 if outputs in RULES else 1 if inputs in RULES else None
+        self.model_axis = 0 if mesh_axis(outputs) else 1 if mesh_axis(inputs) else None
 
     @property
     def matrix(self) -> Matrix:
@@ -40,20 +41,38 @@ class Linear(nnx.Module):
     def add_to(
         self,
         ops: Operations,
-        residual: Float32[Array, "B N O"],
+        residual: Float32[Array, "B N O"] | None,
         x: Float[Array, "B N K"],
         live: Bool[Array, "B N"],
     ) -> Float32[Array, "B N O"]:
+        if residual is None:
+            return project(ops, x, live, self)[0]
         if self.bias is None:
             return ops.add_linear(residual, x, self.matrix, live)
         return residual + project(ops, x, live, self)[0]
 
 
-class Embedding(Linear):
+class FullLinear(Linear):
+    """Never quantised. A small layer whose outputs decide much, such as a router, is one."""
+
     role: Role = "table"
 
+
+class Embedding(FullLinear):
     def rows(self, ops: Operations, ids: Int[Array, "B N"]) -> Float32[Array, "B N inputs"]:
         return ops.embed(self.weight.get_value(), ids, self.inputs)
+
+    def scaled_rows(
+        self, ops: Operations, ids: Int[Array, "B N"], scale: float
+    ) -> Float32[Array, "B N inputs"]:
+        """Models are trained with the scale rounded to the table's type."""
+        rounded = float(np.asarray(scale, self.weight.get_value().dtype))
+        return scaled(ops, self.rows(ops, ids), rounded)
+
+
+def scaled(ops: Operations, x: Float32[Array, "*rows K"], scale: float) -> Float32[Array, "*rows K"]:
+    """Not `x * scale`, which XLA fuses with a later sum in some shapes and not in others."""
+    return x if scale == 1 else ops.activate("identity", x, np.float32(scale))
 
 
 def project(

@@ -132,7 +132,7 @@ class LoadedTeacher(Teacher):
             self.store_features(examples)
         return examples
 
-    def _add_features(self, tokens: list[int], features: Float[np.ndarray, "T-1 F"]) -> None:
+    def _add_features(self, tokens: Sequence[int], features: Float[np.ndarray, "T-1 F"]) -> None:
         self._store.add_features(self._reader, tokens, features.astype(self.model.dtype))
 
     def features_of(self, example: Example) -> Float[np.ndarray, "T-1 F"]:
@@ -167,7 +167,9 @@ class LoadedTeacher(Teacher):
     ) -> None:
         """Of the features that the store lacks."""
         answers = [self._store.answer(self.generator.identity, each) for each in requests]
-        texts = [r.prompt + (answer or [0] * r.budget) for r, answer in zip(requests, answers, strict=True)]
+        texts: list[Sequence[int]] = [
+            r.prompt + (answer or [0] * r.budget) for r, answer in zip(requests, answers, strict=True)
+        ]
         texts += [each.tokens for each in given]
         tokens = more_tokens + sum(len(x) for x in texts if not self._store.has_features(self._reader, x))
         needed = tokens * self.feature_width * self.model.dtype.itemsize

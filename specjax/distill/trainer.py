@@ -22,8 +22,6 @@ from specjax.models.network import Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
 
-LATER_STEP_WEIGHT = 0.8  # of each draft against the one before, as later drafts are reached less often
-
 
 class TrainState(NamedTuple):
     trained: Weights  # float32, whatever the products are computed in
@@ -57,7 +55,7 @@ class Trainer:
         # Rows that the mesh needs beyond those asked for stay empty.
         self._padded_rows = options.rows + -options.rows % self.mesh.shape["data"]
         self._batch_sharding = sharding(self.mesh, (None, "rows"))
-        self._step_weights: PyTree = LATER_STEP_WEIGHT ** np.arange(student.steps, dtype=np.float32)
+        self._step_weights: PyTree = student.step_weights
         warm, peak = round(options.warmup * steps), options.learning_rate
         decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
         self.schedule = optax.join_schedules(
@@ -74,7 +72,9 @@ class Trainer:
         if self.options.optimiser == "adamw":
             return adamw
         rules: PyTree = {True: muon(self.schedule, decay, student.ops, student.dtype), False: adamw}
-        return optax.partition(rules, matrices)
+        return optax.partition(
+            rules, lambda x: {k: v and k not in student.tables for k, v in matrices(x).items()}
+        )
 
     @functools.cached_property
     def layout(self) -> TrainState:
@@ -102,12 +102,17 @@ class Trainer:
         optimiser = jax.jit(self._optimiser.init, out_shardings=_shardings(self.layout.optimiser))(trained)
         return TrainState(trained, frozen, optimiser)
 
-    def batch(self, rows: list[Row], stored: StoredFeatures | None = None) -> Packed:
+    def batch(self, rows: list[Row], stored: StoredFeatures | None = None, step: int = 0) -> Packed:
         """Each field leads with the accumulation's parts. Rows that lie on other hosts are left empty."""
         size, length = self.options.rows, self.options.length
         parts = [rows[start : start + size] for start in range(0, size * self.options.accumulation, size)]
         own = [[row if index in self._own_rows else [] for index, row in enumerate(part)] for part in parts]
-        laid_out = [lay_out(part, self._padded_rows, length, stored) for part in own]
+        # Neither the mesh nor the split into parts changes a row's seed. The 2 sets it apart from `Stream`.
+        seeds = [(self.student.recipe.seed, 2, step, row) for row in range(len(rows))]
+        laid_out = [
+            self.student.completed(lay_out(part, self._padded_rows, length, stored), part, seeds[i * size :])
+            for i, part in enumerate(own)
+        ]
         return jax.tree.map(lambda *fields: np.stack(fields), *laid_out)
 
     @functools.cached_property
@@ -131,10 +136,7 @@ class Trainer:
             return student.predict(trained | state.frozen, batch, target)
 
         output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
-        settings = student.token_ids(state.frozen), self.options.temperature
-        sums, gradient = losses.compare(
-            student.ops, self.options.loss, output, target.output, counted, self._step_weights, *settings
-        )
+        sums, gradient = student.compare(output, counted, target.output, batch, state.frozen)
         return sums, backward(gradient)[0]
 
     def _step(self, state: TrainState, teacher: TeacherParams, parts: Packed) -> tuple[TrainState, Report]:

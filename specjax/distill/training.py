@@ -79,7 +79,8 @@ class Training:
         def next_batch() -> tuple[Packed, Position]:
             rows, position = stream.take(self.progress.position, count)
             with hosts.failing_together():
-                batch = self._trainer.batch(rows, self._teacher.stored_features if cached else None)
+                stored = self._teacher.stored_features if cached else None
+                batch = self._trainer.batch(rows, stored, self.progress.step)
             return self._trainer.placed(batch), position
 
         # Sampling and compiling are slow, so they happen here, where nothing is unsaved.

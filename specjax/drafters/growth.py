@@ -13,25 +13,39 @@ from specjax.core.trees import pick
 from specjax.drafters.lookup import longest_copy
 
 # docs/auto.md says how these were chosen.
-DEPTH, BEAM, CHILDREN = 8, 2, 4
 SPREAD = 0.9  # of the draft's errors, in logits: softmax(logits / SPREAD) is the chance of each token
 NEXT_CHANCE = 0.65  # what a step's drafts are worth, for each unit of chance that their parents have
 COPY_CHANCE = (0, 0.02, 0.05, 0.1, 0.15)  # the weight of lookup's guess, by the length of its match
 CLASSES = 512
 
 
-class Step(NamedTuple):
-    """What a network gives at K nodes."""
+class Shape(NamedTuple):
+    """The bounds of a tree."""
 
-    logits: Float32[Array, "B K V"]
+    depth: int = 8
+    beam: int = 2  # nodes of each depth that get children
+    children: int = 4
+    next_chance: float = NEXT_CHANCE
+
+
+NARROW = Shape()  # for a network that takes a pass for each depth
+
+
+class Step(NamedTuple):
+    """What a network gives at K nodes, or once for all of them."""
+
+    logits: Float32[Array, "B #K V"]
     carried: PyTree  # [B, K, ...]: for the step that reads a node's child
     cache: PyTree
+    confidence: Float32[Array, "B #K"] | None = None  # its own estimate that the next draft is accepted
 
 
 Advance = Callable[[Span, PyTree, PyTree], Step]  # from the span, what its parents carried, and the cache
 
 
-def likeliest(scores: Float32[Array, "B K V"]) -> tuple[Int[Array, "B K C"], Float32[Array, "B K C"]]:
+def likeliest(
+    scores: Float32[Array, "B K V"], count: int
+) -> tuple[Int[Array, "B K C"], Float32[Array, "B K C"]]:
     """The best few tokens and their chances. Of ids that are equal modulo CLASSES only the best competes,
     so that the vocabulary is neither sorted nor gathered from a mesh."""
     classes = min(CLASSES, scores.shape[-1])
@@ -39,8 +53,17 @@ def likeliest(scores: Float32[Array, "B K V"]) -> tuple[Int[Array, "B K C"], Flo
     folded = scores.reshape(*scores.shape[:2], -1, classes)
     best, ids = folded.max(2), jnp.arange(scores.shape[-1]).reshape(-1, classes)
     tokens = jnp.where(folded == best[:, :, None], ids, scores.shape[-1]).min(2)
-    chances, chosen = jax.lax.top_k(jax.nn.softmax(best / SPREAD), min(CHILDREN, classes))
+    chances, chosen = jax.lax.top_k(jax.nn.softmax(best / SPREAD), min(count, classes))
     return jnp.take_along_axis(tokens, chosen, -1), chances
+
+
+def _tempered(
+    chances: Float32[Array, "B #K C"], confidence: Float32[Array, "B #K"]
+) -> Float32[Array, "B K C"]:
+    """The best child's chance moves half way to the confidence. If it rises, the others make room."""
+    best = (chances[..., :1] + confidence[..., None]) / 2
+    room = jnp.minimum((1 - best) / jnp.maximum(1 - chances[..., :1], 1e-9), 1)
+    return jnp.concatenate([best, chances[..., 1:] * room], -1)
 
 
 def _mean(values: Float32[Array, " B"], rows: Bool[Array, " B"]) -> Float32[Array, ""]:
@@ -48,9 +71,17 @@ def _mean(values: Float32[Array, " B"], rows: Bool[Array, " B"]) -> Float32[Arra
 
 
 def chain(
-    advance: Advance, root: Step, slot: Int[Array, " B"], context: Context, width: int
+    advance: Advance,
+    root: Step,
+    slot: Int[Array, " B"],
+    context: Context,
+    width: int,
+    depth: int | None = None,
 ) -> tuple[Draft, PyTree]:
-    """Draws each draft. A row stops after an unsure one, and never drops it: only that is exact."""
+    """Draws up to `depth` drafts. A row stops after an unsure one, and never drops it: only that is exact.
+
+    A step's own confidence comes before its draw, so that may drop the draft.
+    """
     effort, rows = context.effort, len(slot)
 
     class Grown(NamedTuple):
@@ -62,8 +93,11 @@ def chain(
     def add(draft: Draft, chance: Array, step: Step, going: Array) -> Grown:
         index = draft.steps
         token, logq = context.draw(step.logits[:, 0], index, draft.tokens)
-        if effort is not None:
-            chance *= likeliest(jnp.nan_to_num(step.logits, posinf=1e30, neginf=-1e30))[1][:, 0, 0]
+        if effort is not None and step.confidence is not None:
+            chance *= step.confidence[:, 0]
+            going &= chance >= effort.least_node
+        elif effort is not None:
+            chance *= likeliest(jnp.nan_to_num(step.logits, posinf=1e30, neginf=-1e30), 1)[1][:, 0, 0]
         grown = zip((draft.tokens, draft.valid, draft.logq), (token, going, logq), strict=True)
         tokens, valid, logq = (old.at[:, index].set(new) for old, new in grown)  # type: ignore[union-attr]
         return Grown(Draft(tokens, valid, logq, steps=index + 1), chance, step.carried, step.cache)
@@ -83,90 +117,91 @@ def chain(
     tokens = jnp.zeros((rows, width), jnp.int32)
     blank = Draft(tokens, tokens > 0, jnp.zeros((rows, width, context.logit_width)), steps=jnp.int32(0))
     first = add(blank, jnp.ones(rows), root, context.active)
-    grown = jax.lax.while_loop(lambda x: (x.draft.steps < width) & goes_on(x).any(), extend, first)
+    grown = jax.lax.while_loop(lambda x: (x.draft.steps < (depth or width)) & goes_on(x).any(), extend, first)
     return grown.draft, grown.cache
 
 
 class _Candidates(NamedTuple):
-    """Children of the nodes that were read, as [B, depth, those of one step]."""
+    """The W likeliest nodes of each depth, in falling order. The first K of a depth are its beam."""
 
-    tokens: Int[Array, "B D M"]
-    chances: Float32[Array, "B D M"]  # that the whole path to each is accepted; -1 where there is none
-    parents: Int[Array, "B D M"]  # among the candidates, flattened; -1 for the root
+    tokens: Int[Array, "B *depth W"]
+    chances: Float32[Array, "B *depth W"]  # that the whole path to each is accepted; -1 where there is none
+    parents: Int[Array, "B *depth W"]  # in the beam before
 
 
 class _Beam(NamedTuple):
     """The nodes of one step."""
 
-    places: Int[Array, "B K"]  # among the candidates
     chances: Float32[Array, "B K"]
     is_copy: Bool[Array, "B K"]  # the path to it is the one that lookup gives
     ancestor_mask: Bool[Array, "B K slots"]
 
 
 def tree(
-    advance: Advance, root: Step, slot: Int[Array, " B"], context: Context, width: int
+    advance: Advance, root: Step, slot: Int[Array, " B"], context: Context, width: int, shape: Shape = NARROW
 ) -> tuple[Draft, PyTree]:
-    """Reads the likeliest few nodes of each depth, and keeps the likeliest of all their children.
+    """Reads the likeliest nodes of each depth, and keeps the likeliest of all their children.
 
-    Li et al. (2024) shape EAGLE-2's trees so. Here lookup adds its guess, and the depth varies.
+    With a narrow beam that is EAGLE-2's tree (Li et al., 2024), and with one of `width` it is DDTree (Ringel
+    and Romano, 2026). Here lookup adds its guess, and the depth varies.
     """
-    effort, rows, depth, beam_size = context.effort, len(slot), min(DEPTH, width), min(BEAM, width)
+    effort, rows, depth, beam_size = (
+        context.effort,
+        len(slot),
+        min(shape.depth, width),
+        min(shape.beam, width),
+    )
     assert effort is not None
     copied, matched = longest_copy(context, depth)
 
-    def children(beam: _Beam, logits: Array, index: Array | int) -> _Candidates:
-        tokens, chances = likeliest(context.preferences(logits, index))
-        guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.places.shape, 1))
+    def children(beam: _Beam, step: Step, index: Array | int) -> _Candidates:
+        tokens, chances = likeliest(context.preferences(step.logits, index), shape.children)
+        chances = chances if step.confidence is None else _tempered(chances, step.confidence)
+        tokens = jnp.broadcast_to(tokens, (*beam.chances.shape, tokens.shape[2]))
+        guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.chances.shape, 1))
         weight = jnp.array(COPY_CHANCE).at[jnp.where(matched > 0, matched + index, 0)].get(mode="clip")
         weight, agrees = (weight[:, None] * beam.is_copy)[..., None], tokens == guess
         mixed = [(1 - weight) * chances + weight * agrees, weight * ~agrees.any(-1, keepdims=True)]
-        chances = jnp.concatenate(mixed, -1) * beam.chances[..., None]
-        fields = (
-            jnp.concatenate([tokens, guess], -1),
-            jnp.where(chances > 0, chances, -1),
-            jnp.broadcast_to(beam.places[..., None], chances.shape),
-        )
-        spare = (0, 0), (0, beam_size - beam.places.shape[1]), (0, 0)
-        return _Candidates(*(jnp.pad(x, spare, constant_values=-1).reshape(rows, 1, -1) for x in fields))
+        chances = (jnp.concatenate(mixed, -1).clip(max=1) * beam.chances[..., None]).reshape(rows, -1)
+        spare = (0, 0), (0, max(width - chances.shape[1], 0))
+        chances, chosen = jax.lax.top_k(jnp.pad(jnp.where(chances > 0, chances, 0), spare), width)
+        tokens = jnp.concatenate([tokens, guess], -1)
+        chances = jnp.where(chances > 0, chances, -1)
+        return _Candidates(pick(tokens.reshape(rows, -1), chosen), chances, chosen // tokens.shape[2])
 
     def pays(carry: tuple) -> Array:
         steps, found = carry[:2]
-        newest = jax.lax.top_k(found.chances[:, steps - 1], beam_size)[0]
+        newest = found.chances[:, steps - 1, :beam_size]
         weakest = jax.lax.top_k(found.chances.reshape(rows, -1), width)[0][:, -1:]
-        gain = jnp.maximum(newest * NEXT_CHANCE - jnp.maximum(weakest, effort.least_node), 0).sum(1)
+        gain = jnp.maximum(newest * shape.next_chance - jnp.maximum(weakest, effort.least_node), 0).sum(1)
         return (steps < depth) & (_mean(gain, context.active) >= effort.least_step)
 
     def deepen(carry: tuple) -> tuple:
         steps, found, beam, carried, cache = carry
-        last, size = steps - 1, found.tokens.shape[2]
-        chances, chosen = jax.lax.top_k(found.chances[:, last], beam_size)
-        tokens, parents = pick(found.tokens[:, last], chosen), chosen // (size // beam_size)
+        last = steps - 1
+        tokens, chances, parents = (field[:, last, :beam_size] for field in found)
         is_own = jnp.arange(beam.ancestor_mask.shape[2]) == last * beam_size + jnp.arange(beam_size)[:, None]
-        is_live = context.active[:, None] & (chances * NEXT_CHANCE >= effort.least_node)
+        is_live = context.active[:, None] & (chances * shape.next_chance >= effort.least_node)
         is_copy = pick(beam.is_copy, parents) & (tokens == copied[:, last, None])
-        beam = _Beam(
-            last * size + chosen, chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own
-        )
+        beam = _Beam(chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own)
         count, depths = is_live.sum(1, dtype=jnp.int32), jnp.full_like(tokens, last)
         span = TreeSpan(tokens, slot + last * beam_size, count, slot, beam.ancestor_mask, depths)
         step = advance(span, jax.tree.map(lambda x: pick(x, parents), carried), cache)
-        new = children(beam, step.logits, steps)
-        found = jax.tree.map(lambda old, more: old.at[:, steps].set(more[:, 0]), found, new)
+        found = jax.tree.map(lambda old, new: old.at[:, steps].set(new), found, children(beam, step, steps))
         return steps + 1, found, beam, step.carried, step.cache
 
-    one, unseen = jnp.ones((rows, 1), jnp.int32), jnp.zeros((rows, 1, depth * beam_size), bool)
-    beam = _Beam(-one, one.astype(jnp.float32), one > 0, unseen)
-    later = (0, 0), (0, depth - 1), (0, 0)
-    found = jax.tree.map(lambda x: jnp.pad(x, later, constant_values=-1), children(beam, root.logits, 0))
+    one, unseen = jnp.ones((rows, 1)), jnp.zeros((rows, 1, depth * beam_size), bool)
+    beam, later = _Beam(one, one > 0, unseen), ((0, 0), (0, depth - 1), (0, 0))
+    found = jax.tree.map(lambda x: jnp.pad(x[:, None], later, constant_values=-1), children(beam, root, 0))
     beam, carried = jax.tree.map(lambda x: x.repeat(beam_size, 1), (beam, root.carried))
     steps, found, *_, cache = jax.lax.while_loop(
         pays, deepen, (jnp.int32(1), found, beam, carried, root.cache)
     )
 
     # No child is likelier than its parent, and a tie goes to the earlier, so parents come first.
-    tokens, chances, parents = (field.reshape(rows, -1) for field in found)
-    chances, chosen = jax.lax.top_k(chances, width)
-    is_parent = pick(parents, chosen)[..., None] == chosen[:, None]
+    places = found.parents + (jnp.arange(depth)[:, None] - 1) * width  # negative for the root
+    chances, chosen = jax.lax.top_k(found.chances.reshape(rows, -1), width)
+    is_parent = pick(places.reshape(rows, -1), chosen)[..., None] == chosen[:, None]
     parents = sampling.argmax(jnp.pad(is_parent, ((0, 0), (0, 0), (1, 0))).astype(jnp.float32))
-    return Draft(pick(tokens, chosen), chances >= effort.least_node, parents=parents, steps=steps), cache
+    tokens = pick(found.tokens.reshape(rows, -1), chosen)
+    return Draft(tokens, chances >= effort.least_node, parents=parents, steps=steps), cache

@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.protocols import Choice, Effort
+from specjax.core.protocols import Choice, Drafter, Effort
+from specjax.drafters.block.drafter import BlockDrafter
+from specjax.drafters.wrapped import WrappedDrafter
 
 WIDEST = 15
+WIDEST_FROM_A_BLOCK = 63  # a wider tree takes no more passes of such a draft
 MEMORY = 0.9  # what is left of a round's weight after the next
 PROBING = 0.007  # the share of time that trying a wider draft may waste
 FOLLOWING = 0.02  # and that an idle draft may take to read the text, as it must before each try
@@ -33,6 +36,7 @@ class Costs(NamedTuple):
 
 
 TYPICAL = Costs(*np.array([[1, 1.05], [0.05, 0.05], [0.02, 0.02]], np.float32))  # of a small draft
+TYPICAL_OF_A_BLOCK = Costs(*np.array([[1.15, 1.2], [0, 0], [0.02, 0.02]], np.float32))
 
 
 class Record(NamedTuple):
@@ -52,11 +56,22 @@ class Controller:
     branches: bool
     widest: int = WIDEST
     may_rest: bool = True  # choose width 0
+    # The drafts in a block, or 0. Its one pass is in a round's base cost, and it never falls behind the text.
+    block: int = 0
+
+    @classmethod
+    def of(cls, drafter: Drafter, ridge: int, branches: bool) -> "Controller":
+        while isinstance(drafter, WrappedDrafter):
+            drafter = drafter.inner
+        if not isinstance(drafter, BlockDrafter):
+            return cls(ridge, branches)
+        drafts = drafter.model.config.drafts
+        return cls(ridge, branches, WIDEST_FROM_A_BLOCK if branches else max(drafts, 2), block=drafts)
 
     @property
     def params(self) -> Costs:
         """The engine puts measured costs in their place."""
-        return TYPICAL
+        return TYPICAL_OF_A_BLOCK if self.block else TYPICAL
 
     def widths(self, rows: int) -> tuple[int, ...]:
         wide = min(max(self.ridge // rows - 1, 2), self.widest)
@@ -68,9 +83,10 @@ class Controller:
 
     def choose(self, costs: Costs, record: Record, active: Bool[Array, " B"]) -> Choice:
         width = np.array(self.widths(len(active))[1:])
+        depth = width.clip(0, self.block or None)
         usual = [
-            (USUAL_ALPHA - USUAL_ALPHA ** (width + 1)) / (1 - USUAL_ALPHA),
-            width.clip(0, USUAL_STEPS),
+            (USUAL_ALPHA - USUAL_ALPHA ** (depth + 1)) / (1 - USUAL_ALPHA),
+            depth.clip(0, USUAL_STEPS),
             width,
         ]
         means = record.means + record.uncertainty[..., None] * np.diff(np.stack(usual, 1), axis=0, prepend=0)
@@ -82,15 +98,16 @@ class Controller:
         base, step, node = 1 + (costs.base - 1) / plain, costs.step / plain, costs.node * live / plain
         # An idle draft must first read what it missed, at its own share of a node's cost for each token.
         missed = jnp.where(active, record.waited[:, 0], 0).sum()
-        cost = base + (step * steps + node * nodes + costs.step[0] * node[0] * missed / HORIZON) / rows
+        reading = 0 if self.block else costs.step[0]
+        cost = base + (step * steps + node * nodes + reading * node[0] * missed / HORIZON) / rows
         rates = jnp.append(1.0, (1 + accepted / rows) / cost)  # as speed-ups
         best = jnp.argmax(rates)
 
         # Wider rounds tell what narrower ones would have done, so only a wider one ever needs trying.
         wider = jnp.minimum(best, 1)
         waste = cost[wider] * (1 - rates[wider + 1] / rates[best])
-        can_pay = (width + 1) / (base + step + node * width) > 1.1 * rates[best]
-        can_follow = (best > 0) | (costs.step[0] * costs.node[0] < FOLLOWING)
+        can_pay = (depth + 1) / (base + step + node * depth) > 1.1 * rates[best]
+        can_follow = (best > 0) | (reading * costs.node[0] < FOLLOWING)
         is_due = jnp.where(active, record.waited[:, wider], 0).max() * PROBING >= waste
         # At a text's start there is nothing to catch up on. Rows pool their evidence, so more need less.
         is_opening = (missed == 0) & (

@@ -30,8 +30,9 @@ Table = Float32[np.ndarray, "3 2"]
 
 def cost_table(engine: Engine, rows: int) -> Costs:
     """Every host uses the first one's."""
+    typical = engine.loop.params.policy
     if engine.backend.is_emulated:
-        return TYPICAL
+        return typical
     name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
     is_kept = not any(map(is_own, (engine.loop.target, engine.loop.drafter, engine.loop.verifier)))
@@ -40,7 +41,7 @@ def cost_table(engine: Engine, rows: int) -> Costs:
     table = hosts.from_first(_measure(engine, rows))
     if not table.any():
         log.info("The target's step is too short to be timed, so typical costs are used")
-        return TYPICAL
+        return typical
     if is_kept:
         about = {"rows": rows, "widths": engine.loop.widths(rows)[1:]}
         try:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax import Draft, Drafter, Policy
+from specjax import Draft, Drafter, Policy, WrappedDrafter
 from specjax.core import sampling
 from specjax.core.loop import Loop
 from specjax.core.verifiers import VERIFIERS
@@ -22,6 +22,7 @@ from specjax.drafters.none import NoDrafter
 from specjax.engine.controller import Controller
 from specjax.study.simulation import TableModel, fixed_table
 from tests import tiny, toy, wrong
+from tests.blocks import random_block
 from tests.toy import CAUGHT, FALSE_ALARM, fit, random_table
 
 TARGET, DRAFT, PROMPT = random_table(0), random_table(1), [0, 1, 2, 0, 1]
@@ -37,8 +38,12 @@ SETTINGS = [
 class StopsAfterAnUnsureDraft(ModelDrafter):
     def propose(self, params, state, context, width):
         draft, state = super().propose(params, state, context, width)
+        if draft.logq is None:  # a tree
+            return draft, state
         sure = sampling.value_at(jax.nn.softmax(draft.logq), draft.tokens) > 0.4
-        return replace(draft, valid=jnp.pad(sure[:, :-1], ((0, 0), (1, 0)), constant_values=True)), state
+        valid = jnp.pad(sure[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+        # Where the controller ended the chain sooner, nothing was drawn.
+        return replace(draft, valid=valid if draft.valid is None else valid & draft.valid), state
 
 
 class Broken(Drafter):
@@ -69,6 +74,9 @@ DRAFTERS = {
     "stops when unsure": StopsAfterAnUnsureDraft(DRAFT),
     "lookup": LookupDrafter(),
     "broken": Broken(),
+    "dflash": random_block("dflash", draft_vocab_size=2),
+    "dspark": random_block("dspark"),
+    "dflash2": random_block("dflash2"),
 }
 each_verifier = pytest.mark.parametrize("verifier", VERIFIERS.values(), ids=VERIFIERS)
 
@@ -80,7 +88,7 @@ def each_pair(*quick):
     return pytest.mark.parametrize(("drafter", "verifier"), cases)
 
 
-@each_pair(*zip(DRAFTERS, itertools.cycle(VERIFIERS)), *(("model", verifier) for verifier in VERIFIERS))
+@each_pair(*zip(list(DRAFTERS)[:-3], itertools.cycle(VERIFIERS)), *(("model", each) for each in VERIFIERS))
 def test_whole_answers_follow_the_target(drafter, verifier):
     drafter, verifier = DRAFTERS[drafter], VERIFIERS[verifier]
     loop = Loop(TARGET, drafter, verifier, 2)
@@ -92,7 +100,7 @@ def controlled(drafter, verifier):
     return Loop(TARGET, drafter, verifier, 5, policy=Controller(6 * 20_000, verifier.takes_trees))
 
 
-@each_pair(("model", "coupled"), ("model", "block"))
+@each_pair(("model", "coupled"), ("model", "block"), ("dspark", "block"))
 def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier):
     loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
     for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:
@@ -117,6 +125,26 @@ def test_so_do_drafts_whose_lengths_a_policy_chooses(drafter, verifier):
     loop = Loop(TARGET, DRAFTERS[drafter], VERIFIERS[verifier], 2, policy=FollowsTheText())
     for settings in SETTINGS:
         assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
+
+
+class CutsByTheNextConfidence(WrappedDrafter):
+    """That confidence has seen the draft which it drops."""
+
+    def propose(self, params, state, context, width):
+        anchors, start = context.last(1)[:, 0], context.length - 1
+        step_at, _ = self.inner.read_block(params, state, anchors, start, context.active, 2)
+        draft, state = super().propose(params, state, context, width)
+        confidences = step_at(1, jnp.tile(jnp.arange(3), (len(start), 1))).confidence
+        is_kept = draft.tokens[:, :1] != confidences.argmin(1, keepdims=True)
+        return replace(draft, valid=draft.valid & is_kept), state
+
+
+@pytest.mark.exhaustive
+def test_the_suite_catches_a_cut_by_a_later_confidence():
+    assert (
+        fit(Loop(TARGET, CutsByTheNextConfidence(DRAFTERS["dspark"]), VERIFIERS["token"], 2), PROMPT, 4)
+        < CAUGHT
+    )
 
 
 def test_the_suite_catches_a_wrong_verifier_of_trees():

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Float32, Int
 from safetensors.numpy import save
 
 from specjax.api.loading import Setup
 from specjax.core.protocols import Drafter, PyTree
-from specjax.distill.batches import Example, Packed
+from specjax.distill import losses
+from specjax.distill.batches import Example, Packed, Row
 from specjax.distill.config import Recipe
-from specjax.distill.losses import Output
+from specjax.distill.losses import Output, Sums
 from specjax.distill.teacher import TeacherPass
 from specjax.drafters.registry import drafter_for, network
 from specjax.models.checkpoints.configs import read_config
@@ -25,7 +26,8 @@ from specjax.models.network import Network, Weights
 from specjax.utils.files import Json
 
 Arrays = dict[str, np.ndarray]
-Prediction = tuple[Output, Bool[Array, "K B N"]]
+Prediction = tuple[Output, Bool[Array, "*drafts"]]
+LATER_STEP_WEIGHT = 0.8  # of each draft against the one before, as later drafts are reached less often
 
 
 class InitialiserInputs(NamedTuple):
@@ -52,10 +54,27 @@ class Trainable(ABC):
     taps: tuple[int, ...] = ()
     steps = 1  # drafts in a row that are trained
     uses_target_output = False  # does its drafter call the target's final norm or output layer?
+    tables: tuple[str, ...] = ()  # matrices that Muon leaves to AdamW
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         self.recipe, self.setup, self.ops = recipe, setup, setup.backend.training
         self.dtype = jnp.dtype(recipe.train.dtype.replace("auto", self.ops.fastest_dtype))  # of its products
+
+    @property
+    def step_weights(self) -> Float32[np.ndarray, " K"]:
+        return LATER_STEP_WEIGHT ** np.arange(self.steps, dtype=np.float32)
+
+    def completed(self, batch: Packed, rows: Sequence[Row], seeds: Sequence[Sequence[int]]) -> Packed:
+        """On the host, with whatever else it needs of the rows. Each has a seed for its random choices."""
+        return batch
+
+    def compare(
+        self, output: Output, counted: Bool[Array, "*drafts"], teacher: Output, batch: Packed, frozen: Weights
+    ) -> tuple[Sums, Output]:
+        """The sums for what `predict` gave, and the gradient of their weighted loss."""
+        options, weights = self.recipe.train, jnp.asarray(self.step_weights)
+        settings = self.token_ids(frozen), options.temperature
+        return losses.compare(self.ops, options.loss, output, teacher, counted, weights, *settings)
 
     @abstractmethod
     def is_trained(self, name: str) -> bool: ...

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import jax
 
 from specjax.api.loading import Setup
-from specjax.distill.config import NEW_HEAD, Recipe
+from specjax.distill.config import NEW_HEAD, BlockOptions, Recipe
 from specjax.distill.losses import require_value_per_position
 from specjax.distill.students.base import Trainable
+from specjax.distill.students.block import SIZES, BlockStudent
 from specjax.distill.students.custom import CustomStudent
 from specjax.distill.students.eagle import HeadStudent
 from specjax.distill.students.model import ModelStudent
@@ -17,9 +18,9 @@ from specjax.utils.errors import SpecjaxError
 from specjax.utils.user_code import names_code
 
 Kind = Callable[[Recipe, Setup], Trainable]
-# By the name of the method in `drafters`. As a recipe's `student`, one of FROM_SCRATCH asks for a new draft.
-STUDENTS: dict[str, Kind] = {LANGUAGE_MODEL.name: ModelStudent, NEW_HEAD: HeadStudent}
-FROM_SCRATCH = STUDENTS.keys() - {LANGUAGE_MODEL.name}
+# For a checkpoint, by the name of its method in `drafters`; and for a new draft, by the recipe's `student`.
+STUDENTS: dict[str, Kind] = {LANGUAGE_MODEL.name: ModelStudent, NEW_HEAD: HeadStudent, "block": BlockStudent}
+FROM_SCRATCH: dict[str, Kind] = {NEW_HEAD: HeadStudent, **dict.fromkeys(SIZES, BlockStudent)}
 
 
 def source_of(recipe: Recipe) -> str | None:
@@ -44,6 +45,10 @@ def setup_for(recipe: Recipe, planned_devices: Sequence[jax.Device] | None = Non
 
 def choose_student(recipe: Recipe, setup: Setup | None = None) -> Trainable:
     student = _student(recipe, setup or setup_for(recipe))
+    if recipe.block != BlockOptions() and not isinstance(student, BlockStudent):
+        raise SpecjaxError(
+            "the block.* keys are set, but not for a block draft; set student to dflash or dspark"
+        )
     if "loss" in recipe.own_parts():
         ids = jax.eval_shape(student.token_ids, student.layout)
         tokens = student.setup.target.config.vocabulary if ids is None else ids.size
@@ -55,7 +60,7 @@ def _student(recipe: Recipe, setup: Setup) -> Trainable:
     if not isinstance(recipe.student, str):
         return CustomStudent(recipe, setup, recipe.student)
     if source_of(recipe) is None:
-        return STUDENTS[recipe.student](recipe, setup)
+        return FROM_SCRATCH[recipe.student](recipe, setup)
     if (method := method_of(setup.draft.config)).name not in STUDENTS:
         raise SpecjaxError(
             f"{recipe.student!r} is {method.description}, which cannot be trained; give another"

@@ -1,0 +1,224 @@
+"""A block draft's architecture, from the configs of z-lab's `dflash`, of `speculators` and of DeepSpec."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from transformers import AutoConfig
+
+from specjax.models.config import ModelConfig, read_size, require_setting
+from specjax.models.families import parse_config
+from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import Json
+
+LONGEST_BLOCK = 64
+_HEADS = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True}
+_DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+# By `speculators_model_type`, with that package's defaults.
+_SPECULATORS: dict[str, Json] = {
+    "dflash": {},
+    "dspark": _HEADS | {"sample_from_anchor": True},
+    "dflash2": _DFLASH2 | {"sliding_window_non_causal": True},
+}
+_SCALES = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"
+_ZLAB = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers", *_SCALES, *_DFLASH2}
+_NOT_OF_THE_LAYERS = {
+    *_ZLAB,
+    *_HEADS,
+    "markov_head_type",
+    "dflash_config",
+    "auto_map",
+    "is_causal",
+    "mlp_bias",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockConfig(ModelConfig):
+    """The inherited fields describe its Qwen3 layers."""
+
+    layout: Literal["z-lab", "speculators", "DeepSpec"]
+    size: int  # slots: the anchor, and then masks
+    mask_token: int
+    taps: tuple[int, ...]
+    draft_vocabulary: int
+    causal: tuple[bool, ...]  # for each layer, within the block
+    anchor_predicts: bool = False  # then each slot gives the token after its own
+    target_layers: int = 0  # if the config says
+    input_scale: float = 1.0
+    output_scale: float = 1.0
+    output_cap: float = 0.0
+    markov_rank: int = 0
+    has_confidence: bool = False
+    confidence_with_markov: bool = False
+    conv_kernel_size: int = 0
+    conv_group_size: int = 1
+    selector_rank: int = 0
+    selector_top_k: int = 0
+
+    @property
+    def drafts(self) -> int:
+        return self.size - 1 + self.anchor_predicts
+
+    @property
+    def is_sequential(self) -> bool:
+        """Does a draft's distribution depend on the draft before it?"""
+        return bool(self.markov_rank or self.selector_rank)
+
+    @property
+    def extra_axes(self) -> dict[str, int]:
+        return {
+            "draft_vocabulary": self.draft_vocabulary,
+            "features": self.hidden * len(self.taps),
+            "rank": self.markov_rank or self.selector_rank,
+            "one": 1,
+            "evidence": self.hidden + self.markov_rank * self.confidence_with_markov,
+            "sides": 2,
+            "lags": self.conv_kernel_size,
+            "kernels": 2 * self.conv_kernel_size * self.hidden // self.conv_group_size,
+        }
+
+    def fitted_to(self, target: ModelConfig, name: str) -> "BlockConfig":
+        layers, shift = len(target.layers), self.layout != "speculators"
+        pairs = {
+            "hidden_size": (self.hidden, target.hidden),
+            "vocab_size": (self.vocabulary, target.vocabulary),
+            "num_target_layers": (self.target_layers or layers, layers),
+        }
+        causes = [f"{key}={own}, and the target has {its}" for key, (own, its) in pairs.items() if own != its]
+        # Where ids are transformers', the last would mean the final norm's output, which is not tapped.
+        if not 0 <= min(self.taps) <= max(self.taps) <= layers - shift:
+            key = "target_layer_ids" if shift else "aux_hidden_state_layer_ids"
+            ids = [tap - shift for tap in self.taps]
+            causes += [f"{key}={ids}, and this target offers {-shift} to {layers - 2 * shift}"]
+        if causes:
+            raise SpecjaxError(
+                f"the block draft {name!r} has {causes[0]}; use it with the target that it was trained for"
+            )
+        return self
+
+
+def is_block(raw: Json) -> bool:
+    if "speculators_model_type" in raw:
+        return raw["speculators_model_type"] in list(_SPECULATORS)
+    return "dflash_config" in raw or "DSparkModel" in str(raw.get("architectures"))
+
+
+def parse_block(raw: Json) -> BlockConfig:
+    read = _speculators if "speculators_model_type" in raw else _zlab if "dflash_config" in raw else _deepspec
+    try:
+        config = read(raw)
+        if not config.drafts or config.size > LONGEST_BLOCK:
+            raise ValueError(f"block_size is {config.size}, not from 2 to {LONGEST_BLOCK}")
+        if type(config.mask_token) is not int or not 0 <= config.mask_token < config.vocabulary:
+            raise ValueError(f"mask_token_id is {config.mask_token!r:.40}, which is not a token")
+        if any(0 < layer.window < config.size for layer in config.layers):
+            raise ValueError("sliding_window is less than block_size")
+        return config
+    except SpecjaxError:
+        raise
+    except Exception as error:  # transformers' validation raises many kinds
+        raise SpecjaxError(f"the draft's config is not valid ({brief(error)}); mend config.json") from None
+
+
+def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
+    """DFlash's choice: evenly from the second layer's output to that of the last but two."""
+    if count == 1:
+        return (target_layers // 2 + 1,)
+    return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
+
+
+def _flag(given: Json, key: str) -> bool:
+    if type(value := given.get(key) or False) is not bool:
+        raise ValueError(f"{key} is {value!r:.40}, not true or false")
+    return value
+
+
+def _taps(given: Json, key: str, shift: int) -> tuple[int, ...]:
+    if not isinstance(ids := given.get(key), list) or not ids or any(type(each) is not int for each in ids):
+        raise ValueError(f"{key} is {ids!r:.40}, not a list of whole numbers")
+    return tuple(each + shift for each in ids)
+
+
+def _backbone(layer: Json, given: Json, **fields: object) -> BlockConfig:
+    """Whatever model a config names, each package builds Qwen3 layers from it."""
+    layer = {key: value for key, value in layer.items() if key not in _NOT_OF_THE_LAYERS}
+    plain = parse_config(layer | {"model_type": "qwen3", "architectures": None, "tie_word_embeddings": False})
+    found: Json = {
+        "size": read_size(given, "block_size"),
+        "mask_token": given.get("mask_token_id"),
+        "draft_vocabulary": plain.vocabulary,
+        "causal": (False,) * len(plain.layers),
+        "target_layers": read_size(given, "num_target_layers") if given.get("num_target_layers") else 0,
+    }
+    return BlockConfig(**vars(plain), **found | fields)
+
+
+def _with_heads(config: BlockConfig, given: Json) -> BlockConfig:
+    rank = read_size(given, "markov_rank") if given.get("markov_rank") else 0
+    require_setting("markov_head_type", given.get("markov_head_type") if rank else None, ("vanilla",))
+    has_confidence = _flag(given, "enable_confidence_head")
+    with_markov = has_confidence and _flag(given, "confidence_head_with_markov")
+    if with_markov and not rank:
+        raise ValueError("confidence_head_with_markov needs a markov_rank")
+    return replace(
+        config, markov_rank=rank, has_confidence=has_confidence, confidence_with_markov=with_markov
+    )
+
+
+def _as_dflash2(config: BlockConfig, given: Json) -> BlockConfig:
+    sizes: Json = {key: read_size(given, key) for key in _DFLASH2}
+    if config.hidden % sizes["conv_group_size"] or sizes["selector_top_k"] > config.vocabulary:
+        raise ValueError("conv_group_size must divide hidden_size, and selector_top_k be at most vocab_size")
+    require_setting("draft_vocab_size", config.draft_vocabulary, (config.vocabulary,))
+    return replace(config, **sizes)
+
+
+def _zlab(raw: Json) -> BlockConfig:
+    own = raw["dflash_config"]
+    for key in sorted(own.keys() - _ZLAB):
+        require_setting(f"dflash_config.{key}", own[key] or None, ())
+    given = {"block_size": 16} | raw | own
+    config = _backbone(raw, given, layout="z-lab", taps=())
+    if given.get("target_layer_ids") is None:
+        taps = spread_taps(read_size(given, "num_target_layers"), len(config.layers))
+    else:
+        taps = _taps(given, "target_layer_ids", 1)
+    causal = [bool(layer.window) for layer in config.layers]
+    if raw.get("is_causal") is not None:
+        causal = [_flag(raw, "is_causal")] * len(causal)
+    scale, multiplier, cap = (float(given.get(key) or 0) for key in _SCALES)
+    config = replace(config, taps=taps, causal=tuple(causal), input_scale=scale or 1)
+    config = replace(config, output_scale=multiplier or 1, output_cap=max(cap, 0))
+    return _as_dflash2(config, given) if "DFlash2" in str(raw.get("architectures")) else config
+
+
+def _speculators(raw: Json) -> BlockConfig:
+    kind = raw["speculators_model_type"]
+    given = {"block_size": 8} | _SPECULATORS[kind] | raw
+    layer = {"model_type": "qwen3"} | raw["transformer_layer_config"]
+    require_setting("model_type", layer["model_type"], ("qwen3", "llama"))
+    if layer["model_type"] == "llama":  # its defaults differ, and it has no switch for windows
+        layer = AutoConfig.for_model(**layer).to_dict() | {"use_sliding_window": True}
+        layer["layer_types"] = layer.get("layer_types") or ["full_attention"] * layer["num_hidden_layers"]
+    config = _backbone(
+        layer,
+        given,
+        layout="speculators",
+        taps=_taps(given, "aux_hidden_state_layer_ids", 0),
+        draft_vocabulary=read_size(given, "draft_vocab_size", 32_000),
+        anchor_predicts=_flag(given, "sample_from_anchor"),
+    )
+    require_setting("target_hidden_size", given.get("target_hidden_size"), (config.hidden,))
+    both_ways = _flag(given, "sliding_window_non_causal")
+    config = replace(config, causal=tuple(bool(each.window) and not both_ways for each in config.layers))
+    if kind == "dflash":
+        return config
+    return _with_heads(config, given) if kind == "dspark" else _as_dflash2(config, given)
+
+
+def _deepspec(raw: Json) -> BlockConfig:
+    require_setting("architectures", raw["architectures"], (["Qwen3DSparkModel"],))
+    for kind in raw.get("layer_types") or ():
+        require_setting("layer_types", kind, ("full_attention",))
+    taps = _taps(raw, "target_layer_ids", 1)
+    return _with_heads(_backbone(raw, raw, layout="DeepSpec", taps=taps, anchor_predicts=True), raw)

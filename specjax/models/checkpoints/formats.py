@@ -17,6 +17,7 @@ from specjax.models.checkpoints.tensors import FLOATS, Tensor
 from specjax.models.config import ModelConfig, View
 from specjax.utils.errors import SpecjaxError
 
+_TOKEN_IDS = ("d2t", "masked_embedding.token_ordering")  # the tables of drafts that hold integers
 Index = int | EllipsisType  # an expert, or the whole of a matrix
 
 
@@ -120,7 +121,7 @@ def sources_of(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, 
             del sources[name], sources[f"{stem}_scales"]
     experts: dict[str, dict[int, Source]] = {}
     for name, source in list(sources.items()):
-        plain = ("I64", "I32") if name == "d2t" else (*FLOATS, "F8_E4M3") if is_fp8 else tuple(FLOATS)
+        plain = ("I64", "I32") if name in _TOKEN_IDS else (*FLOATS, "F8_E4M3") if is_fp8 else tuple(FLOATS)
         if isinstance(source, Tensor) and source.dtype not in plain:
             remedy = "use an unquantised model, or one whose quantization_config says fp8 or mxfp4"
             raise SpecjaxError(f"the weight {name!r} is {source.dtype}; {remedy}")

@@ -42,6 +42,13 @@ _ARITHMETIC = re.compile(
 # transformers goes by model_type alone, and trainers save the names of their own wrappers as `architectures`.
 _OTHER_TASK = re.compile("Classification|QuestionAnswering|MaskedLM|Reward")
 _HONOURED_EXTRAS = {"head_dim", "attn_implementation", "quantization_config"}
+_OF_THE_WHOLE = (
+    "quantization_config",
+    "tie_word_embeddings",
+    "transformers_weights",
+    "auto_map",
+    "eos_token_id",
+)
 
 
 def _family_of(raw: Json) -> Family:
@@ -57,17 +64,9 @@ def _text_config(raw: Json) -> Json:
     """Of a multimodal model, the config that its text model would have alone."""
     if (text_type := _family_of(raw).text_type) is None:
         return raw
-    shared = (
-        "quantization_config",
-        "tie_word_embeddings",
-        "transformers_weights",
-        "auto_map",
-        "eos_token_id",
-    )
-    text = {key: raw[key] for key in shared if raw.get(key)}
     # Tying is assumed if either says so, as an output layer that is stored overrules it.
-    inner = {key: x for key, x in (raw.get("text_config") or {}).items() if x or key not in text}
-    return text | inner | {"model_type": text_type}
+    outer = {key: raw[key] for key in _OF_THE_WHOLE if raw.get(key)}
+    return (raw.get("text_config") or {}) | outer | {"model_type": text_type}
 
 
 def text_settings(raw: Json) -> Json:

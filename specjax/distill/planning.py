@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import jax
 from specjax.core.protocols import PyTree
 from specjax.distill.batches import Packed
 from specjax.distill.config import Recipe, read_recipe
+from specjax.distill.room import abstract_step_of
 from specjax.distill.students.registry import choose_student, setup_for
-from specjax.distill.teacher import Teacher
 from specjax.distill.trainer import TeacherParams, Trainer
 from specjax.engine import memory
 from specjax.inputs.config_files import ConfigSource
@@ -35,15 +35,7 @@ class TrainingPlan:
 
 def abstract_step(recipe: Recipe, devices: Sequence[jax.Device]) -> tuple[Trainer, TeacherParams, Packed]:
     """A trainer and its step's arguments, from the models' configs alone."""
-    student = choose_student(recipe, setup_for(recipe, devices))
-    teacher = Teacher(student.setup, student.taps)
-    trainer, cached = Trainer(student, teacher, recipe.train.steps or 1000), recipe.data.cache_features
-    params = TeacherParams(teacher.top_layout(student.dtype), None if cached else teacher.model.params)
-    batch = trainer.batch([])
-    if cached:
-        shape = (*batch.tokens.shape, teacher.feature_width)
-        batch = replace(batch, features=jax.ShapeDtypeStruct(shape, teacher.model.dtype))  # type: ignore[arg-type]
-    return trainer, params, batch
+    return abstract_step_of(choose_student(recipe, setup_for(recipe, devices)))
 
 
 def make_plan(config: ConfigSource, topology: str, changes: Mapping[str, Any]) -> TrainingPlan:

@@ -264,7 +264,14 @@ class Auditor:
         own = self._first_turns(cell, seed, temperature=cell.temperature or 1.0)
         strict = self._first_turns(cell, seed, **FILTERED)
         requests = (pair[number % 2] for number, pair in enumerate(zip(own, strict, strict=True)))
-        models = [loop.target, *([loop.drafter.model] if isinstance(loop.drafter, ModelDrafter) else [])]
+        models = [
+            loop.target,
+            *(
+                [loop.drafter.model]
+                if isinstance(loop.drafter, ModelDrafter) and not loop.drafter.taps
+                else []
+            ),
+        ]
         output, drafts, done = [], [], 0
         rows = min(cell.batch_size, max(len(bench.conversations(cell)), math.ceil(tokens / ANSWER_TOKENS)))
         while done < tokens:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
+from specjax.api import chats
 from specjax.api.decoder import requests_for
 from specjax.api.dry_run import check_own_parts
 from specjax.api.loading import Setup
@@ -103,6 +104,8 @@ class Bench:
     def decoding(self, cell: Cell) -> dict[str, Any]:
         """Arguments of `generate`."""
         options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS}
+        if fixed := chats.fixed_date(self.target(cell), self.date):
+            options["chat_template_kwargs"] = fixed
         return options | {"temperature": cell.temperature}
 
     def request(

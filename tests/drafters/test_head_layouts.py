@@ -133,6 +133,23 @@ def test_a_new_head_has_the_targets_rope_and_names_it_as_other_libraries_can():
     assert raw["speculators_config"]["verifier"]["name_or_path"] == "org/model"
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES + tiny.LATER_FAMILIES)
+def test_every_family_gets_a_head_of_its_width_with_a_rope_that_the_engines_have(family):
+    target = tiny.Checkpoint(tiny.REFERENCE / family)
+    raw = new_head(target, (0, 1), 20, None)
+    assert parse_head(raw).fitted_to(target.config, "head").hidden == target.config.hidden
+    rope = raw[LAYER]["rope_parameters"]
+    assert rope["rope_type"] in ("default", "linear", "llama3", "yarn")
+    assert not any(key.startswith(("mrope", "partial")) for key in rope)
+
+
+def test_a_head_may_have_yarn():
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    frequencies = read_config(FLAT | {"rope_scaling": rope}).layers[0].frequencies
+    assert frequencies.scale == pytest.approx(1 + 0.1 * np.log(4))
+    assert frequencies.values[-1] == pytest.approx(read_config(FLAT).layers[0].frequencies.values[-1] / 4)
+
+
 def untrained(changes):
     student = choose_student(distilling.recipe(changes))
     return student, {name: np.zeros(x.shape, x.dtype) for name, x in student.layout.items()}

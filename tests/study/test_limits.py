@@ -1,6 +1,7 @@
 """Runs on a machine that is too small for some of their cells, and on another day."""
 
 import json
+import shutil
 
 import jax
 import pytest
@@ -9,6 +10,9 @@ from specjax import SpecjaxError, study
 from specjax.engine import memory
 from specjax.engine.batch import Batch
 from specjax.engine.engine import Engine
+from specjax.study import runner
+from specjax.study.bench import Bench
+from specjax.study.config import read_experiment
 from specjax.utils import machine
 from tests.study.test_runs import SMOKE
 
@@ -62,3 +66,18 @@ def test_a_check_of_a_batch_that_cannot_fit_is_refused_before_it_is_allocated(mo
     monkeypatch.delattr(Engine, "empty")
     with pytest.raises(SpecjaxError, match=r"65536 cache.* use a smaller batch"):
         study.check(SMOKE, **OPTIONS, batch_size=65_536)
+
+
+def test_a_resumed_run_keeps_the_date_that_its_template_writes(run, parrot, tmp_path, monkeypatch):
+    folder = shutil.copytree(parrot, tmp_path / "dated")
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}>")
+    bench = Bench(read_experiment(SMOKE, OPTIONS | {"target": folder, "draft": "lookup"}))
+    bench.date = "2001-02-03"
+    assert bytes(next(bench.first_turns(bench.experiment.cells[0])).prompt) == b"03 Feb 2001>"
+
+    manifest, dates = run().manifest, []
+    assert manifest["date"] == Bench(bench.experiment).date
+    (tmp_path / "run" / "manifest.json").write_text(json.dumps(manifest | {"date": "2001-02-03"}))
+    monkeypatch.setattr(runner._Steps, "finish", lambda steps: dates.append(steps._bench.date))
+    run()
+    assert dates == ["2001-02-03"]

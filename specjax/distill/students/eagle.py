@@ -3,22 +3,22 @@
 import json
 import logging
 import re
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 from safetensors.numpy import save
 
 from specjax.api.loading import Setup
 from specjax.core.protocols import PyTree
-from specjax.distill.batches import Example, Packed
+from specjax.distill.batches import Packed
 from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
 from specjax.distill.students.base import Arrays, Card, InitialiserInputs, NetworkStudent, Prediction
+from specjax.distill.students.features import SCALE, FeatureStudent
 from specjax.distill.teacher import TeacherPass
 from specjax.drafters.eagle import layouts
 from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config, usual_taps
@@ -29,13 +29,8 @@ from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 
-SCALE = "fc.scale"
-SCALE_EXAMPLES = 16
 
-
-class HeadStudent(NetworkStudent):
-    """`fc` is trained on features that `SCALE` has brought to one size, and is exported with it folded in."""
-
+class HeadStudent(FeatureStudent):
     card = Card("An EAGLE-3 head", "speculators", ("eagle3",))
     config: HeadConfig
 
@@ -63,32 +58,14 @@ class HeadStudent(NetworkStudent):
             )
         else:
             raw = speculators_config(setup.draft.raw, setup.draft_config, target)
-        super().__init__(recipe, setup, raw | {"dtype": recipe.dtype})
+        super().__init__(recipe, setup, raw)
         self.taps, self.steps = self.config.taps, options.unroll
-        self.layout[SCALE] = self.layout["norm.weight"].update(shape=self.layout["fc.weight"].shape[1:])
-
-    def is_trained(self, name: str) -> bool:
-        # Other engines may give a head the target's embedding in place of its own.
-        return name not in (SCALE, "d2t", EMBEDDING) and super().is_trained(name)
-
-    def folded(self, weights: PyTree) -> PyTree:
-        others = {name: weight for name, weight in weights.items() if name != SCALE}
-        return others | {"fc.weight": weights["fc.weight"] * weights[SCALE]}
 
     def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
         if not self._is_new:
-            stored = self.source_weights()
-            return lambda name: np.ones(self.layout[SCALE].shape) if name == SCALE else stored.read(name)
-        ids = _commonest(inputs.examples, self.config.vocabulary, self.config.draft_vocabulary)
-        scale = _inverse_sizes(inputs)[: self.layout[SCALE].shape[0]]
-        makers = {
-            "d2t": lambda: ids - np.arange(len(ids)),
-            OUTPUT: lambda: inputs.target("output")[ids],
-            EMBEDDING: lambda: inputs.target(EMBEDDING),
-            "norm.weight": lambda: inputs.target("norm.weight"),
-            SCALE: lambda: scale,
-            "fc.weight": lambda: self._passing_on_one_tap(scale),
-        }
+            return self._as_stored()
+        makers = self._from_target(inputs)
+        makers["fc.weight"] = lambda: self._passing_on_one_tap(makers[SCALE]())
         return lambda name: makers[name]() if name in makers else self._drawn(name)
 
     def _passing_on_one_tap(self, scale: Float[np.ndarray, " F"]) -> Float[np.ndarray, "H F"]:
@@ -107,8 +84,7 @@ class HeadStudent(NetworkStudent):
             return np.ones(shape)
         if re.search("o_proj|down_proj", name):
             return np.zeros(shape)
-        random = np.random.default_rng([self.recipe.seed, zlib.crc32(name.encode())])
-        weight = random.standard_normal(shape, np.float32) / shape[1] ** 0.5
+        weight = self._random(name)
         if "q_proj" in name:
             # The new token reaches the output only through attention, so a node starts by seeing itself.
             keys = self._drawn(name.replace("q_proj", "k_proj")).reshape(config.kv_heads, -1)
@@ -116,31 +92,7 @@ class HeadStudent(NetworkStudent):
         return weight
 
     def predict(self, weights: Weights, batch: Packed, teacher: TeacherPass) -> Prediction:
-        """At place t, step k reads token t + k + 1, as when drafting from the features at t."""
-        head, span = self.model.module(self.model.padded(self.folded(weights))), batch.span
-
-        def step(head: Head, before: Array, texts: PyTree, ahead: int) -> tuple:
-            later = replace(span, tokens=jnp.roll(span.tokens, -ahead, 1), offsets=span.offsets + ahead - 1)
-            return head(self.ops, before, texts, later)
-
-        apply = jax.checkpoint(step, static_argnums=3) if self.recipe.train.remat else step
-        before = head.fuse(self.ops, teacher.features, span.live)
-        texts, outputs = self.ops.texts(batch.positions, self.dtype), []
-        for ahead in range(1, self.steps + 1):
-            hidden, before, texts = apply(head, before, texts, ahead)
-            outputs.append(jnp.roll(hidden, ahead, 1))
-        output = Output(jnp.stack(outputs), weights[OUTPUT].astype(self.dtype))
-        return output, batch.counted(self.steps, needs_features=True)
-
-    def token_ids(self, frozen: Weights) -> Int[Array, " D"] | None:
-        return frozen["d2t"] + jnp.arange(len(frozen["d2t"])) if "d2t" in frozen else None
-
-    def published(self, weights: Arrays) -> Arrays:
-        if "d2t" not in weights:
-            return weights
-        offsets = weights["d2t"].astype(np.int64)
-        covered = np.isin(np.arange(self.config.vocabulary), offsets + np.arange(len(offsets)))
-        return weights | {"d2t": offsets, "t2d": covered}
+        return unrolled(self, weights, batch, teacher)
 
     def flat_files(self, weights: Arrays) -> dict[str, str | bytes]:
         """In SpecForge's layout and names, which every version of SGLang reads."""
@@ -158,17 +110,19 @@ class HeadStudent(NetworkStudent):
         }
 
 
-def _commonest(examples: Sequence[Example], vocabulary: int, count: int) -> Int[np.ndarray, " count"]:
-    """In rising order. Among unseen tokens low ids win, as tokenizers number the common ones first."""
-    seen = np.zeros(vocabulary)
-    for example in examples:
-        np.add.at(seen, example.tokens[example.prompt_length :], 1)
-    return np.sort(np.argsort(-seen, kind="stable")[:count])
+def unrolled(student: NetworkStudent, weights: Weights, batch: Packed, teacher: TeacherPass) -> Prediction:
+    """At place t, step k reads token t + k + 1, as when drafting from the features at t."""
+    head, span = student.model.module(student.model.padded(student.folded(weights))), batch.span
 
+    def step(head: Head, before: Array, texts: PyTree, ahead: int) -> tuple:
+        later = replace(span, tokens=jnp.roll(span.tokens, -ahead, 1), offsets=span.offsets + ahead - 1)
+        return head(student.ops, before, texts, later)
 
-def _inverse_sizes(inputs: InitialiserInputs) -> Float[np.ndarray, " F"]:
-    # A text's first token has outsize features.
-    sample = [inputs.features_of(example)[1:] for example in inputs.examples[:SCALE_EXAMPLES]]
-    features = np.concatenate(sample).astype(np.float32)
-    squares = (features**2).sum(0) / max(len(features), 1)
-    return 1 / np.sqrt(squares + 1e-3 * squares.mean() + 1e-12)
+    apply = jax.checkpoint(step, static_argnums=3) if student.recipe.train.remat else step
+    before = head.fuse(student.ops, teacher.features, span.live)
+    texts, outputs = student.ops.texts(batch.positions, student.dtype), []
+    for ahead in range(1, student.steps + 1):
+        hidden, before, texts = apply(head, before, texts, ahead)
+        outputs.append(jnp.roll(hidden, ahead, 1))
+    output = Output(jnp.stack(outputs), weights[OUTPUT].astype(student.dtype))
+    return output, batch.counted(student.steps, needs_features=True)

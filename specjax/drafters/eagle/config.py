@@ -139,7 +139,7 @@ def _head(raw: Json, layer: Json, taps: tuple[int, ...]) -> HeadConfig:
     require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
     slides = kind == "sliding_attention" and layer.get("sliding_window") is not None
     window = read_size(layer, "sliding_window") if slides else 0
-    flags = {flag: False if raw.get(flag) is None else raw[flag] for flag in FLAGS}
+    flags: Json = {flag: False if raw.get(flag) is None else raw[flag] for flag in FLAGS}
     if not all(type(flag) is bool for flag in flags.values()):
         raise ValueError("each norm flag must be true or false")
     return HeadConfig(

@@ -1,10 +1,8 @@
 """Writes the configs that other engines read: that of `speculators` for vLLM, and a flat one for SGLang."""
 
-from transformers import AutoConfig
-
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.hub import without_revision
-from specjax.models.families import FAMILIES
+from specjax.models.families import FAMILIES, text_settings
 from specjax.utils.files import Json
 
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
@@ -39,7 +37,7 @@ def for_text(rope: Json) -> Json:
 
 def complete_layer(layer: Json, window: int = 0) -> Json:
     """With transformers' defaults spelt out, as vLLM supplies none in the `speculators` layout."""
-    given = AutoConfig.for_model(**layer).to_dict()
+    given = text_settings(layer)
     rope = given["rope_parameters"]
     # RoPE in both spellings, for transformers before and since version 5.
     older = {"rope_theta": rope["rope_theta"]} | (
@@ -54,9 +52,11 @@ def complete_layer(layer: Json, window: int = 0) -> Json:
 
 def layer_like(target: Checkpoint, kv_heads: int | None = None) -> Json:
     """One Llama layer in the sizes of the target's."""
-    config, given = target.config, AutoConfig.for_model(**target.raw).to_dict()
+    config, given = target.config, text_settings(target.raw)
     rope = given.get("rope_parameters") or {"rope_type": "default", "rope_theta": 10_000.0}
     rope = rope.get("sliding_attention") or rope.get("full_attention") or rope  # Gemma has one for each
+    if rope["rope_type"] == "proportional":  # which no engine has for a Llama layer
+        rope = {"rope_type": "default", "rope_theta": rope["rope_theta"]}
     kv_heads = kv_heads or config.kv_heads
     # transformers takes no Llama layer whose width its heads do not divide.
     heads = next((n for n in range(config.heads, 0, -kv_heads) if config.hidden % n == 0), config.heads)
@@ -79,13 +79,14 @@ def layer_like(target: Checkpoint, kv_heads: int | None = None) -> Json:
 
 def speculators_section(target: Checkpoint, algorithm: str, tokens: int) -> Json:
     """What goes under `speculators_config`. Its readers load the target by this name."""
+    multimodal = target.raw.get("architectures") if "text_config" in target.raw else None
     return {
         "algorithm": algorithm,
         "default_proposal_method": "greedy",
         "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": tokens}],
         "verifier": {
             "name_or_path": without_revision(target.name),
-            "architectures": [FAMILIES[target.config.family].architecture],
+            "architectures": multimodal or [FAMILIES[target.config.family].architecture],
         },
     }
 

@@ -3,25 +3,20 @@
 Attribute names follow the checkpoints of `speculators`.
 """
 
-from collections.abc import Callable
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import PyTree, Span
 from specjax.drafters.eagle.config import HeadConfig
-from specjax.kernels.protocols import Backend, Operations
+from specjax.drafters.vocabulary import ReducedNetwork
+from specjax.kernels.protocols import Operations
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.linear import Embedding, Linear, Sizes, project
 from specjax.models.layers.mlp import Mlp
 from specjax.models.layers.norm import Norm
 from specjax.models.layers.rope import rotation_at
-from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
-from specjax.models.sharding import sharding
-from specjax.utils.errors import SpecjaxError
+from specjax.models.network import Weights
 
 Hidden = Float32[Array, "B N H"]
 
@@ -74,50 +69,11 @@ class Head(nnx.Module):
         return final, final if config.norm_output else x, cache
 
 
-class HeadModel(Network[Head]):
-    """Beside the weights, `params` has `columns`: each target token's place among the head's, or -1."""
-
+class HeadModel(ReducedNetwork[Head]):
     config: HeadConfig
-
-    def __init__(
-        self,
-        config: HeadConfig,
-        dtype: str,
-        backend: Backend,
-        split: bool = True,
-        weight_format: WeightFormat = AS_STORED,
-    ) -> None:
-        super().__init__(config, dtype, backend, split, weight_format)
-        everywhere = sharding(self.mesh, ())
-        self.params["columns"] = jax.ShapeDtypeStruct((self.vocabulary,), jnp.int32, sharding=everywhere)
-        self.is_reduced = self.config.draft_vocabulary != self.vocabulary
 
     def _build(self, sizes: Sizes) -> Head:
         return Head(self.config, sizes)
 
-    def stored_layout(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """`d2t` holds offsets: the head's token i is the target's i + d2t[i]."""
-        size, everywhere = self.config.draft_vocabulary, sharding(self.mesh, ())
-        offsets = {"d2t": jax.ShapeDtypeStruct((size,), jnp.int32, sharding=everywhere)}
-        return super().stored_layout() | (offsets if self.is_reduced else {})
-
-    def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
-        own = np.arange(self.config.draft_vocabulary)
-        ids = own + read("d2t").astype(np.int64) if self.is_reduced else own
-        if ids.min() < 0 or ids.max() >= self.vocabulary or len(np.unique(ids)) < len(ids):
-            raise SpecjaxError(
-                "the head's d2t does not give distinct tokens of the target; store offsets in it"
-            )
-        columns = np.full(self.vocabulary, -1, np.int32)
-        columns[ids] = own
-        super().load_weights(read)
-        self.params["columns"] = jax.make_array_from_callback(
-            columns.shape, sharding(self.mesh, ()), columns.__getitem__
-        )
-
     def unembed(self, params: Weights, hidden: Hidden, live: Bool[Array, "B N"]) -> Float32[Array, "B N V"]:
-        """Over the target's vocabulary. Tokens that the head lacks have no probability."""
-        logits = project(self.backend, hidden, live, self.module(params).lm_head)[0]
-        return jnp.where(
-            params["columns"] >= 0, jnp.take(logits, params["columns"], -1, mode="clip"), -jnp.inf
-        )
+        return self.over_target(params, project(self.backend, hidden, live, self.module(params).lm_head)[0])

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles, small_files
+from specjax.models.checkpoints.spelling import have_same_ids
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
@@ -107,12 +108,9 @@ class Checkpoint:
             return self._files.revision()
 
     def require_same_tokenizer(self, draft: "Checkpoint") -> None:
-        """Ids must mean the same to both. One of them may have added tokens at the end."""
-        if self.tokenizer is None or draft.tokenizer is None:
-            return
-        fewer, more = sorted((self.tokenizer.get_vocab(), draft.tokenizer.get_vocab()), key=len)
-        if not fewer.items() <= more.items():
+        """For what cannot translate: a head, or a student."""
+        if not have_same_ids(self.tokenizer, draft.tokenizer):
             raise SpecjaxError(
                 f"{self.name!r} and {draft.name!r} have different tokenizers; "
-                "choose a draft from the target's own family, or 'lookup'"
+                "to train a draft, or to use a head, choose one with the target's tokenizer"
             )

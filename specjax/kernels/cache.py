@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Float32
 
-from specjax.core.protocols import Branches, LayerCache
+from specjax.core.protocols import Branches, LayerCache, PyTree
 from specjax.utils.errors import SpecjaxError
 
 SLOT_BLOCK = 32  # capacities are multiples of this: the CPU form interleaves the keys of neighbouring slots
@@ -56,7 +56,7 @@ class Recurrent(LayerCache):
 
     state: Float32[Array, "B heads Dk Dv"]
     recent: tuple[Float32[Array, "B _ lags _"], ...]  # the last inputs of q, k and v, oldest first
-    pending: Pending | None = None  # between a pass and its commit
+    pending: PyTree = None  # between a pass and its commit: a `Pending`, or the backend's own
 
     def cleared(self) -> Self:
         return jax.tree.map(jnp.zeros_like, replace(self, pending=None))

@@ -113,7 +113,7 @@ def test_over_a_mesh(name):
     check(name, [PROMPT, 1], (0, 0, 1, 2, 2, 4, 3, 6), 8, (("data", 2), ("model", 2)))
 
 
-@pytest.mark.parametrize("name", ["cpu"])
+@pytest.mark.parametrize("name", ["cpu", pytest.param("gpu", marks=slow)])
 @settings(max_examples=6)
 @given(tree_shapes(NODES - 1), st.integers(0, NODES - 1))
 def test_a_path_gets_the_bits_of_single_steps(name, parents, last):

@@ -16,6 +16,7 @@ from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from tests import tiny
+from tests.kernels.test_backends import BF16, F32
 
 slow = pytest.mark.exhaustive
 PROMPTS = tiny.random_prompts(9, 70)
@@ -103,6 +104,16 @@ def test_the_kernels_pass_their_own_checks(unchecked, caplog, dtype, dim, bits):
     assert checks.runs_loops_as_graphs(type(unchecked), jax.devices()[0]) and not caplog.messages
 
 
+@slow
+@pytest.mark.parametrize(
+    "case",
+    [(checks.attention, BF16, 64, False), (checks.experts, BF16), (checks.delta_rule, F32, 128, 128)],
+    ids=["ring", "experts", "delta rule"],
+)
+def test_so_do_those_of_hybrid_and_sparse_models(unchecked, case):
+    assert unchecked._has(*case)
+
+
 def test_a_loop_that_xla_leaves_outside_the_graph_is_reported(monkeypatch, caplog):
     monkeypatch.setattr(checks, "compile_with_host_waits", lambda program: (program.compile(), 1))
     assert not checks.runs_loops_as_graphs.__wrapped__(XlaBackend, jax.devices()[0])
@@ -111,7 +122,7 @@ def test_a_loop_that_xla_leaves_outside_the_graph_is_reported(monkeypatch, caplo
 
 @slow
 def test_the_check_catches_attention_that_ignores_a_trees_mask(unchecked, monkeypatch):
-    monkeypatch.setattr(attention, "tree_of", lambda branches: None)
+    monkeypatch.setattr("specjax.kernels.gpu.backend.tree_of", lambda *_: None)
     assert not checks.passes(
         checks.attention, type(unchecked), unchecked.mesh, jax.numpy.dtype("bfloat16"), 64
     )

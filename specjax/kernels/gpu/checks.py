@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specjax.core import trees
-from specjax.core.protocols import PyTree
-from specjax.kernels.protocols import Backend, Matrix
+from specjax.core.protocols import Branches, PyTree
+from specjax.kernels.cache import KeyValues, Recurrent
+from specjax.kernels.protocols import Backend, DeltaWeights, Experts, Matrix
 from specjax.kernels.quantised import quantise
 from specjax.kernels.topologies import compile_with_host_waits
 from specjax.kernels.xla.backend import ONE_GRAPH, XlaBackend
@@ -48,24 +50,68 @@ def product(backend: Backend, dtype: np.dtype, bits: int) -> PyTree:
     ]
 
 
-def attention(backend: Backend, dtype: np.dtype, dim: int) -> PyTree:
-    """A prompt, a tree that crosses into the second stretch, and a step after its accepted path."""
-    cache, results = backend.init_cache(1, 2, 320, dim, dtype), []
-    tree = jnp.array([253]), trees.ancestry(jnp.array([[0, 0, 2, 1, 3]]))
-    for start, nodes, window, branches in (0, 253, 0, None), (253, 6, 100, tree), (257, 1, 0, None):
-        q, (k, v), angles = (
-            _normal(1, nodes, 4, dim),
-            _normal(2, 1, nodes, 2, dim),
-            _normal(1, nodes, dim // 2),
+def routing(backend: Backend) -> PyTree:
+    return [backend.route(_normal(2, 3, 60), 4, renormalise) for renormalise in (False, True)]
+
+
+def experts(backend: Backend, dtype: np.dtype) -> PyTree:
+    """A step that leaves most experts asleep, and a prompt that gives each several tiles of rows."""
+    gate, up, down = (Matrix(_normal(6, 512, 512, seed=i).astype(dtype) / 16, 512) for i in range(3))
+
+    def mixed(nodes: int) -> jax.Array:
+        choice, live = backend.route(_normal(1, nodes, 6), 2, True), jnp.ones((1, nodes), bool)
+        return backend.experts("silu", _normal(1, nodes, 512), Experts(gate, up, down), *choice, live)
+
+    return mixed(1), mixed(400)
+
+
+def _tree(start: int) -> tuple[Branches, tuple[jax.Array, jax.Array, jax.Array]]:
+    """Six nodes, and what commits four of them."""
+    base = jnp.array([start])
+    return (base, trees.ancestry(jnp.array([[0, 0, 2, 1, 3]]))), (
+        base,
+        jnp.array([[0, 2, 3, 5, 0, 0]]),
+        jnp.array([4]),
+    )
+
+
+def attention(backend: Backend, dtype: np.dtype, dim: int, is_plain: bool = True) -> PyTree:
+    """A prompt, a tree that crosses into the second stretch, and a step after its accepted path.
+
+    Or else the tree crosses a ring's end, with sinks and partial RoPE.
+    """
+    cache, results = (
+        backend.init_cache(1, 2, 320 if is_plain else 1024, dim, dtype, 0 if is_plain else 100),
+        [],
+    )
+    root, sinks = (253, None) if is_plain else (cache.ring - 3, _normal(4))
+    prompt, (tree, accepted) = 253 if is_plain else 120, _tree(root)
+    for start, nodes, branches in (root - prompt, prompt, None), (root, 6, tree), (root + 4, 1, None):
+        q, (k, v) = _normal(1, nodes, 4, dim), _normal(2, 1, nodes, 2, dim)
+        angles, window = (
+            _normal(1, nodes, dim // (2 if is_plain else 4)),
+            100 if branches or cache.ring else 0,
         )
-        span = jnp.array([start]), jnp.array([nodes])
-        mixed, cache = backend.attend(
-            q, k, v, (jnp.cos(angles), jnp.sin(angles)), cache, *span, window, branches
-        )
+        turn, span = (jnp.cos(angles), jnp.sin(angles)), (jnp.array([start]), jnp.array([nodes]))
+        mixed, cache = backend.attend(q, k, v, turn, cache, *span, window, branches, sinks=sinks)
         results.append(mixed)
         if branches:
-            (cache,) = backend.commit([cache], span[0], jnp.array([[0, 2, 3, 5, 0, 0]]), jnp.array([4]))
+            cache = cast(KeyValues, backend.commit([cache], *accepted)[0])
     return results, cache.keys, cache.values
+
+
+def delta_rule(backend: Backend, dtype: np.dtype, key_dim: int, dim: int) -> PyTree:
+    """One tree after another."""
+    shapes, (tree, accepted) = [(2, key_dim), (2, key_dim), (4, dim), (4,), (4,)], _tree(0)
+    taps = tuple(_normal(heads * size, 4, seed=i) for i, (heads, size) in enumerate(shapes[:3]))
+    weights = DeltaWeights(taps, _normal(4) - 2, _normal(4, seed=1))
+    cache, results = backend.init_recurrent(1, 2, 4, key_dim, dim, 4), []
+    for turn in range(2):
+        q, k, v, a, b = (_normal(1, 6, *shape, seed=5 * turn + i) for i, shape in enumerate(shapes))
+        found, cache = backend.delta_rule(q, k, v, a, b, weights, cache, jnp.array([6]), tree)
+        cache = cast(Recurrent, backend.commit([cache], *accepted)[0])
+        results.append(found)
+    return results, cache
 
 
 def training_attention(backend: Backend, dtype: np.dtype, dim: int) -> PyTree:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Float32
 from specjax.kernels.gpu import tiles
 from specjax.kernels.protocols import Activation
 from specjax.kernels.quantised import Quantised
+from specjax.kernels.xla.experts import Runs
 from specjax.kernels.xla.operations import activated
 
 CHUNK = 64
@@ -61,23 +62,29 @@ def _tile(
     out: jax.Ref,
     first_row: Array,
     first: Array,
+    run: tuple[Array, Array] | None = None,
 ) -> None:
+    """An expert's `run` is where its rows end, and where its matrix starts among the weights."""
     (rows, outputs), inputs = out.shape, x.shape[1]
     row, output = first_row + jnp.arange(tile.rows), first + jnp.arange(tile.outputs)
 
-    def read(ref: tiles.Ref, start: Array, index: Array, column: Array) -> Array:
-        mask = None
-        if ref.shape[0] % len(index) or inputs % CHUNK:
+    end, offset = run or (rows, 0)
+    is_ragged = run is not None, outputs % tile.outputs > 0
+
+    def read(ref: tiles.Ref, start: Array, size: int, column: Array, is_ragged: bool) -> Array:
+        mask, index = None, start + jnp.arange(size)
+        if ref.shape[0] % size or inputs % CHUNK or is_ragged:
             mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(CHUNK) < inputs)[None]
-        return tiles.load(ref, (pl.ds(start, len(index)), pl.ds(column, CHUNK)), mask)
+        return tiles.load(ref, (pl.ds(start, size), pl.ds(column, CHUNK)), mask)
 
     def add(turn: Array, sums: list[Array]) -> list[Array]:
         for chunk in range(tile.chunks):
             column = (turn * tile.chunks + chunk) * CHUNK
-            part = read(x, first_row, row, column)
+            part = read(x, first_row, tile.rows, column, is_ragged[0])
             # Weights go on the left, where a tensor core takes codes that were widened in registers.
             sums = [
-                total + tiles.dot(read(_codes(weight), first, output, column), part)
+                total
+                + tiles.dot(read(_codes(weight), offset + first, tile.outputs, column, is_ragged[1]), part)
                 for total, weight in zip(sums, weights, strict=True)
             ]
         return sums
@@ -93,7 +100,10 @@ def _tile(
     result, *gain = map(scaled, sums, weights)
     if activation:
         result = activated(activation, result, gain[0])
-    place, inside = (row[None], output[:, None]), (row < rows)[None] & (output < outputs)[:, None]
+    place, inside = (
+        (row[None], output[:, None]),
+        (row < end)[None] & (output < outputs)[:, None],
+    )
     if residual is not None:
         result += tiles.load(residual, place, inside)
     tiles.store(out, place, result, inside)
@@ -130,3 +140,34 @@ def products(
         x.astype(dtype).reshape(rows, -1), groups, None if residual is None else residual.reshape(rows, -1)
     )
     return [each.reshape(*x.shape[:2], -1) for each in flat]
+
+
+def grouped_products(
+    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, interpret: bool
+) -> list[Float32[Array, "M O"]]:
+    """As `xla.experts.ragged_products`, which a GPU's compiler would run through every expert.
+
+    A program takes one tile of one expert's rows, so an expert that has none is not read.
+    """
+    (experts, outputs, inputs), dtype, awake = stacks[0].shape, stacks[0].dtype, min(len(stacks[0]), len(x))
+    tile = tiling(pl.cdiv(len(x), awake), awake * outputs * len(stacks), inputs, dtype.itemsize, 1)
+
+    def kernel(x: jax.Ref, stacks: list[jax.Ref], sizes: jax.Ref, *outs: jax.Ref) -> None:
+        (index, block, which), each = map(pl.program_id, range(3)), jnp.arange(tiles.covering(experts))
+        size = tiles.load(sizes, [each], each < experts)
+        needed = pl.cdiv(size, tile.rows)
+        is_earlier = (jnp.cumsum(needed) <= index).astype(jnp.int32)
+        expert, start = is_earlier.sum(), (size * is_earlier).sum()
+        first_row = start + (index - (needed * is_earlier).sum()) * tile.rows
+
+        def work(stack: jax.Ref, out: jax.Ref) -> None:
+            run = start + sizes[expert], expert * outputs
+            _tile(tile, None, x, [stack], None, out, first_row, block * tile.outputs, run)  # type: ignore[list-item]
+
+        for number, pair in enumerate(zip(stacks, outs, strict=True)):
+            pl.when((expert < experts) & (which == number))(functools.partial(work, *pair))
+
+    results = [jax.ShapeDtypeStruct((len(x), outputs), jnp.float32)] * len(stacks)
+    grid = awake + (len(x) - awake) // tile.rows, pl.cdiv(outputs, tile.outputs), len(stacks)
+    call = tiles.launch(kernel, "grouped_products", results, grid, interpret, tile.warps, tile.stages)
+    return list(call(x.astype(dtype), [each.reshape(-1, inputs) for each in stacks], runs.sizes))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32
 
@@ -21,6 +22,11 @@ LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so h
 def covering(size: int) -> int:
     """Tiles have sides that are powers of two."""
     return max(SMALLEST, pl.next_power_of_2(size))
+
+
+def on_each_device(mesh: Mesh, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
+    """On one device too, as it tells Pallas which card to lower for."""
+    return jax.shard_map(kernel, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False)
 
 
 def launch(

@@ -20,23 +20,25 @@ class Runs(NamedTuple):
     sizes: Int[Array, " E"]
 
 
-# Each row through its expert's matrix. A row that has none may give anything.
-GroupedProduct = Callable[[Float[Array, "M K"], Float[Array, "E O K"], Runs], Float32[Array, "M O"]]
+# Each row through its expert's matrix, in each of several stacks. A row that has none may give anything.
+GroupedProducts = Callable[
+    [Float[Array, "M K"], list[Float[Array, "E O K"]], Runs], list[Float32[Array, "M O"]]
+]
 
 
-def ragged_product(
-    x: Float[Array, "M K"], weights: Float[Array, "E O K"], runs: Runs
-) -> Float32[Array, "M O"]:
-    precision = "highest" if weights.dtype == jnp.float32 else None
-    return jax.lax.ragged_dot_general(
-        x.astype(weights.dtype), weights, runs.sizes, _BY_ROW, precision, jnp.float32
-    )
+def ragged_products(
+    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs
+) -> list[Float32[Array, "M O"]]:
+    x, precision = x.astype(stacks[0].dtype), "highest" if stacks[0].dtype == jnp.float32 else None
+    return [
+        jax.lax.ragged_dot_general(x, each, runs.sizes, _BY_ROW, precision, jnp.float32) for each in stacks
+    ]
 
 
 def mix(
     mesh: Mesh,
     split: bool,
-    multiply: GroupedProduct,
+    multiply: GroupedProducts,
     activate: Callable[[Array, Array], Array],
     x: Float[Array, "B N H"],
     experts: Experts,
@@ -58,17 +60,17 @@ def mix(
         order = jnp.argsort(owners)
         runs = Runs(owners[order], (owners[:, None] == jnp.arange(held)).sum(0, dtype=jnp.int32))
 
-        def through(index: int, rows: Array) -> Array:
-            y = multiply(rows, weights[index], runs)
+        def finished(index: int, y: Array) -> Array:
             if biases:
                 is_due = jax.lax.axis_index(inner) == 0 if inner and index == 2 else True
                 y += jnp.take(biases[index], runs.owners, 0, mode="clip") * is_due
             return jnp.where(runs.owners[:, None] < held, y, 0)
 
-        rows = x.reshape(-1, x.shape[2])[order // top]
-        outputs = through(2, activate(through(0, rows), through(1, rows)))
+        gate, up = multiply(x.reshape(-1, x.shape[2])[order // top], weights[:2], runs)
+        outputs = finished(2, *multiply(activate(finished(0, gate), finished(1, up)), weights[2:], runs))
         places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-        total = (outputs[places].reshape(*chosen.shape, -1) * shares[..., None]).sum(2)
+        weighted = outputs[places].reshape(*chosen.shape, -1) * shares[..., None]
+        total = sum(weighted[:, :, rank] for rank in range(top))  # a reduction's order may follow the shape
         return jax.lax.psum(total, tuple(filter(None, (over, inner))))
 
     rows, into = P(row_axis(mesh, len(x))), P(over, inner)

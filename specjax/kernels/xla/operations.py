@@ -14,7 +14,7 @@ from specjax.core.protocols import PyTree
 from specjax.kernels.devices import platform_of
 from specjax.kernels.protocols import Activation, Experts, LayerStep, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
-from specjax.kernels.xla.experts import GroupedProduct, mix, ragged_product
+from specjax.kernels.xla.experts import GroupedProducts, mix, ragged_products
 
 CLAMP = 7.0
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -136,8 +136,8 @@ class XlaOperations:
         best, chosen = jax.lax.top_k(logits, top)
         return chosen, jnp.exp(best - jax.nn.logsumexp(best if renormalise else logits, -1, keepdims=True))
 
-    def _grouped_product(self, dtype: jnp.dtype) -> GroupedProduct:
-        return ragged_product
+    def _grouped_products(self, dtype: jnp.dtype) -> GroupedProducts:
+        return ragged_products
 
     def experts(
         self,
@@ -148,6 +148,6 @@ class XlaOperations:
         shares: Float32[Array, "B N top"],
         live: Bool[Array, "B N"],
     ) -> Float32[Array, "B N H"]:
-        multiply = self._grouped_product(jnp.asarray(experts.gate.weight).dtype)
+        multiply = self._grouped_products(jnp.asarray(experts.gate.weight).dtype)
         activate = functools.partial(activated, activation)
         return mix(self.mesh, self.split, multiply, activate, x, experts, chosen, shares, live)

@@ -12,7 +12,7 @@ from specjax.utils.files import Json
 MAX_NESTING = 64  # A wrapped batch-API request with text parts needs 8.
 WINDOW = 2**20  # characters. A list that is longer is never held whole.
 
-_WRAPPER_KEYS = {"data", "prompts", "questions", "items", "records", "rows", "examples", "instances"}
+_WRAPPER_KEYS = {"data", "prompts", "questions", "items", "records", "rows", "examples"}
 _NON_BLANK = re.compile(r"[^\s\ufeff]")
 _JSON_OPENING = re.compile(r'(\[\s*)*(\{\s*("|\'\w+\':|$)|\[\s*("|\d+,|$))')
 _SEVERAL_LINES = re.compile(r"\{[ \t]*\n|[^\n]*\[[ \t]*\n")

@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 OnError = Literal["raise", "skip"]
 OFFER = '(or skip such records: on_error="skip", --on-error skip)'
+# These are half of a short chat. JSON never has a bare control character, so one can stand for each.
+_SHORT_FORMS = {b'{"role":"user","content":': b"\1", b'{"role":"assistant","content":': b"\2"}
 
 
 class FilePrompt:
@@ -33,13 +35,15 @@ class FilePrompt:
         parts = [where, category, follow_ups, answer], prompt
         lines = (json.dumps(part, ensure_ascii=False, separators=(",", ":"), default=str) for part in parts)
         self._packed = "\n".join(lines).encode(errors="surrogatepass")
+        for long, short in _SHORT_FORMS.items():
+            self._packed = self._packed.replace(long, short)
 
     def _about(self, index: int) -> Any:
-        return json.loads(self._packed[: self._packed.index(b"\n")])[index]
+        return _unpacked(self._packed[: self._packed.index(b"\n")])[index]
 
     @property
     def prompt(self) -> Any:
-        return json.loads(self._packed[self._packed.index(b"\n") + 1 :])
+        return _unpacked(self._packed[self._packed.index(b"\n") + 1 :])
 
     @property
     def where(self) -> str:
@@ -65,6 +69,12 @@ class FilePrompt:
 
     def __repr__(self) -> str:
         return f"FilePrompt{self.prompt, self.where, self.category, self.follow_ups, self.answer}"
+
+
+def _unpacked(packed: bytes) -> Any:
+    for long, short in _SHORT_FORMS.items():
+        packed = packed.replace(short, long)
+    return json.loads(packed)
 
 
 def read_prompts(

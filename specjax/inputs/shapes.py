@@ -119,7 +119,7 @@ def _turns(turns: list[Any]) -> tuple[Content, tuple[str, ...]]:
 def _inputs(text: str, key: str, fields: Fields) -> list[str]:
     """What a prompt is about. A data set may also keep, beside a finished prompt, what it was made from."""
     parts = []
-    for name in ("input", "context", "instance_input"):
+    for name in ("input", "context", *["instance_input"] * (key == "instruction")):
         items = value if isinstance(value := fields.get(name), list) else [value]
         if name != key and all(type(item) in (str, int, float) for item in items):
             part = "\n\n".join(optional_text(item, name) for item in items)

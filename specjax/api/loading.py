@@ -21,6 +21,8 @@ from specjax.core.protocols.model import takes_trees
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.none import NoDrafter
 from specjax.drafters.registry import drafter_for, method_of, network
+from specjax.drafters.translated import TranslatedDrafter
+from specjax.drafters.translated_tokens import Translation, translation
 from specjax.drafters.wrapped import WrappedDrafter
 from specjax.engine import hosts
 from specjax.engine.controller import Controller
@@ -31,10 +33,11 @@ from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import Name, open_model
 from specjax.models.checkpoints.own import OwnModel
+from specjax.models.checkpoints.spelling import have_same_ids
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.model import LanguageModel
 from specjax.models.network import Network, WeightFormat
-from specjax.models.sharding import make_mesh
+from specjax.models.sharding import make_mesh, sharding
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_number, choice, optional
 
@@ -60,12 +63,12 @@ def load(
 
     Args:
         target: A hub id, a folder or a `Model`.
-        draft: A model or an EAGLE-3 head by hub id or folder, "lookup", a `Drafter`, None, or "self" for a
-            4-bit copy of the target.
+        draft: A model, a head or a block draft by hub id or folder, "lookup", a `Drafter`, None, or "self"
+            for a 4-bit copy of the target.
         gamma: Tokens drafted in each round, a `Policy`, or "auto" for whatever is fastest, none included.
         verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or with a number "block".
         dtype: "bfloat16" or "float32", for weights and caches.
-        mesh: Sizes of the axes "data" and "model", or a `Mesh`. Default: all devices, on "model".
+        mesh: Sizes of the axes "data", "model" and "expert", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.
         shard_draft: Split a draft model over the mesh like the target, instead of copying it to each device.
         draft_weights: "full", "int8" or "int4". "auto" is "int4" for "self", "full" under a fixed gamma,
@@ -82,6 +85,7 @@ class Setup:
 
     draft: Any  # a Drafter, or whatever `open_model` gives
     draft_config: Any  # of a draft network, fitted to the target; its method says of which type
+    _translation: Translation | None = None  # for a draft model with another tokenizer
 
     def __init__(
         self,
@@ -145,12 +149,25 @@ class Setup:
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         else:
             self.draft = open_model(draft)
-            self.target.require_same_tokenizer(self.draft)
-            if not (method := method_of(self.draft.config)).stands_alone:
+            if (method := method_of(self.draft.config)).stands_alone:
+                self._translation = self._translation_for(self.draft)
+            else:
+                self.target.require_same_tokenizer(self.draft)
                 self._require_checkpoint(f"take {method.description}")
                 if self._draft_vocabulary is not None:
                     raise SpecjaxError("a head has its own vocabulary; leave draft_vocabulary unset")
             self.draft_config = method.fit(self.draft.config, self.target.config, self.draft.name)
+
+    def _translation_for(self, draft: Checkpoint) -> Translation | None:
+        tokenizers = [getattr(model, "tokenizer", None) for model in (self.target, draft)]  # a Shape has none
+        if have_same_ids(*tokenizers):
+            return None
+        if any(layer.is_recurrent for layer in draft.config.layers):
+            raise SpecjaxError(
+                f"{draft.name!r} has recurrent layers, and another tokenizer than {self.target.name!r}; "
+                "choose a draft with attention alone, or with the target's tokenizer"
+            )
+        return translation(*tokenizers, self.target.config.vocabulary, draft.config.vocabulary)
 
     def _require_checkpoint(self, to: str) -> None:
         if isinstance(self.target, OwnModel):
@@ -210,9 +227,15 @@ class Setup:
         check_own_parts(engine)
         return engine
 
+    def _drafter_for(self, model: Any) -> Drafter:
+        if self._translation is None:
+            return drafter_for(model)
+        tables = hosts.to_devices(self._translation, sharding(self.mesh, ()))
+        return TranslatedDrafter(model, tables, model.config.context)
+
     def _unchecked_engine(self, models: list[Any]) -> Engine:
         target, *drafts = models
-        drafter, context = drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
+        drafter, context = self._drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
         drafter = self._wrapper.around(drafter) if self._wrapper else drafter
         if isinstance(self.gamma, int):
             loop = Loop(target, drafter, self.verifier, self.gamma)
@@ -220,7 +243,7 @@ class Setup:
             loop = Loop(target, drafter, self.verifier, int(self.gamma.max_gamma), policy=self.gamma)
         else:
             branches = self.verifier.takes_trees and takes_trees(target)
-            policy = Controller(self.backend.ridge * self.mesh.shape["data"], branches)
+            policy = Controller.of(drafter, self.backend.ridge * self.mesh.shape["data"], branches)
             loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
         parts.require_arrays(loop)
         return Engine(loop, self.backend, context, cost_table if self.gamma == AUTO else None)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax import distill
 from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -99,10 +100,10 @@ def test_unsupported_settings_are_refused_by_name(change, pattern):
     refused(pattern, parse_config, tiny.CONFIG | change)
 
 
-def test_different_tokenizers_are_found_before_weights_are_needed(parrot, tmp_path):
+def test_a_student_with_another_tokenizer_is_found_before_weights_are_needed(parrot, tmp_path):
     other = shutil.copytree(parrot, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors"))
     tiny.write_tokenizer(other, order=range(255, -1, -1))
-    refused("different tokenizers", specjax.load, parrot, other)
+    refused("different tokenizers", lambda: distill.run(None, tmp_path / "out", target=parrot, student=other))
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])

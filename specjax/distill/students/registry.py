@@ -61,6 +61,7 @@ def _student(recipe: Recipe, setup: Setup) -> Trainable:
         return CustomStudent(recipe, setup, recipe.student)
     if source_of(recipe) is None:
         return FROM_SCRATCH[recipe.student](recipe, setup)
+    setup.target.require_same_tokenizer(setup.draft)
     if (method := method_of(setup.draft.config)).name not in STUDENTS:
         raise SpecjaxError(
             f"{recipe.student!r} is {method.description}, which cannot be trained; give another"

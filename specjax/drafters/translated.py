@@ -1,0 +1,119 @@
+"""Drafts with a language model that has another tokenizer, through the tokens that both have.
+
+It draws from its distribution over those alone (Timor et al., 2025), so every verifier stays exact. It reads
+any other token of the target as a few of its own, so a token's place in the text is not its slot in the cache.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float32, Int
+
+from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
+from specjax.core.protocols.model import takes_trees
+from specjax.core.trees import pick
+from specjax.drafters import growth
+from specjax.drafters.model import BACKLOG_CHUNK
+from specjax.drafters.translated_tokens import MOST_PIECES, Translation
+from specjax.kernels.cache import SLOT_BLOCK
+
+SLOTS_PER_TOKEN = 2  # of the draft's cache, for each that the target's has
+
+
+class Params(NamedTuple):
+    model: PyTree
+    columns: Int[Array, " V"]
+    pieces: Int[Array, "V P"]
+
+
+class State(NamedTuple):
+    cache: PyTree
+    read: Int[Array, " B"]  # how many of the text's tokens the cache stands for
+    ends: Int[Array, "B S"]  # for each of those, the slot after its last piece
+
+    @property
+    def filled(self) -> Int[Array, " B"]:
+        return jnp.where(self.read > 0, pick(self.ends, self.read[:, None] - 1)[:, 0], 0)
+
+
+class TranslatedDrafter(Drafter):
+    """A row gets no drafts while its pieces do not fit the cache, or the model's `context`."""
+
+    def __init__(self, model: CausalModel, translation: Translation, context: int) -> None:
+        self.model, self.context, self.params = model, context, Params(model.params, *translation)
+
+    def _room(self, capacity: int) -> int:
+        return min(SLOTS_PER_TOKEN * capacity, self.context)
+
+    def init(self, rows: int, capacity: int) -> State:
+        cache = self.model.init_cache(rows, -(-self._room(capacity) // SLOT_BLOCK) * SLOT_BLOCK)
+        return State(cache, jnp.zeros(rows, jnp.int32), jnp.zeros((rows, capacity), jnp.int32))
+
+    def _next_pieces(self, params: Params, state: State, text: Span, size: int) -> tuple[Span, State]:
+        """Of as many unread tokens as fit in a pass and in the cache, and the state that counts them."""
+        offsets, filled = (state.read - text.start)[:, None] + jnp.arange(size), state.filled
+        pieces = params.pieces[pick(text.tokens, offsets)]
+        counts = (pieces >= 0).sum(-1, dtype=jnp.int32)
+        ends, room = counts.cumsum(1), jnp.minimum(self._room(state.ends.shape[1]) - filled, size)
+        is_taken = (offsets[:, :1] >= 0) & (offsets < text.count[:, None]) & (ends <= room[:, None])
+        owners = (ends[:, None] <= jnp.arange(size)[:, None]).sum(-1)
+        places = owners * pieces.shape[2] + jnp.arange(size) - pick(ends - counts, owners)
+        taken = Span(offsets, state.read, is_taken.sum(1, dtype=jnp.int32))
+        span = Span(pick(pieces.reshape(len(pieces), -1), places), filled, (counts * is_taken).sum(1))
+        ends = taken.write(state.ends, filled[:, None] + ends)
+        return span, state._replace(read=state.read + taken.count, ends=ends)
+
+    def _read(
+        self, params: Params, state: State, text: Span, size: int
+    ) -> tuple[State, Float32[Array, "B 1 H"]]:
+        """What is unread of `text`. Also gives the hidden state at each row's last piece."""
+
+        def one_pass(span: Span, state: State) -> tuple[Array, PyTree]:
+            hidden, _, cache = self.model.forward(params.model, state.cache, span)
+            return pick(hidden, span.count[:, None] - 1), cache
+
+        def go_on(carry: tuple[Span, State, Array]) -> tuple[Span, State, Array]:
+            span, state, before = carry
+            last, cache = one_pass(span, state)
+            last = jnp.where(span.count[:, None, None] > 0, last, before)
+            return *self._next_pieces(params, state._replace(cache=cache), text, size), last
+
+        first = self._next_pieces(params, state, text, size)
+        nothing = jnp.zeros_like(jax.eval_shape(one_pass, *first)[0])
+        return jax.lax.while_loop(lambda carry: carry[0].count.any(), go_on, (*first, nothing))[1:]
+
+    def prefill(self, params: Params, state: State, chunk: Span) -> State:
+        return self._read(params, state, chunk, max(chunk.tokens.shape[1], MOST_PIECES))[0]
+
+    def cut_back(self, state: State, length: Int[Array, " B"]) -> State:
+        return state._replace(read=jnp.minimum(state.read, length))
+
+    def _logits(
+        self, params: Params, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
+    ) -> Float32[Array, "B N V"]:
+        own = self.model.unembed(params.model, hidden, live)
+        is_shared = (params.columns >= 0) & (params.columns < own.shape[2])  # the output layer may be cut
+        return jnp.where(is_shared, jnp.take(own, params.columns, -1, mode="clip"), -jnp.inf)
+
+    def propose(self, params: Params, state: State, context: Context, width: int) -> tuple[Draft, State]:
+        effort, length = context.effort, context.length
+        text = Span(context.tokens, jnp.zeros_like(length), jnp.where(context.active, length, 0))
+        state = self.cut_back(state, jnp.maximum(length - 1, 0))
+        size = BACKLOG_CHUNK if effort else max(width + 1, MOST_PIECES)
+        state, hidden = self._read(params, state, text, size)
+        # A tree's beams take more slots than it has nodes.
+        has_room = state.filled + 2 * width <= self._room(state.ends.shape[1])
+        ready = context.active & (state.read == length) & has_room
+
+        def advance(span: Span, carried: None, cache: PyTree) -> growth.Step:
+            # Lookup's guess, or a token that a grammar forces, may not be shared. Its first piece stands in.
+            span = replace(span, tokens=params.pieces[span.tokens, 0])
+            hidden, _, cache = self.model.forward(params.model, cache, span)
+            return growth.Step(self._logits(params, hidden, span.live), None, cache)
+
+        root = growth.Step(self._logits(params, hidden, ready[:, None]), None, state.cache)
+        grow = growth.tree if effort and effort.branches and takes_trees(self.model) else growth.chain
+        draft, cache = grow(advance, root, state.filled, replace(context, active=ready), width)
+        return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state._replace(cache=cache)

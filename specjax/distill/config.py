@@ -56,6 +56,7 @@ class BlockOptions(Config):
     layers: Annotated[int, whole(1, 64)] = 5
     size: Maybe[Annotated[int, whole(2, 64)]] = None
     mlp: Maybe[Count] = None
+    kv_heads: Maybe[Count] = None
     vocabulary: Maybe[Annotated[int, whole(2)]] = None
     mask_token: Maybe[Annotated[int, whole(0)]] = None
     markov_rank: Maybe[Size] = None

@@ -1,7 +1,7 @@
 """Drafts with a language model that has another tokenizer, through the tokens that both have.
 
-It draws from its distribution over those alone (Timor et al., 2025), so every verifier stays exact. It reads
-any other token of the target as a few of its own, so a token's place in the text is not its slot in the cache.
+It draws from its distribution over those alone (Timor et al., 2025), so every verifier stays exact. It
+reads any other token as a few of its own, so a token's place in the text is not its slot in the cache.
 """
 
 from dataclasses import replace

@@ -33,7 +33,7 @@ def byte_level(size=400, end="<end>"):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder, alphabet = decoders.ByteLevel(), pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, special_tokens=[end])
-    tokenizer.train_from_iterator([TEXT], trainer)
+    tokenizer.train_from_iterator([TEXT, *"ééé"], trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=end)
 
 
@@ -162,13 +162,13 @@ def test_whole_answers_follow_the_target(verifier, is_controlled):
 
 
 @pytest.mark.exhaustive
-def test_they_do_not_if_q_is_not_renormalised_over_the_shared_tokens():
-    class NotRenormalised(TranslatedDrafter):
+def test_they_do_not_if_q_is_left_in_the_order_of_the_drafts_ids():
+    class Unordered(TranslatedDrafter):
         def propose(self, params, state, context, width):
             draft, state = super().propose(params, state, context, width)
-            return draft.replace(logq=draft.logq - 2), state
+            return draft.replace(logq=draft.logq[..., ::-1]), state
 
-    loop = Loop(random_table(0), on_tables(NotRenormalised), VERIFIERS["token"], 2)
+    loop = Loop(random_table(0), on_tables(Unordered), VERIFIERS["token"], 2)
     assert fit(loop, [0, 1, 2, 0, 1], 4) < CAUGHT
 
 

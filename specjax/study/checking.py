@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from specjax.core.protocols import PyTree
 from specjax.core.state import Params, Rows, State
+from specjax.drafters.translated import TranslatedDrafter
 from specjax.engine.batch import WATCHED_SECONDS
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
@@ -233,6 +234,9 @@ class _Trial:
             return "the drafter has none of its own"
         if draft.tokenizer is None or target.tokenizer is None:
             return "not compared, as a model has none"
+        if isinstance(drafter := self.batch.engine.loop.drafter, TranslatedDrafter):
+            shared = int((drafter.params.columns >= 0).sum())
+            return f"different: it drafts {shared:,} of the target's {len(target.tokenizer):,} tokens"
         return f"compatible: {min(len(draft.tokenizer), len(target.tokenizer)):,} ids mean the same to both"
 
 

@@ -14,7 +14,17 @@ from specjax.utils.errors import SpecjaxError
 if TYPE_CHECKING:
     from specjax.api.decoder import Decoder
     from specjax.api.loading import load
-    from specjax.core.protocols import Context, Draft, Drafter, Model, Policy, Span, Verdict, Verifier
+    from specjax.core.protocols import (
+        Context,
+        Draft,
+        Drafter,
+        Model,
+        Policy,
+        Processor,
+        Span,
+        Verdict,
+        Verifier,
+    )
     from specjax.core.verifiers import BlockVerifier, CoupledVerifier, TokenVerifier
     from specjax.drafters.eagle.drafter import HeadDrafter
     from specjax.drafters.lookup import LookupDrafter
@@ -34,6 +44,7 @@ __all__ = [
     "Model",
     "ModelDrafter",
     "Policy",
+    "Processor",
     "Result",
     "Run",
     "Span",

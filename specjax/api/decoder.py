@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,8 +12,9 @@ from transformers import PreTrainedTokenizerBase
 
 from specjax.api import parts
 from specjax.api.features import FeatureReader
-from specjax.api.prompts import Prompt
+from specjax.api.prompts import Prompt, as_list
 from specjax.api.requests import make_requests
+from specjax.api.scoring import Scorer, continuation_ids
 from specjax.core.protocols import Drafter
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
@@ -70,15 +72,23 @@ class Decoder:
         eos_token_ids: int | Sequence[int] | None = None,
         raw: bool = False,
         *,
+        n: int = 1,
+        logprobs: int | None = None,
+        json_schema: object = None,
+        regex: str | Sequence[str | None] | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        presence_penalty: float | Sequence[float] = 0.0,
+        frequency_penalty: float | Sequence[float] = 0.0,
+        min_new_tokens: int | Sequence[int] = 0,
         system: str | None = None,
         chat_template_kwargs: Json | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         **unknown: object,
     ) -> list[Result]:
-        """One result for each prompt, in order.
+        """`n` results for each prompt, side by side, in order. docs/generation.md has every option.
 
         A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
-        token ids. Numbers may be lists with one value for each prompt. One `seed` gives every prompt a
+        token ids. Settings may be lists with one value for each prompt. One `seed` gives every prompt a
         stream of its own; a list gives each exactly that seed; None takes a fresh one.
         """
         options = {name: value for name, value in locals().items() if name in _DEFAULTS}
@@ -91,9 +101,39 @@ class Decoder:
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
         requests = requests_for(self._target, [prompt], (), **options)
+        if len(requests) > 1 or requests[0].logprobs is not None:
+            raise SpecjaxError("a stream is one text alone; use `generate` for n and logprobs")
         (output,), progress = start(self._engine, self._target, requests, self._batch_size, streaming=True)
         texts = ("".join(piece.text for piece in output.take_pieces()) for _ in progress)
         return (text for text in texts if text)
+
+    def score(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        continuations: str | Sequence[str | Sequence[int]],
+        raw: bool = False,
+        *,
+        system: str | None = None,
+        chat_template_kwargs: Json | None = None,
+    ) -> list[list[float]]:
+        """For each pair, the target's log-probability of each token of the continuation.
+
+        A continuation is text or token ids. A lone prompt goes with every one of them.
+        """
+        options: dict[str, Any] = {"raw": raw, "system": system, "chat_template_kwargs": chat_template_kwargs}
+        texts = [request.prompt for request in requests_for(self._target, prompts, **options)]
+        endings = [continuations] if isinstance(continuations, str) else as_list(continuations)
+        if endings is None or len(texts) not in (1, len(endings)):
+            raise SpecjaxError(
+                f"continuations is {continuations!r:.80}; give a list with one for each prompt"
+            )
+        pairs = []
+        for index, (text, ending) in enumerate(zip(itertools.cycle(texts), endings)):
+            try:
+                pairs.append((text, continuation_ids(text, ending, self._target)))
+            except SpecjaxError as error:
+                raise type(error)(f"pair {index + 1}: {error}") from None
+        return [scored.logprobs for scored in self._scorer(pairs)]
 
     def features(
         self, prompts: Prompt | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
@@ -108,6 +148,10 @@ class Decoder:
     @functools.cached_property
     def _feature_reader(self) -> FeatureReader:
         return FeatureReader(self._engine)
+
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._engine)
 
 
 def start(

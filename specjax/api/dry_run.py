@@ -22,6 +22,7 @@ from specjax.utils.files import digest
 from specjax.utils.user_code import is_own, is_own_module
 
 _STATES = {"cache": "the target's cache"} | {x: f"the {x}'s state" for x in ("drafter", "verifier", "policy")}
+_STATES["steering"] = "a processor's state"
 
 
 def check_own_parts(engine: Engine) -> str | None:
@@ -30,7 +31,7 @@ def check_own_parts(engine: Engine) -> str | None:
     Gives a hash of what was traced, with every value that a part closed over.
     """
     loop = engine.loop
-    if not any(map(is_own, (loop.target, loop.drafter, loop.verifier, loop.policy))):
+    if not any(map(is_own, (loop.target, loop.drafter, loop.verifier, loop.policy, *loop.processors))):
         return None
     rows = idle_rows(engine.rows_for(1, 1), engine.capacity_for(1), loop.target.logit_width)
     try_out = functools.partial(_try_out, loop, engine.backend.prefill_chunk)

@@ -1,4 +1,4 @@
-"""From what the user gave for a target, draft, gamma or verifier, to the part itself or a model's name."""
+"""From what the user gave for a target, draft, gamma, verifier or processor, to the part itself or a model's name."""
 
 import difflib
 import os
@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 
 from specjax.core.loop import Loop
-from specjax.core.protocols import Drafter, Model, Policy, Verifier
+from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.lookup import LookupDrafter
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -49,7 +49,7 @@ def draft(given: object) -> Drafter | Name | None:
     if not isinstance(given, str | os.PathLike | None):
         raise SpecjaxError(f"draft is {given!r:.80}; give a model's name, 'lookup', a Drafter() or None")
     if isinstance(given, str) and not os.path.exists(given):
-        for meant in difflib.get_close_matches(given.lower(), ["lookup", "self"], cutoff=0.8):
+        for meant in difflib.get_close_matches(given.lower(), ["lookup", "self", "mtp"], cutoff=0.8):
             if given != meant:
                 raise SpecjaxError(f"draft is {given!r}; did you mean {meant!r}?")
     return LookupDrafter() if given == "lookup" else None if given == "none" else given
@@ -73,6 +73,15 @@ def verifier(given: object, is_controlled: bool) -> Verifier:
         known = ", ".join(VERIFIERS)
         raise SpecjaxError(f"verifier is {given!r:.80}; give auto, {known}, FILE.py:NAME or a Verifier()")
     return VERIFIERS[verifier_name(given, is_controlled)]
+
+
+def processors(given: object) -> tuple[Processor, ...]:
+    found = []
+    for each in given if isinstance(given, list | tuple) else [] if given is None else [given]:
+        if (processor := _own("a processor", each, Processor)) is None:  # type: ignore[type-abstract]
+            raise SpecjaxError(f"{each!r:.80} is not a processor; give FILE.py:NAME or a specjax.Processor")
+        found.append(processor)
+    return tuple(found)
 
 
 def verifier_name(name: str, is_controlled: bool) -> str:

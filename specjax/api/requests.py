@@ -1,31 +1,42 @@
-"""Checks what a caller asked for, and turns it into one request for each prompt. Needs no weights."""
+"""Checks what a caller asked for, and turns it into one request for each result. Needs no weights."""
 
+import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from specjax.api.chats import checked_variables
 from specjax.api.prompts import Prompt, as_list, as_prompts, encode, is_chat, token_ids
+from specjax.core.logprobs import MOST_TOP
 from specjax.engine import hosts
 from specjax.engine.request import Request
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError
-from specjax.utils.values import checked_number, choice
+from specjax.utils.values import Limits, checked_number, choice
 
 _OFFER = '(or skip such prompts: on_error="skip", --on-error skip)'
+
+
+_LIMITS: dict[str, Limits] = {
+    "presence_penalty": (False, -1e6, 1e6),
+    "frequency_penalty": (False, -1e6, 1e6),
+    "min_new_tokens": (True, 0, 2**31 - 1),
+}
+MOST_SAMPLES = 2**16
 
 
 def _per_prompt(name: str, value: object, prompts: int) -> list[Any]:
     values = as_list(value)
     if values is None:
-        return [checked_number(name, value)] * prompts
+        return [checked_number(name, value, _LIMITS.get(name))] * prompts
     if len(values) != prompts:
         raise SpecjaxError(
             f"{name} has {len(values)} values for {prompts} prompt(s); give one, or one for each"
         )
-    return [checked_number(name, item) for item in values]
+    return [checked_number(name, item, _LIMITS.get(name)) for item in values]
 
 
 def _stop_strings(stop: object, model: Checkpoint) -> tuple[str, ...]:
@@ -42,6 +53,54 @@ def _end_tokens(given: object, model: Checkpoint, for_chat: bool) -> tuple[int, 
     own = model.chat_end_tokens if for_chat else model.end_tokens
     ends = own if given is None else as_list(given)
     return tuple(token_ids([given] if ends is None else list(ends), model.config.vocabulary))
+
+
+def _logit_bias(given: object, model: Checkpoint) -> dict[int, float]:
+    if not isinstance(given, Mapping | None):
+        raise SpecjaxError(f"logit_bias is {given!r:.80}; give a dict from token ids to numbers")
+    # JSON's keys are text.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in given or {}]
+    values = (
+        x if x == -math.inf else checked_number("a logit_bias", x, (False, -1e9, 1e9))
+        for x in (given or {}).values()
+    )
+    return dict(zip(token_ids(keys, model.config.vocabulary), values, strict=True))
+
+
+def _grammars(json_schema: object, regex: object, prompts: int) -> list[tuple[object, object]]:
+    columns = []
+    for name, value in ("json_schema", json_schema), ("regex", regex):
+        values = as_list(value)
+        if values is not None and len(values) != prompts:
+            raise SpecjaxError(
+                f"{name} has {len(values)} values for {prompts} prompt(s); give one, or one for each"
+            )
+        columns.append([value] * prompts if values is None else values)
+    return list(zip(*columns, strict=True))
+
+
+def _under_grammar(request: Request, schema: object, regex: object, model: Checkpoint) -> Request:
+    if request.error or (schema is None and regex is None):
+        return request
+    from specjax.api.grammars import automata, patterns, schemas, spellings  # slow to import
+
+    if schema is not None and regex is not None:
+        raise SpecjaxError("json_schema and regex are both given; give one of them")
+    if schema is None and not (isinstance(regex, str) and len(regex) <= patterns.LONGEST):
+        raise SpecjaxError(f"regex is {regex!r:.80}; give text of at most {patterns.LONGEST:,} characters")
+    if model.tokenizer is None or not request.end_tokens:
+        raise SpecjaxError(
+            "a grammar needs a tokenizer and an end token; give a model and eos_token_ids with those"
+        )
+    whole = patterns.whole(str(regex)) if schema is None else schemas.regex_of(schema)
+    of_tokens = spellings.spellings_of(model.tokenizer, model.config.vocabulary)
+    return replace(
+        request, regex=whole, automaton=automata.automaton_of(whole, of_tokens, request.end_tokens)
+    )
+
+
+def _words(seed: int, *stream: int) -> tuple[int, ...]:
+    return tuple(np.random.SeedSequence(seed, spawn_key=stream).generate_state(2).tolist())
 
 
 def _with_room(prompt: list[int], model: Checkpoint) -> list[int]:
@@ -63,6 +122,11 @@ def make_requests(
     system: str | None,
     chat_template_kwargs: object,
     on_error: str,
+    n: object,
+    logprobs: object,
+    logit_bias: object,
+    json_schema: object,
+    regex: object,
     labels: Sequence[str] = (),
     **numeric: object,
 ) -> list[Request]:
@@ -76,6 +140,12 @@ def make_requests(
     stop, variables = _stop_strings(stop, model), checked_variables(chat_template_kwargs)
     chats = [is_chat(item, model, raw) for item in items]
     ends = {for_chat: _end_tokens(eos_token_ids, model, for_chat) for for_chat in {False, *chats}}
+    samples, grammars = (
+        checked_number("n", n, (True, 1, MOST_SAMPLES)),
+        _grammars(json_schema, regex, len(items)),
+    )
+    top = None if logprobs is None else checked_number("logprobs", logprobs, (True, 0, MOST_TOP))
+    alike = {"logprobs": top, "logit_bias": _logit_bias(logit_bias, model), "has_twins": samples > 1}
 
     requests = []
     for index, item in enumerate(items):
@@ -85,11 +155,13 @@ def make_requests(
             prompt, failure = [], f"{labels[index] if labels else f'prompt {index + 1}'}: {error}"
             if not skips:
                 raise type(error)(f"{failure} {_OFFER}" if len(items) > 1 else failure) from None
-        stream = np.random.SeedSequence(seeds[index], spawn_key=(index if has_one_seed else 0,))
         settings = {name: column[index] for name, column in columns.items()}
+        own = alike | {name: settings.pop(name) for name in _LIMITS}
         budget = 0 if failure else min(budgets[index], model.config.context - len(prompt))
-        words = tuple(stream.generate_state(2).tolist())
-        requests.append(
-            Request(prompt, budget, settings, words, ends[chats[index]], stop, failure, seeds[index])
+        seed, stream = seeds[index], index if has_one_seed else 0
+        first = Request(
+            prompt, budget, settings, _words(seed, stream), ends[chats[index]], stop, failure, seed, **own
         )
+        first = _under_grammar(first, *grammars[index], model)
+        requests += [first, *(replace(first, seed=_words(seed, stream, x)) for x in range(1, samples))]
     return requests

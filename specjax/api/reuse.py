@@ -5,7 +5,7 @@ import copy
 import jax
 
 from specjax.api.dry_run import check_own_parts
-from specjax.core.protocols import Drafter, Model, Policy, Verifier
+from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.engine.engine import Engine
 from specjax.models.network import Network
 
@@ -15,7 +15,10 @@ class Programs:
 
     def __init__(self, engine: Engine) -> None:
         loop, (weights, structure) = engine.loop, jax.tree.flatten(engine.params)
-        parts = [_settings(part) for part in (loop.target, loop.drafter, loop.verifier, loop.policy)]
+        parts = [
+            _settings(part)
+            for part in (loop.target, loop.drafter, loop.verifier, loop.policy, loop.processors)
+        ]
         shapes = [(x.shape, x.dtype, x.weak_type, x.sharding) for x in weights]
         self.engine, self._key = engine, (parts, loop.width, structure, shapes, check_own_parts(engine))
 
@@ -32,7 +35,7 @@ def _settings(value: object, within: tuple[int, ...] = ()) -> object:
     within = (*within, id(value))
     if isinstance(value, Network):
         return type(value), value.config, value.dtype, value.split, value.weight_format
-    if isinstance(value, Drafter | Verifier | Policy | Model):
+    if isinstance(value, Drafter | Verifier | Policy | Processor | Model):
         return type(value), _settings(
             {name: x for name, x in vars(value).items() if name != "params"}, within
         )

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int, Key
 
-from specjax.core import policies, stages, trees, validation
+from specjax.core import grammars, logprobs, policies, processors, stages, trees, validation
+from specjax.core.extras import NO_EXTRAS, Extras
 from specjax.core.policies import FIXED
 from specjax.core.protocols import (
     BatchPolicy,
@@ -22,23 +23,27 @@ from specjax.core.protocols import (
     Context,
     Draft,
     Drafter,
+    Metrics,
     Policy,
+    Processor,
     PyTree,
     Scores,
     Span,
+    Steering,
     Verdict,
     Verifier,
 )
 from specjax.core.protocols.context import BoundModel
-from specjax.core.protocols.model import takes_trees
+from specjax.core.protocols.model import metrics_of, takes_trees
+from specjax.core.protocols.processor import BoundProcessors
 from specjax.core.protocols.verifier import uses_context
 from specjax.core.state import Params, Round, Rows, State
+from specjax.core.trace import TRACE_ROUNDS, empty_trace, logged
 from specjax.utils.errors import SpecjaxError
-
-TRACE_ROUNDS = 64  # the most rounds in one call of `run`
 
 # Takes notes on a round, for the trace, from the completed draft and the target's distributions.
 TraceHook = Callable[[Draft, Float32[Array, "B N V"]], PyTree]
+_Kind = tuple[int, int]  # of a round: `width` and `forced`
 
 
 class _Carry(NamedTuple):
@@ -56,19 +61,27 @@ class Loop:
     width: int  # with a policy, the most that it chooses
     trace_hook: TraceHook = lambda draft, logp: None
     policy: Policy | BatchPolicy | None = None
+    processors: tuple[Processor, ...] = ()
+    extras: Extras = NO_EXTRAS
 
-    def round(self, params: Params, state: State, width: int, choice: Choice = FIXED) -> tuple[State, Round]:
-        draft_keys, verify_keys = stages.round_keys(state.rows, width + 1, self.verifier.shares_noise)
+    def round(
+        self, params: Params, state: State, width: int, choice: Choice = FIXED, forced: int = 0
+    ) -> tuple[State, Round]:
+        """At width 0, a grammar may still draft up to `forced` tokens."""
+        keys, verify_keys = stages.round_keys(state.rows, (width or forced) + 1, self.verifier.shares_noise)
 
         # 1. Draft: propose W tokens for each row, as a chain or a tree.
-        context = self.context(params, state.rows, draft_keys, choice)
-        draft, drafter = self._propose(params, state.drafter, context, width)
+        context = self.context(
+            params, state.rows, keys, FIXED if forced else choice, state.cache, state.steering
+        )
+        draft, drafter = self._propose(params, state.drafter, context, width, forced)
         draft, span = stages.complete(draft, context, self.target, choice.verified)
 
         # 2. Verify: one pass of the target scores the last committed token and every draft.
-        hidden, features, cache = self.target.forward(params.target, state.cache, span, self.drafter.taps)
+        hidden, features, read = self.target.forward(params.target, state.cache, span, self.drafter.taps)
         logits = self.target.unembed(params.target, hidden, span.live)
-        scores, finite = stages.score(hidden, logits, span, state.rows)
+        steering = context._steering and processors.at_nodes(context._steering, draft)
+        scores, finite = stages.score(hidden, logits, span, state.rows, steering)
 
         # 3. Accept a path of drafts, and 4. resample the token after it.
         verdict, verifier = self._verify(params, state.verifier, context, draft, scores, verify_keys)
@@ -76,17 +89,14 @@ class Loop:
 
         # 5. Commit: each row advances by its own count, every part follows, and `run` repeats.
         rows, record = stages.commit(state.rows, draft, span, path, verdict.token, finite)
-        cache = self.target.commit(cache, span, path, record.count)
-        nodes, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, features))
-        drafter = self._show(params, drafter, Span(nodes, span.start, record.count), features)
-        drafter = self.drafter.observe(
-            params.drafter, drafter, Span(record.tokens, context.length, record.count)
-        )
-        policy, metrics = policies.update(self.policy, params.policy, state.policy, record, path, draft.steps)
+        cache = self.target.commit(read, span, path, record.count)
+        drafter = self._follow(params, drafter, span, features, path, record)
+        steering = processors.committed(steering, path, record)
+        policy, own = policies.update(self.policy, params.policy, state.policy, record, path, draft, width)
 
-        metrics = validation.merged_metrics(len(path), draft.metrics, verdict.metrics, metrics)
-        record = replace(record, notes=self.trace_hook(draft, scores.logp), metrics=metrics)
-        return State(rows, cache, drafter, policy, verifier), record
+        of_parts = draft.metrics, metrics_of(self.target, read), verdict.metrics, own
+        record = self._noted(record, draft, scores, path, of_parts)
+        return State(rows, cache, drafter, policy, verifier, steering), record
 
     def run(
         self, params: Params, state: State, max_rounds: Int[Array, ""]
@@ -97,54 +107,88 @@ class Loop:
         """
         was_active = state.rows.active
         rows, capacity = state.rows.tokens.shape
-        widths = self.widths(rows)
+        # A plain round has a second kind, for when a grammar forces some row's next tokens.
+        kinds = [(width, 0) for width in self.widths(rows)]
+        if has_forced_rounds := bool(self.extras.table_size) and not kinds[0][0]:
+            kinds.append((0, grammars.FORCED_WIDTH))
 
         def unfinished(carry: _Carry) -> Array:
             now = carry.state.rows
-            can_go_on = now.active & (now.length + self.width < capacity)
+            can_go_on = now.active & (now.length + self.widest < capacity)
             return (carry.done < jnp.minimum(max_rounds, TRACE_ROUNDS)) & (can_go_on == was_active).all()
 
         def choose(state: State) -> Choice:
-            return policies.choose(self.policy, params.policy, state.policy, self.context(params, state.rows))
+            choice = policies.choose(
+                self.policy, params.policy, state.policy, self.context(params, state.rows)
+            )
+            if not has_forced_rounds or state.steering is None:
+                return choice
+            is_forced = (choice.width_index == 0) & (
+                grammars.is_forced(state.steering) & state.rows.active
+            ).any()
+            return choice._replace(width_index=jnp.where(is_forced, len(kinds) - 1, choice.width_index))
 
         # Jitted, so that learning a record's shapes and running the round share one tracing.
         @functools.partial(jax.jit, static_argnums=0, inline=True)
-        def one_round(width: int, params: Params, state: State, choice: Choice) -> tuple[State, Round]:
-            return self.round(params, state, width, FIXED if self.policy is None else choice)
+        def one_round(kind: _Kind, params: Params, state: State, choice: Choice) -> tuple[State, Round]:
+            return self.round(params, state, kind[0], FIXED if self.policy is None else choice, kind[1])
 
-        def step(width: int, carry: _Carry) -> _Carry:
-            state, record = one_round(width, params, carry.state, carry.choice)
-            return _Carry(state, _logged(carry.trace, carry.done, record), carry.done + 1, choose(state))
+        def step(kind: _Kind, carry: _Carry) -> _Carry:
+            state, record = one_round(kind, params, carry.state, carry.choice)
+            return _Carry(state, logged(carry.trace, carry.done, record), carry.done + 1, choose(state))
 
         def each_width(carry: _Carry) -> _Carry:
             # A loop for each, one after another. With `lax.switch`, XLA would copy every cache.
-            for index, width in enumerate(widths):
+            for index, kind in enumerate(kinds):
                 carry = jax.lax.while_loop(
                     lambda now, index=index: unfinished(now) & (now.choice.width_index == index),  # type: ignore[misc]
-                    functools.partial(step, width),
+                    functools.partial(step, kind),
                     carry,
                 )
             return carry
 
         choice = choose(state)
-        trace = _empty_trace([one_round.eval_shape(width, params, state, choice)[1] for width in widths])
-        body = functools.partial(step, self.width) if self.policy is None else each_width
+        trace = empty_trace([one_round.eval_shape(kind, params, state, choice)[1] for kind in kinds])
+        body = functools.partial(step, kinds[0]) if len(kinds) == 1 else each_width
         return jax.lax.while_loop(unfinished, body, _Carry(state, trace, jnp.int32(0), choice))[:3]
 
     def widths(self, rows: int) -> tuple[int, ...]:
         return (self.width,) if self.policy is None else policies.widths(self.policy, rows)
 
-    def context(
-        self, params: Params, rows: Rows, keys: Key[Array, "B N"] | None = None, choice: Choice = FIXED
-    ) -> Context:
-        context = rows.context(keys, self.target.vocabulary, choice.effort)
-        return replace(context, max_drafts=choice.max_drafts, _target=BoundModel(self.target, params.target))
+    @property
+    def widest(self) -> int:
+        """The most drafts in any round."""
+        return max(self.width, grammars.FORCED_WIDTH if self.extras.table_size else 0)
 
-    def _propose(self, params: Params, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
-        if not width:
-            return Draft(context.tokens[:, :0], steps=0), state
-        proposal = self.drafter.propose(params.drafter, state, context, width)
-        draft, state = validation.checked_draft(proposal, (len(context.length), width, context.logit_width))
+    def context(
+        self,
+        params: Params,
+        rows: Rows,
+        keys: Key[Array, "B N"] | None = None,
+        choice: Choice = FIXED,
+        cache: PyTree = None,
+        steering: Steering | None = None,
+    ) -> Context:
+        if steering is not None:
+            steering = replace(steering, bound=self._bound(params.processors))
+        context = rows.context(keys, self.target.vocabulary, choice.effort)
+        target = BoundModel(self.target, params.target, cache)
+        return replace(context, max_drafts=choice.max_drafts, _target=target, _steering=steering)
+
+    def _bound(self, params: PyTree) -> BoundProcessors:
+        return processors.in_order(self.processors, params, self.extras, self.target.vocabulary)
+
+    def _propose(
+        self, params: Params, state: PyTree, context: Context, width: int, forced: int
+    ) -> tuple[Draft, PyTree]:
+        shape = len(context.length), width or forced, context.logit_width
+        if width:
+            proposal = self.drafter.propose(params.drafter, state, context, width)
+            draft, state = validation.checked_draft(proposal, shape)
+        else:
+            draft = Draft(context.tokens[:, :forced], jnp.zeros(shape[:2], bool) if forced else None, steps=0)
+        if shape[1] and self.extras.table_size and context._steering is not None:
+            draft = grammars.with_forced(draft, context._steering, context.logit_width)
         if draft.parents is not None and not self.verifier.takes_trees:
             raise SpecjaxError(
                 "the draft is a tree, and this verifier takes chains; use the verifier 'coupled'"
@@ -169,6 +213,34 @@ class Loop:
         method = "verify_in_context" if uses_context(self.verifier) else "verify"
         return validation.checked_verdict(given, len(keys), method)
 
+    def _follow(
+        self,
+        params: Params,
+        state: PyTree,
+        span: Span,
+        features: Float32[Array, "B N F"] | None,
+        path: Int[Array, "B N"],
+        record: Round,
+    ) -> PyTree:
+        nodes, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, features))
+        state = self._show(params, state, Span(nodes, span.start, record.count), features)
+        return self.drafter.observe(params.drafter, state, Span(record.tokens, span.start + 1, record.count))
+
+    def _noted(
+        self,
+        record: Round,
+        draft: Draft,
+        scores: Scores,
+        path: Int[Array, "B N"],
+        metrics: tuple[Metrics, ...],
+    ) -> Round:
+        if (top := min(self.extras.logprobs, self.target.vocabulary)) >= 0:
+            record = replace(
+                record, logprobs=logprobs.along(scores.logits, path, record.tokens, record.count, top)
+            )
+        merged = validation.merged_metrics(len(path), *metrics)
+        return replace(record, notes=self.trace_hook(draft, scores.logp), metrics=merged)
+
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
         _, features, cache = self.target.forward(params.target, state.cache, chunk, self.drafter.taps)
         path = jnp.broadcast_to(jnp.arange(chunk.tokens.shape[1]), chunk.tokens.shape)
@@ -189,7 +261,8 @@ class Loop:
         shape = rows.tokens.shape
         policy = None if self.policy is None else self.policy.init(shape[0])
         verifier = self.verifier.init(*shape) if uses_context(self.verifier) else None
-        return State(rows, self.target.init_cache(*shape), self.drafter.init(*shape), policy, verifier)
+        cache, steering = self.target.init_cache(*shape), processors.start(self._bound(None), rows)
+        return State(rows, cache, self.drafter.init(*shape), policy, verifier, steering)
 
     def restart(self, used: State, rows: Rows) -> State:
         """As `init`, in the memory of a state that is no longer needed."""
@@ -199,21 +272,5 @@ class Loop:
     def params(self) -> Params:
         policy = None if self.policy is None else self.policy.params
         verifier = self.verifier.params if uses_context(self.verifier) else None
-        return Params(self.target.params, self.drafter.params, policy, verifier)
-
-
-def _empty_trace(shapes: list[Round]) -> Round:
-    """Room for records of the last and widest shape, and for any width's metrics."""
-    widest = replace(shapes[-1], metrics={name: x for each in shapes for name, x in each.metrics.items()})
-    return jax.tree.map(lambda field: jnp.zeros((TRACE_ROUNDS, *field.shape), field.dtype), widest)
-
-
-def _logged(trace: Round, index: Int[Array, ""], record: Round) -> Round:
-    """A narrow round fills the low corner of its place. A part that was not called reports NaN."""
-
-    def write(past: Array, new: Array) -> Array:
-        missing = [(0, room - size) for room, size in zip(past.shape[1:], new.shape, strict=True)]
-        return past.at[index].set(jnp.pad(new, missing))
-
-    absent = dict.fromkeys(trace.metrics, jnp.full(record.count.shape, jnp.nan, jnp.float32))
-    return jax.tree.map(write, trace, replace(record, metrics=absent | record.metrics))
+        of_processors = tuple(processor.params for processor in self.processors) or None
+        return Params(self.target.params, self.drafter.params, policy, verifier, of_processors)

@@ -1,10 +1,12 @@
 """How the loop asks either kind of policy, or none, about a round's width."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.core import validation
-from specjax.core.protocols import BatchPolicy, Choice, Context, Metrics, Policy, PyTree
+from specjax.core.protocols import BatchPolicy, Choice, Context, Draft, Metrics, Policy, PyTree
 from specjax.core.state import Round
 
 FIXED = Choice(0, None, True)
@@ -33,11 +35,15 @@ def update(
     state: PyTree,
     record: Round,
     path: Int[Array, "B N"],
-    steps: Int[Array, ""] | int,
+    draft: Draft,
+    width: int,
 ) -> tuple[PyTree, Metrics]:
     if policy is None:
         return None, {}
+    if width + 1 < path.shape[1]:  # a grammar's forced tokens say nothing about the drafter
+        none = jnp.zeros_like(record.count)
+        record, path = replace(record, proposed=none, accepted=none), path[:, :1]
     if isinstance(policy, Policy):
         state = policy.update(params, state, record.proposed, record.accepted)
         return state, policy.metrics(state)
-    return policy.update(state, path.shape[1] - 1, path[:, 1:], jnp.asarray(steps), record.scored - 1), {}
+    return policy.update(state, width, path[:, 1:], jnp.asarray(draft.steps), record.scored - 1), {}

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 
-from specjax.core import sampling, trees, validation
-from specjax.core.protocols import CausalModel, Context, Draft, Scores, Span, TreeSpan, Verdict
+from specjax.core import processors, sampling, trees, validation
+from specjax.core.protocols import CausalModel, Context, Draft, Scores, Span, Steering, TreeSpan, Verdict
 from specjax.core.state import Round, Rows
 from specjax.utils.errors import SpecjaxError
 
@@ -55,16 +55,24 @@ def complete(
 
 
 def score(
-    hidden: Shaped[Array, "B N H"], logits: Float[Array, "..."], span: Span, rows: Rows
+    hidden: Shaped[Array, "B N H"],
+    logits: Float[Array, "..."],
+    span: Span,
+    rows: Rows,
+    steering: Steering | None,
 ) -> tuple[Scores, Bool[Array, "B N"]]:
-    """The target's distribution after each node, and whether its logits were finite."""
+    """The target's distribution after each node, and whether it had finite logits and a token to give."""
     validation.require_shape("the target's logits", logits, (*span.tokens.shape, rows.seen.shape[1]), "it")
     finite = jnp.isfinite(logits)
     logits = jnp.where(finite, logits, 0).astype(jnp.float32)
     ancestor_mask = span.branches[1] if span.branches else jnp.tri(logits.shape[1], dtype=bool)
     on_path = jnp.where(ancestor_mask, span.tokens[:, None], -1)
-    logp = sampling.distribution(logits, rows.settings, rows.seen, on_path)
-    return Scores(logp, logits, jnp.where(span.live[..., None], hidden, 0)), finite.all(-1)
+    changed, finite = logits, finite.all(-1)
+    if steering is not None:
+        changed, is_usable = processors.processed(steering, logits)
+        finite &= is_usable
+    logp = sampling.distribution(changed, rows.settings, rows.seen, on_path)
+    return Scores(logp, logits, jnp.where(span.live[..., None], hidden, 0)), finite
 
 
 def drawn(logp: Float32[Array, "B 1 V"], keys: Key[Array, "B 1"]) -> Verdict:

@@ -6,7 +6,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Float32, Int, Key, UInt32
 
 from specjax.core import sampling
-from specjax.core.protocols import Context, Effort, PyTree
+from specjax.core.logprobs import Logprobs
+from specjax.core.protocols import Context, Effort, PyTree, Steering
 
 
 class Params(NamedTuple):
@@ -14,6 +15,7 @@ class Params(NamedTuple):
     drafter: PyTree
     policy: PyTree = None
     verifier: PyTree = None
+    processors: PyTree = None
 
 
 @struct.dataclass
@@ -46,6 +48,7 @@ class State:
     drafter: PyTree
     policy: PyTree = None
     verifier: PyTree = None
+    steering: Steering | None = None
 
 
 @struct.dataclass
@@ -57,9 +60,10 @@ class Round:
     proposed: Int[Array, " B"]
     accepted: Int[Array, " B"]
     scored: Int[Array, " B"]  # nodes that the target read
-    failed: Bool[Array, " B"]  # the target's logits were not finite
+    failed: Bool[Array, " B"]  # the target's logits were not finite, or the processors left no token
     steps: Int[Array, " B"]  # the drafter's passes
     width: Int[Array, " B"]  # as the policy chose
     at_leaf: Bool[Array, " B"]  # in a tree, nothing was drafted after the last accepted node
     notes: PyTree = None
     metrics: dict[str, Float32[Array, " B"]] = struct.field(default_factory=dict)  # the parts' own, or NaN
+    logprobs: Logprobs | None = None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
 from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
-from specjax.core.protocols.model import takes_trees
+from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
 
@@ -47,6 +47,16 @@ class ModelDrafter(Drafter):
 
     def prefill(self, params: PyTree, state: PyTree, chunk: Span) -> PyTree:
         return state._replace(cache=self._read(params, state, chunk)[-1], read=state.read + chunk.count)
+
+    def cut_back(self, state: PyTree, length: Int[Array, " B"]) -> PyTree:
+        return state._replace(read=jnp.minimum(state.read, length))
+
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        first = keep - 1 - self.offset  # `catch_up` reads the last token again
+        return super().can_cut_back(read, keep) and can_cut_back(self.model, read, first)
+
+    def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
+        return self._catch_up(params, state, context, BACKLOG_CHUNK)[0]
 
     def _catch_up(
         self, params: PyTree, state: DraftState, context: Context, size: int

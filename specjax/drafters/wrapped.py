@@ -4,7 +4,7 @@ import copy
 import os
 from typing import Self
 
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float32, Int
 
 from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
 from specjax.utils.errors import SpecjaxError
@@ -47,3 +47,12 @@ class WrappedDrafter(Drafter):
         self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
     ) -> PyTree:
         return self.inner.read_features(params, state, span, features)
+
+    def cut_back(self, state: PyTree, length: Int[Array, " B"]) -> PyTree:
+        return self.inner.cut_back(state, length)
+
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        return super().can_cut_back(read, keep) and self.inner.can_cut_back(read, keep)
+
+    def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
+        return self.inner.catch_up(params, state, context)

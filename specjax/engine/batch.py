@@ -10,12 +10,12 @@ import jax
 
 from specjax.core.loop import TRACE_ROUNDS, Loop
 from specjax.core.state import State
-from specjax.engine import memory, prefill
+from specjax.engine import memory, reuse
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.rows import Shape, shape_of
 from specjax.engine.timing import Report
-from specjax.engine.traces import record_rounds
+from specjax.engine.traces import record_rounds, tokens_of
 
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
 # Each call of a large batch faults its temporaries in again, which takes some 7 ms on a CPU.
@@ -46,6 +46,7 @@ class Batch:
         self._max_rounds = 1
         self._short_admissions = 0  # in a row, while half the cache would have done
         self._is_spoiled = False  # by values that are not finite
+        self._kept_at_close: tuple[list[int], int] | None = None  # a lone row is handed over, not copied
 
     @property
     def room(self) -> int:
@@ -61,8 +62,12 @@ class Batch:
         return shape_of(self.state)
 
     def admit(self, *outputs: RequestOutput) -> None:
-        """Prefills them together. They share the time by their prompts' lengths."""
+        """Prefills them together. They share the time by the tokens that each had to read."""
         assert 0 < len(outputs) <= self.room and not self.calls
+        if (fitted := self.engine.fitted_to(output.request for output in outputs)) is not self.engine:
+            assert not self.running, "a batch's first requests must have all the extras of its later ones"
+            self.close()
+            self.engine = fitted
         engine, lengths = self.engine, {output: len(output.request.prompt) for output in outputs}
         engine.wait()
         longest = max(length + min(HEADROOM, output.request.budget) for output, length in lengths.items())
@@ -71,15 +76,21 @@ class Batch:
             engine.prepare(self._rows)
             if self._rows == 1:
                 self.close()
-                self.state, rows = engine.prefilled(outputs[0].request, needed), [0]
+                state, found = reuse.prefilled(engine, outputs[0].request, 0, needed)
+                self.state, rows, hits = jax.block_until_ready(state), [0], {0: found}
             else:
                 state = self._reshaped(self._rows, self._capacity_on_admission(needed, len(outputs)))
                 rows = self._free_rows(len(outputs))
                 requests = {row: output.request for row, output in zip(rows, outputs, strict=True)}
-                self.state = jax.block_until_ready(prefill.admit(engine, state, requests))
-        seconds_per_token = (engine.clock() - started) / sum(lengths.values())
+                state, hits = reuse.admit(engine, state, requests)
+                self.state = jax.block_until_ready(state)
         for row, output in zip(rows, outputs, strict=True):
-            self.running[row], output.stats.prefill_seconds = output, lengths[output] * seconds_per_token
+            self.running[row] = output
+            output.stats.cached_tokens, output.reached = hits.get(row, (0, 0))
+        read = {output: lengths[output] - output.stats.cached_tokens for output in outputs}
+        seconds_per_token = (engine.clock() - started) / sum(read.values())
+        for output in outputs:
+            output.stats.prefill_seconds = read[output] * seconds_per_token
         self._lengths |= lengths
         # A first token is shown at once. And a batch that has doubled may have far slower rounds.
         if self._watched or 2 * len(outputs) > len(self.running):
@@ -171,6 +182,8 @@ class Batch:
                 if not report.active[row]:
                     del self.running[row], self._lengths[output]
                     self.calls.clear()
+                    if self.engine.prefixes.budget and not report.trace.failed.any():
+                        self._keep(row, output, tokens_of(report, row), int(report.length[row]))
         if report.trace.failed.any():
             self.engine.drop_spares()
             self._is_spoiled = True
@@ -187,14 +200,34 @@ class Batch:
             assert self.state is not None
             self.state = self.engine.retire(self.state, stopped)
             for row in stopped:
-                del self._lengths[self.running.pop(row)]
+                output = self.running.pop(row)
+                unseen = len(self.calls) * TRACE_ROUNDS * (self.engine.loop.widest + 1)
+                self._keep(row, output, [], self._lengths.pop(output) + unseen)
         return [output for output in outputs.values() if output.has_ended]
+
+    def _keep(self, row: int, output: RequestOutput, unrecorded: list[int], length: int) -> None:
+        """Offers a finished row to later prompts. On the device its text had at most `length` tokens."""
+        engine, text = self.engine, (output.request.prompt + output.tokens + unrecorded)[:-1]
+        reached = max(output.reached, length - 1)
+        if self._is_spoiled or not engine.prefixes.wants(
+            text, reached, self._replica(row), output.request.has_twins
+        ):
+            return
+        assert self.state is not None
+        if self._rows == 1:
+            self._kept_at_close = text, reached
+        else:
+            with self._charged([output]):
+                reuse.keep_row(engine, self.state, row, text, reached)
 
     def close(self) -> None:
         may_be_spoiled = self._is_spoiled or self.calls
         if self.state is not None and self._shape.rows == 1 and not may_be_spoiled:
-            self.engine.release(self.state)
-        self.state, self._is_spoiled = None, False
+            if self._kept_at_close:
+                reuse.keep(self.engine, self.state, 0, *self._kept_at_close)
+            else:
+                self.engine.release(self.state)
+        self.state, self._is_spoiled, self._kept_at_close = None, False, None
         self.calls.clear()
 
     @contextlib.contextmanager

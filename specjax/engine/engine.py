@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import zip_longest
@@ -13,15 +13,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from specjax.core.extras import Extras
 from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
 from specjax.core.protocols.verifier import uses_context
 from specjax.core.state import Params, Round, Rows, State
-from specjax.engine import memory
+from specjax.engine import hosts, memory
 from specjax.engine.controller import Controller
-from specjax.engine.programs import Programs
+from specjax.engine.prefixes import Prefixes
+from specjax.engine.programs import Program, Programs
 from specjax.engine.request import Request
-from specjax.engine.rows import chunk_of, chunks_of, idle_rows, prefill_tokens, rows_of, shape_of
+from specjax.engine.rows import chunk_of, chunks_of, idle_rows, prefill_tokens, rows_of, rules_of, shape_of
 from specjax.engine.timing import Clock, Receiver, Report
 from specjax.engine.transfer import Flat
 from specjax.kernels.cache import SLOT_BLOCK
@@ -49,7 +51,9 @@ class Engine:
         self.clock, self._receiver = Clock(), Receiver()
         self._cost_table, self._costs = cost_table, dict[int, PyTree]()
         # A variant has its own loop to decode with, but may share the other programs.
-        self._decoding = self._programs = Programs(loop, backend, self.clock)
+        self._decoding = self._programs = self._reading = Programs(loop, backend, self.clock)
+        self._with_extras: dict[Extras, Programs] = {}
+        self._prefix_bytes = 0
         self._spares: dict[int, State] = {}  # to prefill into, by their rows: fresh memory is slow to touch
         self.params = loop.params
 
@@ -63,6 +67,11 @@ class Engine:
         self._loop = loop
         self._decoding = Programs(loop, self.backend, self.clock, like=self._decoding)
         self._programs = Programs(loop, self.backend, self.clock, like=self._programs)
+        self._reading = self._programs
+        self._with_extras = {
+            extras: Programs(replace(loop, extras=extras), self.backend, self.clock, like)
+            for extras, like in self._with_extras.items()
+        }
 
     @property
     def params(self) -> Params:
@@ -72,10 +81,16 @@ class Engine:
     def params(self, params: Params) -> None:
         self._params: Params = jax.tree.map(self._on_mesh, params)
         self._weights = Flat.of(self._params._replace(policy=None))
+        self.prefixes = Prefixes(self.loop, self._prefix_bytes)  # what other weights have read is of no use
 
     def use(self, target: PyTree, drafter: PyTree) -> None:
         """Other weights of the same shapes need no other programs."""
         self.params = self.params._replace(target=target, drafter=drafter)
+
+    def reuse_prefixes(self, gibibytes: float) -> None:
+        """From now on, keeps so much of what it has read on each device, for later prompts."""
+        self._prefix_bytes = int(gibibytes * 2**30)
+        self.prefixes = Prefixes(self.loop, self._prefix_bytes)
 
     def variant(self, **changes: object) -> "Engine":
         """With other fields of the loop. Another `policy` gets no measured costs.
@@ -88,11 +103,25 @@ class Engine:
             return other
         other.loop, other._costs = replace(self.loop, **changes), {}  # type: ignore[arg-type]
         other._cost_table = None if "policy" in changes else self._cost_table
-        other._decoding = Programs(other.loop, self.backend, self.clock)
+        other._decoding, other._with_extras = Programs(other.loop, self.backend, self.clock), {}
         parts = changes.keys() & Params._fields
         other.params = self.params._replace(**{part: getattr(other.loop.params, part) for part in parts})
         if not all(self._starts_alike(other, part) for part in parts):
-            other._programs, other._spares = other._decoding, {}
+            other._programs, other._reading, other._spares = other._decoding, other._decoding, {}
+        return other
+
+    def fitted_to(self, requests: Iterable[Request]) -> "Engine":
+        """With whatever extras they ask for. It shares this one's costs, prefill and prefixes."""
+        extras = self.loop.extras.covering(*(request.extras for request in requests))
+        if extras == self.loop.extras:
+            return self
+        other = copy.copy(self)
+        other._loop = replace(self.loop, extras=extras)
+        if extras not in self._with_extras:
+            self._with_extras[extras] = Programs(other.loop, self.backend, self.clock)
+        other._decoding = other._programs = self._with_extras[extras]
+        if (table := self._cost_table) is not None:
+            other._cost_table = lambda _, rows: table(self, rows)
         return other
 
     def _starts_alike(self, other: "Engine", part: str) -> bool:
@@ -128,7 +157,7 @@ class Engine:
 
     def capacity_for(self, length: int) -> int:
         """Cache slots for a text of this length and one more round: a power of two, or the whole context."""
-        needed, most = length + self.loop.width + 1, self.context + self.loop.width + 1
+        needed, most = length + self.loop.widest + 1, self.context + self.loop.widest + 1
         doubled = max(SMALLEST_CAPACITY, 1 << (needed - 1).bit_length())
         return doubled if doubled < self.context else math.ceil(most / SLOT_BLOCK) * SLOT_BLOCK
 
@@ -150,8 +179,8 @@ class Engine:
     def lower_prefill(self, capacity: int) -> jax.stages.Lowered:
         """A batch prefills its newcomers beside it, in a row on each replica."""
         chunk = chunk_of([[0]] * self.replicas, 0, self.backend.prefill_chunk)
-        state = self.layout(self.replicas, capacity)
-        return self._programs.lower(self._programs.prefill, state, self._weights, chunk)
+        state = _bare(self.layout(self.replicas, capacity))
+        return self._reading.lower(self._reading.prefill, state, self._weights, chunk)
 
     def bytes_in_use(self, state: State) -> int:
         """On each device while `state` decodes: weights, caches and the loop's temporaries."""
@@ -162,7 +191,10 @@ class Engine:
 
     def start(self, rows: Rows, beside: State | None = None) -> State:
         shape = shape_of(rows)
-        memory.require_room_for_caches((self.params, self.layout(*shape), beside), self.mesh, *shape)
+        held = self.params, self.layout(*shape), beside
+        if self.prefixes.states and not memory.has_room((held, self.prefixes.states), self.mesh):
+            self.prefixes.clear()
+        memory.require_room_for_caches(held, self.mesh, *shape)
         return self._programs.call(self._programs.start, rows)
 
     def empty(self, rows: int, capacity: int, beside: State | None = None) -> State:
@@ -170,7 +202,7 @@ class Engine:
 
     def restart(self, used: State, rows: Rows) -> State:
         """As `start`, in the memory of a state that is no longer needed."""
-        return self._programs.call(self._programs.restart, used, rows)
+        return self._programs.call(self._programs.restart, _bare(used), rows)
 
     def insert(self, state: State, source: State, moves: Mapping[int, int]) -> State:
         """Copies rows of `source`, of any shape, to rows of `state` that are on the same replicas."""
@@ -204,6 +236,7 @@ class Engine:
     def drop_spares(self) -> None:
         """After a failure: a masked slot that is not finite would still spoil the next request."""
         self._spares.clear()
+        self.prefixes.clear()
 
     # Prefill.
 
@@ -219,10 +252,32 @@ class Engine:
         if state is None or shape_of(state).capacity != capacity:
             del state  # before its successor is allocated
             state = self.empty(len(requests), capacity)
-        return self.restart(state, rows_of(requests, capacity, self.loop.target.logit_width))
+        return self._ruled(
+            self.restart(state, rows_of(requests, capacity, self.loop.target.logit_width)), requests
+        )
+
+    def _ruled(self, state: State, requests: Sequence[Request | None]) -> State:
+        if state.steering is None:
+            return state
+        blank = state.steering.rules
+        rules = jax.tree.map(
+            lambda new, old: hosts.to_devices(new, old.sharding), rules_of(requests, blank), blank
+        )
+        return replace(state, steering=replace(state.steering, rules=rules))
+
+    def _reading_call(self, program: Program, state: State, *arguments: PyTree) -> State:
+        """Reading a prompt involves no processor, so one program serves for any extras."""
+        return replace(self._reading.call(program, _bare(state), *arguments), steering=state.steering)
+
+    def resumed(self, state: State, source: State, keep: Sequence[int] | None) -> State:
+        """A staged state with what `source` has read, or with only so many tokens of that in each row."""
+        state = self._reading_call(self._reading.resume, state, _bare(source))
+        if keep is None or not jax.tree.leaves(state.drafter):
+            return state
+        return self._reading_call(self._reading.cut_back, state, self._weights, np.array(keep, np.int32))
 
     def read(self, state: State, chunk: Span) -> State:
-        state = self._programs.call(self._programs.prefill, state, self._weights, chunk)
+        state = self._reading_call(self._reading.prefill, state, self._weights, chunk)
         return state if self.overlaps else jax.block_until_ready(state)  # a CPU's chunk would delay Ctrl-C
 
     def prefilled(self, request: Request, capacity: int) -> State:
@@ -233,7 +288,7 @@ class Engine:
     def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
         """As `prefilled`, for all the rows of a new state at once."""
         padded = [*requests, *[None] * (rows - len(requests))]
-        state = self.start(rows_of(padded, capacity, self.loop.target.logit_width))
+        state = self._ruled(self.start(rows_of(padded, capacity, self.loop.target.logit_width)), padded)
         chunks = self.chunks([prefill_tokens(request) for request in padded])
         return jax.block_until_ready(functools.reduce(self.read, chunks, state))
 
@@ -264,3 +319,7 @@ class Engine:
     def wait(self) -> None:
         """Until the calls that were launched have ended."""
         self._receiver.wait()
+
+
+def _bare(state: State) -> State:
+    return replace(state, steering=None)

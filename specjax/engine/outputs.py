@@ -38,8 +38,10 @@ class RequestOutput:
     def __init__(self, request: Request, tokenizer: "PreTrainedTokenizerBase | None") -> None:
         self.request, self.tokenizer = request, tokenizer
         self.tokens: list[int] = []
+        self.logprobs: list[tuple[float, dict[int, float]]] = []  # may run on past a stop string
         self.rounds: list[RoundRecord] = []
         self.failure: str | None = None
+        self.reached = 0  # the longest text that the cache which it took over has stood for
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = (
             "error" if request.error else None if request.budget else "length"
@@ -99,11 +101,14 @@ class RequestOutput:
 
     def result(self) -> Result:
         assert self.finish_reason is not None
+        kept, is_asked = self.logprobs[: len(self.tokens)], self.request.logprobs is not None
         return Result(
             text="" if self._text is None else self._text.text,
             tokens=self.tokens,
             finish_reason=self.finish_reason,
             stats=self.stats,
+            logprobs=[chosen for chosen, _ in kept] if is_asked else None,
+            top_logprobs=[top for _, top in kept] if is_asked else None,
             seed=self.request.named_seed,
             error=self.request.error,
         )

@@ -47,7 +47,9 @@ class Programs:
             if isinstance(leaf, LayerCache):
                 return jax.tree.map(lambda array: place(owner, array, leaf.axes), leaf)
             if leaf.shape[:1] != (rows,):
-                what = "target's cache" if owner == "cache" else f"{owner}'s state"
+                what = {"cache": "target's cache", "steering": "processor's state"}.get(
+                    owner, f"{owner}'s state"
+                )
                 raise SpecjaxError(f"the {what} has an array of shape {leaf.shape}; make each lead with rows")
             spread = sharding(self._mesh, (row_axis, *axes[1:]))
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=spread)
@@ -61,6 +63,8 @@ class Programs:
     def lower(self, program: Program, *args: PyTree) -> jax.stages.Lowered:
         """A program that gives a state gives it in the memory of the one that it took first."""
         state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape_of(args[0])))
+        if program in (self.prefill, self.resume, self.cut_back):
+            state = replace(state, steering=None)
         results = {self.decode: (state, self.everywhere), self.fits: self.everywhere}.get(program, state)
         jitted = jax.jit(
             program,
@@ -103,6 +107,21 @@ class Programs:
     def restart(self, used: State, rows: Rows) -> State:
         return self._loop.restart(used, rows)
 
+    def resume(self, state: State, source: State) -> State:
+        """`state` has read nothing, and takes over all that `source`, of any capacity, has read."""
+        cache, drafter = jax.tree.map(
+            _in_low_corner, (source.cache, source.drafter), (state.cache, state.drafter)
+        )
+        return replace(state, cache=cache, drafter=drafter)
+
+    def cut_back(self, state: State, weights: Flat, keep: Int[Array, " B"]) -> State:
+        """To so many tokens. The target's later slots are simply written over."""
+        params, drafter = weights.nested(), self._loop.drafter
+        context = self._loop.context(params, replace(state.rows, length=keep, active=keep > 0))
+        return replace(
+            state, drafter=drafter.catch_up(params.drafter, drafter.cut_back(state.drafter, keep), context)
+        )
+
     def retire(self, state: State, ended: Bool[Array, " B"]) -> State:
         return replace(state, rows=replace(state.rows, active=state.rows.active & ~ended))
 
@@ -141,7 +160,9 @@ class Programs:
             return _rows_equal(restored, now) & _rows_equal(_in_low_corner(large, small), small)
 
         states = state, self.start(self._idle(*shape_of(state))), self.start(smaller)
-        kept = jax.tree.map(is_kept, *(replace(each, rows=None, cache=None) for each in states))  # type: ignore[arg-type]
+        kept = jax.tree.map(
+            is_kept, *(replace(each, rows=None, cache=None, steering=None) for each in states)
+        )  # type: ignore[arg-type]
         return jnp.array([rows | ~state.rows.active for rows in jax.tree.leaves(kept)], bool).all()
 
 

@@ -1,14 +1,18 @@
 """Requests as the arrays that the loop reads, built on the host."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from types import SimpleNamespace
 from typing import NamedTuple, cast
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from specjax.core.protocols import Span
+from specjax.core.grammars import Automaton
+from specjax.core.processors import Adjustments
+from specjax.core.protocols import PyTree, Span
 from specjax.core.sampling import Settings
 from specjax.core.state import Rows, State
 from specjax.engine.request import Request
@@ -57,6 +61,24 @@ def rows_of(requests: Sequence[Request | None], capacity: int, logit_width: int)
     return rows
 
 
+def rules_of(requests: Sequence[Request | None], shapes: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+    """`Steering.rules`, in the given shapes."""
+    every = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+    for rules, (row, request) in product(every, enumerate(requests)):
+        if request is not None and isinstance(rules, Adjustments):
+            host = SimpleNamespace(**rules._asdict())
+            host.bias[row, list(request.logit_bias)] = list(request.logit_bias.values())
+            host.presence[row], host.frequency[row] = request.presence_penalty, request.frequency_penalty
+            host.min_new_tokens[row], host.is_end[row, list(request.end_tokens)] = (
+                request.min_new_tokens,
+                True,
+            )
+        elif request is not None and request.automaton and isinstance(rules, Automaton):
+            for room, own in zip(rules, request.automaton, strict=True):
+                room[row, *map(slice, own.shape)] = own
+    return every
+
+
 def prefill_tokens(request: Request | None) -> list[int]:
     """The first round reads the prompt's last token."""
     return request.prompt[:-1] if request else []
@@ -71,5 +93,5 @@ def chunk_of(texts: Sequence[list[int]], start: int, size: int) -> Span:
     return Span(*(cast(Array, np.asarray(field, np.int32)) for field in (tokens, starts, counts)))
 
 
-def chunks_of(texts: Sequence[list[int]], size: int) -> Iterator[Span]:
-    return (chunk_of(texts, start, size) for start in range(0, max(map(len, texts)), size))
+def chunks_of(texts: Sequence[list[int]], size: int, first: int = 0) -> Iterator[Span]:
+    return (chunk_of(texts, start, size) for start in range(first, max(map(len, texts)), size))

@@ -17,6 +17,7 @@ def serve(
     if not queue:
         return
     has_stops = any(output.request.stop for output in queue)
+    engine = engine.fitted_to(output.request for output in queue)
     batch = Batch(engine, min(batch_size, engine.rows_for(len(queue), batch_size)), streaming or has_stops)
     # With a second call waiting behind the one that runs, the device never waits for the host. But the
     # device cannot see a stop string, and would run both calls past it.

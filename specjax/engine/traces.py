@@ -21,7 +21,10 @@ def record_rounds(output: RequestOutput, report: Report, row: int, rows: int) ->
     columns = zip(*(field[own].tolist() for field in fields + counts), strict=True)
     for index, (nodes, count, failed, at_leaf, proposed, accepted, scored, width) in enumerate(columns):
         if failed:
-            output.failure = "the target's logits are not finite; check its weights for NaN or infinity"
+            output.failure = (
+                "the target's logits are not finite; "
+                "check its weights for NaN or infinity, and that any processors leave a token"
+            )
             return
         tokens = nodes[:count]
         if min(tokens, default=0) < 0:
@@ -34,6 +37,16 @@ def record_rounds(output: RequestOutput, report: Report, row: int, rows: int) ->
             notes=jax.tree.unflatten(structure, [leaf[index] for leaf in notes]),
             metrics={name: values[index] for name, values in metrics.items()},
         )
+        if trace.logprobs is not None and (top := output.request.logprobs) is not None:
+            for chosen, ids, values in zip(
+                *(x[index, row, :count].tolist() for x in trace.logprobs), strict=True
+            ):
+                output.logprobs.append((chosen, dict(zip(ids[:top], values[:top], strict=True))))
         output.add_round(tokens, proposed, accepted, at_leaf, measured)
         if output.finish_reason:
             return
+
+
+def tokens_of(report: Report, row: int) -> list[int]:
+    tokens, counts = (x[: report.rounds, row] for x in (report.trace.tokens, report.trace.count))
+    return tokens[np.arange(tokens.shape[1]) < counts[:, None]].tolist()

@@ -1,4 +1,4 @@
-"""What the loop asks of a model, a drafter, a verifier and a policy, and what passes between them.
+"""What the loop asks of a model, a drafter, a verifier, a policy and a processor.
 
 Shapes: B rows, S cache slots, W drafts a round, N = W + 1 nodes, V tokens in the target's vocabulary.
 Node 0 is the last committed token, and node i is draft i - 1.
@@ -8,6 +8,7 @@ from specjax.core.protocols.context import Context, Effort
 from specjax.core.protocols.drafter import Draft, Drafter
 from specjax.core.protocols.model import CausalModel, Model
 from specjax.core.protocols.policy import BatchPolicy, Choice, Policy
+from specjax.core.protocols.processor import Processor, Steering
 from specjax.core.protocols.spans import Branches, LayerCache, Metrics, PyTree, Span, TreeSpan
 from specjax.core.protocols.verifier import Scores, Verdict, Verifier
 
@@ -24,9 +25,11 @@ __all__ = [
     "Metrics",
     "Model",
     "Policy",
+    "Processor",
     "PyTree",
     "Scores",
     "Span",
+    "Steering",
     "TreeSpan",
     "Verdict",
     "Verifier",

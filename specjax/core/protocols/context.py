@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, Key
 
 from specjax.core import sampling
 from specjax.core.protocols.model import CausalModel
+from specjax.core.protocols.processor import Steering
 from specjax.core.protocols.spans import PyTree
 from specjax.utils.errors import SpecjaxError
 
@@ -28,6 +29,7 @@ class BoundModel:
 
     model: CausalModel
     params: PyTree
+    cache: PyTree = None  # to be read only: it holds all of the text but the last token
 
 
 @struct.dataclass
@@ -45,6 +47,12 @@ class Context:
     max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
     # Not among the leaves, which all lead with B under a fixed gamma, so that a drafter can map over rows.
     _target: BoundModel | None = struct.field(pytree_node=False, default=None)
+    _steering: Steering | None = None
+
+    @property
+    def is_steered(self) -> bool:
+        """Are there processors or a grammar, for `draw` and `preferences` to apply?"""
+        return self._steering is not None
 
     @property
     def logit_width(self) -> int:
@@ -72,11 +80,31 @@ class Context:
     def _usable(self, logits: Float[Array, "... any"]) -> Float32[Array, "... any"]:
         return jnp.nan_to_num(logits[..., : self._vocabulary].astype(jnp.float32), posinf=1e30, neginf=-1e30)
 
+    def _steered(
+        self, logits: Float32[Array, "B any"], path: Int[Array, "B D"] | None, step: int | Int[Array, ""]
+    ) -> Float32[Array, "B any"]:
+        """After `path[:, :step]`. Without a path, only the first step's state is known."""
+        if self._steering is None:
+            return logits
+        steering = self._steering if path is None else self._steering.along(path, step)
+        whole = jnp.pad(logits, ((0, 0), (0, self.logit_width - logits.shape[1])), constant_values=-jnp.inf)
+        changed = steering.processed(whole)[0][:, : logits.shape[1]]
+        is_known = (path is not None) | (step == 0)
+        return jnp.where(is_known & (changed > -jnp.inf).any(-1, keepdims=True), changed, logits)
+
     def preferences(
-        self, logits: Float32[Array, "B K any"], step: int | Int[Array, ""]
+        self,
+        logits: Float32[Array, "B K any"],
+        step: int | Int[Array, ""],
+        paths: Int[Array, "B K D"] | None = None,
     ) -> Float32[Array, "B K any"]:
         """For a tree's drafts at depth `step` + 1: the logits, under each row's settings and with the noise
-        that the target will draw with. If they were the target's, it would choose the highest."""
+        that the target will draw with. If they were the target's, it would choose the highest.
+
+        Processors need `paths`: the drafts on the way to each of the K nodes, its own included.
+        """
+        if self.is_steered:
+            logits = jax.vmap(lambda x, path: self._steered(x, path, step), 1, 1)(self._usable(logits), paths)
         is_sampled = self._settings.temperature > 0
         warm = replace(self._settings, temperature=jnp.where(is_sampled, self._settings.temperature, 1))
 
@@ -101,10 +129,10 @@ class Context:
     ) -> tuple[Int[Array, " B"], Float32[Array, "B V"]]:
         """Draws draft number `step` under each row's settings, and returns it with its `logq`.
 
-        The logits may be narrower or wider than the target's. The repetition penalty also falls on
-        `drafts[:, :step]`, if they are given.
+        The logits may be narrower or wider than the target's. The repetition penalty and the processors
+        also follow `drafts[:, :step]`, if they are given.
         """
-        logits = self._usable(logits)
+        logits = self._steered(self._usable(logits), drafts, step)
         missing = self.logit_width - logits.shape[1]
         logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
         drafts = self.tokens[:, :0] if drafts is None else drafts

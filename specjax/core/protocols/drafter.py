@@ -7,6 +7,9 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols.context import Context
 from specjax.core.protocols.spans import Metrics, PyTree, Span
+from specjax.utils.user_code import is_own_module
+
+_MAKERS_OF_STATE = {"init", "prefill", "propose", "observe", "read_features"}
 
 
 @struct.dataclass
@@ -59,4 +62,22 @@ class Drafter(ABC):
 
         Those are a prompt's chunks, and after a round node 0 and the accepted drafts.
         """
+        return state
+
+    def cut_back(self, state: PyTree, length: Int[Array, " B"]) -> PyTree:
+        """The state for each text's first `length` tokens. Define it, and prompts can reuse any prefix."""
+        return state
+
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        """From `read` tokens to `keep`. A user's subclass that handles its state must say anew how."""
+        is_stateless = type(self).init is Drafter.init
+        for kind in type(self).__mro__:
+            if "cut_back" in vars(kind):
+                return kind is not Drafter or is_stateless
+            if is_own_module(kind.__module__) and vars(kind).keys() & _MAKERS_OF_STATE:
+                break
+        return is_stateless
+
+    def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
+        """After `cut_back`, reads whatever of the text it has put off, so that `prefill` can go on."""
         return state

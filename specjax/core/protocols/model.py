@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols.spans import PyTree, Span
+from specjax.core.protocols.spans import Metrics, PyTree, Span
 from specjax.core.trees import pick
 from specjax.utils.errors import SpecjaxError
 
@@ -90,6 +90,10 @@ class Model:
         """Such a cache is never read past what the new text has written."""
         return cache
 
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        """Can a cache that has stood for `read` tokens go on from the first `keep` of them?"""
+        return type(self).forward is Model.forward
+
     def final_norm(self, params: PyTree, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
         return features
 
@@ -98,6 +102,15 @@ class Model:
     ) -> Float32[Array, "B N V"]:
         """By default `forward` gives logits. The loop takes an infinite one for a fault."""
         return jnp.maximum(hidden.astype(jnp.float32), -1e30)
+
+
+def can_cut_back(model: object, read: int, keep: int) -> bool:
+    return hasattr(model, "can_cut_back") and model.can_cut_back(read, keep)
+
+
+def metrics_of(model: CausalModel, cache: PyTree) -> Metrics:
+    """A network's own numbers about its last pass, such as the experts that it read."""
+    return model.metrics(cache) if hasattr(model, "metrics") and not isinstance(model, Model) else {}
 
 
 def takes_trees(model: CausalModel) -> bool:

@@ -23,7 +23,7 @@ class Verdict:
 class Scores:
     """What the target gave after each node."""
 
-    logp: Float32[Array, "B N V"]  # under each row's settings, so one-hot at temperature 0
+    logp: Float32[Array, "B N V"]  # under each row's processors and settings, so one-hot at temperature 0
     logits: Float32[Array, "B N V"]  # before any of them
     hidden: Shaped[Array, "B N H"]  # what the output layer read
 

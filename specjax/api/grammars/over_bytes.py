@@ -1,0 +1,38 @@
+"""A program: reads a regex, and writes its automaton over bytes as JSON.
+
+outlines-core can take any time and memory for that, and cannot be interrupted. A process can be limited.
+"""
+
+import contextlib
+import json
+import resource
+import sys
+
+from outlines_core import Index, Vocabulary
+
+SECONDS, MEMORY = 4, 2 << 30
+END = 256
+
+
+def main() -> None:
+    for kind, most in (resource.RLIMIT_CPU, SECONDS), (resource.RLIMIT_AS, MEMORY), (resource.RLIMIT_CORE, 0):
+        with contextlib.suppress(ValueError, OSError):  # a lower limit stands
+            resource.setrlimit(kind, (most, most))
+    regex, most_states = json.load(sys.stdin)
+    # Without the anchor, "a|ab" would end at its first match. And the anchor may not stand at the start.
+    try:
+        index = Index(rf"#(?:{regex})\z", Vocabulary(END, {bytes([x]): [x] for x in range(END)}))
+    except ValueError as error:
+        json.dump({"error": str(error)}, sys.stdout)
+        return
+    moves = index.get_transitions()
+    start = moves.pop(index.get_initial_state())[ord("#")]
+    numbers = {state: number for number, state in enumerate([start, *sorted(moves.keys() - {start})])}
+    if len(numbers) > most_states:
+        sys.exit(1)
+    edges = [[numbers[x], byte, numbers[y]] for x in moves for byte, y in moves[x].items() if y in numbers]
+    json.dump({"states": len(numbers), "edges": edges}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()

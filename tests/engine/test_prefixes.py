@@ -1,0 +1,192 @@
+"""Prefix reuse: the same output, with fewer tokens read."""
+
+import copy
+import functools
+from dataclasses import replace
+
+import jax.numpy as jnp
+import pytest
+
+import specjax
+from specjax.api.decoder import Decoder
+from specjax.core.loop import Loop
+from specjax.core.verifiers import VERIFIERS
+from specjax.engine.engine import Engine
+from specjax.engine.memory import bytes_per_device
+from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
+from specjax.engine.scheduler import serve
+from specjax.kernels.xla.backend import XlaBackend
+from specjax.models.sharding import make_mesh
+from tests import tiny
+
+pytestmark = tiny.on_cpu_only
+V = 61
+
+
+class Hashes(specjax.Model):
+    """The next token is a hash of the whole text, so that any wrong slot shows."""
+
+    vocabulary = V
+
+    def logits(self, params, tokens):
+        return 9.0 * (jnp.cumsum(tokens + 1, 1)[..., None] % V == jnp.arange(V))
+
+
+class Recurrent(Hashes):
+    """The same, from a running sum that cannot be cut back."""
+
+    def init_cache(self, rows, capacity):
+        return jnp.zeros(rows, jnp.int32)
+
+    def forward(self, params, cache, span, taps=()):
+        sums = cache[:, None] + jnp.cumsum(span.tokens + 1, 1)
+        return 9.0 * (sums[..., None] % V == jnp.arange(V)), None, cache
+
+    def commit(self, cache, span, path, count):
+        return cache + jnp.where(replace(span, count=count).live, span.tokens + 1, 0).sum(1)
+
+    def reset(self, cache):
+        return cache * 0
+
+
+class Ring(Hashes):
+    def can_cut_back(self, read, keep):
+        return read - keep <= 8
+
+
+class Sums(specjax.Drafter):
+    """Always right, if it has been shown every token once. It knows nothing of reuse."""
+
+    def init(self, rows, capacity):
+        return jnp.zeros(rows, jnp.int32)
+
+    def prefill(self, params, state, chunk):
+        return state + jnp.where(chunk.live, chunk.tokens + 1, 0).sum(1)
+
+    def propose(self, params, state, context, width):
+        state = state + context.last(1)[:, 0] + 1
+        return specjax.Draft(state[:, None] % V), state
+
+    def observe(self, params, state, committed):
+        return state + jnp.where(committed.count > 1, committed.tokens[:, 0] + 1, 0)
+
+
+PARTS = {
+    "cuttable": lambda: (Hashes(), specjax.ModelDrafter(Hashes())),
+    "ring": lambda: (Ring(), specjax.ModelDrafter(Hashes())),
+    "recurrent": lambda: (Recurrent(), Sums()),
+    "own drafter": lambda: (Hashes(), Sums()),
+}
+
+
+class SmallChunks(XlaBackend):
+    prefill_chunk = 32
+
+
+@functools.cache
+def compiled(kind, data):
+    backend = SmallChunks(make_mesh({"data": data}))
+    return Engine(Loop(*PARTS[kind](), VERIFIERS["token"], 1), backend, 2048)
+
+
+def engine_of(kind, gibibytes=1.0, data=1):
+    engine = copy.copy(compiled(kind, data))
+    engine.reuse_prefixes(gibibytes)
+    return engine
+
+
+def answered(engine, prompts, batch_size=1, budget=20, has_twins=False):
+    """Checks the texts, and that the drafter's state is whole. Gives the texts, and the tokens spared."""
+    requests = [Request(x, budget, {}, (0, 0), (), (), has_twins=has_twins) for x in prompts]
+    outputs = [RequestOutput(request, None) for request in requests]
+    list(serve(engine, outputs, batch_size))
+    texts = [output.request.prompt + output.tokens for output in outputs]
+    for text, output in zip(texts, outputs, strict=True):
+        assert all(text[n] == (sum(text[:n]) + n) % V for n in range(len(text) - budget, len(text)))
+        assert output.stats.accepted == output.stats.proposed == budget // 2
+    return texts, [output.stats.cached_tokens for output in outputs]
+
+
+FIRST, MORE, OTHER = tiny.random_prompts(100, 30, 50, vocabulary=V)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spared"),
+    [
+        ("cuttable", [119, 169, 70]),
+        ("ring", [119, 169, 0]),
+        ("recurrent", [96, 128, 0]),
+        ("own drafter", [96, 128, 0]),
+    ],
+)
+def test_a_later_turn_goes_on_from_the_earlier(kind, spared):
+    engine = engine_of(kind)
+    (text,), _ = answered(engine, [FIRST])
+    (text,), second = answered(engine, [text + MORE])
+    _, third = answered(engine, [text + MORE])
+    assert second + third + answered(engine, [text[:70] + OTHER])[1] == spared
+    assert answered(engine, [text[:70] + MORE])[1] == [70 if kind == "cuttable" else 64]
+
+
+@pytest.mark.parametrize(("kind", "shared"), [("cuttable", 100), ("recurrent", 96)])
+def test_a_batch_reads_a_common_start_and_twins_once(kind, shared):
+    engine = engine_of(kind)
+    assert answered(engine, [FIRST + MORE, FIRST + OTHER, OTHER], 2)[1] == [0, shared, 0]
+    assert answered(engine, [MORE[:9]] * 3, 2, has_twins=True)[1] == [0, 8, 8]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["cuttable", "recurrent"])
+def test_on_replicas_across_capacities_and_with_calls_in_flight(kind):
+    engine = engine_of(kind, data=2)
+    engine.overlaps = True
+    texts, _ = answered(engine, [FIRST, OTHER * 2], 2)
+    assert min(answered(engine, [text + MORE for text in texts], 2)[1]) >= 96
+    assert answered(engine, [FIRST[::-1]] * 4, 4, has_twins=True)[1] == [0, 0, 99, 99]
+    alone = engine_of(kind)
+    (text,), _ = answered(alone, [FIRST])
+    assert answered(alone, [text + OTHER * 20])[1][0] >= 96
+    assert answered(alone, [text + MORE])[1][0] >= 96
+
+
+def test_the_budget_holds_and_the_least_recently_used_goes():
+    size = bytes_per_device(compiled("cuttable", 1).layout(1, 1024))
+    engine = engine_of("cuttable", 2.5 * size / 2**30)
+    prompts = [FIRST, OTHER, FIRST, MORE * 2, FIRST, OTHER]
+    assert [answered(engine, [prompt])[1][0] for prompt in prompts] == [0, 0, 99, 0, 99, 0]
+    assert bytes_per_device(engine.prefixes.states) == 2 * size
+    assert answered(engine_of("cuttable", 0), [FIRST, FIRST])[1] == [0, 0]
+    engine.use(None, None)
+    assert answered(engine, [FIRST])[1] == [0]
+
+
+def test_a_subclass_that_handles_its_state_is_not_cut_back_unless_it_says_how():
+    def subclass(*methods):
+        return type("Own", (specjax.ModelDrafter,), dict.fromkeys(methods) | {"__module__": "own"})(Hashes())
+
+    assert subclass().can_cut_back(9, 5) and subclass("observe", "cut_back").can_cut_back(9, 5)
+    assert not subclass("observe").can_cut_back(9, 5)
+    assert not specjax.WrappedDrafter(Sums()).can_cut_back(9, 5)
+    assert specjax.WrappedDrafter(specjax.LookupDrafter()).can_cut_back(9, 5)
+
+
+def assert_bit_identical(decoder, vocabulary=64):
+    """A chat of three turns, under a verifier whose samples depend on the draft's distribution too."""
+    chats = []
+    for gibibytes in 0, 1:
+        engine = copy.copy(decoder._engine)
+        engine.reuse_prefixes(gibibytes)
+        talk, text, results = Decoder(engine, decoder._target, 1), [], []
+        for turn in tiny.random_prompts(150, 40, 9, vocabulary=vocabulary):
+            results += talk.generate([text + turn], 20, 1.0, logprobs=0, eos_token_ids=[])
+            text += turn + results[-1].tokens
+        chats.append([(x.tokens, x.logprobs, x.stats.accepted) for x in results])
+    assert chats[0] == chats[1]
+    return [result.stats.cached_tokens for result in results]
+
+
+@pytest.mark.exhaustive
+def test_the_output_is_bit_identical_on_the_cpu_kernels(talker, tmp_path):
+    draft = tiny.write_model(tmp_path, seed=1, tokenizer=True, max_position_embeddings=2304)
+    assert assert_bit_identical(tiny.decoder(talker, draft, dtype="bfloat16")) == [0, 169, 229]

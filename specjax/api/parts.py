@@ -1,4 +1,4 @@
-"""From what the user gave for a target, draft, gamma, verifier or processor, to the part itself or a model's name."""
+"""From what the user gave for each part of the loop, to the part itself or a model's name."""
 
 import difflib
 import os

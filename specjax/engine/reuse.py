@@ -66,7 +66,7 @@ def _snapshots(
 def prefilled(
     engine: Engine, request: Request, replica: int, capacity: int, shared: Sequence[int] = ()
 ) -> tuple[State, Hit]:
-    """A state with a row on each replica, of which this one's has read all of the prompt but its last token."""
+    """A state with a row on each replica. This replica's has read all of the prompt but its last token."""
     if not engine.prefixes.budget:
         return engine.prefilled(request, capacity), Hit()
     members = [request if each == replica else None for each in range(engine.replicas)]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import accumulate
 
 import jsonschema
 import numpy as np
@@ -25,11 +26,9 @@ def table_of(regex, spellings=SPELLINGS, end=END):
 
 
 def allows(table, text):
-    state = START
-    for token in [*text.encode(), END]:
-        if (state := table[state, token]) < 0:
-            return False
-    return True
+    return (
+        min(accumulate([*text.encode(), END], lambda state, token: table[state, token], initial=START)) >= 0
+    )
 
 
 def random_texts(table, count=40):

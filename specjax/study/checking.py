@@ -223,8 +223,8 @@ class _Trial:
         rows, drafter_state, ratios = state.rows, state.drafter, []
         propose = _proposer(engine)
         for _ in range(1 + LEAST_CYCLES):
-            started = time.perf_counter()
-            _, drafter_state = jax.block_until_ready(propose(engine.params, drafter_state, rows))
+            cache, started = self._filled().cache, time.perf_counter()  # a plain step uses it up
+            _, drafter_state = jax.block_until_ready(propose(engine.params, drafter_state, rows, cache))
             ratios.append((time.perf_counter() - started) / self._plain_step(1))
         return float(np.median(ratios[1:])) / engine.loop.width
 
@@ -236,16 +236,19 @@ class _Trial:
             return "not compared, as a model has none"
         if isinstance(drafter := self.batch.engine.loop.drafter, TranslatedDrafter):
             shared = int((drafter.params.columns >= 0).sum())
-            return f"different: it drafts {shared:,} of the target's {len(target.tokenizer):,} tokens"
+            return (
+                f"different: it drafts the {shared:,} of the target's {len(target.tokenizer):,} that it has"
+            )
         return f"compatible: {min(len(draft.tokenizer), len(target.tokenizer)):,} ids mean the same to both"
 
 
 def _proposer(engine: Engine) -> Callable:
     loop = engine.loop
 
-    def propose(params: Params, state: PyTree, rows: Rows) -> PyTree:
+    def propose(params: Params, state: PyTree, rows: Rows, cache: PyTree) -> PyTree:
         keys = jax.random.split(jax.random.key(0), (len(rows.length), loop.width + 1))
-        return loop.drafter.propose(params.drafter, state, loop.context(params, rows, keys), loop.width)
+        context = loop.context(params, rows, keys, cache=cache)
+        return loop.drafter.propose(params.drafter, state, context, loop.width)
 
     return jax.jit(propose, donate_argnums=1)
 

@@ -19,6 +19,9 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Model, Policy, Verifier
 from specjax.core.protocols.model import takes_trees
 from specjax.core.verifiers import VERIFIERS
+from specjax.drafters.mtp.config import MTP
+from specjax.drafters.mtp.native import head_of
+from specjax.drafters.mtp.network import MtpModel, WithBorrowed
 from specjax.drafters.none import NoDrafter
 from specjax.drafters.registry import drafter_for, method_of, network
 from specjax.drafters.translated import TranslatedDrafter
@@ -63,8 +66,8 @@ def load(
 
     Args:
         target: A hub id, a folder or a `Model`.
-        draft: A model, a head or a block draft by hub id or folder, "lookup", a `Drafter`, None, or "self"
-            for a 4-bit copy of the target.
+        draft: A model, a head or a block draft by hub id or folder, "lookup", a `Drafter`, None, "mtp"
+            for the target's own prediction head, or "self" for a 4-bit copy of the target.
         gamma: Tokens drafted in each round, a `Policy`, or "auto" for whatever is fastest, none included.
         verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or with a number "block".
         dtype: "bfloat16" or "float32", for weights and caches.
@@ -148,13 +151,13 @@ class Setup:
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         else:
-            self.draft = open_model(draft)
+            self.draft = head_of(self.target) if draft == MTP else open_model(draft)
             if (method := method_of(self.draft.config)).stands_alone:
                 self._translation = self._translation_for(self.draft)
             else:
                 self.target.require_same_tokenizer(self.draft)
                 self._require_checkpoint(f"take {method.description}")
-                if self._draft_vocabulary is not None:
+                if self._draft_vocabulary is not None and not method.may_be_cut:
                     raise SpecjaxError("a head has its own vocabulary; leave draft_vocabulary unset")
             self.draft_config = method.fit(self.draft.config, self.target.config, self.draft.name)
 
@@ -202,16 +205,20 @@ class Setup:
             models.append(
                 network(self.draft_config, self.dtype, backend, self.shard_draft, self._draft_format())
             )
+            if isinstance(head := models[1], MtpModel) and isinstance(models[0], Network):
+                head.leave_to(models[0])
         return models
 
-    def stored_weights(self, checkpoint: Checkpoint, model: Network) -> StoredWeights:
+    def stored_weights(self, checkpoint: Checkpoint, model: Network) -> Any:
         """A head that comes with no embedding uses the target's."""
 
+        @functools.cache
         def of_target() -> StoredWeights:
             return self.target.weights(self.abstract_models()[0].stored_shapes())
 
         stands_alone = method_of(model.config).stands_alone
-        return checkpoint.weights(model.stored_shapes(), None if stands_alone else of_target)
+        stored = checkpoint.weights(model.stored_shapes(), None if stands_alone else of_target)
+        return WithBorrowed(stored, of_target()) if isinstance(model, MtpModel) else stored
 
     def load_models(self, loaded: Loaded, backend: Backend | None = None) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
@@ -227,7 +234,9 @@ class Setup:
         check_own_parts(engine)
         return engine
 
-    def _drafter_for(self, model: Any) -> Drafter:
+    def _drafter_for(self, model: Any, target: Any) -> Drafter:
+        if isinstance(model, MtpModel):
+            model.take_from(target)
         if self._translation is None:
             return drafter_for(model)
         tables = hosts.to_devices(self._translation, sharding(self.mesh, ()))
@@ -235,7 +244,10 @@ class Setup:
 
     def _unchecked_engine(self, models: list[Any]) -> Engine:
         target, *drafts = models
-        drafter, context = self._drafter_for(drafts[0]) if drafts else self.draft, self.target.config.context
+        drafter, context = (
+            self._drafter_for(drafts[0], target) if drafts else self.draft,
+            self.target.config.context,
+        )
         drafter = self._wrapper.around(drafter) if self._wrapper else drafter
         if isinstance(self.gamma, int):
             loop = Loop(target, drafter, self.verifier, self.gamma)

@@ -26,3 +26,4 @@ class Method(Generic[Config, Net]):
     fit: Callable[[Config, ModelConfig, str], Config] = lambda config, target, name: config
     # If not, it is made for one target, has a vocabulary of its own, and may borrow the target's embedding.
     stands_alone: bool = False
+    may_be_cut: bool = False  # does its output layer follow `draft_vocabulary`?

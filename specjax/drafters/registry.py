@@ -6,7 +6,7 @@ import pkgutil
 from specjax import drafters
 from specjax.core.protocols import Drafter
 from specjax.drafters.method import Method
-from specjax.drafters.model import ModelDrafter
+from specjax.drafters.recurrent import model_drafter
 from specjax.kernels.protocols import Backend
 from specjax.models.checkpoints import configs
 from specjax.models.config import ModelConfig
@@ -23,8 +23,9 @@ LANGUAGE_MODEL = Method(
     parse_config,
     ModelConfig,
     LanguageModel,
-    ModelDrafter,
+    model_drafter,
     stands_alone=True,
+    may_be_cut=True,
 )
 METHODS: list[Method] = [
     importlib.import_module(f"{drafters.__name__}.{folder.name}.method").METHOD

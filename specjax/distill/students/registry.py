@@ -12,6 +12,8 @@ from specjax.distill.students.block import SIZES, BlockStudent
 from specjax.distill.students.custom import CustomStudent
 from specjax.distill.students.eagle import HeadStudent
 from specjax.distill.students.model import ModelStudent
+from specjax.distill.students.mtp import MtpStudent
+from specjax.drafters.mtp.config import MTP
 from specjax.drafters.registry import LANGUAGE_MODEL, method_of
 from specjax.models.checkpoints.shapes import Shape
 from specjax.utils.errors import SpecjaxError
@@ -19,7 +21,12 @@ from specjax.utils.user_code import names_code
 
 Kind = Callable[[Recipe, Setup], Trainable]
 # For a checkpoint, by the name of its method in `drafters`; and for a new draft, by the recipe's `student`.
-STUDENTS: dict[str, Kind] = {LANGUAGE_MODEL.name: ModelStudent, NEW_HEAD: HeadStudent, "block": BlockStudent}
+STUDENTS: dict[str, Kind] = {
+    LANGUAGE_MODEL.name: ModelStudent,
+    NEW_HEAD: HeadStudent,
+    "block": BlockStudent,
+    MTP: MtpStudent,
+}
 FROM_SCRATCH: dict[str, Kind] = {NEW_HEAD: HeadStudent, **dict.fromkeys(SIZES, BlockStudent)}
 
 

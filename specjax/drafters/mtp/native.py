@@ -1,0 +1,92 @@
+"""The head that a target keeps among its own weights, as a checkpoint of its own."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specjax.drafters.eagle.layouts import LAYER, speculators_section
+from specjax.drafters.mtp.config import FAMILIES, MTP, parse_mtp
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.checkpoints.toy import Untrained
+from specjax.models.checkpoints.weights import StoredWeights
+from specjax.models.config import require_setting
+from specjax.models.families import with_layers
+from specjax.utils.errors import SpecjaxError
+
+_OUTSIDE_THE_LAYER = {
+    "input_proj": "fc",
+    "final_layernorm": "norm",
+    "token_layernorm": "pre_fc_norm_embedding",
+    "hidden_layernorm": "pre_fc_norm_hidden",
+}
+
+
+def _in_target(name: str) -> str:
+    part, _, rest = name.removeprefix("mtp_layers.0.").partition(".")
+    return f"mtp.{_OUTSIDE_THE_LAYER.get(part, f'layers.0.{part}')}.{rest}"
+
+
+def _no_head(target: Checkpoint, remedy: str) -> SpecjaxError:
+    return SpecjaxError(f"{target.name!r} has no prediction head for {MTP!r} to name; {remedy}")
+
+
+class _Renamed(NamedTuple):
+    stored: StoredWeights
+
+    def sample(self) -> list[bytes]:
+        return self.stored.sample()
+
+    def read(self, name: str) -> np.ndarray:
+        return self.stored.read(_in_target(name))
+
+
+class NativeHead(Checkpoint):
+    """Two of one target are equal, so that it is loaded once."""
+
+    def __init__(self, target: Checkpoint) -> None:
+        raw = {
+            "speculators_model_type": MTP,
+            "architectures": ["MTPDraftModel"],
+            LAYER: with_layers(target.raw),
+            "num_nextn_predict_layers": 1,
+            "speculators_config": speculators_section(target, MTP, 3),
+        }
+        vars(self).update(vars(target), name=MTP, raw=raw, config=parse_mtp(raw))
+        self._target = target
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, NativeHead) and other._target is self._target
+
+    def __hash__(self) -> int:
+        return hash((MTP, self._target))
+
+    def weights(
+        self,
+        expected: dict[str, tuple[int, ...]],
+        fallback_weights: Callable[[], StoredWeights] | None = None,
+    ) -> Any:
+        assert fallback_weights is not None
+        stored = fallback_weights()
+        if not (found := stored.shapes("mtp.")):
+            raise _no_head(self._target, "fine-tunes often drop it, so use its base model, or another draft")
+        wanted = {_in_target(name): shape for name, shape in expected.items()}
+        for name in sorted(wanted.keys() | found.keys()):
+            if wanted.get(name) != found.get(name):
+                raise SpecjaxError(
+                    f"{self._target.name!r}: the weight {name!r} is {found.get(name, 'missing')}, and the config "
+                    f"has {wanted.get(name, 'no place for it')}; check that they belong together"
+                )
+        return _Renamed(stored)
+
+
+def head_of(target: Checkpoint) -> Checkpoint:
+    if target.config.family.startswith("gemma4"):
+        raise _no_head(target, "give the hub id or folder of its assistant")
+    given = target.config.family in FAMILIES and (target.raw.get("text_config") or target.raw)
+    if not given or given.get("mtp_num_hidden_layers") == 0:
+        raise _no_head(target, "use a Qwen3.5 that has one, or another draft such as 'lookup'")
+    require_setting("mtp_num_hidden_layers", given.get("mtp_num_hidden_layers"), (1,))
+    require_setting("mtp_use_dedicated_embeddings", given.get("mtp_use_dedicated_embeddings"), (False,))
+    head = NativeHead(target)
+    return Untrained(MTP, head) if isinstance(target, Untrained) else head

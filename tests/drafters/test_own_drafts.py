@@ -1,0 +1,244 @@
+"""Drafts that come with a model: Qwen3.5's prediction head, and Gemma 4's assistant."""
+
+import functools
+import json
+import shutil
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax
+from specjax import study
+from specjax.api.loading import Setup
+from specjax.core.loop import Loop
+from specjax.core.protocols import Span
+from specjax.core.verifiers import VERIFIERS
+from specjax.distill.batches import Example
+from specjax.drafters.registry import drafter_for, network
+from specjax.engine.controller import Controller
+from specjax.engine.rows import idle_rows
+from specjax.models.config import EMBEDDING, OUTPUT
+from tests import distilling, tiny, toy
+from tests.drafters.test_heads import PROMPTS, copy_of, counts
+
+slow, REFERENCE = pytest.mark.exhaustive, tiny.REFERENCE
+DENSE, MOE, PLAIN, CLUSTERS = "mtp-dense", "mtp-moe", "assistant-plain", "assistant-clusters"
+TARGETS = {DENSE: "qwen3_5", MOE: "qwen3_5_moe_text", PLAIN: "gemma4_text", CLUSTERS: "gemma4"}
+
+
+def widened(folder):
+    """To 72 tokens, which the clusters divide."""
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= {"vocab_size": 72, "vocab_size_per_layer_input": 72}
+    (folder / "config.json").write_text(json.dumps(config))
+    tiny.change_weights(
+        folder, lambda x: x.update({k: v[np.arange(72) % 67] for k, v in x.items() if v.shape[:1] == (67,)})
+    )
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    """Each target, and the name of its draft."""
+    found = {}
+    for name, target in TARGETS.items():
+        folder = shutil.copytree(REFERENCE / target, tmp_path_factory.mktemp("target") / target)
+        found[name] = folder, REFERENCE / name
+        if name == CLUSTERS:
+            widened(folder)
+        elif name in (DENSE, MOE):
+            head = tiny.load_file(REFERENCE / name / "native" / "model.safetensors")
+            found[name] = tiny.change_weights(folder, lambda weights, head=head: weights.update(head)), "mtp"
+    return found
+
+
+def engine_of(target, draft, **options):
+    options = {"dtype": "float32", "gamma": 3, "mesh": {}} | options
+    setup = Setup.with_defaults(target=target, draft=draft, **options)
+    return setup.engine(setup.load_models({}))
+
+
+def drafted_logits(engine, tokens):
+    """Of three drafts after 18 tokens, of which all but the last were read in two ragged chunks."""
+    loop, tokens = engine.loop, jnp.pad(jnp.array(tokens, jnp.int32), (0, 8))
+
+    class Forced(specjax.Context):
+        def draw(self, logits, step, drafts):
+            padding = (0, 0), (0, self.logit_width - logits.shape[1])
+            return self.tokens[0, self.length + step], jnp.pad(logits, padding)
+
+    @jax.jit
+    def draft(params, rows):
+        def read(state, chunk):
+            return loop.prefill(params, state, chunk), None
+
+        chunks = Span(
+            jnp.stack([tokens[None, :16], tokens[None, 5:21]]), *jnp.array([[[0], [5]], [[5], [12]]])
+        )
+        state = jax.lax.scan(read, loop.init(rows), chunks)[0]
+        context = Forced(**vars(loop.context(params, rows, cache=state.cache)))
+        return loop.drafter.propose(params.drafter, state.drafter, context, 3)[0].logq[0]
+
+    rows = idle_rows(1, 32, loop.target.logit_width)
+    rows.tokens[0], rows.length[:], rows.active[:] = tokens, 18, True
+    return np.asarray(draft(engine.params, rows))[:, : loop.target.vocabulary]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (MOE, {}),
+        (CLUSTERS, {}),
+        pytest.param(DENSE, {}, marks=slow),
+        pytest.param(PLAIN, {}, marks=slow),
+        pytest.param(DENSE, {"mesh": {"model": 4}}, marks=slow),
+        pytest.param(MOE, {"mesh": {"expert": 2, "model": 2}, "shard_draft": True}, marks=slow),
+        pytest.param(CLUSTERS, {"mesh": {"model": 4}}, marks=slow),
+    ],
+)
+def test_drafts_have_the_logits_of_their_references(pairs, name, options):
+    expected = np.load(REFERENCE / name / "expected.npz")
+    logits = drafted_logits(engine_of(*pairs[name], **options), expected["tokens"])
+    np.testing.assert_allclose(logits, expected["logits"], atol=3e-4)
+
+
+@pytest.mark.parametrize("name", [DENSE, MOE])
+def test_a_head_that_speculators_took_out_has_the_same_weights(pairs, name):
+    native, taken = engine_of(*pairs[name]), engine_of(REFERENCE / TARGETS[name], REFERENCE / name)
+    jax.tree.map(np.testing.assert_array_equal, native.params.drafter, taken.params.drafter)
+
+
+def test_a_head_copies_only_what_it_holds_in_another_form(pairs):
+    full, cut = engine_of(*pairs[DENSE]).params, engine_of(*pairs[DENSE], draft_vocabulary=20).params
+    assert all(full.drafter[name] is full.target[name] for name in (EMBEDDING, OUTPUT))
+    assert (
+        cut.drafter[EMBEDDING] is cut.target[EMBEDDING] and cut.drafter[OUTPUT].size < cut.target[OUTPUT].size
+    )
+
+
+@slow
+@pytest.mark.parametrize("name", [MOE, PLAIN])
+def test_batches_meshes_and_trees_change_no_text(pairs, name):
+    decoder = tiny.decoder(*pairs[name], verifier="coupled", batch_size=2)
+    together = counts(decoder, PROMPTS)
+    assert together == [counts(decoder, [prompt])[0] for prompt in PROMPTS]
+    assert sum(accepted for *_, accepted in together) > 10
+    sharded = tiny.decoder(*pairs[name], data=2, model=2, verifier="coupled", batch_size=2)
+    assert counts(sharded, PROMPTS) == together
+    for other in (decoder.using(draft=None), decoder.using(gamma="auto")):
+        assert [tokens for tokens, *_ in counts(other, PROMPTS)] == [tokens for tokens, *_ in together]
+
+
+@functools.cache
+def on_three_tokens(name):
+    """A random pair in the same shapes, but with so few tokens that answers can be enumerated."""
+    random, setup = (
+        np.random.default_rng(0),
+        Setup.with_defaults(target=REFERENCE / TARGETS[name], draft=REFERENCE / name),
+    )
+    target, draft = (
+        network(replace(config, vocabulary=3), "float32", tiny.backend(), True)
+        for config in (setup.target.config, setup.draft_config)
+    )
+    for model in (target, draft):
+        shapes = {name: x.shape for name, x in model.stored_layout().items()}
+        weights = {name: random.normal(len(shape) == 1, 0.2, shape) for name, shape in shapes.items()}
+        model.load_weights(({EMBEDDING: weights[OUTPUT]} | weights).__getitem__)
+    answers = np.array(list(np.ndindex(3, 3)))
+    logits = np.asarray(tiny.logits_of(target, np.hstack([np.tile([0, 1, 2], (9, 1)), answers])))
+    target.next_logits = lambda text: logits[np.dot([*text, 0, 0][3:5], [3, 1]), len(text) - 1]
+    return target, drafter_for(draft)
+
+
+@slow
+@pytest.mark.parametrize("name", [DENSE, PLAIN])
+@pytest.mark.parametrize("verifier", ["block", "coupled"])
+def test_whole_answers_follow_the_target(name, verifier):
+    policy = Controller(6 * 2000, True) if verifier == "coupled" else None
+    loop = Loop(*on_three_tokens(name), VERIFIERS[verifier], 5 if policy else 2, policy=policy)
+    answers, _ = toy.sample(loop, [0, 1, 2], 3, 2000, None, 32)
+    assert (
+        toy.p_value(answers, toy.enumerate_exactly(loop.target.next_logits, [0, 1, 2], 3)) > toy.FALSE_ALARM
+    )
+
+
+@pytest.mark.parametrize(
+    ("target", "draft", "pattern"),
+    [
+        ("llama", "mtp", "no prediction head .* use a Qwen3.5"),
+        ("gemma4", "mtp", "no prediction head .* its assistant"),
+        ("qwen3_5", "mtp", "no prediction head .* fine-tunes often drop it"),
+        ("llama", REFERENCE / DENSE, "is for a Qwen3.5 of width 20"),
+        ("qwen3_5", REFERENCE / PLAIN, "is for a Gemma 4 of width 20"),
+        ("gemma4", REFERENCE / PLAIN, "other windows or heads"),
+        (PLAIN, None, "is a Gemma 4 assistant; give it as the draft"),
+    ],
+)
+def test_a_draft_that_does_not_belong_is_refused(target, draft, pattern):
+    with pytest.raises(specjax.SpecjaxError, match=pattern):
+        specjax.load(REFERENCE / target, draft, mesh={})
+
+
+def test_so_is_one_that_is_incomplete_or_unsupported(pairs, tmp_path):
+    target = tiny.change_weights(copy_of(pairs[MOE][0], tmp_path / "a"), lambda x: x.pop("mtp.fc.weight"))
+    cases = {
+        "'mtp.fc.weight' is missing": (target, "mtp"),
+        "mtp_num_hidden_layers=2": (copy_of(target, tmp_path / "b", mtp_num_hidden_layers=2), "mtp"),
+        "must divide": (pairs[CLUSTERS][0], copy_of(REFERENCE / CLUSTERS, tmp_path / "c", num_centroids=5)),
+    }
+    for pattern, pair in cases.items():
+        with pytest.raises(specjax.SpecjaxError, match=pattern):
+            specjax.load(*pair, mesh={})
+
+
+@pytest.mark.parametrize("name", [DENSE, pytest.param(MOE, marks=slow)])
+def test_the_unroll_in_training_has_the_logits_of_speculators(pairs, name):
+    expected = np.load(REFERENCE / name / "expected.npz")
+    row = [Example(PROMPTS[2], 3), Example(expected["tokens"].tolist(), 1)]
+    logits, _ = distilling.Parts({"target": pairs[name][0], "student": "mtp"}).logits([row])
+    np.testing.assert_allclose([logits[k, 0, 8 + 17 + k] for k in range(3)], expected["logits"], atol=3e-4)
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    return str(
+        distilling.write_lines(
+            tmp_path / "prompts.jsonl", [{"prompt": x} for x in tiny.random_prompts(*range(2, 42))]
+        )
+    )
+
+
+@slow
+def test_a_fine_tuned_head_drafts_better_and_loads(pairs, prompts, tmp_path):
+    target, recipe = pairs[MOE][0], {"student": "mtp", "data.prompts": prompts, "data.count": 32}
+    finished = distilling.run(
+        tmp_path / "out",
+        recipe | {"target": target, "train.steps": 40, "eval.temperature": 2.0, "train.learning_rate": 1e-2},
+    )
+    stored = tiny.load_file(finished.draft / "model.safetensors")
+    theirs = tiny.load_file(REFERENCE / MOE / "model.safetensors")
+    assert {name: x.shape for name, x in stored.items()} == {name: x.shape for name, x in theirs.items()}
+    before, after = (
+        tiny.decoder(target, x, verifier="coupled", batch_size=2) for x in ("mtp", finished.draft)
+    )
+    before, after = (np.array(counts(each, PROMPTS), object) for each in (before, after))
+    assert (before[:, 0] == after[:, 0]).all() and after[:, 2].sum() > before[:, 2].sum()
+
+
+@slow
+@pytest.mark.parametrize("name", [DENSE, PLAIN])
+def test_run_check_and_audit_take_them(pairs, name, prompts, tmp_path):
+    config = dict(zip(("target", "draft"), map(str, pairs[name]), strict=True))
+    config |= {
+        "dtype": "float32",
+        "mesh": {},
+        "gamma": 2,
+        "prompts": prompts,
+        "max_new_tokens": 8,
+        "temperature": 1.0,
+    }
+    assert study.run(None, tmp_path / "run", **config).summary().alpha.max() > 0.1
+    assert study.audit(None, tokens=128, **config).passed
+    assert study.check(None, **config).draft_cost > 0

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from specjax.api.parts import AUTO
 from specjax.api.reuse import Programs
 from specjax.api.weights import Loaded, load_missing
 from specjax.core.loop import Loop
-from specjax.core.protocols import Drafter, Model, Policy, Verifier
+from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.protocols.model import takes_trees
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.mtp.config import MTP
@@ -61,6 +62,8 @@ def load(
     draft_weights: str = AUTO,
     draft_vocabulary: int | None = None,
     target_weights: str = "full",
+    processors: Sequence[Processor | str] = (),
+    prefix_cache: float = 1.0,
 ) -> Decoder:
     """Loads a target, and whatever drafts for it. A part of one's own may also be named as `FILE.py:NAME`.
 
@@ -78,9 +81,10 @@ def load(
             and else the fastest.
         draft_vocabulary: A draft model proposes only the first so many tokens.
         target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
+        processors: Each changes the logits of the target and of the draft, in this order.
+        prefix_cache: GiB on each device for texts that later prompts may go on from. 0 keeps none.
     """
-    weight_formats = draft_weights, draft_vocabulary, target_weights
-    return Setup(target, draft, gamma, verifier, dtype, mesh, batch_size, shard_draft, *weight_formats).load()
+    return Setup(**locals()).load()
 
 
 class Setup:
@@ -105,7 +109,11 @@ class Setup:
         target_weights: str,
         devices: Sequence[jax.Device] | None = None,
         open_model: Callable[[Name], Any] = open_model,  # gives a Checkpoint, or a Shape to stand in for one
+        processors: Sequence[Processor | str] = (),
+        prefix_cache: float = 0.0,
     ) -> None:
+        self.processors = parts.processors(processors)
+        self.prefix_cache = checked_number("prefix_cache", prefix_cache, (False, 0, 1e6))
         self.gamma, self.batch_size = parts.gamma(gamma), checked_number("batch_size", batch_size)
         self.verifier, draft = parts.verifier(verifier, not isinstance(self.gamma, int)), parts.draft(draft)
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
@@ -122,6 +130,8 @@ class Setup:
             "shard_draft": shard_draft,
             "draft_weights": draft_weights,
             "draft_vocabulary": draft_vocabulary,
+            "processors": self.processors,
+            "prefix_cache": prefix_cache,
         }
         if draft is None or self.gamma == 0:
             parts.require_nothing_idle(self.gamma, self.verifier)
@@ -222,11 +232,16 @@ class Setup:
 
     def load_models(self, loaded: Loaded, backend: Backend | None = None) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        kinds = [type(part).__name__ for part in (self.draft, self.verifier, self._wrapper, self.gamma)]
+        kinds = [
+            type(part).__name__
+            for part in (self.draft, self.verifier, self._wrapper, self.gamma, *self.processors)
+        ]
         gamma = self.gamma.max_gamma if isinstance(self.gamma, Policy) else self.gamma
         models = list(zip((self.target, self.draft), self.abstract_models(backend), strict=False))
         formats = [(x.config, x.dtype, x.split, x.weight_format) for _, x in models if isinstance(x, Network)]
-        hosts.require_agreement("models or options", formats, kinds, gamma, self.batch_size, self.mesh.shape)
+        hosts.require_agreement(
+            "models or options", formats, kinds, gamma, self.batch_size, self.mesh.shape, self.prefix_cache
+        )
         return load_missing(models, loaded, self.stored_weights, self.mesh)
 
     def engine(self, models: list[Any]) -> Engine:
@@ -257,6 +272,7 @@ class Setup:
             branches = self.verifier.takes_trees and takes_trees(target)
             policy = Controller.of(drafter, self.backend.ridge * self.mesh.shape["data"], branches)
             loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
+        loop = replace(loop, processors=self.processors)
         parts.require_arrays(loop)
         return Engine(loop, self.backend, context, cost_table if self.gamma == AUTO else None)
 
@@ -266,6 +282,7 @@ class Setup:
         programs = Programs(self._unchecked_engine(models))
         if earlier:
             programs.take_over(earlier)
+        programs.engine.reuse_prefixes(self.prefix_cache)
         in_use = {key: model for key, model in loaded.items() if any(model is each for each in models)}
 
         def remake(**changes: object) -> Decoder:

@@ -1,4 +1,4 @@
-"""Drafts with an assistant. Every step stands at the text's last token, and reads the target's caches below it."""
+"""Drafts with an assistant. Every step stands at the last token, and reads the target's caches below it."""
 
 from dataclasses import replace
 from typing import cast

@@ -70,7 +70,7 @@ class Assistant(nnx.Module):
 
 
 class AssistantModel(Network[Assistant]):
-    """It is always split like the target, whose caches it reads. Its own embedding is only an output layer."""
+    """Always split like the target, whose caches it reads. Its own embedding is only an output layer."""
 
     config: AssistantConfig
 

@@ -74,8 +74,8 @@ class NativeHead(Checkpoint):
         for name in sorted(wanted.keys() | found.keys()):
             if wanted.get(name) != found.get(name):
                 raise SpecjaxError(
-                    f"{self._target.name!r}: the weight {name!r} is {found.get(name, 'missing')}, and the config "
-                    f"has {wanted.get(name, 'no place for it')}; check that they belong together"
+                    f"{self._target.name!r}: the weight {name!r} is {found.get(name, 'missing')}, "
+                    f"and the config has {wanted.get(name, 'no place for it')}; check that they belong together"
                 )
         return _Renamed(stored)
 

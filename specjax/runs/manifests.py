@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ class RunFormat:
     outputs: tuple[str, ...]  # what a run would replace in a folder that is not its own
     causes: Mapping[str, str]  # for each input beside the config, what it means that it differs
     remedy: str = "choose another --out"
+    implied: Mapping[str, Any] = field(default_factory=dict)  # keys of the config that older runs lack
 
     def read(self, folder: Path) -> Manifest:
         where = repr(str(folder))
@@ -61,7 +62,7 @@ class RunFormat:
                 "resumed": [],
             }
         stored = self.read(folder)
-        old, new = stored["config"], inputs["config"]
+        old, new = {**self.implied, **stored["config"]}, inputs["config"]
         causes = [f"{key} = {old[key]!r:.80}, not {new[key]!r:.80}" for key in _differing(old, new)]
         causes += [self.causes[key] for key in _differing(stored, inputs) if key in self.causes]
         if causes:

@@ -67,6 +67,7 @@ def audit(
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
     bench = Bench(read_experiment(config, changes))
+    bench.experiment.require_plain_logits("an audit")
     groups = [
         {(cell.draft, cell.verifier, cell.gamma > 0, cell.others): cell for cell in sorted(cells)}.values()
         for cells in bench.experiment.by_target()
@@ -118,6 +119,8 @@ def _audit_results(
 ) -> list[Finding]:
     auditor = Auditor(bench)
     if cell.temperature:
+        if bench.experiment.steering:
+            return [Finding(None, f"sampled output cannot be audited with {bench.experiment.steering[0]}")]
         return auditor.sampled(cell, TOKENS, level, bench.experiment["seed"][0])
     columns = ["seed", "prompt_id", "turn", "text", "plain_tokens", "tokens"]
     rows = hosts.on_first(lambda: rows_of(metrics.paired(requests()), cell)[columns].to_numpy().tolist())

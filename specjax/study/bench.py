@@ -32,7 +32,15 @@ from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import open_model
 from specjax.models.sharding import sharding
-from specjax.study.cells import CONTROLLED, DECODING_KEYS, DRAFT_KEYS, TARGET_KEYS, Cell, prompt_set
+from specjax.study.cells import (
+    CONTROLLED,
+    DECODING_KEYS,
+    DRAFT_KEYS,
+    REQUEST_KEYS,
+    TARGET_KEYS,
+    Cell,
+    prompt_set,
+)
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.utils.errors import SpecjaxError
@@ -96,6 +104,7 @@ class Bench:
             arguments["gamma"] = (
                 self.experiment.values["gamma"][cell.gamma_name] if is_controlled else self._widest
             )
+            arguments["processors"] = self.experiment.processors
             if is_apart:
                 arguments["verifier"] = self.verifier(cell)
             self._setups[name] = Setup.with_defaults(**arguments, open_model=self._open_model)
@@ -104,8 +113,9 @@ class Bench:
     def decoding(self, cell: Cell) -> dict[str, Any]:
         """Arguments of `generate`."""
         options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS}
-        if fixed := chats.fixed_date(self.target(cell), self.date):
-            options["chat_template_kwargs"] = fixed
+        options |= {key: self.experiment[key] for key in REQUEST_KEYS}
+        variables = chats.checked_variables(options["chat_template_kwargs"])
+        options["chat_template_kwargs"] = chats.fixed_date(self.target(cell), self.date) | variables
         return options | {"temperature": cell.temperature}
 
     def request(

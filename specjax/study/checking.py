@@ -100,6 +100,7 @@ def check(config: ConfigSource = None, *, seconds: float = SECONDS, **changes: o
     if jax.process_count() > 1:
         raise SpecjaxError("a check runs on one host; start a single process, or use `specjax run`")
     bench = Bench(read_experiment(config, changes))
+    bench.experiment.require_plain_logits("a check")
     gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
     gammas |= set(GAMMAS if len(gammas) <= 1 else ())
     rivals = defaultdict(list)  # cells that differ only in gamma

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from ml_collections import ConfigDict
 from pydantic import BeforeValidator, ValidationInfo, field_validator
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
-from specjax.api.parts import verifier_name
+from specjax.api.parts import processors, verifier_name
+from specjax.core.protocols import Processor
 from specjax.inputs import config_files
 from specjax.inputs.config_files import ConfigSource
 from specjax.inputs.prompt_files import FilePrompt, OnError
@@ -34,7 +36,19 @@ from specjax.inputs.schema import (
     number,
     whole,
 )
-from specjax.study.cells import AUTO, CONTROLLED, OTHER_KEYS, PLAIN, TARGET_KEYS, Cell, Label, label_of
+from specjax.runs import parts
+from specjax.study.cells import (
+    AUTO,
+    CONTROLLED,
+    OTHER_KEYS,
+    PLAIN,
+    REQUEST_KEYS,
+    STEERING_KEYS,
+    TARGET_KEYS,
+    Cell,
+    Label,
+    label_of,
+)
 from specjax.study.named_parts import BY_NAME, Name
 from specjax.study.verdicts import Thresholds
 from specjax.utils import user_code
@@ -56,6 +70,15 @@ def _as_for_generate(name: str) -> BeforeValidator:
     return check(lambda key, value: checked_number(name, value))
 
 
+def _as_json(key: str, value: object) -> Any:
+    """As the manifest will hold it. It is checked with the first request."""
+    try:
+        return None if is_none(value) else json.loads(json.dumps(value))
+    except (TypeError, ValueError, RecursionError):
+        raise SpecjaxError(f"{key} is {value!r:.80}; give a dict of plain JSON values") from None
+
+
+AsJson = Annotated[Any, check(_as_json)]
 Parts = Annotated[dict[Any, Any], BY_NAME]
 Lists = Annotated[tuple[T, ...], check(_lists)]
 Loads = Annotated[tuple[T, ...], check(lambda k, x: [] if repr(x) in ("None", "[]", "()") else listed(k, x))]
@@ -64,7 +87,7 @@ ForTarget = Annotated[Any, BeforeValidator(lambda x: np.asarray(x, object).tolis
 
 
 class Keys(Config):
-    """Each holds the values to sweep, but for the last five, which read the prompts and the results."""
+    """Each holds the values to sweep, but for those from `system` on, which take one."""
 
     target: Parts = default(DEFAULT_TARGET)
     dtype: Listed[Text] = default("bfloat16")
@@ -95,11 +118,32 @@ class Keys(Config):
     stop: Lists[ForTarget] = ()
     eos_token_ids: Lists[ForTarget] = default(None)
 
+    system: Maybe[Text] = None
+    chat_template_kwargs: AsJson = None
+    json_schema: AsJson = None
+    regex: Maybe[Text] = None
+    logit_bias: AsJson = None
+    presence_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
+    frequency_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
+    min_new_tokens: Annotated[int, whole(0)] = 0
+    processors: list[Processor] = default(None)
+    prefix_cache: Annotated[float, number(0, 1e6)] = 0.0
     column: Maybe[Text] = None
     on_error: OnError = "raise"
     hourly_price: Maybe[Annotated[float, number(0, 1e9)]] = None
     score: Score | None = None
     verdict: Thresholds
+
+    @field_validator("processors", mode="before")
+    @classmethod
+    def _made(cls, value: object, info: ValidationInfo) -> list[Processor]:
+        def made(each: object) -> object:
+            is_named = isinstance(each, str) and user_code.names_code(each)
+            folder = (info.context or {})["folder"]
+            return user_code.import_instance(str(each), Processor, folder) if is_named else each
+
+        given = value if isinstance(value, list | tuple) else [] if is_none(value) else [value]
+        return list(processors(list(map(made, given))))
 
     @field_validator("score", mode="before")
     @classmethod
@@ -127,6 +171,7 @@ class Experiment:
     score: Score | None
     folder: Path  # the config's
     read_prompts: Callable[[str], list[FilePrompt]]  # each file once, however many cells choose from it
+    processors: list[Processor]
 
     def __getitem__(self, key: str) -> Any:
         return self.resolved[key]
@@ -135,6 +180,15 @@ class Experiment:
     def swept(self) -> dict[str, list[Label]]:
         """Those of OTHER_KEYS that are columns."""
         return {key: list(self.values[key]) for key, _ in self.cells[0].others}
+
+    @property
+    def steering(self) -> list[str]:
+        """The keys that are set and change the logits."""
+        return [key for key in (*STEERING_KEYS, "processors") if self[key] not in (None, 0, [])]
+
+    def require_plain_logits(self, what: str) -> None:
+        if keys := self.steering:
+            raise SpecjaxError(f"{what} does not take {keys[0]}; unset it, or use `specjax run`")
 
     def value(self, cell: Cell, key: str) -> Any:
         """A key that is not swept has one. Plain decoding gets the first of a draft's key, to ignore."""
@@ -155,7 +209,11 @@ def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experim
 
     resolved: dict[str, Any] = {"hourly_price": keys.hourly_price, "verdict": keys.verdict.model_dump()}
     values: dict[str, dict[Label, Any]] = {}
+    single = [*REQUEST_KEYS, "prefix_cache", "column", "on_error"]
     for key, items in keys:
+        if key in single:
+            resolved[key] = items
+            continue
         if isinstance(items, dict):  # parts, which are known by their names
             values[key], distinct = items, list(items)
         elif isinstance(items, tuple):
@@ -165,9 +223,11 @@ def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experim
             continue
         resolved[key] = distinct[0] if key in OTHER_KEYS and len(distinct) == 1 else distinct
     values["policy"] = {name: gamma for name, gamma in keys.gamma.items() if not isinstance(name, int)}
-    resolved |= {"column": keys.column, "on_error": keys.on_error}
+    resolved["processors"] = [parts.describe(x) | {"revision": parts.revision(x)} for x in keys.processors]
     read = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
-    return Experiment(resolved, values, _cells(values), keys.verdict, keys.score, folder, read)
+    return Experiment(
+        resolved, values, _cells(values), keys.verdict, keys.score, folder, read, keys.processors
+    )
 
 
 def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat, changes_since_start
-from specjax.study.cells import REQUEST, cell_columns
+from specjax.study.cells import REQUEST, REQUEST_KEYS, cell_columns
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -21,7 +21,12 @@ _CAUSES = {
     "prompts_hash": "other prompts",
 }
 FORMAT = RunFormat(
-    "specjax-run", 2, "specjax run", (PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT), _CAUSES
+    "specjax-run",
+    2,
+    "specjax run",
+    (PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT),
+    _CAUSES,
+    implied=REQUEST_KEYS | {"processors": [], "prefix_cache": 0},
 )
 
 

@@ -87,6 +87,7 @@ class Run:
             frame = pd.DataFrame(rows, columns=[*self._key, *_ALWAYS, *_MEASURED, *_ANSWER]).astype(
                 self._types
             )
+            frame["cached_tokens"] = pd.Series([row.get("cached_tokens", 0) for row in rows], dtype="float64")
         except (ValueError, TypeError, OverflowError) as error:
             raise self._damaged(folders.RESULTS, brief(error)) from None
         # A run with fixed gammas may lack this, and the rounds' widths.

@@ -123,7 +123,12 @@ class Player:
                 cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
             )
         self._tick = batch.engine.clock()
-        traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+        # It starts empty, or a cell would find the prompts that the one before it read.
+        (engine := batch.engine).reuse_prefixes(self.bench.experiment["prefix_cache"])
+        try:
+            traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
+        finally:
+            engine.reuse_prefixes(0)
 
     def _warm_up(self, wave: Wave) -> None:
         """A program's first calls are slow. And a cell that cannot run fails here, before any result."""

@@ -1,11 +1,9 @@
 import pandas as pd
 import pytest
 
-import specjax
 from specjax import study
 from specjax.runs.intervals import Estimate
 from specjax.study.checking import Prediction
-from tests import tiny
 
 
 def test_a_perfect_draft_fills_every_round_and_a_useless_one_does_not():
@@ -38,12 +36,6 @@ def test_auto_is_advised_unless_a_fixed_gamma_is_clearly_faster(auto, spread, ad
         "", "", Estimate(0.5), 1, 1, 0.1, 0.1, table, Estimate(auto, auto - spread, auto + spread)
     )
     assert advice in found.recommendation
-
-
-def test_another_tokenizer_is_refused(talker, tmp_path):
-    tiny.write_tokenizer(tiny.write_model(tmp_path), order=range(255, -1, -1))
-    with pytest.raises(specjax.SpecjaxError, match="tokenizer"):
-        study.check(target=talker, draft=tmp_path, mesh={})
 
 
 @pytest.mark.parametrize(

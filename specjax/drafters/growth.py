@@ -135,6 +135,7 @@ class _Beam(NamedTuple):
     chances: Float32[Array, "B K"]
     is_copy: Bool[Array, "B K"]  # the path to it is the one that lookup gives
     ancestor_mask: Bool[Array, "B K slots"]
+    paths: Int[Array, "B K depth"] | None  # the drafts that lead to it, if processors will ask
 
 
 def tree(
@@ -155,7 +156,12 @@ def tree(
     copied, matched = longest_copy(context, depth)
 
     def children(beam: _Beam, step: Step, index: Array | int) -> _Candidates:
-        tokens, chances = likeliest(context.preferences(step.logits, index), shape.children)
+        if beam.paths is None:
+            scores = context.preferences(step.logits, index)
+        else:
+            logits = jnp.broadcast_to(step.logits, (*beam.chances.shape, step.logits.shape[2]))
+            scores = context.preferences(logits, index, beam.paths)
+        tokens, chances = likeliest(scores, shape.children)
         chances = chances if step.confidence is None else _tempered(chances, step.confidence)
         tokens = jnp.broadcast_to(tokens, (*beam.chances.shape, tokens.shape[2]))
         guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.chances.shape, 1))
@@ -183,7 +189,8 @@ def tree(
         is_own = jnp.arange(beam.ancestor_mask.shape[2]) == last * beam_size + jnp.arange(beam_size)[:, None]
         is_live = context.active[:, None] & (chances * shape.next_chance >= effort.least_node)
         is_copy = pick(beam.is_copy, parents) & (tokens == copied[:, last, None])
-        beam = _Beam(chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own)
+        paths = None if beam.paths is None else pick(beam.paths, parents).at[..., last].set(tokens)
+        beam = _Beam(chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own, paths)
         count, depths = is_live.sum(1, dtype=jnp.int32), jnp.full_like(tokens, last)
         span = TreeSpan(tokens, slot + last * beam_size, count, slot, beam.ancestor_mask, depths)
         step = advance(span, jax.tree.map(lambda x: pick(x, parents), carried), cache)
@@ -191,7 +198,8 @@ def tree(
         return steps + 1, found, beam, step.carried, step.cache
 
     one, unseen = jnp.ones((rows, 1)), jnp.zeros((rows, 1, depth * beam_size), bool)
-    beam, later = _Beam(one, one > 0, unseen), ((0, 0), (0, depth - 1), (0, 0))
+    paths = jnp.full((rows, 1, depth), -1, jnp.int32) if context.is_steered else None
+    beam, later = _Beam(one, one > 0, unseen, paths), ((0, 0), (0, depth - 1), (0, 0))
     found = jax.tree.map(lambda x: jnp.pad(x[:, None], later, constant_values=-1), children(beam, root, 0))
     beam, carried = jax.tree.map(lambda x: x.repeat(beam_size, 1), (beam, root.carried))
     steps, found, *_, cache = jax.lax.while_loop(

@@ -84,8 +84,10 @@ class Controller:
     def choose(self, costs: Costs, record: Record, active: Bool[Array, " B"]) -> Choice:
         width = np.array(self.widths(len(active))[1:])
         depth = width.clip(0, self.block or None)
+        of_chain = (USUAL_ALPHA - USUAL_ALPHA ** (depth + 1)) / (1 - USUAL_ALPHA)
+        # A block's tree is assumed to go on gaining from its width, so that a text begins by trying that.
         usual = [
-            (USUAL_ALPHA - USUAL_ALPHA ** (depth + 1)) / (1 - USUAL_ALPHA),
+            np.log1p(width) if self.block and self.branches else of_chain,
             depth.clip(0, USUAL_STEPS),
             width,
         ]

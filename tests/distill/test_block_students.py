@@ -171,6 +171,7 @@ def test_memory_holds_neither_all_logits_nor_the_square_of_the_anchors(tmp_path,
     [
         ({"student": "dflash", "block.taps": (1, 3)}, "set block.taps to some from 0 to 2"),
         ({"student": "dflash", "block.mask_token": 67}, "give an id below 67"),
+        ({"student": "dflash", "block.kv_heads": 3}, "give a divisor of 4"),
         ({"student": "dflash", "block.markov_rank": 4}, "DFlash has no Markov head"),
         ({"student": "dspark", "head.unroll": 2}, "not for a block draft"),
         ({"student": "dspark", "train.embeddings": True}, "not for a block draft"),

@@ -25,6 +25,7 @@ from specjax.engine.controller import Controller, Costs, Record
 from specjax.engine.rows import idle_rows
 from tests import tiny
 from tests.blocks import RECORDED, drafted, random_block
+from tests.core.test_processors import FollowsTheSum
 from tests.drafters.test_heads import PROMPTS, copy_of, counts
 from tests.toy import random_table
 
@@ -81,17 +82,18 @@ def test_auto_gives_the_plain_text_to_the_end_of_the_context(name, monkeypatch):
     assert result.stats.accepted > 10 and result.stats.proposed > 5 * result.stats.rounds
 
 
-def proposer(drafter, width, effort=None):
+def proposer(drafter, width, effort=None, **fields):
     """From a text of six tokens to its greedy draft, and the steps behind that."""
     target = random_table(0, drafter.model.vocabulary)
-    loop = Loop(target, drafter, VERIFIERS["coupled"], width)
+    loop = Loop(target, drafter, VERIFIERS["coupled"], width, **fields)
 
     @jax.jit
     def propose(rows):
         chunk = specjax.Span(rows.tokens[:, :6], rows.length * 0, rows.length - 1)
-        state = loop.prefill(loop.params, loop.init(rows), chunk).drafter
+        state = loop.prefill(loop.params, loop.init(rows), chunk)
         keys = jax.random.split(jax.random.key(0), (1, width + 1))
-        context = loop.context(loop.params, rows, keys, Choice(0, effort, True))
+        context = loop.context(loop.params, rows, keys, Choice(0, effort, True), steering=state.steering)
+        state = state.drafter
         step_at, _ = drafter.read_block(
             drafter.params, state, rows.tokens[:, 5], rows.length - 1, rows.active, 9
         )
@@ -148,6 +150,15 @@ def test_a_chain_is_the_start_of_the_block_and_ends_with_it():
     assert sure[1] > 1.01 * sure[2] and cut.valid[0].tolist() == [True] + [False] * 5
 
 
+@pytest.mark.exhaustive
+def test_each_node_of_a_tree_is_processed_along_its_own_path():
+    propose = proposer(random_block("dflash", 4), 24, Effort(0.0, 0.0, True), processors=(FollowsTheSum(),))
+    draft, _ = propose([0, 0, 0, 0, 0, 1])
+    paths = paths_of(draft)[: draft.valid.sum()]
+    assert len(paths) == 24 and max(map(len, paths)) == 3
+    assert all(path[-1] != (1 + sum(path[:-1]) + len(path) - 1) % 4 for path in paths)
+
+
 def test_a_confidence_moves_the_best_child_and_the_others_make_room():
     chances = growth._tempered(jnp.array([[[0.6, 0.3, 0.1]]]), jnp.array([[0.2, 1.0]]))
     np.testing.assert_allclose(chances[0], [[0.4, 0.3, 0.1], [0.8, 0.15, 0.05]], atol=1e-6)
@@ -165,6 +176,10 @@ def test_the_controller_gives_a_block_wide_trees_and_no_backlog():
         table = Costs(*np.float32([base, [step] * 2, [0.002] * 2]))
         return jax.jit(controller.choose)(table, record, np.ones(1, bool)).width_index
 
+    assert (
+        jax.jit(trees.choose)(trees.params._replace(node=np.zeros(2)), trees.init(1), np.ones(1, bool))[0]
+        == 2
+    )
     assert [width_index(trees, [1.2, wide], 0) for wide in (1.25, 1.5)] == [2, 1]
     rested = [width_index(each, [1.2, 1.25], 0.3, 10**6) for each in (trees, replace(trees, block=0))]
     assert rested[0] == 2 > rested[1]

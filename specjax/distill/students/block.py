@@ -1,5 +1,6 @@
 """DFlash or DSpark as the student, new or from a checkpoint."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -73,8 +74,16 @@ class BlockStudent(FeatureStudent):
         return lambda name: makers[name]() if name in makers else self._drawn(name)
 
     def _drawn(self, name: str) -> np.ndarray:
-        shape = self.layout[name].shape
-        if name == MARKOV_OUT or name.startswith("confidence_head"):
+        """The text reaches a block only through attention, so each head starts by favouring what is near.
+
+        Queries and keys get one bias, in RoPE's fastest channels, and it lines up less as they lie apart.
+        """
+        shape, dim = self.layout[name].shape, self.config.head_dim
+        if re.search("[qk]_proj.bias", name):
+            return 3.0 * (np.arange(shape[0]) % dim < 3 * dim / 16)
+        if re.search("[qk]_norm", name):
+            return np.full(shape, 1.3 * (64 / dim) ** 0.25)
+        if re.search("bias|o_proj|down_proj|markov_w2|confidence", name):
             return np.zeros(shape)
         if len(shape) == 1:
             return np.ones(shape)
@@ -144,6 +153,8 @@ def _new(recipe: Recipe, setup: Setup) -> Json:
     mask_token = target.vocabulary - 1 if options.mask_token is None else options.mask_token
     if mask_token >= target.vocabulary:
         raise SpecjaxError(f"block.mask_token is {mask_token}; give an id below {target.vocabulary:,}")
+    if target.heads % (options.kv_heads or 1):
+        raise SpecjaxError(f"block.kv_heads is {options.kv_heads}; give a divisor of {target.heads}")
     if options.markov_rank and kind != "dspark":
         raise SpecjaxError("block.markov_rank is set, and DFlash has no Markov head; set student to dspark")
     return new_config(
@@ -151,6 +162,7 @@ def _new(recipe: Recipe, setup: Setup) -> Json:
         taps=list(taps),
         layers=options.layers,
         mlp=options.mlp or target.mlp,
+        kv_heads=options.kv_heads,
         size=options.size or SIZES[kind],
         mask_token=mask_token,
         vocabulary=min(options.vocabulary or target.vocabulary, target.vocabulary),

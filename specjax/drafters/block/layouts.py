@@ -11,15 +11,16 @@ def new_config(
     taps: list[int],
     layers: int,
     mlp: int,
+    kv_heads: int | None,
     size: int,
     mask_token: int,
     vocabulary: int,
     markov_rank: int,
 ) -> Json:
     """In the layout of `speculators`. If z-lab's can hold the draft, its keys stand beside those."""
-    layer = {key: value for key, value in layer_like(target).items() if key != "mlp_bias"}
+    layer = {key: value for key, value in layer_like(target, kv_heads).items() if key != "mlp_bias"}
     layer |= {"model_type": "qwen3", "num_hidden_layers": layers, "intermediate_size": mlp}
-    layer |= {"layer_types": ["full_attention"] * layers}
+    layer |= {"layer_types": ["full_attention"] * layers, "attention_bias": True}  # to start attending nearby
     kind, is_dspark = "dspark" if markov_rank else "dflash", bool(markov_rank)
     block = {"block_size": size, "mask_token_id": mask_token}
     config = block | {

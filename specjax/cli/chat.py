@@ -44,6 +44,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     # So that a mistake in the options shows before the weights are fetched.
     requests_for(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
     engine = setup.engine(setup.load_models({}))
+    engine.reuse_prefixes(setup.prefix_cache)
     if sys.stdin.isatty():
         terminal.note(HELP)
 

@@ -133,6 +133,8 @@ def summarise(
     if setup.target_format.bits:
         parts.append(f"exact for the {setup.target_format.bits}-bit target")
     parts.append(f"prefill {total('prefill_seconds'):.1f} s")
+    if total("cached_tokens"):
+        parts.append(f"{total('cached_tokens')} of {total('prompt_tokens')} prompt tokens reused")
     if cut_short := sum(output.finish_reason == "length" for output in outputs):
         parts.append("hit the length limit" if len(outputs) == 1 else f"{cut_short} hit the length limit")
     if skipped := sum(output.finish_reason == "error" for output in outputs):

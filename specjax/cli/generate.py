@@ -46,6 +46,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     requests = requests_for(setup.target, prompts, labels, **asked)
     hosts.require_agreement("prompts or settings", requests)  # now, and not only after the download
     engine = setup.engine(setup.load_models({}))
+    engine.reuse_prefixes(setup.prefix_cache if len(requests) > 1 else 0)
 
     outputs, progress = start(engine, setup.target, requests, setup.batch_size, streaming=not args.json)
     started = engine.clock()

@@ -27,7 +27,7 @@ _MODEL_OPTIONS: tuple[str, ...] = (
     "batch_size",
     "shard_draft",
 )
-_MODEL_OPTIONS += ("draft_weights", "draft_vocabulary", "target_weights")
+_MODEL_OPTIONS += ("draft_weights", "draft_vocabulary", "target_weights", "processors", "prefix_cache")
 
 
 def mesh_sizes(text: str) -> dict[str, int]:
@@ -42,13 +42,13 @@ def _gamma(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8, prefix_cache: int = 1) -> None:
     add = parser.add_argument_group("models").add_argument
     add("--target", metavar="MODEL", help=f"hub id, folder or FILE.py:NAME (default: {DEFAULT_TARGET})")
     add(
         "--draft",
         metavar="MODEL",
-        help=f"hub id or folder of a model, a head or a block draft, lookup, self, none or FILE.py:NAME "
+        help=f"hub id or folder of a model, a head or a block draft, lookup, mtp, self, none or FILE.py:NAME "
         f"(default: {DEFAULT_DRAFT} without --target, else none)",
     )
     add(
@@ -70,7 +70,25 @@ def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8) ->
     )
     add("--draft-vocabulary", type=int, metavar="N", help="draft only the first N tokens (default: all)")
     add("--target-weights", metavar="FORM", help="int8 or int4 changes the target's output (default: full)")
-    add("--mesh", type=mesh_sizes, metavar="data=D,model=M", help="default: all devices, on model")
+    add(
+        "--processors",
+        "--processor",
+        action="append",
+        metavar="FILE.py:NAME",
+        help="of logits; may be repeated",
+    )
+    add(
+        "--prefix-cache",
+        type=float,
+        metavar="GIB",
+        help=f"for text that is read once (default: {prefix_cache})",
+    )
+    add(
+        "--mesh",
+        type=mesh_sizes,
+        metavar="data=D,model=M",
+        help="or expert=E too (default: all devices, on model)",
+    )
     add(
         "--shard-draft",
         action="store_true",
@@ -97,7 +115,7 @@ def add_config_argument(parser: argparse.ArgumentParser, required: bool) -> None
 
 def add_study_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_argument(parser, required=False)
-    add_model_arguments(parser, batch_size=1)
+    add_model_arguments(parser, batch_size=1, prefix_cache=0)
     add = parser.add_argument_group("workload (a config has more keys)").add_argument
     add("--prompts", metavar="FILE", help="default: the built-in set")
     add("--temperature", type=float, metavar="T")

@@ -90,7 +90,7 @@ class Loop:
         # 5. Commit: each row advances by its own count, every part follows, and `run` repeats.
         rows, record = stages.commit(state.rows, draft, span, path, verdict.token, finite)
         cache = self.target.commit(read, span, path, record.count)
-        drafter = self._follow(params, drafter, span, features, path, record)
+        drafter = self._follow(params, drafter, context, span, features, path, record)
         steering = processors.committed(steering, path, record)
         policy, own = policies.update(self.policy, params.policy, state.policy, record, path, draft, width)
 
@@ -217,6 +217,7 @@ class Loop:
         self,
         params: Params,
         state: PyTree,
+        context: Context,
         span: Span,
         features: Float32[Array, "B N F"] | None,
         path: Int[Array, "B N"],
@@ -224,7 +225,7 @@ class Loop:
     ) -> PyTree:
         nodes, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, features))
         state = self._show(params, state, Span(nodes, span.start, record.count), features)
-        return self.drafter.observe(params.drafter, state, Span(record.tokens, span.start + 1, record.count))
+        return self.drafter.observe(params.drafter, state, Span(record.tokens, context.length, record.count))
 
     def _noted(
         self,

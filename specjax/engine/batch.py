@@ -221,7 +221,10 @@ class Batch:
                 reuse.keep_row(engine, self.state, row, text, reached)
 
     def close(self) -> None:
-        may_be_spoiled = self._is_spoiled or self.calls
+        # A call that ran on past a stop string is waited for only if its row is wanted.
+        may_be_spoiled = self._is_spoiled or any(
+            not self._kept_at_close or call.report.result().trace.failed.any() for call in self.calls
+        )
         if self.state is not None and self._shape.rows == 1 and not may_be_spoiled:
             if self._kept_at_close:
                 reuse.keep(self.engine, self.state, 0, *self._kept_at_close)

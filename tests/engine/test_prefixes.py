@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import pytest
 
 import specjax
-from specjax.api.decoder import Decoder
 from specjax.core.loop import Loop
 from specjax.core.verifiers import VERIFIERS
 from specjax.engine.engine import Engine
@@ -19,6 +18,7 @@ from specjax.engine.scheduler import serve
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.sharding import make_mesh
 from tests import tiny
+from tests.drafters.test_heads import copy_of
 
 pytestmark = tiny.on_cpu_only
 V = 61
@@ -171,22 +171,29 @@ def test_a_subclass_that_handles_its_state_is_not_cut_back_unless_it_says_how():
     assert specjax.WrappedDrafter(specjax.LookupDrafter()).can_cut_back(9, 5)
 
 
-def assert_bit_identical(decoder, vocabulary=64):
-    """A chat of three turns, under a verifier whose samples depend on the draft's distribution too."""
-    chats = []
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("target", "draft", "spared"),
+    [
+        ("llama", "qwen3", [159, 209, 140]),
+        ("llama", "head-plain", [159, 209, 140]),
+        ("llama", "block-dflash", [159, 209, 140]),
+        ("gemma4_text", "assistant-plain", [159, 209, 128]),
+        ("qwen3_5", "lookup", [159, 209, 128]),
+        ("llama", "qwen3_5", [128, 128, 128]),
+    ],
+)
+def test_the_output_is_bit_identical_on_the_cpu_kernels(tmp_path, target, draft, spared):
+    """Three turns and a fork, under a verifier whose samples depend on the draft's distribution too."""
+    target = copy_of(tiny.REFERENCE / target, tmp_path / "target", max_position_embeddings=256)
+    draft = draft if draft == "lookup" else tiny.REFERENCE / draft
+    decoder, chats = tiny.decoder(target, draft, gamma=3, dtype="bfloat16"), []
     for gibibytes in 0, 1:
-        engine = copy.copy(decoder._engine)
-        engine.reuse_prefixes(gibibytes)
-        talk, text, results = Decoder(engine, decoder._target, 1), [], []
-        for turn in tiny.random_prompts(150, 40, 9, vocabulary=vocabulary):
-            results += talk.generate([text + turn], 20, 1.0, logprobs=0, eos_token_ids=[])
-            text += turn + results[-1].tokens
+        talk, text, results = decoder.using(prefix_cache=gibibytes), [], []
+        for index, turn in enumerate(tiny.random_prompts(140, 30, 9, 5)):
+            text = (text if index < 3 else text[:140]) + [63 + index, *turn[1:]]
+            results += talk.generate([text], 20, 2.0, logprobs=0, eos_token_ids=[])
+            text += results[-1].tokens
         chats.append([(x.tokens, x.logprobs, x.stats.accepted) for x in results])
     assert chats[0] == chats[1]
-    return [result.stats.cached_tokens for result in results]
-
-
-@pytest.mark.exhaustive
-def test_the_output_is_bit_identical_on_the_cpu_kernels(talker, tmp_path):
-    draft = tiny.write_model(tmp_path, seed=1, tokenizer=True, max_position_embeddings=2304)
-    assert assert_bit_identical(tiny.decoder(talker, draft, dtype="bfloat16")) == [0, 169, 229]
+    assert [result.stats.cached_tokens for result in results] == [0, *spared]

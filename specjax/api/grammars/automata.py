@@ -12,7 +12,7 @@ from specjax.api.grammars import over_bytes
 from specjax.api.grammars.over_bytes import END
 from specjax.api.grammars.spellings import Spellings
 from specjax.core.grammars import FREE, MOST_STATES, START, TABLE_SIZES, Automaton
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, brief
 
 _LONGEST_FORCED = 64  # bytes in which a forced token is looked for
 _SMALLER = "give a smaller grammar, with lower bounds on lengths and repeats"
@@ -22,6 +22,9 @@ Moves = Int[np.ndarray, "S 257"]  # the next state after each byte, or -1; the l
 def _moves(regex: str) -> Moves:
     command, given = [sys.executable, "-P", over_bytes.__file__], json.dumps([regex, MOST_STATES - START])
     done = subprocess.run(command, input=given, capture_output=True, text=True, check=False)
+    if done.returncode == 1 and "MemoryError" not in done.stderr:
+        cause = brief(done.stderr.strip().rpartition("\n")[2])
+        raise SpecjaxError(f"outlines-core failed on the grammar ({cause}); change it, or install that anew")
     if done.returncode:
         limits = f"{MOST_STATES:,} states, or {over_bytes.SECONDS} s to compile"
         raise SpecjaxError(f"the grammar takes more than {limits}; {_SMALLER}")

@@ -11,7 +11,7 @@ import sys
 from outlines_core import Index, Vocabulary
 
 SECONDS, MEMORY = 4, 2 << 30
-END = 256
+END, TOO_LARGE = 256, 3  # a letter, and an exit status
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
     start = moves.pop(index.get_initial_state())[ord("#")]
     numbers = {state: number for number, state in enumerate([start, *sorted(moves.keys() - {start})])}
     if len(numbers) > most_states:
-        sys.exit(1)
+        sys.exit(TOO_LARGE)
     edges = [[numbers[x], byte, numbers[y]] for x in moves for byte, y in moves[x].items() if y in numbers]
     json.dump({"states": len(numbers), "edges": edges}, sys.stdout)
 

@@ -21,7 +21,7 @@ from tests import fine_tunes
 
 REFERENCE = Path(__file__).parent / "reference"
 VOCABULARY = 67
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite4": "ibm-granite/granite-4.0-350m"}
 
 # No end token, so that greedy decoding always runs its full length.
 SHARED = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
@@ -182,16 +182,16 @@ def record_filters():
     )
 
 
-def record_real_model():
+def record_real_model(name, hub_id):
     prompt = "Explain in two sentences why the sky is blue."
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
-    model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(hub_id)
+    model = AutoModelForCausalLM.from_pretrained(hub_id, dtype=torch.float32)
     chat = [{"role": "user", "content": prompt}]
     prompt_tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     greedy = greedy_ids(model, prompt_tokens, 32)
     top = model(torch.tensor([prompt_tokens])).logits[0, -1].topk(10)
     record = {
-        "model": REAL_MODEL,
+        "model": hub_id,
         "transformers": transformers.__version__,
         "prompt": prompt,
         "prompt_tokens": prompt_tokens,
@@ -201,7 +201,7 @@ def record_real_model():
         "top_logits": top.values.tolist(),
     }
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
-    (REFERENCE / "smollm2.json").write_text("{\n" + lines + "\n}\n")
+    (REFERENCE / f"{name}.json").write_text("{\n" + lines + "\n}\n")
 
 
 if __name__ == "__main__":
@@ -210,6 +210,7 @@ if __name__ == "__main__":
         name: functools.partial(record_checkpoint, name, settings, seed)
         for seed, (name, settings) in enumerate(CHECKPOINTS.items())
     }
-    records |= {"fine_tunes": record_fine_tunes, "filters": record_filters, "smollm2": record_real_model}
+    records |= {"fine_tunes": record_fine_tunes, "filters": record_filters}
+    records |= {name: functools.partial(record_real_model, name, x) for name, x in REAL_MODELS.items()}
     for name in sys.argv[1:] or records:
         records[name]()

@@ -19,6 +19,7 @@ from specjax.kernels.cpu import build
 from specjax.kernels.cpu.backend import CpuBackend
 from specjax.kernels.tpu.backend import TpuBackend
 from specjax.kernels.xla.backend import XlaBackend
+from specjax.models import families
 from specjax.models.checkpoints import toy
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.toy import END, write_tokenizer
@@ -106,6 +107,22 @@ def write_model(folder, seed=0, tokenizer=False, **changes):
     save_file(weights, folder / "model.safetensors")
     if tokenizer:
         write_tokenizer(folder)
+    return folder
+
+
+def write_like(family, folder):
+    """A random model of one of LATER_FAMILIES, with a byte tokenizer."""
+    folder.mkdir(exist_ok=True)
+    config = families.with_layers(json.loads((REFERENCE / family / "config.json").read_text()))
+    config |= {key: END + 1 for key in config if key.startswith("vocab_size")} | {
+        "max_position_embeddings": 2304
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    random, shapes = np.random.default_rng(0), toy.stored_shapes(config)
+    weights = {name: random.normal(len(shape) == 1, 0.3, shape).astype("f") for name, shape in shapes.items()}
+    published = families.FAMILIES[config["model_type"]].published(weights)
+    save_file({name: np.ascontiguousarray(x) for name, x in published.items()}, folder / "model.safetensors")
+    write_tokenizer(folder)
     return folder
 
 

@@ -23,7 +23,7 @@ from specjax.engine.request import Request
 from specjax.kernels.protocols import Backend
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import EMBEDDING, OUTPUT
-from specjax.models.model import LanguageModel
+from specjax.models.model import LanguageModel, has_output
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
@@ -104,7 +104,7 @@ class LoadedTeacher(Teacher):
         return self.setup.stored_weights(self.setup.target, self.model)
 
     def weight(self, name: str) -> np.ndarray:
-        output = EMBEDDING if self.config.tied else OUTPUT
+        output = OUTPUT if has_output(self._stored.read) else EMBEDDING
         return self._stored.read(output if name == "output" else name)
 
     def top(self, dtype: DTypeLike) -> Weights:
@@ -116,8 +116,9 @@ class LoadedTeacher(Teacher):
         return {name: self._placed(name, self.model.params[name]) for name in self.model.top_names}
 
     def _placed(self, name: str, abstract: jax.ShapeDtypeStruct) -> Array:
-        """A mesh may need rows of padding."""
-        stored, padded = self.weight(name), np.zeros(abstract.shape, abstract.dtype)
+        """A mesh may need rows of padding. A tied model's embedding stands for its output layer here."""
+        stored = self.weight("output" if name == EMBEDDING else name)
+        padded = np.zeros(abstract.shape, abstract.dtype)
         padded[: len(stored)] = stored
         return hosts.to_devices(padded, abstract.sharding)
 

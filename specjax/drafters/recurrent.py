@@ -30,6 +30,9 @@ class RecurrentDrafter(ModelDrafter):
         state, last = super()._catch_up(params, state, context, size)
         return state._replace(features=[x if isinstance(x, Recurrent) else None for x in state.cache]), last
 
+    def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
+        return super().catch_up(params, state, context)._replace(features=None)
+
     def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         if context.effort:
             context = replace(context, effort=replace(context.effort, branches=False))

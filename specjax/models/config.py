@@ -135,12 +135,14 @@ class Family:
 
     def with_multimodal(self, **settings: tuple[object, ...]) -> list["Family"]:
         """This text model, and the multimodal one that holds it."""
-        architecture = self.architecture.replace("CausalLM", "ConditionalGeneration")
-        names = {"model_type": self.model_type.removesuffix("_text"), "architecture": architecture}
-        return [
+        multimodal = replace(
             self,
-            replace(self, **names, text_type=self.model_type, settings={**self.settings, **settings}),
-        ]  # type: ignore[arg-type]
+            model_type=self.model_type.removesuffix("_text"),
+            architecture=self.architecture.replace("CausalLM", "ConditionalGeneration"),
+            settings={**self.settings, **settings},
+            text_type=self.model_type,
+        )
+        return [self, multimodal]
 
 
 def require_setting(key: str, value: object, allowed: tuple[object, ...]) -> None:

@@ -16,8 +16,6 @@ from specjax.models.layers.linear import Sizes, project
 from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
 from specjax.models.transformer import Transformer
 
-_WIDEST_ROUND = 65  # nodes
-
 
 @struct.dataclass
 class Routing(LayerCache):
@@ -26,7 +24,8 @@ class Routing(LayerCache):
     experts_read: Float32[Array, " B"]  # by the last pass
 
 
-def _has_output(read: Callable[[str], np.ndarray]) -> bool:
+def has_output(read: Callable[[str], np.ndarray]) -> bool:
+    """Is there an output layer apart from the embedding? If so, it overrules a config that ties them."""
     try:
         read(OUTPUT)
     except KeyError:
@@ -56,20 +55,14 @@ class LanguageModel(Network[Transformer]):
         return {name: shape for name, shape in shapes.items() if name != OUTPUT} | whole
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
-        """A tied model is untied if `read` has an output layer for it."""
         is_tied = self.config.tied or self._copies_output
-        if is_tied and _has_output(read):
+        if is_tied and has_output(read):
             is_tied = self._copies_output = False
             self._lay_out(replace(self.config, tied=False))
         super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and is_tied else name))
 
     def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)
-
-    @property
-    def is_recurrent(self) -> bool:
-        """Then `commit` must follow every `forward`, and a tree must be read whole."""
-        return any(layer.is_recurrent for layer in self.config.layers)
 
     @property
     def is_sparse(self) -> bool:
@@ -103,14 +96,6 @@ class LanguageModel(Network[Transformer]):
     def reset(self, cache: list[PyTree]) -> list[PyTree]:
         """Attention never reads a slot that the new text has not written."""
         return [each.cleared() if isinstance(each, Recurrent) else each for each in cache]
-
-    def can_cut_back(self, read: int, keep: int) -> bool:
-        """Can a cache that has stood for `read` tokens, and never for more, go on from the first `keep`?"""
-        if self.is_recurrent and keep != read:
-            return False
-        # A sliding layer holds a chunk more than its window, and drafts that were rejected took some of that.
-        lost = read + _WIDEST_ROUND - self.backend.prefill_chunk
-        return all(lost <= max(keep, layer.window) for layer in self.config.layers if layer.window)
 
     @property
     def top_names(self) -> list[str]:

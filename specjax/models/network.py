@@ -19,6 +19,7 @@ from specjax.models.sharding import axis_sources, sharding
 
 Weights = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
+_WIDEST_ROUND = 65  # nodes
 
 
 class WeightFormat(NamedTuple):
@@ -106,6 +107,19 @@ class Network(ABC, Generic[Module]):
         """Weights that its caller will not use may be left out."""
         leaves = [params.get(name) for name in self._described]
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Then `commit` must follow every `forward`, and a tree must be read whole."""
+        return any(layer.is_recurrent for layer in self.config.layers)
+
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        """Can a cache that has stood for `read` tokens, and never for more, go on from the first `keep`?"""
+        if self.is_recurrent and keep != read:
+            return False
+        # A sliding layer holds a chunk more than its window, and drafts that were rejected took some of that.
+        lost = read + _WIDEST_ROUND - self.backend.prefill_chunk
+        return all(lost <= max(keep, layer.window) for layer in self.config.layers if layer.window)
 
     def init_cache(self, rows: int, capacity: int) -> list[Cache]:
         empty = {x: self._layer_cache(x, rows, capacity) for x in dict.fromkeys(self.config.layers)}

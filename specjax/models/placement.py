@@ -6,6 +6,7 @@ import mmap
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ class Streamed:
     """An array to read a block at a time. If it maps a file, each block's pages go when the next comes."""
 
     def __init__(self, stored: np.ndarray) -> None:
-        self._stored, self.shape, self.ndim, self.dtype = stored, stored.shape, stored.ndim, stored.dtype
+        self._stored, self.shape = stored, stored.shape
         owner: object = stored
         while isinstance(owner, np.ndarray):
             owner = owner.base
@@ -106,7 +107,8 @@ def load(places: Mapping[str, Place], read: Callable[[str], np.ndarray], backend
 
     def place(name: str) -> Array:
         if name in packers:
-            return packers[name](Streamed(read(name)[: matrices[name].shape[0]]))
+            streamed = Streamed(read(name)[: matrices[name].shape[0]])
+            return packers[name](cast(np.ndarray, streamed))  # a packer only takes slices
         return places[name].read(read(name))
 
     names, params = list(places), dict[str, Array | Quantised]()

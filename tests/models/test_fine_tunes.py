@@ -10,7 +10,7 @@ from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.model import LanguageModel
 from specjax.models.network import WeightFormat
-from tests import fine_tunes, tiny
+from tests import distilling, fine_tunes, tiny
 
 RECORDED = np.load(tiny.REFERENCE / "fine_tunes.npz")
 
@@ -50,3 +50,15 @@ def test_a_cut_down_output_layer_comes_from_the_trained_one(tmp_path):
     model = LanguageModel(checkpoint.config, "float32", tiny.backend(), True, WeightFormat(vocabulary=66))
     model.load_weights(checkpoint.weights(model.stored_shapes()).read)
     assert model.params[OUTPUT][65, 35] == -2 * model.params[EMBEDDING][65, 35]
+
+
+def test_teacher_and_student_both_take_the_trained_output_layer(tmp_path):
+    folder = fine_tunes.write("the last rows of the output layer trained", tmp_path)
+    parts, trained = (
+        distilling.Parts({"target": folder, "student": folder}),
+        tiny.load_file(folder / "model.safetensors"),
+    )
+    taught = parts.trainer.teacher.model.module(parts.teacher.top).output_layer.matrix.weight
+    for found in (taught, parts.state.weights()[OUTPUT]):
+        np.testing.assert_array_equal(found, trained[OUTPUT])
+    assert parts.student.raw["tie_word_embeddings"] is False

@@ -38,9 +38,10 @@ def test_greedy_tokens_match_transformers(family, kernels):
     assert tiny.tokens(decoder, [expected["tokens"][:9]], 24) == [expected["greedy"].tolist()]
 
 
-def test_the_real_smollm2_matches_transformers():
-    expected = json.loads((tiny.REFERENCE / "smollm2.json").read_text())
-    decoder = tiny.decoder.__wrapped__(tiny.REAL, "lookup")
+@pytest.mark.parametrize("name", ["smollm2", pytest.param("granite4", marks=pytest.mark.exhaustive)])
+def test_a_published_model_matches_transformers(name):
+    expected = json.loads((tiny.REFERENCE / f"{name}.json").read_text())
+    decoder = tiny.decoder.__wrapped__(expected["model"], "lookup")
     (result,) = decoder.generate(expected["prompt"], 32)
     assert (result.tokens, result.text) == (expected["greedy"], expected["text"])
     assert result.stats.prompt_tokens == len(expected["prompt_tokens"])

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
-from transformers import AutoConfig
 
 from specjax.api.loading import Setup
 from specjax.distill.batches import Packed
@@ -14,7 +13,9 @@ from specjax.distill.config import NEW_HEAD, HeadOptions, Recipe
 from specjax.distill.losses import Output
 from specjax.distill.students.base import Arrays, Card, InitialiserInputs, NetworkStudent, Prediction
 from specjax.distill.teacher import TeacherPass
-from specjax.models.families import FAMILIES
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.families import FAMILIES, with_layers
+from specjax.models.model import has_output
 from specjax.models.network import Weights
 from specjax.utils.errors import SpecjaxError
 
@@ -23,18 +24,17 @@ class ModelStudent(NetworkStudent):
     card = Card("A draft model", "transformers")
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
-        raw, count = dict(setup.draft.raw), len(setup.draft.config.layers)
+        draft, count = setup.draft, len(setup.draft.config.layers)
         if recipe.head != HeadOptions():
             raise SpecjaxError(
                 f"the head.* keys are set, but the student is a model; set student to {NEW_HEAD}"
             )
-        if recipe.layers:
-            if max(recipe.layers) >= count:
-                raise SpecjaxError(f"layers has {max(recipe.layers)}; give layers from 0 to {count - 1}")
-            if kinds := AutoConfig.for_model(**raw).to_dict().get("layer_types"):
-                raw["layer_types"] = [kinds[layer] for layer in recipe.layers]
-            raw[FAMILIES[raw["model_type"]].depth_key] = len(recipe.layers)
-        raw["architectures"] = [FAMILIES[raw["model_type"]].architecture]
+        if recipe.layers and max(recipe.layers) >= count:
+            raise SpecjaxError(f"layers has {max(recipe.layers)}; give layers from 0 to {count - 1}")
+        raw = with_layers(draft.raw, recipe.layers or ())
+        may_untie = draft.config.tied and isinstance(draft, Checkpoint)  # a plan has shapes alone
+        if may_untie and has_output(setup.stored_weights(draft, setup.abstract_models()[1]).read):
+            raw["tie_word_embeddings"] = False
         super().__init__(recipe, setup, raw | dict.fromkeys(("dtype", "torch_dtype"), recipe.dtype))
         self._shared = min(self.config.vocabulary, setup.target.config.vocabulary)
         self._finish = self.model.module({}).finished_logits

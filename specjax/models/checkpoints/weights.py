@@ -126,11 +126,9 @@ class StoredWeights:
         """As in transformers, a stored output layer that differs anywhere overrules a tied config."""
         if OUTPUT not in self._stored or not self._is_tied:
             return OUTPUT in self._stored
-        rows = range(0, self._shape(OUTPUT)[0], _COMPARED_AT_ONCE)
-        return not all(
-            np.array_equal(*(self._read(name)[row : row + rows.step] for name in (OUTPUT, EMBEDDING)))
-            for row in rows
-        )
+        firsts = range(0, self._shape(OUTPUT)[0], _COMPARED_AT_ONCE)
+        blocks = (slice(first, first + firsts.step) for first in firsts)
+        return not all(np.array_equal(self._read(OUTPUT)[x], self._read(EMBEDDING)[x]) for x in blocks)
 
     def sample(self) -> list[bytes]:
         """A little of some weights: enough to tell a model from its fine-tuned copy."""

@@ -7,7 +7,6 @@ import numpy as np
 
 from specjax.models.checkpoints.views import expert_views, plus_one, with_fused_experts, with_norms_less_one
 from specjax.models.config import (
-    ExpertsConfig,
     Family,
     LayerConfig,
     ModelConfig,
@@ -16,7 +15,7 @@ from specjax.models.config import (
     read_size,
     require_setting,
 )
-from specjax.models.families import llama
+from specjax.models.families import llama, qwen
 from specjax.utils.files import Json
 
 _GELU = ("gelu_pytorch_tanh", "gelu_new")
@@ -74,14 +73,14 @@ def _describe_gemma4(given: Json) -> ModelConfig:
         require_setting(
             "vocab_size_per_layer_input", given["vocab_size_per_layer_input"], (given["vocab_size"],)
         )
-    sizes = (read_size(given, key) for key in ("num_experts", "top_k_experts", "moe_intermediate_size"))
+    experts = given["enable_moe_block"] and qwen.read_experts(given, "num_experts", "top_k_experts")
     return replace(
         _describe(given, tuple(layers)),
         score_scale=1.0,
         value_norm=True,
         layer_scalar=True,
         per_layer_input=per_layer or 0,
-        experts=replace(ExpertsConfig(*sizes), activation="gelu") if given["enable_moe_block"] else None,  # type: ignore[arg-type]
+        experts=replace(experts, activation="gelu") if experts else None,
     )
 
 

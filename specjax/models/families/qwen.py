@@ -10,10 +10,9 @@ from specjax.models.families.llama import describe
 from specjax.utils.files import Json
 
 
-def read_experts(given: Json, count_key: str) -> ExpertsConfig:
-    return ExpertsConfig(
-        *(read_size(given, x) for x in (count_key, "num_experts_per_tok", "moe_intermediate_size"))
-    )
+def read_experts(given: Json, count_key: str, top_key: str = "num_experts_per_tok") -> ExpertsConfig:
+    count, top, width = (read_size(given, key) for key in (count_key, top_key, "moe_intermediate_size"))
+    return ExpertsConfig(count, top, width)
 
 
 def _describe_moe(given: Json) -> ModelConfig:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Float32
 from specjax.core.protocols import PyTree, Span
 from specjax.kernels.protocols import Operations, Rotation
 from specjax.models.config import LayerConfig, ModelConfig
-from specjax.models.layers.linear import AbstractWeight, Linear, Sizes, project
+from specjax.models.layers.linear import Linear, Sizes, project, vector
 from specjax.models.layers.norm import Norm
 
 
@@ -25,9 +25,7 @@ class Attention(nnx.Module):
         self.o_proj = Linear(sizes, "hidden", heads, config.out_bias)
         self.q_norm = Norm(config, head_dim) if config.head_norm else None
         self.k_norm = Norm(config, head_dim) if config.head_norm and has_keys else None
-        self.sinks: nnx.Param | None = (
-            nnx.Param(AbstractWeight((layer.axis("sinks"),))) if config.sinks else None
-        )
+        self.sinks = vector(layer.axis("sinks")) if config.sinks else None
         self.head_dim, self.window, self.scale = sizes[head_dim], layer.window, config.score_scale
         self.value_epsilon = config.epsilon if config.value_norm else None
 

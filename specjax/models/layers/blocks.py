@@ -15,7 +15,7 @@ from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.delta import DeltaNet
 from specjax.models.layers.experts import Chosen, Experts, SparseMlp
-from specjax.models.layers.linear import AbstractWeight, FullLinear, Linear, Sizes, project, scaled
+from specjax.models.layers.linear import FullLinear, Linear, Sizes, project, scaled, vector
 from specjax.models.layers.mlp import Mlp
 from specjax.models.layers.norm import Norm
 
@@ -55,7 +55,7 @@ class Block(nnx.Module):
 class _Router(nnx.Module):
     def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
         self.proj, self.epsilon = FullLinear(sizes, "routes", "hidden"), config.epsilon
-        self.scale, self.per_expert_scale = (nnx.Param(AbstractWeight((x,))) for x in ("hidden", "routes"))
+        self.scale, self.per_expert_scale = vector("hidden"), vector("routes")
 
     def __call__(self, ops: Operations, x: Hidden, live: Bool[Array, "B N"]) -> Float32[Array, "B N E"]:
         normed = ops.normalise(x, self.scale.get_value() * x.shape[2] ** -0.5, None, self.epsilon)
@@ -78,9 +78,7 @@ class SandwichBlock(nnx.Module):
             self.per_layer_input_gate = Linear(sizes, "per_layer", "hidden")
             self.per_layer_projection = Linear(sizes, "hidden", "per_layer")
             self.post_per_layer_input_norm = Norm(config)
-        self.layer_scalar: nnx.Param | None = (
-            nnx.Param(AbstractWeight(("one",))) if config.layer_scalar else None
-        )
+        self.layer_scalar = vector("one") if config.layer_scalar else None
 
     @functools.partial(jax.jit, static_argnums=1)
     def __call__(

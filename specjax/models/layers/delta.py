@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Float32
 from specjax.core.protocols import PyTree, Span
 from specjax.kernels.protocols import DeltaWeights, Operations, Rotation
 from specjax.models.config import ModelConfig
-from specjax.models.layers.linear import AbstractWeight, FullLinear, Linear, Sizes, project
+from specjax.models.layers.linear import FullLinear, Linear, Sizes, project, vector
 from specjax.models.layers.norm import Norm
 
 
@@ -17,10 +17,10 @@ class DeltaNet(nnx.Module):
         assert config.recurrence is not None
         axes = "key_heads", "key_heads", "value_heads"
         self.q_proj, self.k_proj, self.v_proj = (Linear(sizes, axis, "hidden") for axis in axes)
-        self.q_conv, self.k_conv, self.v_conv = (nnx.Param(AbstractWeight((axis, "taps"))) for axis in axes)
+        self.q_conv, self.k_conv, self.v_conv = (vector(axis, "taps") for axis in axes)
         self.in_proj_z = Linear(sizes, "value_heads", "hidden")
         self.in_proj_a, self.in_proj_b = (FullLinear(sizes, "gates", "hidden") for _ in "ab")
-        self.A_log, self.dt_bias = (nnx.Param(AbstractWeight(("gates",))) for _ in "ab")
+        self.A_log, self.dt_bias = vector("gates"), vector("gates")
         self.norm = Norm(config, "value_dim")
         self.out_proj = Linear(sizes, "hidden", "value_heads")
         self.key_dim, self.value_dim = config.recurrence.key_dim, config.recurrence.value_dim

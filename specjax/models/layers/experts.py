@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.kernels import protocols
 from specjax.kernels.protocols import Matrix, Operations
 from specjax.models.config import LayerConfig, ModelConfig
-from specjax.models.layers.linear import AbstractWeight, FullLinear, Sizes, project
+from specjax.models.layers.linear import AbstractWeight, FullLinear, Sizes, project, vector
 from specjax.models.layers.mlp import Mlp
 
 Chosen = Int[Array, "B N top"]
@@ -18,7 +18,7 @@ class _Stack(nnx.Module):
 
     def __init__(self, sizes: Sizes, outputs: str, inputs: str, bias: bool) -> None:
         self.weight: nnx.Param = nnx.Param(AbstractWeight(("experts", outputs, inputs), "table"))
-        self.bias: nnx.Param | None = nnx.Param(AbstractWeight(("experts", outputs))) if bias else None
+        self.bias = vector("experts", outputs) if bias else None
         self.outputs = sizes[outputs]
 
 

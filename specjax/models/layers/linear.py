@@ -22,12 +22,17 @@ class AbstractWeight:
     role: Role = "vector"
 
 
+def vector(*axes: str) -> nnx.Param:
+    """A weight that enters no product."""
+    return nnx.Param(AbstractWeight(axes))
+
+
 class Linear(nnx.Module):
     role: Role = "matrix"
 
     def __init__(self, sizes: Sizes, outputs: str, inputs: str, bias: bool = False) -> None:
         self.weight: nnx.Param = nnx.Param(AbstractWeight((outputs, inputs), self.role))
-        self.bias: nnx.Param | None = nnx.Param(AbstractWeight((outputs,))) if bias else None
+        self.bias = vector(outputs) if bias else None
         self.outputs, self.inputs = sizes[outputs], sizes[inputs]
         self.model_axis = 0 if mesh_axis(outputs) else 1 if mesh_axis(inputs) else None
 

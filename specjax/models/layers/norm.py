@@ -5,13 +5,13 @@ from jaxtyping import Array, Float, Float32
 
 from specjax.kernels.protocols import Operations
 from specjax.models.config import ModelConfig
-from specjax.models.layers.linear import AbstractWeight, Linear
+from specjax.models.layers.linear import Linear, vector
 
 
 class Norm(nnx.Module):
     def __init__(self, config: ModelConfig, axis: str = "hidden") -> None:
-        self.weight: nnx.Param = nnx.Param(AbstractWeight((axis,)))
-        self.bias: nnx.Param | None = nnx.Param(AbstractWeight((axis,))) if config.layer_norm else None
+        self.weight = vector(axis)
+        self.bias = vector(axis) if config.layer_norm else None
         self.epsilon = config.epsilon
 
     def __call__(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
-from specjax.core.protocols.model import takes_trees
+from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
 from specjax.drafters.model import BACKLOG_CHUNK
@@ -90,6 +90,21 @@ class TranslatedDrafter(Drafter):
     def cut_back(self, state: State, length: Int[Array, " B"]) -> State:
         return state._replace(read=jnp.minimum(state.read, length))
 
+    def can_cut_back(self, read: int, keep: int) -> bool:
+        """Only the device knows how many slots that is, so it must be able to go back from any to any."""
+        return super().can_cut_back(read, keep) and can_cut_back(self.model, self.context, 0)
+
+    def _read_all(
+        self, params: Params, state: State, context: Context, size: int
+    ) -> tuple[State, Float32[Array, "B 1 H"]]:
+        """The last token is always read again, for its hidden state."""
+        length = jnp.where(context.active, context.length, 0)
+        state = self.cut_back(state, jnp.maximum(context.length - 1, 0))
+        return self._read(params, state, Span(context.tokens, jnp.zeros_like(length), length), size)
+
+    def catch_up(self, params: Params, state: State, context: Context) -> State:
+        return self._read_all(params, state, context, BACKLOG_CHUNK)[0]
+
     def _logits(
         self, params: Params, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]:
@@ -98,14 +113,12 @@ class TranslatedDrafter(Drafter):
         return jnp.where(is_shared, jnp.take(own, params.columns, -1, mode="clip"), -jnp.inf)
 
     def propose(self, params: Params, state: State, context: Context, width: int) -> tuple[Draft, State]:
-        effort, length = context.effort, context.length
-        text = Span(context.tokens, jnp.zeros_like(length), jnp.where(context.active, length, 0))
-        state = self.cut_back(state, jnp.maximum(length - 1, 0))
+        effort = context.effort
         size = BACKLOG_CHUNK if effort else max(width + 1, MOST_PIECES)
-        state, hidden = self._read(params, state, text, size)
+        state, hidden = self._read_all(params, state, context, size)
         # A tree's beams take more slots than it has nodes.
         has_room = state.filled + 2 * width <= self._room(state.ends.shape[1])
-        ready = context.active & (state.read == length) & has_room
+        ready = context.active & (state.read == context.length) & has_room
 
         def advance(span: Span, carried: None, cache: PyTree) -> growth.Step:
             # Lookup's guess, or a token that a grammar forces, may not be shared. Its first piece stands in.

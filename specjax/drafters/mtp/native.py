@@ -75,7 +75,8 @@ class NativeHead(Checkpoint):
             if wanted.get(name) != found.get(name):
                 raise SpecjaxError(
                     f"{self._target.name!r}: the weight {name!r} is {found.get(name, 'missing')}, "
-                    f"and the config has {wanted.get(name, 'no place for it')}; check that they belong together"
+                    f"and the config has {wanted.get(name, 'no place for it')}; "
+                    "check that config.json and the weights belong together"
                 )
         return _Renamed(stored)
 

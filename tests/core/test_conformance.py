@@ -74,6 +74,8 @@ DRAFTERS = {
     "stops when unsure": StopsAfterAnUnsureDraft(DRAFT),
     "lookup": LookupDrafter(),
     "broken": Broken(),
+}
+BLOCKS = {
     "dflash": random_block("dflash", draft_vocab_size=2),
     "dspark": random_block("dspark"),
     "dflash2": random_block("dflash2"),
@@ -88,7 +90,7 @@ def each_pair(*quick):
     return pytest.mark.parametrize(("drafter", "verifier"), cases)
 
 
-@each_pair(*zip(list(DRAFTERS)[:-3], itertools.cycle(VERIFIERS)), *(("model", each) for each in VERIFIERS))
+@each_pair(*zip(DRAFTERS, itertools.cycle(VERIFIERS)), *(("model", each) for each in VERIFIERS))
 def test_whole_answers_follow_the_target(drafter, verifier):
     drafter, verifier = DRAFTERS[drafter], VERIFIERS[verifier]
     loop = Loop(TARGET, drafter, verifier, 2)
@@ -100,7 +102,7 @@ def controlled(drafter, verifier):
     return Loop(TARGET, drafter, verifier, 5, policy=Controller(6 * 20_000, verifier.takes_trees))
 
 
-@each_pair(("model", "coupled"), ("model", "block"), ("dspark", "block"))
+@each_pair(("model", "coupled"), ("model", "block"))
 def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier):
     loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
     for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:
@@ -127,6 +129,26 @@ def test_so_do_drafts_whose_lengths_a_policy_chooses(drafter, verifier):
         assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
 
 
+@pytest.mark.parametrize(
+    ("drafter", "verifier", "is_controlled"),
+    [
+        ("dspark", "block", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.exhaustive)
+            for case in [
+                *itertools.product(BLOCKS, VERIFIERS, [False]),
+                *((x, "coupled", True) for x in BLOCKS),
+            ]
+        ),
+    ],
+)
+def test_so_do_block_drafts(drafter, verifier, is_controlled):
+    parts = BLOCKS[drafter], VERIFIERS[verifier]
+    loop = controlled(*parts) if is_controlled else Loop(TARGET, *parts, 2)
+    for settings in SETTINGS[:3]:
+        assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
+
+
 class CutsByTheNextConfidence(WrappedDrafter):
     """That confidence has seen the draft which it drops."""
 
@@ -142,7 +164,7 @@ class CutsByTheNextConfidence(WrappedDrafter):
 @pytest.mark.exhaustive
 def test_the_suite_catches_a_cut_by_a_later_confidence():
     assert (
-        fit(Loop(TARGET, CutsByTheNextConfidence(DRAFTERS["dspark"]), VERIFIERS["token"], 2), PROMPT, 4)
+        fit(Loop(TARGET, CutsByTheNextConfidence(BLOCKS["dspark"]), VERIFIERS["token"], 2), PROMPT, 4)
         < CAUGHT
     )
 

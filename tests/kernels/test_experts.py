@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from scipy import special
 
 from specjax.kernels.protocols import Experts, Matrix
+from specjax.kernels.xla.experts import Runs, ragged_products, tiled_products
 from tests import tiny
 from tests.kernels.test_backends import BF16, F32, each_backend, held, normal, rounded, slow
 
@@ -77,6 +78,17 @@ def check(backend, activation, dtype, nodes, seed):
 @given(st.integers(0, 1000))
 def test_experts(name, case, seed):
     check(tiny.backend(name), *case, seed)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, EXPERTS), min_size=20, max_size=20).map(sorted))
+def test_a_tpus_ragged_product_and_the_tiled_one(owners):
+    """Rows whose owner is past the last expert have none."""
+    owners, x, stack = np.int32(owners), normal(20, HIDDEN), stacks(F32)[0]
+    runs, owned = Runs(owners, np.bincount(owners, minlength=EXPERTS)[:EXPERTS]), owners < EXPERTS
+    for products in (ragged_products, tiled_products):
+        found = np.asarray(jax.jit(products)(x, [stack], runs)[0])[owned]
+        np.testing.assert_allclose(found, np.einsum("mk,mok->mo", x[owned], stack[owners[owned]]), atol=1e-5)
 
 
 @slow

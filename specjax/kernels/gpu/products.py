@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Float32
 from specjax.kernels.gpu import tiles
 from specjax.kernels.protocols import Activation
 from specjax.kernels.quantised import Quantised
-from specjax.kernels.xla.experts import Runs
+from specjax.kernels.xla.experts import Runs, most_tiles
 from specjax.kernels.xla.operations import activated
 
 CHUNK = 64
@@ -168,6 +168,6 @@ def grouped_products(
             pl.when((expert < experts) & (which == number))(functools.partial(work, *pair))
 
     results = [jax.ShapeDtypeStruct((len(x), outputs), jnp.float32)] * len(stacks)
-    grid = awake + (len(x) - awake) // tile.rows, pl.cdiv(outputs, tile.outputs), len(stacks)
+    grid = most_tiles(len(x), experts, tile.rows), pl.cdiv(outputs, tile.outputs), len(stacks)
     call = tiles.launch(kernel, "grouped_products", results, grid, interpret, tile.warps, tile.stages)
     return list(call(x.astype(dtype), [each.reshape(-1, inputs) for each in stacks], runs.sizes))

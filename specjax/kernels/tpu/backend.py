@@ -20,6 +20,9 @@ class TpuBackend(XlaBackend):
         empty = jnp.zeros((rows, capacity, kv_heads * dim), self._cache_dtype(dtype))
         return KeyValues(empty, empty, axes=("rows", None, self._head_axis))
 
+    def _in_stored_order(self, entries: Float[Array, "B H S D"]) -> Float[Array, "B H S D"]:
+        return entries
+
     def _by_head(self, stored: Float[Array, "B S _"], dim: int) -> Float[Array, "B H S D"]:
         return stored.reshape(*stored.shape[:2], -1, dim).swapaxes(1, 2)
 

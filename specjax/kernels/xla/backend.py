@@ -179,6 +179,7 @@ class XlaBackend(XlaOperations):
         count: Int[Array, " B"],
         branches: Branches | None = None,
     ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
+        cache = replace(cache, state=self._in_stored_order(cache.state))
         return delta.verify((q, k, v), a, b, weights, cache, count, branches)
 
     def commit(
@@ -202,7 +203,8 @@ class XlaBackend(XlaOperations):
         return done
 
     def _commit_state(self, cache: Recurrent, path: Int[Array, "B N"], count: Int[Array, " B"]) -> Recurrent:
-        return delta.commit(cache, path, count)
+        cache = delta.commit(cache, path, count)
+        return replace(cache, state=self._in_stored_order(cache.state))
 
     def _move(
         self,

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.kernels.devices import row_axis
 from specjax.kernels.protocols import Experts
 
+_LARGEST_TILE = 256  # rows
 _BY_ROW = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
 
 
@@ -33,6 +34,38 @@ def ragged_products(
     return [
         jax.lax.ragged_dot_general(x, each, runs.sizes, _BY_ROW, precision, jnp.float32) for each in stacks
     ]
+
+
+def most_tiles(rows: int, experts: int, size: int) -> int:
+    """Of `size` rows, when each expert that has rows begins a new one."""
+    return min(rows, experts) + max(rows - experts, 0) // size
+
+
+def tiled_products(
+    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs
+) -> list[Float32[Array, "M O"]]:
+    """A tile of one expert's rows at a time. Off a TPU, `ragged_dot` takes every row through every expert."""
+    experts, precision = len(stacks[0]), "highest" if stacks[0].dtype == jnp.float32 else None
+    size = min(max(len(x) // experts, 2), _LARGEST_TILE)
+    tile, needed = jnp.arange(most_tiles(len(x), experts, size)), -(-runs.sizes // size)
+    owners = (needed.cumsum() <= tile[:, None]).sum(1).clip(max=experts - 1)
+    spare = needed * size - runs.sizes
+    shifts = spare.cumsum() - spare  # from a row's place to its place among the tiles
+
+    def through(tile: tuple[Array, Array]) -> list[Array]:
+        # On a CPU, XLA would otherwise widen every expert to float32 ahead of the loop.
+        held, (owner, rows) = jax.lax.optimization_barrier((stacks, tile))
+        return [
+            jnp.matmul(rows, each[owner].T, precision=precision, preferred_element_type=jnp.float32)
+            for each in held
+        ]
+
+    sources = (tile * size - shifts[owners])[:, None] + jnp.arange(size)
+    results = jax.lax.map(
+        jax.checkpoint(through), (owners, jnp.take(x.astype(stacks[0].dtype), sources, 0, mode="clip"))
+    )
+    places = jnp.arange(len(x)) + jnp.take(shifts, runs.owners, mode="clip")
+    return [jnp.take(each.reshape(-1, each.shape[2]), places, 0, mode="clip") for each in results]
 
 
 def mix(

@@ -14,7 +14,7 @@ from specjax.core.protocols import PyTree
 from specjax.kernels.devices import platform_of
 from specjax.kernels.protocols import Activation, Experts, LayerStep, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
-from specjax.kernels.xla.experts import GroupedProducts, mix, ragged_products
+from specjax.kernels.xla.experts import GroupedProducts, mix, ragged_products, tiled_products
 
 CLAMP = 7.0
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -137,7 +137,7 @@ class XlaOperations:
         return chosen, jnp.exp(best - jax.nn.logsumexp(best if renormalise else logits, -1, keepdims=True))
 
     def _grouped_products(self, dtype: jnp.dtype) -> GroupedProducts:
-        return ragged_products
+        return ragged_products if platform_of(self.mesh) == "tpu" else tiled_products
 
     def experts(
         self,

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from specjax.api.loading import Setup
 from specjax.engine import inspection, memory, prefill
@@ -13,6 +13,11 @@ from specjax.models.checkpoints.shapes import Shape
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
+
+
+class Pass(NamedTuple):
+    experts: float  # that it is expected to wake, in each sparse layer
+    weights: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Plan:
     kernels: dict[int, int]  # in a round, by its width
     host_waits: int | None
     floor: tuple[float, float]  # seconds for a round, with empty caches and with full ones
+    sparse_passes: dict[int, Pass]  # of a target with experts, by the tokens that it reads
 
     @property
     def fits(self) -> bool:
@@ -76,15 +82,18 @@ def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
         "programs": sum(analysis.generated_code_size_in_bytes for analysis in analyses),
     }
     steps = setup.gamma if isinstance(setup.gamma, int) else USUAL_STEPS
-    passes = (1, steps)
-    weights_read = sum(
-        n * memory.bytes_read_by_a_pass(model) for n, model in zip(passes, models, strict=False)
-    )
+    (target, *drafts), own_rows = models, rows // engine.replicas
+    verified = own_rows * (steps + 1)
+    weights_read = memory.bytes_read_by_a_pass(target, verified)
+    weights_read += sum(steps * memory.bytes_read_by_a_pass(draft, own_rows) for draft in drafts)
+    passes = {
+        tokens: Pass(target.config.experts.expected(tokens), memory.bytes_read_by_a_pass(target, tokens))
+        for tokens in ((1, own_rows, verified) if target.is_sparse else ())
+    }
     caches_read = memory.bytes_per_device(state.cache) + steps * memory.bytes_per_device(state.drafter)
     floor = weights_read / chip.bandwidth, (weights_read + caches_read) / chip.bandwidth
     faults = inspection.cache_copies(decode, state), inspection.serial_writes(decode)
     widths = engine.loop.widths(rows)
     kernels = dict(zip(widths, inspection.kernels_in_rounds(decode, len(widths)), strict=True))
-    return Plan(
-        setup, chip, rows, capacity, needs, inspection.collectives(decode), *faults, kernels, waits, floor
-    )
+    collectives = inspection.collectives(decode)
+    return Plan(setup, chip, rows, capacity, needs, collectives, *faults, kernels, waits, floor, passes)

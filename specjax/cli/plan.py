@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=int, metavar="N", help="the longest prompt and answer, in tokens (default: 4000)")
     options.add_model_arguments(parser)
     parser.epilog = (
-        "Llama-3.1-8B, Llama-3.1-70B, Llama-3.2-1B and Qwen3-32B are built in, and need no download."
+        "Some models are built in, and need no download: Llama-3.1-8B, Qwen3.5-9B, Qwen3-30B-A3B, "
+        "gpt-oss-20b and gemma-3-12b among them."
     )
 
 
@@ -54,6 +55,11 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     yield f"mesh {mesh}, {plan.rows} x {plan.capacity:,} slots, gamma {gamma}, {setup.dtype}"
 
     yield from memory_lines(plan.needs, plan.fits, plan.chip.usable_memory)
+
+    if plan.sparse_passes and (sparse := setup.target.config.experts):
+        yield f"\nExperts that a pass wakes, of {sparse.count}, if tokens choose evenly"
+    for tokens, (experts, weights) in plan.sparse_passes.items():
+        yield f"  {tokens:4} token(s) {experts:7.1f}, with {weights / 2**30:.2f} GiB of weights on each chip"
 
     groups = defaultdict(list)
     for each in plan.collectives:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from specjax.core.protocols import PyTree
-from specjax.kernels.cache import KeyValues
+from specjax.kernels.cache import KeyValues, Recurrent
 
 _HEADER = re.compile(r"(?:ENTRY )?%([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%[\w.\-]+ = (.*?) ([a-z][a-z\-]*)\((.*)")
@@ -70,16 +70,26 @@ def _inside(computations: dict[str, list[Instruction]], callers: list[Instructio
 
 def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
     """Instructions inside loops that make a whole cache anew, in any type or order of axes."""
-    layers = jax.tree.leaves(layout, is_leaf=lambda leaf: isinstance(leaf, KeyValues))
+    layers = jax.tree.leaves(layout, is_leaf=lambda leaf: isinstance(leaf, KeyValues | Recurrent))
     shards = {c.keys.sharding.shard_shape(c.keys.shape) for c in layers if isinstance(c, KeyValues)}
-    computations, capacity = _computations(program), layout.rows.tokens.shape[1]
+    states = {c.state.sharding.shard_shape(c.state.shape) for c in layers if isinstance(c, Recurrent)}
+    computations = _computations(program)
 
     def gives_a_cache(instruction: Instruction) -> bool:
         return any(
-            len(shape) >= 3 and math.prod(shape) == math.prod(shard) and capacity in shape
+            len(shape) >= 3 and math.prod(shape) == math.prod(shard) and shard[-2] in shape
             for _, shape in instruction.results
             for shard in shards
         )
+
+    def copies_a_state(instruction: Instruction) -> bool:
+        """A commit changes all of a recurrent state, so arithmetic that gives one is no fault."""
+        parts = [each for name in instruction.mentions for each in computations.get(name, ())]
+        operations = {
+            each.operation for each in (parts if instruction.operation == "fusion" else [instruction])
+        }
+        only_moves = bool(operations - _FREE) and operations - _FREE <= {"copy", "transpose"}
+        return only_moves and any(_sides(shape) in map(_sides, states) for _, shape in instruction.results)
 
     def is_in_place(instruction: Instruction) -> bool:
         if instruction.operation == "copy-start":
@@ -92,8 +102,14 @@ def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
         return all(is_in_place(each) for each in parts if gives_a_cache(each))
 
     return [
-        each.text[:200] for each in _in_loops(computations) if gives_a_cache(each) and not is_in_place(each)
+        each.text[:200]
+        for each in _in_loops(computations)
+        if (gives_a_cache(each) and not is_in_place(each)) or copies_a_state(each)
     ]
+
+
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    return sorted(side for side in shape if side > 1)
 
 
 def collectives(program: jax.stages.Compiled) -> list[Collective]:

@@ -8,10 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 
 from specjax import SpecjaxError
 from specjax.drafters.eagle.config import new_head
+from specjax.engine import inspection
 from specjax.kernels.topologies import host_waits, planned_devices
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
 from tests import tiny
@@ -61,6 +63,65 @@ def test_the_loop_compiles_for_gpus_with_no_cache_copy_and_on_one_no_wait(
     assert "Cache copies in the loop: none" in shown and "serial loops: none" in shown
     assert ("Host waits in the loop: none" in shown) == topology.endswith(":1") and "Host waits" in shown
     assert len(re.findall(r"\d+ at width \d+", shown)) == (1 if "gamma" in options else 3)
+
+
+SLIDING_AND_FULL = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+KINDS = {
+    "Qwen3.5-35B-A3B": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    "gpt-oss-20b": SLIDING_AND_FULL,
+    "gemma-4-E2B": {
+        "num_hidden_layers": 4,
+        "layer_types": SLIDING_AND_FULL["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 8192,
+    },
+}
+
+
+@slow
+@needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("name", "topology", "kernels", "options"),
+    [
+        ("Qwen3.5-35B-A3B", "h100:1", "auto", ""),
+        ("Qwen3.5-35B-A3B", "h100:1", "xla", "--gamma 4"),
+        ("gpt-oss-20b", "h100:4", "auto", "--gamma 4 --mesh expert=2,model=2"),
+        ("gemma-4-E2B", "a100:1", "auto", "--gamma 4"),
+    ],
+)
+def test_so_does_each_kind_of_model(tmp_path, name, topology, kernels, options):
+    (tmp_path / "config.json").write_text(json.dumps(BUILT_IN[name] | KINDS[name] | {"vocab_size": 8192}))
+    arguments = "--target", tmp_path, "--draft", "lookup", "--batch-size", 1, "--topology", topology
+    shown = for_gpus("plan", *arguments, *options.split(), SPECJAX_KERNELS=kernels)
+    assert "Cache copies in the loop: none" in shown and "serial loops: none" in shown, shown
+    assert ("Host waits in the loop: none" in shown) == topology.endswith(":1"), shown
+    woken = {"Qwen3.5-35B-A3B": ["8.0", "37.6"], "gpt-oss-20b": ["4.0", "15.6"], "gemma-4-E2B": []}
+    assert re.findall(r"token\(s\) +([\d.]+)", shown) == woken[name]
+
+
+@slow
+@tiny.on_cpu_only
+@pytest.mark.parametrize("family", tiny.LATER_FAMILIES[:2])
+def test_the_cpu_kernels_copy_no_state_and_no_shared_cache(family):
+    engine = tiny.decoder(tiny.REFERENCE / family, "lookup")._engine
+    assert not inspection.cache_copies(engine.lower_decode(1, 1024).compile(), engine.layout(1, 1024))
+
+
+def test_a_copy_of_a_ring_or_of_a_recurrent_state_is_found():
+    backend = tiny.backend("xla")
+    caches = backend.init_cache(1, 2, 1024, 8, "f", 10), backend.init_recurrent(1, 2, 2, 8, 8, 4)
+
+    def copies(change):
+        def step(_, caches):
+            ring, recurrent = caches
+            return ring.replace(keys=change(ring.keys)), recurrent.replace(state=change(recurrent.state))
+
+        program = jax.jit(lambda n, caches: jax.lax.fori_loop(0, n, step, caches)).lower(3, caches).compile()
+        return " ".join(inspection.cache_copies(program, caches))
+
+    assert not copies(lambda x: x.at[0, 0, 0].set(1))
+    found = copies(lambda x: x.mT.reshape(x.shape))
+    assert "[1,2,192,8]" in found and "[1,2,8,8]" in found
 
 
 @slow
@@ -176,3 +237,21 @@ def test_the_accelerator_benchmark_runs(tmp_path):
     assert len(rows["auto with a head"]) == 3 and all(
         value > 0 for row in rows.values() for value in row.values()
     )
+
+
+@slow
+@tiny.on_cpu_only
+def test_the_benchmark_of_each_kind_runs(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "experiments.kinds",
+        "--toy",
+        "--only",
+        "Qwen3.5-35B-A3B",
+        "--turns",
+        "1",
+    ]
+    subprocess.run([*command, "--out", tmp_path / "out.json"], cwd=tiny.REFERENCE.parents[1], check=True)
+    (figures,) = json.loads((tmp_path / "out.json").read_text())["medians"].values()
+    assert 0 < figures["active GB"] < figures["held GB"] and all(value > 0 for value in figures.values())

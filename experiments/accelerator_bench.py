@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from experiments.common import REPEATS, best_seconds
+from experiments.common import REPEATS, best_seconds, random_weight
 from specjax.api.loading import Setup
 from specjax.core import trees
 from specjax.core.protocols import PyTree, Span, TreeSpan
@@ -28,16 +28,6 @@ from specjax.models.network import Network
 
 Figures = dict[str, float]  # by unit
 SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
-
-
-def random_weight(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """Each row is the one before it, shifted. Drawing 8 billion numbers would take minutes."""
-    if len(shape) == 1:
-        return np.full(shape, name != "d2t", np.float32)
-    noise = (
-        np.random.default_rng(list(name.encode())).uniform(-0.03, 0.03, sum(shape)).astype(jnp.dtype(dtype))
-    )
-    return np.lib.stride_tricks.sliding_window_view(noise, shape[1])[: shape[0]]
 
 
 class Bench:

@@ -12,26 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import specjax
-from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
+from experiments.common import DRAFT, TARGET, FreeDrafter, machine, save_json, without_draft
 from specjax.api.decoder import requests_for
-from specjax.core.protocols import PyTree
 from specjax.engine.engine import Engine
 from specjax.kernels.cpu.build import thread_count
 
 ROUNDS = 3  # in one turn
-
-
-class FreeDrafter(specjax.Drafter):
-    """Always fills the draft, at no cost."""
-
-    def propose(
-        self, params: PyTree, state: PyTree, context: specjax.Context, width: int
-    ) -> tuple[specjax.Draft, PyTree]:
-        return specjax.Draft(jnp.full((len(context.length), width), 100)), state
 
 
 def streaming_rate(memory: np.ndarray) -> float:

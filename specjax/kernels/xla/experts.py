@@ -47,25 +47,27 @@ def tiled_products(
     """A tile of one expert's rows at a time. Off a TPU, `ragged_dot` takes every row through every expert."""
     experts, precision = len(stacks[0]), "highest" if stacks[0].dtype == jnp.float32 else None
     size = min(max(len(x) // experts, 2), _LARGEST_TILE)
-    tile, needed = jnp.arange(most_tiles(len(x), experts, size)), -(-runs.sizes // size)
-    owners = (needed.cumsum() <= tile[:, None]).sum(1).clip(max=experts - 1)
-    spare = needed * size - runs.sizes
-    shifts = spare.cumsum() - spare  # from a row's place to its place among the tiles
+    padded, ends = jnp.pad(x.astype(stacks[0].dtype), ((0, size), (0, 0))), runs.sizes.cumsum()
 
-    def through(tile: tuple[Array, Array]) -> list[Array]:
+    def through(owner: Array, rows: Array) -> list[Array]:
         # On a CPU, XLA would otherwise widen every expert to float32 ahead of the loop.
-        held, (owner, rows) = jax.lax.optimization_barrier((stacks, tile))
+        held, owner = jax.lax.optimization_barrier((stacks, owner))
         return [
             jnp.matmul(rows, each[owner].T, precision=precision, preferred_element_type=jnp.float32)
             for each in held
         ]
 
-    sources = (tile * size - shifts[owners])[:, None] + jnp.arange(size)
-    results = jax.lax.map(
-        jax.checkpoint(through), (owners, jnp.take(x.astype(stacks[0].dtype), sources, 0, mode="clip"))
-    )
-    places = jnp.arange(len(x)) + jnp.take(shifts, runs.owners, mode="clip")
-    return [jnp.take(each.reshape(-1, each.shape[2]), places, 0, mode="clip") for each in results]
+    def step(_: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+        """A tile may run on into the next expert's rows, which a later one writes again."""
+        first, results = carry
+        owner = jnp.take(runs.owners, first, mode="clip").clip(max=experts - 1)
+        tiles = zip(results, through(owner, jax.lax.dynamic_slice_in_dim(padded, first, size)), strict=True)
+        written = [jax.lax.dynamic_update_slice_in_dim(old, new, first, 0) for old, new in tiles]
+        return jnp.minimum(first + size, ends[owner]), written
+
+    start = jnp.int32(0), [jnp.zeros((len(padded), each.shape[1]), jnp.float32) for each in stacks]
+    _, results = jax.lax.fori_loop(0, most_tiles(len(x), experts, size), jax.checkpoint(step), start)
+    return [each[: len(x)] for each in results]
 
 
 def mix(

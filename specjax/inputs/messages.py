@@ -1,8 +1,10 @@
 """A chat as data sets write it, in the form that chat templates take."""
 
+import ast
 import contextlib
 import json
 import re
+import warnings
 from typing import Any
 
 from specjax.inputs.fields import Fields
@@ -16,6 +18,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
     "function_call": "assistant",
 }
+_NO_LITERAL = SyntaxError, ValueError, TypeError, MemoryError, RecursionError
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -36,10 +39,14 @@ def optional_text(value: object, name: str) -> str:
 
 
 def parsed(value: object) -> Any:
-    """A table's cell holds a list or an object as JSON text."""
+    """A table's cell holds a list or an object as JSON text, or as Python prints it if pandas wrote it."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
+        with contextlib.suppress(*_NO_LITERAL), warnings.catch_warnings(action="ignore"):
+            # Python would also read NumPy's ['a' 'b'], as one string.
+            if repr(literal := ast.literal_eval(value)) == value:
+                return json.loads(json.dumps(literal))
     return value
 
 

@@ -146,6 +146,8 @@ def _in_setting(prompt: Content, fields: Fields) -> Content:
             fields.take("history")
     setting = {}
     for key, kind in ("tools", list), ("chat_template_kwargs", dict):
+        if key == "tools" and _only_names(parsed(fields.get(key))):
+            continue
         if value := parsed(fields.take(key)):
             if not isinstance(value, kind):
                 raise SpecjaxError(f"{key} is not a JSON {'list' if kind is list else 'object'}; mend it")
@@ -154,6 +156,12 @@ def _in_setting(prompt: Content, fields: Fields) -> Content:
         return prompt
     chat = [*before, *messages_of(prompt)]
     return {"messages": chat, **setting} if setting else chat
+
+
+def _only_names(tools: object) -> bool:
+    """A benchmark may note which tools a question calls for. No template can use that."""
+    names = tools if isinstance(tools, list) else [tools]
+    return all(isinstance(name, str) and not name.lstrip().startswith(("[", "{")) for name in names)
 
 
 def _answered(prompt: Content, fields: Fields, reading: Reading) -> Content:

@@ -13,17 +13,24 @@ from specjax.utils.errors import SpecjaxError, brief
 
 HEADER_ROWS = 20  # the header is among so many rows that are not empty
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}  # the likeliest first
+_NAME = re.compile(r'[ "]*([\w#()/-]+ ?){0,3}+[ "]*')  # of a column: at most three words
 
 Row = tuple[str, list[str] | SpecjaxError]  # its place, and its cells
 
 
 def has_header(lines: list[str]) -> bool:
     """Is a text with any other name a table? Spreadsheets save one with tabs as .txt."""
-    rows = [line.split("\t") for line in lines if "\t" in line]
-    if lines and re.fullmatch(r'[\w"]*([,;][\w"]+)+', lines[0].strip()):
-        rows.append(re.split("[,;]", lines[0]))
-    names = {folded(cell.strip('"')) for row in rows for cell in row}
-    return bool(names & set(PROMPT_KEYS)) or [*map(folded, lines[:1])] == ["prompt"]
+    for (at, line), sign in itertools.product(enumerate(lines), DELIMITERS[".tsv"]):
+        cells = line.split(sign)
+        if len(cells) < 2 or {folded(cell.strip(' "')) for cell in cells}.isdisjoint(PROMPT_KEYS):
+            continue
+        if at == 0 and (sign == "\t" or re.fullmatch(r'[\w",;]+', line.strip())):
+            return True
+        # Prose can hold such a word between commas too, so the lines below must bear it out.
+        below = [len(row) == len(cells) for row in csv.reader(lines[at + 1 :], delimiter=sign)]
+        if 2 * sum(below) > len(below) and (sign == "\t" or all(map(_NAME.fullmatch, cells))):
+            return True
+    return [*map(folded, lines[:1])] == ["prompt"]
 
 
 def from_delimited(lines: Iterator[str], suffix: str, reading: Reading) -> Records:
@@ -89,7 +96,7 @@ def _under_header(rows: Iterator[Row], reading: Reading, may_end_early: bool = F
         wanted = "the prompt's column" if reading.column is None else repr(reading.column)
         raise _NoHeader(
             f"no header names {wanted}, and {head[0][0]} has {first[0]!r:.120}; "
-            "head that column 'prompt', or give its name as `column`"
+            "head that column 'prompt', give its name as `column`, or remove the rows above the header"
         )
     if at:
         reading.notes.append(f"left out {at} row(s) above the header in {head[at][0]}")

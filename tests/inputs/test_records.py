@@ -204,6 +204,41 @@ def test_plain_text_is_as_typed(write, name):
     assert prompts_of(read_prompts(write(gzip.compress(lines[0].encode()), f"{name}.gz"))) == lines[:1]
 
 
+@pytest.mark.parametrize("sign", ["\t", ";", ",", ", ", "|"])
+@pytest.mark.parametrize("title", ["", "My prompts\n\n"])
+def test_a_table_saved_as_txt_is_a_table(write, sign, title):
+    rows = [["Question ID", "Prompt"], ["1", "Why?"], ["2", "How?"]]
+    path = write(title + "\n".join(map(sign.join, rows)), "p.txt")
+    assert prompts_of(read_prompts(path)) == ["Why?", "How?"]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Why?", "Rename this column:\ttext", "How?"],
+        ["Why?", "Rename this column:\ttext"],
+        ["Use these in a poem: cat, problem, dog", "Say one, two, three"],
+        ["cat, problem, dog", "Why?", "Well, how?"],
+    ],
+)
+def test_prose_with_a_columns_name_in_it_is_no_table(write, lines):
+    assert prompts_of(read_prompts(write("\n".join(lines), "p.txt"))) == lines
+
+
+def test_lists_in_a_table_that_pandas_wrote(write):
+    rows = [{"turns": ["It's one", "Two"]}, {"prompt": [SYSTEM, HI]}, {"messages": [HI], "tools": TOOLS}]
+    found, expected = (read_prompts(x) for x in (write(pd.DataFrame(rows).to_csv(), "p.csv"), write(rows)))
+    assert [(x.prompt, x.follow_ups) for x in found] == [(x.prompt, x.follow_ups) for x in expected]
+    texts = ["['a' 'b']", "[{1: b'2'}]", "{[]}", "[" * 500, r"['\d']"]
+    assert prompts_of(read_prompts(write([{"turns": text} for text in texts]))) == texts
+
+
+@pytest.mark.parametrize("tools", ["calculator", ["calculator", "search"]])
+def test_tools_that_are_only_named_are_left_out(write, caplog, tools):
+    assert prompts_of(read_prompts(write([{"prompt": "Hi", "tools": tools}] * 2))) == ["Hi"] * 2
+    assert "left out the field(s) 'tools'" in caplog.text
+
+
 def test_tabs_under_no_known_header_are_pointed_out(write, caplog):
     assert len(read_prompts(path := write("Frage\tArt\nHi\tchat\n", "p.txt"))) == 2
     assert "if it is a table, name its column" in caplog.text

@@ -207,8 +207,12 @@ class Sources:
             if request and len(request.prompt) <= length
         ]
 
+        beyond: list[int] = []  # how many of each chat's later answers find no room
+
         def examples(document: Any) -> list[Example]:
-            return list(given.examples_of(document, self._target, length, self._variables))
+            found = list(given.examples_of(document, self._target, length, self._variables))
+            beyond.append(max(given.answer_count(document) - len(found), 0) if found else 0)
+            return found
 
         texts = [self._attempt(each, examples) or [] for each in entries if each.is_given]
         cause = f"no answer, or a prompt longer than train.length ({length} tokens)"
@@ -220,6 +224,8 @@ class Sources:
             )
         if useless := len(prompts) - len(requests) + texts.count([]) - len(self._errors) + bad_before:
             log.warning("Leaving out %d record(s) with %s", useless, cause)
+        if any(beyond):
+            log.warning("Leaving out %d later answer(s) past train.length (%d tokens)", sum(beyond), length)
         share = data.student_share
         is_students = [math.floor((i + 1) * share) > math.floor(i * share) for i in range(len(requests))]
         return (

@@ -36,6 +36,11 @@ def examples_of(document: Any, target: Checkpoint, length: int, variables: Json)
         yield example
 
 
+def answer_count(document: Any) -> int:
+    is_text = isinstance(document, str) or is_ids(document)
+    return 0 if is_text else len(list(_answers(messages_of(document))))
+
+
 def first_question(chat: Any) -> Json | list[Json]:
     """All that comes before a chat's first answer."""
     messages = messages_of(chat)

@@ -14,7 +14,8 @@ from specjax.utils import machine
 from specjax.utils.errors import OutOfMemoryError
 
 _BATCH_BYTES = 9  # for each token: its id, its position, and whether it is trained
-_DOUBT = 128  # a step that would fit even at this many times its features is compiled only when it is needed
+# A step that would fit even at so many times its features and its scores is compiled only when it is needed.
+_FEATURE_DOUBT, _SCORE_DOUBT = 128, 16
 
 
 def abstract_step_of(student: Trainable) -> tuple[Trainer, TeacherParams, Packed]:
@@ -30,12 +31,14 @@ def abstract_step_of(student: Trainable) -> tuple[Trainer, TeacherParams, Packed
 
 
 def require_room(student: Trainable) -> None:
-    """The target's features for one batch are the least that a step holds."""
+    """The target's features for one batch are the least that a step holds, with one layer's attention."""
     train, mesh = student.recipe.train, student.setup.mesh
     teacher, room = Teacher(student.setup, student.taps), memory.room_on_each_device(mesh)
     features, tokens = teacher.feature_width * teacher.model.dtype.itemsize, train.rows * train.length
-    on_device = tokens * features / mesh.size
-    on_host = tokens * train.accumulation * (_BATCH_BYTES + features * student.recipe.data.cache_features)
+    cached, on_cpu = student.recipe.data.cache_features, shares_host_memory(mesh)
+    scores = 4 * teacher.config.heads * train.length * on_cpu  # a GPU's kernel never holds them
+    on_device = tokens * max(features, 0 if cached else scores) / mesh.size
+    on_host = tokens * train.accumulation * (_BATCH_BYTES + features * cached)
     for needed, free in (on_device, room), (on_host / jax.process_count(), machine.free_bytes()):
         if needed > free:
             raise OutOfMemoryError(
@@ -43,6 +46,7 @@ def require_room(student: Trainable) -> None:
                 f"{needed / 2**30:.1f} GiB, and {free / 2**30:.1f} is free; lower train.rows, train.length "
                 "or train.accumulation"
             )
-    if shares_host_memory(mesh) and jax.process_count() == 1 and on_device * _DOUBT > room:
+    at_worst = tokens * (features * _FEATURE_DOUBT + scores * _SCORE_DOUBT) / mesh.size
+    if on_cpu and jax.process_count() == 1 and at_worst > room:
         trainer, params, batch = abstract_step_of(student)
         trainer.require_room(trainer.compile(params, batch), room)

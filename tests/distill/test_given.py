@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from specjax import SpecjaxError
 from specjax.distill import given, runner
 from specjax.distill.corpus import Sources
+from specjax.distill.trainer import Trainer
 from specjax.inputs.prompt_files import read_documents
 from specjax.models.checkpoints.names import open_model
 from specjax.runs.dates import date_of
@@ -134,6 +135,13 @@ def test_a_long_record_is_never_tokenized_at_once(target, monkeypatch, key, word
     assert examples and max(sizes) < 2100 and peak < 8 * len(text)
 
 
+def test_later_answers_that_find_no_room_are_counted(target, tmp_path, caplog):
+    rows = [[turn("user", f"q {i}"), YES, turn("user", "No " * 99), YES, ASK, YES] for i in range(12)]
+    changes = {"data.given": write_lines(tmp_path / "g.jsonl", rows), "data.count": None}
+    assert len(Sources(recipe(changes), target).split().given) == 4
+    assert "Leaving out 8 later answer(s) past train.length (64 tokens)" in caplog.text
+
+
 def test_a_record_that_the_template_refuses_can_be_skipped(tmp_path, caplog):
     target = with_template("{{ raise_exception('No') if messages[0].content == 'q 3' }}" + TEMPLATE)
     rows = [{"Frage": f"q {i}", "Antwort": "so"} for i in range(20)] + [{"Frage": None}]
@@ -215,3 +223,12 @@ def test_a_step_that_cannot_fit_is_refused_before_any_work(tmp_path, monkeypatch
     with pytest.raises(SpecjaxError, match=r"a step .*needs .* GiB.*train\.rows"):
         run(tmp_path / "run", changes)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("length", "free_gib"), [(64, 3), (512, 200)])
+def test_attention_that_cannot_fit_is_refused_without_compiling(tmp_path, monkeypatch, length, free_gib):
+    for name in ("free_bytes", "room_bytes"):
+        monkeypatch.setattr(machine, name, lambda: free_gib * 2**30)
+    monkeypatch.delattr(Trainer, "compile")
+    with pytest.raises(SpecjaxError, match=r"65,536 rows .*needs over"):
+        run(tmp_path / "run", {"train.rows": 65536, "train.length": length})

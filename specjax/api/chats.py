@@ -67,7 +67,7 @@ def _takes_parts(tokenizer: PreTrainedTokenizerBase, template: str, role: str) -
     """Many templates would write a list of parts as Python prints it."""
 
     def rendered(content: object) -> object:
-        chat = [{"role": role, "content": content}, {"role": "user", "content": "?"}]
+        chat: list[Json] = [{"role": role, "content": content}, {"role": "user", "content": "?"}]
         chat = {"system": chat, "user": chat[:1]}.get(role, chat[::-1])
         return tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
 

@@ -68,7 +68,6 @@ def parse_assistant(raw: Json) -> AssistantConfig:
     except ValueError as error:
         raise SpecjaxError(f"the config is not valid ({error}); mend config.json") from None
     layers = tuple(replace(layer, keys_from=0) for layer in config.layers)
-    fields = vars(config) | {"layers": layers, "tied": bool(raw.get("tie_word_embeddings", True))}
-    return AssistantConfig(
-        **fields | dict(zip(("target_hidden", "clusters", "top_clusters"), sizes, strict=False))
-    )
+    config = replace(config, layers=layers, tied=bool(raw.get("tie_word_embeddings", True)))
+    width, clusters, top = (*sizes, 0, 0)[:3]
+    return AssistantConfig(**vars(config), target_hidden=width, clusters=clusters, top_clusters=top)

@@ -48,4 +48,4 @@ def parse_mtp(raw: Json) -> MtpConfig:
     layers = tuple(layer for layer in target.layers if not layer.is_recurrent)[:1]
     if not layers:
         raise SpecjaxError("the config is not valid (layer_types has no full_attention); mend config.json")
-    return MtpConfig(**vars(target) | {"layers": layers, "tied": False}, taps=(len(target.layers),))
+    return MtpConfig(**vars(replace(target, layers=layers, tied=False)), taps=(len(target.layers),))

@@ -42,7 +42,8 @@ class TranslatedDrafter(Drafter):
     """A row gets no drafts while its pieces do not fit the cache, or the model's `context`."""
 
     def __init__(self, model: CausalModel, translation: Translation, context: int) -> None:
-        self.model, self.context, self.params = model, context, Params(model.params, *translation)
+        self.model, self.context = model, context
+        self.params = Params(model.params, *map(jnp.asarray, translation))
 
     def _room(self, capacity: int) -> int:
         return min(SLOTS_PER_TOKEN * capacity, self.context)

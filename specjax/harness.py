@@ -91,7 +91,9 @@ class SpecjaxLM(TemplateLM):
             windows = get_rolling_token_windows(
                 self.tok_encode(*request.args), self.prefix_token_id, self.max_length, 1
             )
-            answers = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows])
+            answers = self._loglikelihood_tokens(
+                [(None, x, y) for x, y in map(make_disjoint_window, windows)]
+            )
             totals.append(sum(total for total, _ in answers))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
@@ -101,7 +103,9 @@ class SpecjaxLM(TemplateLM):
         for index, request in enumerate(requests):
             alike[repr(request.args[1])].append(index)
         for indices in alike.values():
-            options = dict(normalize_gen_kwargs(requests[indices[0]].args[1], self.max_gen_toks))
+            options: dict[str, Any] = dict(
+                normalize_gen_kwargs(requests[indices[0]].args[1], self.max_gen_toks)
+            )
             stop, budget = [x for x in options.pop("until") if x], options.pop("max_gen_toks")
             del options["do_sample"]  # it has set the temperature
             if (room := self.max_length - budget) < 1:
@@ -109,9 +113,8 @@ class SpecjaxLM(TemplateLM):
             prompts = [self.tok_encode(requests[index].args[0])[-room:] for index in indices]
             ends = sorted({*self.decoder._target.end_tokens, self.eot_token_id} - {None})
             options = {"seed": self._seed, "eos_token_ids": ends} | options
-            for index, result in zip(
-                indices, self.decoder.generate(prompts, budget, stop=stop, **options), strict=True
-            ):
+            results = self.decoder.generate(prompts, budget, stop=stop, **options)
+            for index, result in zip(indices, results, strict=True):
                 texts[index] = result.text
                 self.cache_hook.add_partial("generate_until", requests[index].args, result.text)
         return texts

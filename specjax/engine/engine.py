@@ -18,12 +18,12 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
 from specjax.core.protocols.verifier import uses_context
 from specjax.core.state import Params, Round, Rows, State
-from specjax.engine import hosts, memory
+from specjax.engine import memory
 from specjax.engine.controller import Controller
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.programs import Program, Programs
 from specjax.engine.request import Request
-from specjax.engine.rows import chunk_of, chunks_of, idle_rows, prefill_tokens, rows_of, rules_of, shape_of
+from specjax.engine.rows import chunk_of, chunks_of, idle_rows, prefill_tokens, rows_of, shape_of, with_rules
 from specjax.engine.timing import Clock, Receiver, Report
 from specjax.engine.transfer import Flat
 from specjax.kernels.cache import SLOT_BLOCK
@@ -252,18 +252,9 @@ class Engine:
         if state is None or shape_of(state).capacity != capacity:
             del state  # before its successor is allocated
             state = self.empty(len(requests), capacity)
-        return self._ruled(
+        return with_rules(
             self.restart(state, rows_of(requests, capacity, self.loop.target.logit_width)), requests
         )
-
-    def _ruled(self, state: State, requests: Sequence[Request | None]) -> State:
-        if state.steering is None:
-            return state
-        blank = state.steering.rules
-        rules = jax.tree.map(
-            lambda new, old: hosts.to_devices(new, old.sharding), rules_of(requests, blank), blank
-        )
-        return replace(state, steering=replace(state.steering, rules=rules))
 
     def _reading_call(self, program: Program, state: State, *arguments: PyTree) -> State:
         """Reading a prompt involves no processor, so one program serves for any extras."""
@@ -288,7 +279,7 @@ class Engine:
     def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
         """As `prefilled`, for all the rows of a new state at once."""
         padded = [*requests, *[None] * (rows - len(requests))]
-        state = self._ruled(self.start(rows_of(padded, capacity, self.loop.target.logit_width)), padded)
+        state = with_rules(self.start(rows_of(padded, capacity, self.loop.target.logit_width)), padded)
         chunks = self.chunks([prefill_tokens(request) for request in padded])
         return jax.block_until_ready(functools.reduce(self.read, chunks, state))
 

@@ -160,9 +160,7 @@ class Programs:
             return _rows_equal(restored, now) & _rows_equal(_in_low_corner(large, small), small)
 
         states = state, self.start(self._idle(*shape_of(state))), self.start(smaller)
-        kept = jax.tree.map(
-            is_kept, *(replace(each, rows=None, cache=None, steering=None) for each in states)
-        )  # type: ignore[arg-type]
+        kept = jax.tree.map(is_kept, *((each.drafter, each.policy, each.verifier) for each in states))
         return jnp.array([rows | ~state.rows.active for rows in jax.tree.leaves(kept)], bool).all()
 
 

@@ -1,6 +1,7 @@
 """Requests as the arrays that the loop reads, built on the host."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 from typing import NamedTuple, cast
@@ -15,6 +16,7 @@ from specjax.core.processors import Adjustments
 from specjax.core.protocols import PyTree, Span
 from specjax.core.sampling import Settings
 from specjax.core.state import Rows, State
+from specjax.engine import hosts
 from specjax.engine.request import Request
 
 
@@ -77,6 +79,15 @@ def rules_of(requests: Sequence[Request | None], shapes: tuple[PyTree, ...]) -> 
             for room, own in zip(rules, request.automaton, strict=True):
                 room[row, *map(slice, own.shape)] = own
     return every
+
+
+def with_rules(state: State, requests: Sequence[Request | None]) -> State:
+    """A new state's rules are blank."""
+    if state.steering is None:
+        return state
+    blank = state.steering.rules
+    rules = jax.tree.map(lambda x, like: hosts.to_devices(x, like.sharding), rules_of(requests, blank), blank)
+    return replace(state, steering=replace(state.steering, rules=rules))
 
 
 def prefill_tokens(request: Request | None) -> list[int]:

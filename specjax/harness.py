@@ -42,6 +42,10 @@ class SpecjaxLM(TemplateLM):
         if self.decoder.tokenizer is None:
             raise SpecjaxError(f"{pretrained!r} has no tokenizer; add tokenizer.json")
         self.tokenizer: Any = self.decoder.tokenizer
+        ends = self.tokenizer.eos_token_id, *self.decoder._target.end_tokens
+        self._ends = [token for token in dict.fromkeys(ends) if token is not None]
+        if not self._ends:
+            raise SpecjaxError(f"{pretrained!r} has no end token; set eos_token_id in its config")
         context = self.decoder._target.config.context
         self.max_length, self.max_gen_toks, self._seed = (
             min(max_length or context, context),
@@ -51,7 +55,7 @@ class SpecjaxLM(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return self.tokenizer.eos_token_id
+        return self._ends[0]
 
     @property
     def prefix_token_id(self) -> int:
@@ -111,8 +115,7 @@ class SpecjaxLM(TemplateLM):
             if (room := self.max_length - budget) < 1:
                 raise SpecjaxError(f"max_gen_toks is {budget}, which leaves no room for a prompt; lower it")
             prompts = [self.tok_encode(requests[index].args[0])[-room:] for index in indices]
-            ends = sorted({*self.decoder._target.end_tokens, self.eot_token_id} - {None})
-            options = {"seed": self._seed, "eos_token_ids": ends} | options
+            options = {"seed": self._seed, "eos_token_ids": self._ends} | options
             results = self.decoder.generate(prompts, budget, stop=stop, **options)
             for index, result in zip(indices, results, strict=True):
                 texts[index] = result.text

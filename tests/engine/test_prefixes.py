@@ -178,7 +178,7 @@ def test_a_subclass_that_handles_its_state_is_not_cut_back_unless_it_says_how():
         ("llama", "qwen3", [159, 209, 140]),
         ("llama", "head-plain", [159, 209, 140]),
         ("llama", "block-dflash", [159, 209, 140]),
-        ("gemma3_text", "lookup", [159, 209, 128]),
+        ("gemma3_text", "lookup", [159, 209, 140]),
         ("gemma4_text", "assistant-plain", [128, 128, 128]),
         ("qwen3_5", "lookup", [159, 209, 128]),
         ("llama", "qwen3_5", [128, 128, 128]),

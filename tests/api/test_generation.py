@@ -116,3 +116,12 @@ def test_the_examples_in_the_docs_run(parrot, monkeypatch):
     exec(re.sub(r"HuggingFaceTB/[\w.-]+", str(parrot), "\n".join(blocks)), names := {})
     assert names["answer"].text in ("Yes", "No") and names["person"].text.startswith('{"name":')
     assert len(names["paris"]) == len(" Paris")
+
+
+@pytest.mark.exhaustive
+def test_a_mesh_with_a_padded_vocabulary_changes_nothing(parrot):
+    decoder = tiny.decoder(parrot, "lookup", data=2, model=2, gamma=2, batch_size=2)
+    options = {"n": 2, "logprobs": 1, "logit_bias": {ord("y"): 1000}, "regex": ["Hi [xy]", None]}
+    results = decoder.generate(["a", "b"], 5, **options)
+    assert [result.text for result in results] == ["Hi y", "Hi y", "yyyyy", "yyyyy"]
+    assert results[0].logprobs[:4] == pytest.approx(decoder.score("a", "Hi y")[0], abs=1e-4)

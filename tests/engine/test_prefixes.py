@@ -198,3 +198,14 @@ def test_the_output_is_bit_identical_on_the_cpu_kernels(tmp_path, target, draft,
         chats.append([(x.tokens, x.logprobs, x.stats.accepted) for x in results])
     assert chats[0] == chats[1]
     assert [result.stats.cached_tokens for result in results] == [0, *spared]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_text_that_a_stop_string_ended_is_kept(talker, overlaps):
+    decoder = tiny.decoder(talker, "lookup").using(prefix_cache=1)
+    decoder._engine.overlaps, prompt = overlaps, FIRST[:40]
+    (first,) = decoder.generate([prompt], 300, stop="b", regex="abc{200}", eos_token_ids=tiny.END)
+    later = [prompt + first.tokens + MORE]
+    (second,), (fresh,) = (each.generate(later, 9) for each in (decoder, decoder.using(prefix_cache=0)))
+    assert (first.text, second.stats.cached_tokens, second.tokens) == ("a", 41, fresh.tokens)

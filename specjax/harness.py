@@ -115,7 +115,7 @@ class SpecjaxLM(TemplateLM):
             if (room := self.max_length - budget) < 1:
                 raise SpecjaxError(f"max_gen_toks is {budget}, which leaves no room for a prompt; lower it")
             prompts = [self.tok_encode(requests[index].args[0])[-room:] for index in indices]
-            options = {"seed": self._seed, "eos_token_ids": self._ends} | options
+            options = {"seed": self._seed, "eos_token_ids": self._ends, **options}
             results = self.decoder.generate(prompts, budget, stop=stop, **options)
             for index, result in zip(indices, results, strict=True):
                 texts[index] = result.text

@@ -169,7 +169,7 @@ class Trainer:
         return step.trace(self.layout, teacher, batch)
 
     def compile(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Compiled:
-        return self.trace(teacher, batch).lower().compile()
+        return self.trace(teacher, batch).lower().compile(dict(self.student.compiler_options) or None)
 
     def require_room(self, step: jax.stages.Compiled, room: float) -> None:
         """On a CPU, running out would get the process killed without a word."""

@@ -3,7 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -55,6 +56,7 @@ class Trainable(ABC):
     steps = 1  # drafts in a row that are trained
     uses_target_output = False  # does its drafter call the target's final norm or output layer?
     tables: tuple[str, ...] = ()  # matrices that Muon leaves to AdamW
+    compiler_options: Mapping[str, str | bool] = MappingProxyType({})  # for its step
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         self.recipe, self.setup, self.ops = recipe, setup, setup.backend.training

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +37,8 @@ MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.w
 class BlockStudent(FeatureStudent):
     config: BlockConfig
     tables = (MARKOV_IN, MARKOV_OUT, "confidence_head.proj.weight")
+    # XLA's own GPU products take in the transposes around attention, and then cannot tile a block of 7.
+    compiler_options = MappingProxyType({"xla_gpu_enable_triton_gemm": False})
 
     def __init__(self, recipe: Recipe, setup: Setup) -> None:
         options, self._is_new = recipe.block, recipe.student in SIZES

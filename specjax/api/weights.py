@@ -36,7 +36,9 @@ def load_missing(
     for (checkpoint, model), weights in zip(missing, stored, strict=True):
         log.info("Loading %s", checkpoint.name)
         with memory.explained_exhaustion():
+            model.identity = getattr(weights, "identity", None)  # random weights have none
             model.load_weights(weights.read)
+            model.identity = None
         loaded[checkpoint, model.weight_format] = model
     hosts.wait_for_all()
     return [loaded[source, x.weight_format] if isinstance(x, Network) else x for source, x in models]

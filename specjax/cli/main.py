@@ -1,6 +1,7 @@
 """Parses the command line, runs a command, and turns its outcome into an exit status."""
 
 import argparse
+import gc
 import importlib.metadata
 import io
 import os
@@ -73,6 +74,9 @@ def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(
+        100_000, 20, 20
+    )  # imports and tracing make objects that live on, and each pass walks them
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with Terminal() as terminal, termination.listening():

@@ -1,20 +1,16 @@
 """Options that several commands share, and the process-wide set-up behind them."""
 
 import argparse
-import logging
 import os
 import re
 from typing import TYPE_CHECKING
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.cli.terminal import Terminal
-from specjax.utils.errors import brief
-from specjax.utils.paths import cache_folder
 
 if TYPE_CHECKING:
     from specjax.api.loading import Setup
 
-log = logging.getLogger(__name__)
 
 NEGATIVE, UNDECIDED = 3, 4  # exit statuses of a command that worked, and whose answer is not yes
 _MODEL_OPTIONS: tuple[str, ...] = (
@@ -161,15 +157,7 @@ def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
 
 
 def keep_compiled_programs() -> None:
-    """Turns on JAX's persistent cache, unless the user has set it up already.
+    """All of them, and not the loop's alone, as the process is ours."""
+    from specjax.engine import compile_cache
 
-    Only process 0 would write it, and hosts that compile without the others can hang on GPUs.
-    """
-    import jax
-
-    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
-        try:
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder("programs")))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        except OSError as error:
-            log.warning("Compiled programs will not be kept (%s); set SPECJAX_CACHE", brief(error))
+    compile_cache.turn_on()

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int
 from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.state import Rows, State
-from specjax.engine import hosts
+from specjax.engine import compile_cache, hosts, stored_programs
 from specjax.engine.rows import idle_rows, shape_of
 from specjax.engine.timing import Clock
 from specjax.engine.transfer import Flat, Packed
@@ -60,14 +60,14 @@ class Programs:
             is_leaf=lambda leaf: isinstance(leaf, LayerCache),
         )
 
-    def lower(self, program: Program, *args: PyTree) -> jax.stages.Lowered:
+    def lower(self, program: Program, *args: PyTree, body: Program | None = None) -> jax.stages.Lowered:
         """A program that gives a state gives it in the memory of the one that it took first."""
         state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape_of(args[0])))
         if program in (self.prefill, self.resume, self.cut_back):
             state = replace(state, steering=None)
         results = {self.decode: (state, self.everywhere), self.fits: self.everywhere}.get(program, state)
         jitted = jax.jit(
-            program,
+            body or program,
             in_shardings=jax.tree.map(lambda leaf: getattr(leaf, "sharding", self.everywhere), args),
             out_shardings=results,
             donate_argnums=() if program in (self.start, self.fits) else (0,),
@@ -81,8 +81,11 @@ class Programs:
         key = program.__name__, *shapes, *(arg.tokens.shape for arg in args if isinstance(arg, Span))
         if key not in self._compiled:
             log.info("Compiling %s for %d row(s) of %d tokens", program.__name__, *shapes[0])
-            with self._clock.stopped():
-                self._compiled[key] = self.lower(program, *args).compile()
+            with self._clock.stopped(), compile_cache.turned_on():
+                body = program
+                if program == self.decode and self._backend.custom_calls:
+                    body = stored_programs.traced_once(program, self._loop, self._backend, args)
+                self._compiled[key] = self.lower(program, *args, body=body).compile()
                 hosts.wait_for_all()
         return self._compiled[key]
 

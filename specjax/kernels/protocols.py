@@ -201,6 +201,10 @@ class Backend(Operations, Protocol):
     def loop_compiler_options(self) -> dict[str, str | int | bool]: ...
 
     @property
+    def custom_calls(self) -> Sequence[str]:
+        """Its own, registered, if a program that another process traced can call them."""
+
+    @property
     def training(self) -> TrainingOperations: ...
 
     @property
@@ -214,9 +218,12 @@ class Backend(Operations, Protocol):
         """Warns of any kernel that does not work here for such a model, and will not use it."""
 
     def packers(
-        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
+        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
     ) -> Mapping[str, Packer]:
-        """For those matrices that it holds in a layout of its own. Any thread may call each, once."""
+        """For those matrices that it holds in a layout of its own. Any thread may call each, once.
+
+        It may keep them on disk under `identity`, which names what they are read from.
+        """
 
     def buffer_dtype(self, dtype: DTypeLike) -> np.dtype:
         """For an array of activations that XLA updates in place."""

@@ -35,6 +35,8 @@ AS_STORED = WeightFormat()
 class Network(ABC, Generic[Module]):
     """Until `load_weights` is called, `params` holds shapes and shardings alone."""
 
+    identity: object = None  # of the files that it is about to load, if their packed form may be kept
+
     def __init__(
         self,
         config: ModelConfig,
@@ -101,7 +103,7 @@ class Network(ABC, Generic[Module]):
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
         for head_dim in sorted({layer.head_dim or self.config.head_dim for layer in self.config.layers}):
             self.backend.check_kernels(self.dtype, head_dim, self.weight_format.bits)
-        self.params = placement.load(self._places, read, self.backend)
+        self.params = placement.load(self._places, read, self.backend, self.identity)
 
     def module(self, params: Weights) -> Module:
         """Weights that its caller will not use may be left out."""

@@ -23,6 +23,11 @@ BLOCK = 2**21  # weights that are converted at once
 _quantise = functools.partial(jax.jit, quantise, static_argnums=1)
 
 
+@functools.cache  # most layers are alike
+def _quantised_shapes(matrix: jax.ShapeDtypeStruct, bits: int) -> Quantised:
+    return jax.eval_shape(_quantise(), matrix, bits)
+
+
 class Streamed:
     """An array to read a block at a time. If it maps a file, each block's pages go when the next comes."""
 
@@ -67,7 +72,7 @@ class Place:
     def held(self) -> jax.ShapeDtypeStruct | Quantised:
         if not self.bits:
             return self.abstract
-        shapes = jax.eval_shape(_quantise(), self.abstract, self.bits)
+        shapes = _quantised_shapes(self.abstract, self.bits)
         by_row = NamedSharding(self.sharding.mesh, PartitionSpec(*self.sharding.spec[:1]))
         is_even = shapes.codes.shape[1] % self.sharding.mesh.shape["model"] == 0
         codes = shapes.codes.update(sharding=self.sharding if is_even else by_row)
@@ -100,9 +105,11 @@ class Place:
         return _quantise(out_shardings=jax.tree.map(lambda part: part.sharding, self.held))(weight, self.bits)
 
 
-def load(places: Mapping[str, Place], read: Callable[[str], np.ndarray], backend: Backend) -> dict:
+def load(
+    places: Mapping[str, Place], read: Callable[[str], np.ndarray], backend: Backend, identity: object = None
+) -> dict:
     matrices = {name: place.abstract for name, place in places.items() if place.enters_products}
-    packers = backend.packers(matrices, {name: places[name].bits for name in matrices})
+    packers = backend.packers(matrices, {name: places[name].bits for name in matrices}, identity)
     unquantised = {name for name, place in places.items() if place.bits and name not in packers}
 
     def place(name: str) -> Array:

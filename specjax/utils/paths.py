@@ -1,5 +1,6 @@
 """Where compiled things are kept. All of it can be deleted at any time."""
 
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -10,6 +11,16 @@ def cache_folder(name: str) -> Path:
     folder = Path(os.environ.get("SPECJAX_CACHE") or default).expanduser() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of the package as it was at the first call, which its import makes."""
+    files = sorted(x for x in Path(__file__).parents[1].rglob("*") if x.suffix in (".py", ".h", ".cc"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+source_digest()  # a later edit must not pass for the code that is running
 
 
 def _checksum(path: Path) -> bytes:

@@ -33,7 +33,7 @@ def test_both_forms_agree_with_the_rounded_weights_and_no_row_depends_on_another
     random = np.random.default_rng(0)
     matrix, x = (random.standard_normal(shape, "f") for shape in ((outputs, width), (1, rows, width)))
     x[0, 0, 0], live = 50, np.ones((1, rows), bool)
-    (room,) = panels.allocate([matrix], [bits])
+    _, (room,) = panels.allocate([matrix], [bits])
     panels.arrange(matrix, room, bits)
     linear = jax.jit(lambda live: panels.linear(x, [Matrix(room, outputs)], live)[0])
     np.testing.assert_allclose(linear(live), x @ rounded(matrix, bits, 8 * bits).T, atol=0.03)

@@ -1,6 +1,7 @@
 """Decoding with the C++ kernels. `build.load()` must come first."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -51,6 +52,10 @@ class CpuBackend(XlaBackend):
         return True
 
     @property
+    def custom_calls(self) -> Sequence[str]:
+        return panels.registered_kernels()
+
+    @property
     def training(self) -> TrainingOperations:
         return CpuTraining(self.mesh)
 
@@ -59,13 +64,17 @@ class CpuBackend(XlaBackend):
         return XlaBackend(self.mesh, self.split)
 
     def packers(
-        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
+        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
     ) -> Mapping[str, Packer]:
         def pack(room: np.ndarray, size: int, matrix: Float[np.ndarray, "*E O K"]) -> Array:
-            panels.arrange(matrix, room, size)
+            if not block.is_filled:
+                panels.arrange(matrix, room, size)
+                if next(packed) == len(matrices):
+                    block.keep()
             return jax.device_put(room, NamedSharding(self.mesh, PartitionSpec()), may_alias=True)
 
-        rooms = panels.allocate(list(matrices.values()), [bits[name] for name in matrices])
+        identity, packed = identity and [identity, list(matrices)], itertools.count(1)
+        block, rooms = panels.allocate(list(matrices.values()), [bits[name] for name in matrices], identity)
         return {
             name: functools.partial(pack, room, bits[name])
             for name, room in zip(matrices, rooms, strict=True)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from ctypes import CDLL, c_int64
 
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.kernels.cpu import build
+from specjax.kernels.cpu.stored_panels import Block
 from specjax.kernels.protocols import Matrix
 
 _GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
@@ -25,22 +27,27 @@ def _library() -> CDLL:
 
 
 @functools.cache
-def _registered(name: str) -> str:
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(_library(), name)), platform="cpu")
-    return name
+def registered_kernels() -> list[str]:
+    names = re.findall(r"HANDLER_SYMBOL\((\w+)", (build.SOURCES / "bindings.cc").read_text())
+    for name in names:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(_library(), name)), platform="cpu")
+    return names
 
 
 def kernel(
     name: str, results: Sequence[jax.ShapeDtypeStruct], aliases: dict[int, int] | None = None
 ) -> Callable[..., Sequence[Array]]:
     """One of those in bindings.cc. `aliases` names the argument whose memory each result takes over."""
-    return jax.ffi.ffi_call(_registered(f"specjax_{name}"), results, input_output_aliases=aliases)
+    registered_kernels()
+    return jax.ffi.ffi_call(f"specjax_{name}", results, input_output_aliases=aliases)
 
 
-def allocate(matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = ()) -> list[np.ndarray]:
+def allocate(
+    matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = (), identity: object = None
+) -> tuple[Block, list[np.ndarray]]:
     """Room for matrices or stacks of them, in the layout of linear.h, or with `bits` in that of quantised.h.
 
-    It is all one NumPy block, because that comes in huge pages, which stream up to half as fast again.
+    It is all one block of huge pages, which stream up to half as fast again.
     """
     panel, shapes = _library().specjax_panel(), []
     for matrix, size in itertools.zip_longest(matrices, bits):
@@ -51,9 +58,9 @@ def allocate(matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = ())
             shape = *experts, panels, math.ceil(width / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
         shapes.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
     sizes = [x.size * x.dtype.itemsize for x in shapes]  # multiples of 64, the alignment that JAX adopts
-    block = np.empty(sum(sizes) + 64, np.uint8)
-    pieces = np.split(block[-block.ctypes.data % 64 :], np.cumsum(sizes))
-    return [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, shapes, strict=False)]
+    block = Block(sum(sizes), identity and [identity, shapes, bits])
+    pieces = np.split(block.memory, np.cumsum(sizes))
+    return block, [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, shapes, strict=False)]
 
 
 def arrange(matrix: Float[np.ndarray, "*E O K"], room: np.ndarray, bits: int = 0) -> None:

@@ -62,6 +62,10 @@ class XlaBackend(XlaOperations):
         return ONE_GRAPH if is_one_gpu and self.one_graph else {}
 
     @property
+    def custom_calls(self) -> Sequence[str]:
+        return ()
+
+    @property
     def training(self) -> TrainingOperations:
         return XlaTraining(self.mesh)
 
@@ -76,7 +80,7 @@ class XlaBackend(XlaOperations):
         pass
 
     def packers(
-        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int]
+        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
     ) -> Mapping[str, Packer]:
         return {}
 

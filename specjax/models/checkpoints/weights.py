@@ -42,6 +42,11 @@ def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
     return {name: tensor.mapped() for name, tensor in tensors_in(path) if tensor.dtype in FLOATS}
 
 
+def _version_of(path: Path) -> tuple[object, ...]:
+    found = path.stat()
+    return path.resolve(), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
 def _named_tensors(paths: Sequence[Path]) -> dict[str, Tensor]:
     """Those that can be weights, under their names without wrappers and prefixes."""
     if any(path.with_name("adapter_config.json").exists() for path in paths):
@@ -72,6 +77,8 @@ class StoredWeights:
         expected: dict[str, tuple[int, ...]],
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
+        #: Changes whenever a weight could.
+        self.identity: list[object] = [config, *map(_version_of, paths)]
         self._family, self._tensors = FAMILIES[config.family], _named_tensors(paths)
         self._stored: dict[str, tuple[Source, View]] = {
             ours: (source, view)
@@ -80,6 +87,7 @@ class StoredWeights:
         }
         if fallback_weights and (missing := {EMBEDDING, OUTPUT} & expected.keys() - self._stored.keys()):
             other = fallback_weights()
+            self.identity.append(other.identity)
             for name in missing:
                 self._stored[name] = other._stored[
                     name if name == OUTPUT and other.has_own_output else EMBEDDING

@@ -1,7 +1,6 @@
 """What `generate` and `chat` share: the options of `Decoder.generate`, and the showing of its answers."""
 
 import argparse
-import dataclasses
 import json
 import os
 from collections.abc import Iterator
@@ -104,13 +103,6 @@ def show(output: "RequestOutput", progress: Iterator[None], terminal: Terminal, 
     if output.tokens and output.tokenizer is None:
         terminal.write(" ".join(map(str, output.tokens)))
     terminal.end_line()
-
-
-def show_json(output: "RequestOutput", progress: Iterator[None], terminal: Terminal) -> None:
-    while not output.finish_reason:
-        next(progress)
-    fields = {name: value for name, value in dataclasses.asdict(output.result()).items() if value is not None}
-    terminal.write(json.dumps(fields) + "\n")
 
 
 def summarise(

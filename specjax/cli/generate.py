@@ -1,11 +1,18 @@
 """Streams the target's answer to a prompt, or to each prompt in a file."""
 
 import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from specjax.cli import decoding, options
 from specjax.cli.terminal import Terminal
-from specjax.inputs.prompt_files import read_prompts
+from specjax.inputs.prompt_files import FilePrompt, read_prompts
 from specjax.utils.errors import SpecjaxError
+
+if TYPE_CHECKING:
+    from specjax.engine.outputs import RequestOutput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--color", "--colour", action="store_true", help="show tokens as accepted, resampled or bonus")
 
 
+def _show_json(
+    output: "RequestOutput", progress: Iterator[None], terminal: Terminal, where: str | None
+) -> None:
+    while not output.finish_reason:
+        next(progress)
+    fields = dataclasses.asdict(output.result()) | {"where": where}
+    terminal.write(json.dumps({name: value for name, value in fields.items() if value is not None}) + "\n")
+
+
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
     if (args.prompt is None) == (args.prompts is None):
         raise SpecjaxError("give either a PROMPT in quotes or --prompts FILE")
@@ -33,10 +49,12 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         raise SpecjaxError("--column names a column of a file; give that with --prompts")
     if args.logprobs is not None and not args.json:
         raise SpecjaxError("plain text has no place for --logprobs; add --json")
-    prompts, labels = [args.prompt], ["the prompt"]
+    prompts, labels, found = [args.prompt], ["the prompt"], list[FilePrompt]()
     if args.prompts is not None:
         found = read_prompts(args.prompts, args.column, args.on_error)
         prompts, labels = [x.prompt for x in found], [f"{args.prompts!r}: {x.where}" for x in found]
+        if longer := sum(bool(x.follow_ups) for x in found):
+            terminal.note(f"{longer} record(s) have later turns, which only `specjax run` asks")
 
     setup = options.set_up(args, terminal)
     from specjax.api.decoder import requests_for, start
@@ -57,7 +75,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             terminal.note(f"Skipped {output.request.error}")
         terminal.progress(f"Answering prompt {number} of {len(outputs)}")
         if args.json:
-            decoding.show_json(output, progress, terminal)
+            where = found[(number - 1) // (args.n or 1)].where if found else None
+            _show_json(output, progress, terminal, where)
         else:
             decoding.show(output, progress, terminal, args.color)
     decoding.summarise(outputs, engine.clock() - started, setup, terminal, args.color)

@@ -146,7 +146,7 @@ class Recipe(Config):
             student = user_code.import_instance(student, Student, _folder(info))
         if not isinstance(student, str | os.PathLike | Student):
             raise SpecjaxError(
-                f"student is {student!r:.80}; give {NEW_HEAD}, dflash, dspark, a checkpoint or a Student()"
+                f"student is {student!r:.80}; give {NEW_HEAD}, dflash, dspark, mtp, a model or a Student()"
             )
         return student if isinstance(student, Student) else values.text("student", student)
 

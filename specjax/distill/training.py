@@ -47,7 +47,7 @@ class Training:
 
     def run(self, stream: Stream, measure: Callable[[TrainState], dict[str, float]], first: int) -> None:
         """`eval.times` measurements are spread over the steps after `first`."""
-        steps = self._trainer.steps
+        steps = max(self._trainer.steps, self.progress.step)  # an older release may have counted more rows
         times = min(self._recipe.eval.times, steps - first)
         measured = sorted({0, *(first + round((steps - first) * i / times) for i in range(times + 1))})
         self._save()

@@ -36,11 +36,12 @@ def test_colours(generate, parrot):
 def test_a_prompt_file_gives_one_json_object_for_each_prompt(generate, tmp_path):
     path = tmp_path / "prompts.jsonl"
     path.write_text('{"turns": ["a", "b"]}\n\n{"question": "ccc"}\n')
-    status, out, _ = generate(
+    status, out, err = generate(
         "--prompts", path, "--json", "--draft", "none", "--stop", "é", "--batch-size", 1
     )
     first, second = map(json.loads, out.splitlines())
-    assert (status, list(first)) == (0, ["text", "tokens", "finish_reason", "stats", "seed"])
+    assert (status, list(first)) == (0, ["text", "tokens", "finish_reason", "stats", "seed", "where"])
+    assert second["where"] == "line 3" and "1 record(s) have later turns" in err
     assert (first["text"], first["finish_reason"]) == (tiny.PARROT_SAYS[:-2], "stop")
     assert (first["stats"]["prompt_tokens"], second["stats"]["prompt_tokens"]) == (8, 10)
 

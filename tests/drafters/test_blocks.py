@@ -23,7 +23,10 @@ from specjax.drafters.lookup import LookupDrafter
 from specjax.engine import costs
 from specjax.engine.controller import Controller, Costs, Record
 from specjax.engine.rows import idle_rows
+from specjax.models.checkpoints.shapes import BUILT_IN
+from specjax.utils import files
 from tests import tiny
+from tests.api.test_plan import for_gpus, needs_gpu_compiler
 from tests.blocks import RECORDED, drafted, random_block
 from tests.core.test_processors import FollowsTheSum
 from tests.drafters.test_heads import PROMPTS, copy_of, counts
@@ -80,6 +83,20 @@ def test_auto_gives_the_plain_text_to_the_end_of_the_context(name, monkeypatch):
     (result,) = specjax.load(tiny.LLAMA, RECORDED[name], dtype="float32", mesh={}).generate(prompt, **options)
     assert [result.tokens] == tiny.tokens(tiny.decoder(), prompt, **options)
     assert result.stats.accepted > 5 and result.stats.proposed > 5 * result.stats.rounds
+
+
+@pytest.mark.exhaustive
+@needs_gpu_compiler
+def test_trees_of_64_nodes_compile_for_a_gpu_with_no_cache_copy(tmp_path):
+    target = BUILT_IN["Qwen3-8B"] | {"num_hidden_layers": 1, "vocab_size": 8192}
+    draft = target | {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [-1]}}
+    for role, config in (("target", target), ("draft", draft)):
+        (tmp_path / role).mkdir()
+        files.write_json(tmp_path / role / "config.json", config)
+    pair = "--target", tmp_path / "target", "--draft", tmp_path / "draft"
+    shown = for_gpus("plan", *pair, "--topology", "h100:1", "--batch-size", 1, "--context", 8000)
+    assert "at width 63" in shown and "Cache copies in the loop: none" in shown, shown
+    assert "Host waits in the loop: none" in shown, shown
 
 
 def proposer(drafter, width, effort=None, **fields):

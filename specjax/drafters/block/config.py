@@ -150,7 +150,8 @@ def _backbone(layer: Json, given: Json, **fields: object) -> BlockConfig:
         "causal": (False,) * len(plain.layers),
         "target_layers": read_size(given, "num_target_layers") if given.get("num_target_layers") else 0,
     }
-    return BlockConfig(**vars(plain), **found | fields)
+    found.update(fields)
+    return BlockConfig(**vars(plain), **found)
 
 
 def _with_heads(config: BlockConfig, given: Json) -> BlockConfig:

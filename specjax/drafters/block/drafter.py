@@ -35,8 +35,10 @@ def _attend(
 ) -> tuple[Float[Array, "B N heads D"], PyTree]:
     rows, size = span.tokens.shape
     mask = jnp.broadcast_to(jnp.tri(size, dtype=bool) | (not sight.causal), (rows, size, size))
-    place = span.start, span.count, sight.window, (span.start, mask)
-    return ops.attend(*heads, rotation, cache, *place, from_base=sight.from_anchor)
+    (q, k, v), branches = heads, (span.start, mask)
+    return ops.attend(
+        q, k, v, rotation, cache, span.start, span.count, sight.window, branches, from_base=sight.from_anchor
+    )
 
 
 class BlockDrafter(Drafter):

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Float32
 
+from specjax.core.state import Rows
 from specjax.engine import hosts
 from specjax.engine.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
 from specjax.engine.engine import Engine
@@ -82,10 +83,18 @@ def _stored(name: str) -> Table:
     return np.zeros((3, 2), np.float32)
 
 
+def _texts(engine: Engine, rows: int) -> Rows:
+    """Each repeats itself, so that lookup matches. They differ, or all would wake the same experts."""
+    # Lookup drafts one period. A network draws its own tokens, and would be timed reading a longer text.
+    period = 1 if jax.tree.leaves(engine.params.drafter) else engine.loop.width + 1
+    tokens = np.random.default_rng(0).integers(engine.loop.target.vocabulary, size=(rows, period))
+    requests = [Request(np.resize(each, period + 3).tolist(), 96, {}, (0, 0), (), ()) for each in tokens]
+    return rows_of(requests, engine.capacity_for(period + 3), engine.loop.target.logit_width)
+
+
 def _measure(engine: Engine, rows: int) -> Table:
     """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
-    request = Request([0] * 4, 96, {}, (0, 0), (), ())  # four zeros, so that lookup matches
-    texts = rows_of([request] * rows, engine.capacity_for(4), engine.loop.target.logit_width)
+    texts = _texts(engine, rows)
     state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
     # The host's share of a call, a plain step without and with the target, and three rounds of each width.
     trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]

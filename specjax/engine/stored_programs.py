@@ -55,7 +55,7 @@ def _spelt(node: PyTree) -> PyTree:
     """A part of the loop's report, as JSON."""
     if node is None or isinstance(node, int):
         return node
-    fields = node if isinstance(node, dict) else node._asdict() if isinstance(node, tuple) else vars(node)
+    fields = node if isinstance(node, dict) else node._asdict() if isinstance(node, Logprobs) else vars(node)
     return type(node).__name__, {name: _spelt(field) for name, field in fields.items()}
 
 
@@ -111,6 +111,6 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
 
     def stored_decode(*args: PyTree) -> tuple[State, Packed]:
         state, buffers = exported.call(*jax.tree.leaves(args))
-        return jax.tree.structure(args[0]).unflatten(state), Packed(buffers, *report)
+        return jax.tree.unflatten(jax.tree.structure(args[0]), state), Packed(buffers, *report)
 
     return stored_decode

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Float32
 from specjax.core.protocols import Branches, LayerCache, PyTree
 from specjax.utils.errors import SpecjaxError
 
+WIDEST_ROUND = 65  # nodes. A longer chain is a chunk of a prompt
 SLOT_BLOCK = 32  # capacities are multiples of this: the CPU form interleaves the keys of neighbouring slots
 RING_BLOCK = 64  # and rings of this, so that no block that a kernel reads at once wraps round
 

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.kernels.cache import Cache
+from specjax.kernels.cache import WIDEST_ROUND, Cache
 from specjax.kernels.protocols import Backend
 from specjax.models import placement
 from specjax.models.config import LayerConfig, ModelConfig
@@ -19,7 +19,6 @@ from specjax.models.sharding import axis_sources, sharding
 
 Weights = dict[str, Array]
 Module = TypeVar("Module", bound=nnx.Module)
-_WIDEST_ROUND = 65  # nodes
 
 
 class WeightFormat(NamedTuple):
@@ -120,7 +119,7 @@ class Network(ABC, Generic[Module]):
         if self.is_recurrent and keep != read:
             return False
         # A sliding layer holds a chunk more than its window, and drafts that were rejected took some of that.
-        lost = read + _WIDEST_ROUND - self.backend.prefill_chunk
+        lost = read + WIDEST_ROUND - self.backend.prefill_chunk
         return all(lost <= max(keep, layer.window) for layer in self.config.layers if layer.window)
 
     def init_cache(self, rows: int, capacity: int) -> list[Cache]:

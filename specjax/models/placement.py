@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
+from specjax.core.protocols import PyTree
 from specjax.kernels.protocols import Backend
 from specjax.kernels.quantised import Quantised, quantise
 
@@ -24,7 +25,7 @@ _quantise = functools.partial(jax.jit, quantise, static_argnums=1)
 
 
 @functools.cache  # most layers are alike
-def _quantised_shapes(matrix: jax.ShapeDtypeStruct, bits: int) -> Quantised:
+def _quantised_shapes(matrix: jax.ShapeDtypeStruct, bits: int) -> PyTree:
     return jax.eval_shape(_quantise(), matrix, bits)
 
 

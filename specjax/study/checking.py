@@ -15,12 +15,14 @@ import pandas as pd
 from jaxtyping import Float
 
 from specjax.core.protocols import PyTree
+from specjax.core.protocols.model import can_cut_back
 from specjax.core.state import Params, Rows, State
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.engine.batch import WATCHED_SECONDS
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
+from specjax.engine.rows import shape_of
 from specjax.inputs.config_files import ConfigSource
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
@@ -137,12 +139,15 @@ class _Trial:
         return self.batch.state
 
     def _plain_step(self, rounds: int) -> float:
-        """Seconds for one, on the same texts. It writes only slots past their ends, and is then forgotten."""
+        """Seconds for one, on the same texts. It is then forgotten: cut off the cache, or run on a copy."""
         state = self._filled()
-        borrowed = jax.block_until_ready(State(jax.tree.map(jnp.copy, state.rows), state.cache, None))
+        capacity = shape_of(state).capacity
+        is_lent = can_cut_back(self.plain.loop.target, capacity, capacity - rounds)
+        cache = state.cache if is_lent else jax.tree.map(jnp.copy, state.cache)
+        borrowed = jax.block_until_ready(State(jax.tree.map(jnp.copy, state.rows), cache, None))
         started = self.plain.clock()
         borrowed, _, rounds = self.plain.run(borrowed, rounds)
-        self.batch.state = replace(state, cache=borrowed.cache)
+        self.batch.state = replace(state, cache=borrowed.cache) if is_lent else state
         return (self.plain.clock() - started) / rounds
 
     def _round(self, gamma: int, rounds: int) -> float:

@@ -16,7 +16,7 @@ from specjax.cli.main import main
 from specjax.core.loop import TRACE_ROUNDS, Loop
 from specjax.core.state import Params
 from specjax.core.verifiers import VERIFIERS, CoupledVerifier
-from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.lookup import LookupDrafter, longest_copy
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import batch, costs, inspection
 from specjax.engine.controller import TYPICAL, Controller, Costs, Record
@@ -219,6 +219,12 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
     monkeypatch.setattr(costs, "_measure", lambda *_: np.full((3, 2), 7, "f"))
     before, own = set(tmp_path.glob("*.json")), specjax.load(talker, RightWhen(0, 0), mesh={})._engine
     assert costs.cost_table(own, 1).step[0] == 7 and set(tmp_path.glob("*.json")) == before
+
+
+def test_costs_are_measured_on_tokens_that_would_wake_different_experts():
+    engine = specjax.load(tiny.REFERENCE / "qwen3_moe", "lookup", mesh={})._engine
+    drafts, matched = longest_copy(costs._texts(engine, 4).context(None, 67, None), engine.loop.width)
+    assert matched.min() > 0 and len(np.unique(drafts)) > drafts.size / 2
 
 
 class Forks(specjax.Drafter):

@@ -4,6 +4,7 @@ import pytest
 from specjax import study
 from specjax.runs.intervals import Estimate
 from specjax.study.checking import Prediction
+from tests import tiny
 
 
 def test_a_perfect_draft_fills_every_round_and_a_useless_one_does_not():
@@ -57,3 +58,11 @@ def test_the_recommendation(gains, margin, advice):
     )
     table = table.assign(low=table.speedup - margin, high=table.speedup + margin)
     assert advice in Prediction("", "", Estimate(0.5), 1, 1, 0.1, 0.1, table).recommendation
+
+
+@pytest.mark.exhaustive
+def test_timing_plain_steps_leaves_a_recurrent_state_as_it_was(tmp_path):
+    model = tiny.write_like("qwen3_5", tmp_path)
+    options = {"gamma": (2, 3), "mesh": {}, "dtype": "float32", "eos_token_ids": [], "max_new_tokens": 16}
+    (perfect,) = study.check(target=model, draft=model, **options, seconds=0)
+    assert perfect.alpha.value == 1

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches
-from specjax.kernels.cache import KeyValues, Recurrent
+from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
 from specjax.kernels.gpu import attention, checks, commit, delta
 from specjax.kernels.gpu.operations import GpuOperations
 from specjax.kernels.gpu.tiles import on_each_device
@@ -23,8 +23,6 @@ from specjax.kernels.protocols import (
 from specjax.kernels.xla.attention import tree_of
 from specjax.kernels.xla.delta import Nodes, parents_of
 from specjax.kernels.xla.operations import rotate
-
-WIDEST_ROUND = 65  # nodes. A longer chain is a chunk of a prompt
 
 
 @dataclass(frozen=True)

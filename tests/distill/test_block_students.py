@@ -133,12 +133,14 @@ def test_a_run_learns_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
         "block.anchors": 16,
     }
     changes |= {"train.steps": 60, "train.optimiser": "muon", "train.learning_rate": 2e-2, "eval.times": 2}
+    changes |= {"data.count": 300, "train.rows": 8, "eval.held_out": 8}
     whole = distilling.run(tmp_path / "whole", changes)
     distilling.after_step(monkeypatch, 33, distilling.kill)
     with pytest.raises(distilling.Killed):
         distilling.run(tmp_path / "cut", changes)
     cut = distilling.run(tmp_path / "cut", changes)
     assert distilling.untimed(tmp_path / "whole").equals(distilling.untimed(tmp_path / "cut"))
+    assert whole.results["best_step"] == 60
     assert len({(each.draft / "model.safetensors").read_bytes() for each in (whole, cut)}) == 1
     loss, prompts = whole.metrics.loss.dropna().to_numpy(), whole.results["prompts"]
     assert loss[-5:].mean() < 0.7 * loss[:5].mean() and whole.manifest["config"]["train.loss"] == "dspark"

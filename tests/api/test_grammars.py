@@ -1,8 +1,9 @@
 """Schemas and regexes as automata: whatever they allow is valid, and what is valid is allowed."""
 
+import datetime
 import json
 import re
-from itertools import accumulate
+from itertools import accumulate, compress, product
 
 import jsonschema
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from specjax import SpecjaxError
 from specjax.api.grammars import patterns
 from specjax.api.grammars.automata import automaton_of
+from specjax.api.grammars.formats import FORMATS
 from specjax.api.grammars.schemas import regex_of
 from specjax.api.grammars.spellings import Spellings
 from specjax.core.grammars import START
@@ -74,6 +76,8 @@ SCHEMAS = [
         },
         [[0.5, True]],
     ),
+    ({"type": "number", "exclusiveMinimum": -0.25, "maximum": 1, "x-unit": "m"}, [-0.2, 0, 0.125, 1, 1.0]),
+    ({"enum": ["a", "b"], "const": "a"}, ["a"]),
     ({"type": "object"}, [{}, {"a": [1, "b"], "c": {"d": None}}]),
 ]
 
@@ -86,6 +90,49 @@ def test_a_schemas_automaton_gives_valid_values_and_takes_the_usual_ones(schema,
     for example in examples:
         for separators in (",", ":"), (", ", ": "):
             assert allows(table, json.dumps(example, ensure_ascii=False, separators=separators))
+
+
+def test_bounded_numbers_are_just_those_within_the_bounds():
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        low, high = sorted(int(random.integers(-999, 1000)) / 10 ** int(random.integers(3)) for _ in "ab")
+        keys = random.choice(["minimum", "exclusiveMinimum"]), random.choice(["maximum", "exclusiveMaximum"])
+        bounds = list(zip(map(str, keys), (low, high + 2), strict=True))
+        schema = dict(bounds[random.integers(2) :][: random.integers(1, 3)])
+        schema["type"] = str(random.choice(["integer", "number"]))
+        regex, is_valid = re.compile(regex_of(schema)), jsonschema.Draft202012Validator(schema).is_valid
+        for near, step in product((low, high + 2, 0, 10, -100), (0, 0.001, -0.001, 0.1, -0.1, 1, -1, 5000)):
+            value = round(near + step, 3)
+            value = int(value) if value == int(value) else value
+            assert bool(regex.fullmatch(str(value))) == is_valid(value), (schema, value)
+
+
+def test_any_optional_members_may_be_left_out():
+    for required in "", "a", "c", "be":
+        regex = regex_of({"properties": {x: {"const": 0} for x in "abcde"}, "required": list(required)})
+        for chosen in product((0, 1), repeat=5):
+            value = dict.fromkeys(compress("abcde", chosen), 0)
+            assert bool(re.fullmatch(regex, json.dumps(value))) == (value.keys() >= set(required))
+    many = {f"field_{n}": {"type": ["string", "null"]} for n in range(40)}
+    assert allows(table_of(regex_of({"properties": many})), '{"field_7": null, "field_39": "a"}')
+
+
+def test_formats_give_valid_values():
+    readers = {"date": datetime.date, "time": datetime.time, "date-time": datetime.datetime}
+    checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
+    table = table_of(regex_of({"prefixItems": [{"format": name} for name in FORMATS]}))
+    for text in random_texts(table):
+        for (name, known), value in zip(FORMATS.items(), json.loads(text), strict=True):
+            jsonschema.validate(value, {"format": name}, format_checker=checker)
+            assert known.shortest <= len(value) <= known.longest
+            assert name not in readers or readers[name].fromisoformat(value)
+    days = ["2024-02-29", "2000-02-29", "2023-12-31", "1900-02-29", "2023-02-29", "2023-04-31"]
+    assert [x for x in days if re.fullmatch(FORMATS["date"].regex, x)] == days[:3]
+
+
+def test_a_schema_may_come_in_openais_wrapping():
+    named = {"name": "person", "strict": True, "schema": PERSON}
+    assert regex_of(named) == regex_of({"type": "json_schema", "json_schema": named}) == regex_of(PERSON)
 
 
 @pytest.mark.parametrize("regex", ["a|ab", r"^\w+?(é|[\d,])*$", "(?i)a?b??"])
@@ -117,13 +164,15 @@ def test_the_longest_token_within_the_forced_text_is_drafted():
             {"properties": {"a": {"type": "array", "uniqueItems": True}}},
             "'#/properties/a': 'uniqueItems' is not",
         ),
-        ({"type": "number", "maximum": 1}, "these bounds are not supported"),
+        ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "allows no value"),
+        ({"minimum": 0, "exclusiveMinimum": True}, "exclusiveMinimum is not a number"),
+        ({"format": "date", "maxLength": 8}, "takes 10 to 10 characters"),
         ({"oneOf": [{}, {}]}, "use anyOf"),
         ({"properties": {"a": {"$ref": "#"}}}, "refers to itself"),
         ({"$ref": "other.json"}, "outside the schema"),
         ({"$ref": "#/$defs/missing"}, "not a valid schema"),
         ({"type": "text"}, "no type 'text'"),
-        ({"type": "string", "format": "email"}, "the format 'email'"),
+        ({"type": "string", "format": "regex"}, "the format 'regex'"),
         ({"items": {}, "minItems": 3, "maxItems": 2}, "allow no such array"),
         ({"enum": []}, "allows no value"),
         ("{", "is not JSON"),

@@ -1,22 +1,22 @@
 """A JSON schema as a regex whose every match is valid. A keyword that cannot be kept to is refused.
 
-Strings and numbers are spelt by outlines-core. Its own translation of whole schemas passes over keywords.
+outlines-core spells plain strings and numbers. Its own translation of whole schemas passes over keywords.
 """
 
 import json
-import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from outlines_core import json_schema as spelling
 
-from specjax.api.grammars import patterns
+from specjax.api.grammars import numbers, patterns
+from specjax.api.grammars.formats import FORMATS
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
-DEEPEST, FREE_DEPTH, WIDEST_RANGE = 32, 2, 1000
+DEEPEST, FREE_DEPTH = 32, 2
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-_NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions"}
+_NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions", "example"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
@@ -28,7 +28,6 @@ _KEYWORDS = {
     "null": set(),
 }
 _TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool, "null": type(None)}
-_FORMATS = ("date", "time", "date-time", "uuid")
 _COMMA, _COLON = ", ?", ": ?"
 
 
@@ -40,9 +39,22 @@ def regex_of(schema: object) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         raise SpecjaxError(f"json_schema is not JSON ({brief(error)}); give a dict") from None
     try:
+        root = _unwrapped(root)
         return _Translation(root).value(root, "#", FREE_DEPTH)
     except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as error:
         raise SpecjaxError(f"json_schema is not a valid schema ({brief(error)}); mend it") from None
+
+
+def _unwrapped(root: Any) -> Any:
+    """The schema within OpenAI's `response_format`."""
+    if isinstance(root, dict) and root.keys() == {"type", "json_schema"}:
+        root = root["json_schema"]
+    is_named = isinstance(root, dict) and root.keys() - {"name", "description", "strict"} == {"schema"}
+    return root["schema"] if is_named else root
+
+
+def _is_note(key: str) -> bool:
+    return key in _NOTES or key.startswith("x-")
 
 
 def _refuse(where: str, cause: str, remedy: str = "leave that out") -> NoReturn:
@@ -66,6 +78,16 @@ def _repeated(item: str, least: int, most: int | None) -> str:
     return "" if most == 0 else f"(?:{item}{more}){'' if least else '?'}"
 
 
+def _some_of(members: list[str], is_required: list[bool]) -> str:
+    """At least one, in order. Halving keeps many optional members from making a quadratic regex."""
+    if not (half := len(members) // 2):
+        return members[0]
+    pairs = zip(members[half:], is_required[half:], strict=True)
+    later = "".join(f"(?:{_COMMA}{x}){'' if is_needed else '?'}" for x, is_needed in pairs)
+    regex = _some_of(members[:half], is_required[:half]) + later
+    return regex if any(is_required[:half]) else f"(?:{regex}|{_some_of(members[half:], is_required[half:])})"
+
+
 class _Translation:
     def __init__(self, root: Json) -> None:
         self._root, self._depth, self._work = root, 0, 0
@@ -79,7 +101,7 @@ class _Translation:
             )
         if schema is not True and not isinstance(schema, Mapping):
             _refuse(where, f"{schema!r:.80} is not a schema", "give a dict")
-        rules = {} if schema is True else {key: x for key, x in schema.items() if key not in _NOTES}
+        rules = {} if schema is True else {key: x for key, x in schema.items() if not _is_note(key)}
         regex = self._of_rules(rules, where, free)
         self._depth, self._work = self._depth - 1, self._work + len(regex)
         if len(regex) > patterns.LONGEST or self._work > DEEPEST * patterns.LONGEST:
@@ -103,12 +125,13 @@ class _Translation:
         kinds = [kinds] if isinstance(kinds, str) else kinds
         if unknown := [kind for kind in kinds if kind not in _KEYWORDS]:
             _refuse(where, f"there is no type {unknown[0]!r:.80}", f"choose from {', '.join(_KEYWORDS)}")
-        listing = [key for key in ("enum", "const") if key in rules][:1]
+        listing = [key for key in ("enum", "const") if key in rules]
         if others := rules.keys() - {"type", *(listing or (key for x in kinds for key in _KEYWORDS[x]))}:
             remedy = "use anyOf" if "oneOf" in others else "leave it out"
             _refuse(where, f"{min(others)!r:.80} is not supported here", remedy)
         if listing:
             values = rules["enum"] if "enum" in rules else [rules["const"]]
+            values = [x for x in values if _json(x) == _json(rules.get("const", x))]
             return _either([_json(x) for x in values if any(_is_of(x, kind) for kind in kinds)], where)
         return _either([self._of_type(kind, rules, where, free) for kind in kinds], where)
 
@@ -139,16 +162,10 @@ class _Translation:
             value = self.value(others, f"{where}/additionalProperties", free - 1)
             return _repeated(spelling.STRING + _COLON + value, 0, None)
         members = [_json(x) + _COLON + self.value(named[x], f"{where}/properties/{x}", free) for x in named]
-        later = [
-            f"(?:{_COMMA}{x}){'' if name in required else '?'}"
-            for name, x in zip(named, members, strict=True)
-        ]
-        openings = []
-        for index, name in enumerate(named):  # any member up to the first required one may come first
-            openings.append(members[index] + "".join(later[index + 1 :]))
-            if name in required or sum(map(len, openings)) > patterns.LONGEST:
-                return _either(openings, where)
-        return _either([*openings, ""], where)
+        if not members:
+            return ""
+        is_required = [name in required for name in named]
+        return f"(?:{_some_of(members, is_required)}){'' if any(is_required) else '?'}"
 
     def _items(self, rules: Json, where: str, free: int) -> str:
         least, most = rules.get("minItems", 0), rules.get("maxItems")
@@ -163,31 +180,30 @@ class _Translation:
 
 
 def _string(rules: Json, where: str) -> str:
-    if len(rules) > 1 and rules.keys() & {"pattern", "format"}:
-        _refuse(where, f"{' and '.join(sorted(rules))} are not supported together", "give a pattern alone")
     if "pattern" in rules:
+        if len(rules) > 1:
+            _refuse(
+                where, f"{' and '.join(sorted(rules))} are not supported together", "give a pattern alone"
+            )
         return f'"(?:{patterns.within_string(rules["pattern"])})"'
-    if rules.get("format", "date") not in _FORMATS:
+    least, most = rules.get("minLength", 0), rules.get("maxLength")
+    if "format" not in rules:
+        if most is not None and most < least:
+            _refuse(where, "minLength and maxLength allow no such string", "change them")
+        repeats = f"{least:d}," if most is None else f"{least:d},{most:d}"
+        return f'"{spelling.STRING_INNER}{{{repeats}}}"'
+    if (known := FORMATS.get(rules["format"])) is None:
         _refuse(where, f"the format {rules['format']!r:.80} is not supported", "give a pattern")
-    return patterns.whole(spelling.build_regex_from_schema(json.dumps({"type": "string"} | rules)))
+    if least > known.shortest or (most is not None and most < known.longest):
+        _refuse(where, f"this format takes {known.shortest} to {known.longest} characters", "allow those")
+    return f'"{known.regex}"'
 
 
 def _number(kind: str, rules: Json, where: str) -> str:
     bounds = {key: rules[key] for key in _BOUNDS & rules.keys()}
+    if wrong := [key for key, x in bounds.items() if not _is_of(x, "number")]:
+        _refuse(where, f"{min(wrong)} is not a number", "give one")
     regex = spelling.INTEGER if kind == "integer" else spelling.NUMBER
     if bounds in ({}, {"minimum": 0}):
         return regex.replace("(-)?", "", 1) if bounds else regex
-    if kind == "integer":
-        rounded = {"minimum": math.ceil, "exclusiveMinimum": lambda x: math.floor(x) + 1}
-        rounded |= {"maximum": math.floor, "exclusiveMaximum": lambda x: math.ceil(x) - 1}
-        lows, highs = (
-            [rounded[key](x) for key, x in bounds.items() if key.endswith(end)] for end in ("nimum", "ximum")
-        )
-        if lows and highs and min(highs) - max(lows) <= WIDEST_RANGE:
-            return _either([str(x) for x in range(max(lows), min(highs) + 1)], where)
-        if not highs and max(lows) == 1:
-            return "[1-9][0-9]*"
-    remedy = (
-        f"give minimum 0 alone, or for an integer minimum 1 alone or bounds at most {WIDEST_RANGE:,} apart"
-    )
-    return _refuse(where, "these bounds are not supported", remedy)
+    return _either(numbers.within(bounds, kind == "integer"), where)

@@ -1,11 +1,11 @@
 """The target's hidden states on given texts, outside the loop."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
 from specjax.core.protocols import PyTree, Span
+from specjax.core.protocols.model import read_chunk
 from specjax.engine import memory
 from specjax.engine.engine import Engine
 from specjax.models.sharding import sharding
@@ -23,10 +23,9 @@ class FeatureReader:
     def _forward(
         self, taps: tuple[int, ...], params: PyTree, cache: PyTree, chunk: Span
     ) -> tuple[Float32[Array, "N F"], PyTree]:
-        _, features, cache = self._target.forward(params, cache, chunk, taps)
+        _, features, cache = read_chunk(self._target, params, cache, chunk, taps)
         if features is None:
             raise SpecjaxError("the target gave no features for its taps; mend `forward`")
-        cache = self._target.commit(cache, chunk, jnp.arange(chunk.tokens.shape[1])[None], chunk.count)
         return jax.lax.with_sharding_constraint(features[0], sharding(self._engine.mesh, ())), cache
 
     def __call__(self, text: list[int], taps: tuple[int, ...]) -> Float32[np.ndarray, "T F"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float32, Int
 from specjax.api.prompts import as_list, token_ids
 from specjax.core import sampling
 from specjax.core.protocols import PyTree, Span
-from specjax.core.protocols.model import can_cut_back
+from specjax.core.protocols.model import can_cut_back, read_chunk
 from specjax.engine import hosts, memory
 from specjax.engine.engine import Engine
 from specjax.engine.prefixes import shared_length
@@ -65,8 +65,7 @@ class Scorer:
         self, params: PyTree, cache: PyTree, chunk: Span, following: Int[Array, "1 N"]
     ) -> tuple[Float32[Array, "2 N"], PyTree]:
         """`following` has the token after each of the chunk's, or -1 where none is to be scored."""
-        hidden, _, cache = self._target.forward(params, cache, chunk, ())
-        cache = self._target.commit(cache, chunk, jnp.arange(chunk.tokens.shape[1])[None], chunk.count)
+        hidden, _, cache = read_chunk(self._target, params, cache, chunk)
 
         def scored() -> Array:
             logits = self._target.unembed(params, hidden, chunk.live).astype(jnp.float32)

@@ -34,7 +34,7 @@ from specjax.core.protocols import (
     Verifier,
 )
 from specjax.core.protocols.context import BoundModel
-from specjax.core.protocols.model import metrics_of, takes_trees
+from specjax.core.protocols.model import metrics_of, read_chunk, takes_trees
 from specjax.core.protocols.processor import BoundProcessors
 from specjax.core.protocols.verifier import uses_context
 from specjax.core.state import Params, Round, Rows, State
@@ -243,9 +243,7 @@ class Loop:
         return replace(record, notes=self.trace_hook(draft, scores.logp), metrics=merged)
 
     def prefill(self, params: Params, state: State, chunk: Span) -> State:
-        _, features, cache = self.target.forward(params.target, state.cache, chunk, self.drafter.taps)
-        path = jnp.broadcast_to(jnp.arange(chunk.tokens.shape[1]), chunk.tokens.shape)
-        cache = self.target.commit(cache, chunk, path, chunk.count)
+        _, features, cache = read_chunk(self.target, params.target, state.cache, chunk, self.drafter.taps)
         drafter_state = self._show(params, state.drafter, chunk, features)
         return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter_state, chunk))
 

@@ -11,6 +11,7 @@ from scipy import stats
 
 from specjax.core import sampling
 from specjax.core.protocols import CausalModel, PyTree, Span
+from specjax.core.protocols.model import read_chunk
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
@@ -85,8 +86,7 @@ class Reader:
         self._read = jax.jit(self._forward, donate_argnums=1, out_shardings=everywhere)
 
     def _forward(self, params: PyTree, cache: PyTree, span: Span, wanted: Array) -> tuple[Array, PyTree]:
-        hidden, _, cache = self._model.forward(params, cache, span)
-        cache = self._model.commit(cache, span, jnp.arange(span.tokens.shape[1])[None], span.count)
+        hidden, _, cache = read_chunk(self._model, params, cache, span)
         return self._model.unembed(params, hidden, wanted)[0], cache
 
     def logits(

@@ -104,6 +104,15 @@ class Model:
         return jnp.maximum(hidden.astype(jnp.float32), -1e30)
 
 
+def read_chunk(
+    model: CausalModel, params: PyTree, cache: PyTree, chunk: Span, taps: tuple[int, ...] = ()
+) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
+    """As `forward`, with all of the chunk committed."""
+    hidden, features, cache = model.forward(params, cache, chunk, taps)
+    path = jnp.broadcast_to(jnp.arange(chunk.tokens.shape[1]), chunk.tokens.shape)
+    return hidden, features, model.commit(cache, chunk, path, chunk.count)
+
+
 def can_cut_back(model: object, read: int, keep: int) -> bool:
     return hasattr(model, "can_cut_back") and model.can_cut_back(read, keep)
 

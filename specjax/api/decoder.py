@@ -164,7 +164,7 @@ def start(
 
 
 def requests_for(
-    target: Checkpoint, prompts: Prompt | Sequence[Prompt], labels: Sequence[str] = (), **options: Any
+    target: Checkpoint, prompts: Prompt | Sequence[Prompt], labels: Sequence[str] = (), /, **options: Any
 ) -> list[Request]:
     """The requests that `Decoder.generate` would make, for callers that have no decoder yet."""
     if unknown := sorted(options.keys() - _DEFAULTS.keys()):

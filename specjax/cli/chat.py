@@ -1,6 +1,7 @@
 """Holds a conversation: a message on each line, until /exit or the end of the input."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _typed_messages(terminal: Terminal) -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a bad byte is a mistake in its own message
     lines: list[str] = []
     while True:
         if sys.stdin.isatty():

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from specjax.api.loading import Setup
     from specjax.engine.outputs import RequestOutput
 
-_NAMES = ("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_NAMES += ("presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema")
-_NAMES += ("regex", "system", "chat_template_kwargs")
+_NAMES = ["max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
+_NAMES += ["presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema"]
+_NAMES += ["regex", "system", "chat_template_kwargs"]
 
 
 def _token_ids(text: str) -> list[int]:
@@ -127,6 +127,8 @@ def summarise(
     parts.append(f"prefill {total('prefill_seconds'):.1f} s")
     if total("cached_tokens"):
         parts.append(f"{total('cached_tokens')} of {total('prompt_tokens')} prompt tokens reused")
+    if outputs and (drawn := outputs[0].request).named_seed and drawn.settings["temperature"]:
+        parts.append(f"seed {drawn.named_seed}")  # which `--seed none` would otherwise lose
     if cut_short := sum(output.finish_reason == "length" for output in outputs):
         parts.append("hit the length limit" if len(outputs) == 1 else f"{cut_short} hit the length limit")
     if skipped := sum(output.finish_reason == "error" for output in outputs):

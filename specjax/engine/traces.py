@@ -22,8 +22,8 @@ def record_rounds(output: RequestOutput, report: Report, row: int, rows: int) ->
     for index, (nodes, count, failed, at_leaf, proposed, accepted, scored, width) in enumerate(columns):
         if failed:
             output.failure = (
-                "the target's logits are not finite; "
-                "check its weights for NaN or infinity, and that any processors leave a token"
+                "the target's logits are not finite, or no token is allowed; check its weights for NaN or "
+                "infinity, and that logit_bias, the grammar and any processors leave a token"
             )
             return
         tokens = nodes[:count]

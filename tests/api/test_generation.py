@@ -79,6 +79,7 @@ def test_samples_lie_side_by_side_and_the_first_is_the_lone_one(parrot):
     ("options", "message"),
     [
         ({"n": 0}, "n is 0"),
+        ({"labels": ["a"]}, "there is no option 'labels'"),
         ({"logprobs": True}, "logprobs is True; give a whole number from 0 to 20"),
         ({"logit_bias": [1]}, "give a dict from token ids"),
         ({"logit_bias": {END + 999: 1}}, "is not a token id"),

@@ -98,6 +98,14 @@ def test_a_chat_keeps_its_turns_until_they_are_taken_back(parrot, capsys, monkey
     ]
 
 
+def test_a_chat_refuses_bad_bytes_in_their_own_turn_and_tells_a_fresh_seed(parrot, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\ncaf\xe9\n"), "utf-8"))
+    sampling = "--temperature", "0.01", "--seed", "none"
+    assert main(["chat", "--target", str(parrot), "--mesh", "model=1", *sampling]) == 2
+    out, err = capsys.readouterr()
+    assert out == SHOWN + "\n" and "| seed " in err and "not valid Unicode" in err
+
+
 def test_ctrl_c_stops_and_keeps_what_was_printed(parrot, tmp_path):
     (tmp_path / "prompts.txt").write_text("Hello\n" * 20_000)
     command = tiny.command(

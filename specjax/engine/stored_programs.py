@@ -67,7 +67,7 @@ def _read(node: PyTree) -> PyTree:
 
 def _name(loop: Loop, backend: Backend, leaves: list[jax.ShapeDtypeStruct]) -> str:
     settings = {key: x for key, x in jax.config.values.items() if not re.search("cache|log", key)}
-    software = source_digest(), jax.__version__, version("flax"), settings, os.environ.get("SPECJAX_CXXFLAGS")
+    software = source_digest(), [version(name) for name in ("jax", "jaxlib", "flax")], settings
     return files.digest([software, _described((loop, backend)), [(x.shape, x.dtype) for x in leaves]])[7:39]
 
 

@@ -292,7 +292,7 @@ def test_a_faulty_part_is_refused_at_load(pattern):
     ("config", "pattern"),
     [
         ({"format": "specjax-student"}, r"give YourStudent\(\).load"),
-        ({"speculators_model_type": "other"}, "'other' is not supported; use a block draft or"),
+        ({"speculators_model_type": "other"}, "'other' is not supported; use .*a block draft or"),
     ],
 )
 def test_a_draft_of_no_registered_kind(tmp_path, config, pattern):

@@ -186,7 +186,7 @@ def test_a_draft_that_got_no_better_is_called_so(tmp_path):
         ({"train.loss": "nowhere.py:loss"}, "there is no file 'nowhere.py'"),
         (NEW_HEAD | {"train.loss": lambda logp, logq: logq}, r"of shape \[3, 5, 24\]"),
         ({"train.loss": 3}, "or a function of logp and logq"),
-        ({"student": 3}, r"or a specjax.distill.Student\(\)"),
+        ({"student": 3}, r"or a Student\(\)"),
         ({"train.rows": 0}, "train.rows is 0"),
         ({"layers": [0, 3]}, "give layers from 0 to 0"),
         ({"student": "lookup"}, "has no weights"),

@@ -58,7 +58,7 @@ def allocate(
             shape = *experts, panels, math.ceil(width / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
         shapes.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
     sizes = [x.size * x.dtype.itemsize for x in shapes]  # multiples of 64, the alignment that JAX adopts
-    block = Block(sum(sizes), identity and [identity, shapes, bits])
+    block = Block(sum(sizes), identity and [identity, matrices, shapes, bits])
     pieces = np.split(block.memory, np.cumsum(sizes))
     return block, [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, shapes, strict=False)]
 

@@ -7,6 +7,7 @@ import argparse
 import json
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import jsonschema
@@ -48,6 +49,14 @@ def asked(task: str) -> str:
     return f"{task} Answer in JSON alone, by this schema: {json.dumps(TASKS[task])}"
 
 
+def described(task: str) -> str:
+    """With the schema in the prompt, an unconstrained model tends to copy it out instead of answering."""
+    keys = ", ".join(TASKS[task].get("properties", ()))
+    return (
+        f"{task} Answer in JSON alone, as {f'an object with the keys {keys}' if keys else 'a list of names'}."
+    )
+
+
 def last_turn(decoder: specjax.Decoder, tokens: int) -> dict[str, float]:
     """The time to the first token of a chat's last turn, whose prompt has about so many tokens."""
     chat, day, budget = list[dict](), 1, tokens // 8
@@ -69,7 +78,7 @@ def last_turn(decoder: specjax.Decoder, tokens: int) -> dict[str, float]:
     }
 
 
-def speeds(decoder: specjax.Decoder, budget: int) -> dict[str, float]:
+def speeds(decoder: specjax.Decoder, budget: int, prompt: Callable[[str], str]) -> dict[str, float]:
     """Greedy tokens a second after prefill, one request at a time. The ways take turns."""
     found: dict[str, list[float]] = {"neither": [], "json_schema": [], "logprobs=5": []}
     for _ in range(1 + REPEATS):
@@ -78,7 +87,7 @@ def speeds(decoder: specjax.Decoder, budget: int) -> dict[str, float]:
             for task, schema in TASKS.items():
                 options = {"json_schema": {"json_schema": schema}, "logprobs=5": {"logprobs": 5}}.get(way, {})
                 started = time.perf_counter()
-                (result,) = decoder.generate(asked(task), budget, **options)
+                (result,) = decoder.generate(prompt(task), budget, **options)
                 seconds += time.perf_counter() - started - result.stats.prefill_seconds
                 tokens += len(result.tokens)
             speeds_so_far.append(tokens / seconds)
@@ -104,7 +113,7 @@ def main() -> None:
     parser.add_argument("--chat-tokens", type=int, default=2000)
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--answers", type=int, default=200)
-    parser.add_argument("--parts", nargs="+", choices=["reuse", "speed", "validity"])
+    parser.add_argument("--parts", nargs="+", choices=["reuse", "speed", "speed_described", "validity"])
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     decoder = specjax.load(args.target, args.draft)
@@ -113,7 +122,8 @@ def main() -> None:
             f"prefix_cache={size}": last_turn(decoder.using(prefix_cache=size), args.chat_tokens)
             for size in (0, 1)
         },
-        "speed": lambda: speeds(decoder, args.max_new_tokens),
+        "speed": lambda: speeds(decoder, args.max_new_tokens, asked),
+        "speed_described": lambda: speeds(decoder, args.max_new_tokens, described),
         "validity": lambda: validity(decoder, args.answers, args.max_new_tokens),
     }
     figures = {}

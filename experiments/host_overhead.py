@@ -58,7 +58,7 @@ def call_costs() -> dict[str, float]:
     """Of a call that runs no round, from its arguments to its trace on the host."""
     with tempfile.TemporaryDirectory() as folder:
         pair = [deep_toy(Path(folder, name), layers) for name, layers in LAYERS.items()]
-        decoder = specjax.load(*pair, gamma=4, batch_size=1, mesh={})
+        decoder = specjax.load(*pair, gamma=4, batch_size=1, mesh={}, prefix_cache=0)
     engine, (request,) = decoder._engine, requests_for(decoder._target, [[1]])
     states = [engine.prefilled(request, SMALLEST_CAPACITY)]
 
@@ -75,7 +75,10 @@ def call_costs() -> dict[str, float]:
 
 def long_prompt_costs(short_prompts: int) -> dict[str, float]:
     """Seconds for the whole queue, without compilation."""
-    decoder, random = specjax.load("toy:target", "toy:draft", gamma=4, mesh={}), np.random.default_rng(0)
+    decoder, random = (
+        specjax.load("toy:target", "toy:draft", gamma=4, mesh={}, prefix_cache=0),
+        np.random.default_rng(0),
+    )
     long = random.integers(97, 123, LONG_PROMPT).tolist()
     short = random.integers(97, 123, (short_prompts, SHORT_PROMPT)).tolist()
 

@@ -81,7 +81,7 @@ def _speed(runs: Iterable[Timing]) -> float:
 
 
 def our_systems() -> dict[str, System]:
-    speculative = specjax.load(TARGET, DRAFT, batch_size=1)
+    speculative = specjax.load(TARGET, DRAFT, batch_size=1, prefix_cache=0)
     engine = speculative._engine
     loop = without_draft(engine.loop)
     plain = specjax.Decoder(Engine(loop, engine.backend, engine.context), speculative._target, 1)

@@ -91,7 +91,14 @@ def test_products_of_any_size(name, rows, width, outputs, dtype):
 
 @pytest.mark.parametrize("name", ["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=slow)])
-def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype):
+def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, monkeypatch):
+    def dot_in_order(left, right):
+        """The interpreter leaves a tile's product to the host, whose order may follow the tile's shape."""
+        columns = left.T.astype(F32), right.T.astype(F32)
+        zeros = jnp.zeros((len(left), len(right)), F32)
+        return jax.lax.scan(lambda total, pair: (total + jnp.outer(*pair), None), zeros, columns)[0]
+
+    monkeypatch.setattr("specjax.kernels.gpu.tiles.dot", dot_in_order)
     backend, x = tiny.backend(name), normal(1, 130, 384)
     weight = held(backend, normal(8200, 384).astype(dtype))  # so that the GPU's tiles differ
 

@@ -56,7 +56,8 @@ def refused(pattern, function, *arguments, **options):
     ids=lambda value: str(value)[:40].encode("ascii", "replace").decode(),
 )
 def test_bad_requests(parrot, options, pattern):
-    refused(pattern, requests_for, Checkpoint(parrot), **{"prompts": "a"} | options)
+    options = dict(options)
+    refused(pattern, requests_for, Checkpoint(parrot), options.pop("prompts", "a"), **options)
 
 
 @pytest.mark.parametrize(

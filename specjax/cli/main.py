@@ -74,9 +74,8 @@ def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    gc.set_threshold(
-        100_000, 20, 20
-    )  # imports and tracing make objects that live on, and each pass walks them
+    # Imports and tracing make objects that live on, and each collection walks them.
+    gc.set_threshold(100_000, 20, 20)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with Terminal() as terminal, termination.listening():

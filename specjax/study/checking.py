@@ -20,7 +20,7 @@ from specjax.core.state import Params, Rows, State
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.engine.batch import WATCHED_SECONDS
 from specjax.engine.engine import Engine
-from specjax.engine.outputs import RequestOutput
+from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.request import Request
 from specjax.engine.rows import shape_of
 from specjax.inputs.config_files import ConfigSource
@@ -201,13 +201,14 @@ class _Trial:
         (plain_seconds, *round_seconds), answers = self._measure(seconds)
         by_prompt = defaultdict(list)  # another answer to a prompt is not another prompt
         for each in answers:
-            by_prompt[tuple(each.request.prompt)].append(_counts(each, self.widths[each], self.full_length))
+            length = len(each.tokens) if each.finish_reason in ("eos", "stop") else self.full_length
+            by_prompt[tuple(each.request.prompt)].append(counts_of(each.rounds, self.widths[each], length))
         counts = np.array([np.mean(own, 0) for own in by_prompt.values()])
         draft_cost = self._draft_cost()
 
         rows = []
         for gamma, cost in zip(self.engines, np.divide(round_seconds, plain_seconds), strict=True):
-            tokens = bootstrap(counts, _tokens_per_round(gamma))
+            tokens = bootstrap(counts, tokens_per_round(gamma))
             rows.append([gamma, cost - gamma * draft_cost, cost, tokens.value, *(x / cost for x in tokens)])
         names = ["gamma", "verify_cost", "round_cost", "tokens_per_round", "speedup", "low", "high"]
         drafted, cell = counts[counts[:, 5] > 0], self.cell
@@ -259,22 +260,23 @@ def _proposer(engine: Engine) -> Callable:
     return jax.jit(propose, donate_argnums=1)
 
 
-def _counts(output: RequestOutput, widths: list[int], full_length: int) -> list[float]:
+def counts_of(records: list[RoundRecord], widths: list[int], length: int) -> list[float]:
     """First drafts accepted and possible, later ones likewise, the two sums of alpha, and the length.
 
-    An answer that was cut short stands for one of full length.
+    If an answer was cut short of `length`, its later half stands for the rest: openings are easier to draft.
     """
-    records, seen = output.rounds, len(output.tokens)
-    accepted = np.array([record.accepted for record in records])
-    possible = np.minimum(widths, [record.tokens for record in records])  # an answer's end rejects nothing
-    overlaps = list(itertools.chain.from_iterable(record.notes[: reached(record)] for record in records))
-    first, later = np.minimum(accepted, 1).sum(), np.maximum(accepted - 1, 0).sum()
-    length = seen if output.finish_reason in ("eos", "stop") else full_length
-    sums = first, len(records), later, (possible - 1).sum(), sum(overlaps), len(overlaps), seen
-    return [each * length / seen for each in sums]
+    tokens, accepted = np.array([(record.tokens, record.accepted) for record in records]).T
+    possible = np.minimum(widths, tokens)  # an answer's end rejects nothing
+    overlaps = [record.notes[: reached(record)] for record in records]
+    first, later = np.minimum(accepted, 1), np.maximum(accepted - 1, 0)
+    unseen, starts = max(length - tokens.sum(), 0), tokens.cumsum() - tokens
+    is_late = starts >= min(tokens.sum() / 2, starts[-1])
+    of_alpha = [*map(sum, overlaps)], [*map(len, overlaps)]
+    columns = first, np.ones_like(first), later, possible - 1, *of_alpha, tokens
+    return (np.array(columns, float) @ (1 + is_late * unseen / tokens[is_late].sum())).tolist()
 
 
-def _tokens_per_round(gamma: int) -> Callable[[Float[np.ndarray, "samples P 7"]], np.ndarray]:
+def tokens_per_round(gamma: int) -> Callable[[Float[np.ndarray, "samples P 7"]], np.ndarray]:
     """From two rates: a round's first draft mostly follows a rejection, and fares worse than the rest."""
 
     def statistic(samples: np.ndarray) -> np.ndarray:

@@ -2,8 +2,9 @@ import pandas as pd
 import pytest
 
 from specjax import study
+from specjax.engine.outputs import RoundRecord
 from specjax.runs.intervals import Estimate
-from specjax.study.checking import Prediction
+from specjax.study.checking import Prediction, counts_of
 from tests import tiny
 
 
@@ -15,6 +16,13 @@ def test_a_perfect_draft_fills_every_round_and_a_useless_one_does_not():
     assert perfect.by_gamma.tokens_per_round.tolist() == pytest.approx([128 / 43, 128 / 26])
     assert useless.alpha.value < 0.2 and useless.by_gamma.tokens_per_round.max() < 1.3
     assert "compatible: 257 ids" in str(perfect)
+
+
+def test_an_easy_opening_is_not_taken_for_the_rest_of_an_answer_that_was_cut():
+    easy, hard = RoundRecord(3, 2, 2, notes=[1, 1]), RoundRecord(1, 2, 0, notes=[0, 0])
+    cut, whole = [easy] * 2 + [hard] * 6, [easy] * 2 + [hard] * 34
+    assert counts_of(cut, [2] * 8, 40) == pytest.approx(counts_of(whole, [2] * 36, 40))
+    assert counts_of(whole, [2] * 36, 40) == [2, 36, 2, 2, 4, 38, 40]
 
 
 @pytest.mark.exhaustive

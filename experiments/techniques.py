@@ -28,6 +28,7 @@ from specjax.api.loading import Setup
 from specjax.core.state import State
 from specjax.drafters import growth
 from specjax.engine.batch import UNWATCHED_SECONDS
+from specjax.engine.controller import is_worth_reading
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request
 from specjax.models.checkpoints.names import open_model
@@ -56,19 +57,24 @@ class Suite(NamedTuple):
     temperature: float = 0.0
     rows: int = 1
     tasks: Sequence[str] = TASKS  # long prompts make a batch a test of prefill, and overflow GPT-2's context
+    new_tokens: int = NEW_TOKENS
     repeats: int = 1  # one batch is over too soon to show a few percent
 
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+OFF_SUBJECT = ("conversation", "translation", "qa")  # for a draft that was trained on arithmetic
 LADDER = ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"]
 SUITES = {
     "techniques": Suite([*LADDER, "32,768 tokens", "lookup", "self", "random draft"], 6),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
     "greedy": Suite(["plain", "auto"]),
     "sampled": Suite(["plain", "auto"], temperature=1.0),
-    "random": Suite(["plain", "random draft"], 6),
+    "random": Suite(["plain", "random draft", "lookup"], 12),
+    "random, short": Suite(["plain", "random draft", "lookup"], 16, tasks=SHORT_TASKS, new_tokens=16),
     "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, tasks=SHORT_TASKS, repeats=4),
     "head": Suite(LADDER, 6),
+    "head, off its subject": Suite(["plain", "auto"], 12, tasks=OFF_SUBJECT),
+    "head, short": Suite(["plain", "auto"], 12, tasks=OFF_SUBJECT, new_tokens=16),
     "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, tasks=SHORT_TASKS),
 }
 
@@ -90,6 +96,10 @@ class Race:
             self._engines[name] = engine, jax.jit(engine.loop.drafter.prefill, donate_argnums=1)
         return self._engines[name]
 
+    def forget(self) -> None:
+        """A suite's first request meets a controller that has learnt nothing."""
+        self._engines = {name: (engine.apart(), prefill) for name, (engine, prefill) in self._engines.items()}
+
     def _start(self, name: str, read: State, requests: list[Request]) -> tuple[State, float]:
         """With the seconds that it adds to the target's prefill."""
         engine, prefill = self.engine(name)
@@ -106,7 +116,9 @@ class Race:
             state, seconds = engine.prefilled_together(requests, *read.rows.tokens.shape), 0.0
         else:
             prefilled(1)  # compiles
-            state, seconds = prefilled(engine.context)
+            repaid = engine.learner.repaid
+            is_spared = repaid is not None and not is_worth_reading(repaid, read.rows)
+            state, seconds = prefilled(0 if is_spared else engine.context)
             state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
         return engine.run(state, 0)[0], seconds
 
@@ -163,7 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {list(SUITES)}")
     parser.add_argument("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--head", help="the draft of configs/distill_head.py, for the suite `head`")
+    parser.add_argument("--head", help=f"a draft trained on arithmetic for {HEAD_TARGET}, for `head` suites")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     record = json.loads(args.out.read_text()) if args.out.exists() else {"machine": machine(), "suites": {}}
@@ -172,18 +184,21 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {list(SUITES)}")
 
-    if "head" in args.suites and not args.head:
-        parser.error("the suite `head` needs --head")
+    of_head = [title for title in SUITES if title.startswith("head")]
+    if set(of_head) & set(args.suites) and not args.head:
+        parser.error("the `head` suites need --head")
 
     usual = Race(TARGET, DRAFT)
-    pairs = {"head": (HEAD_TARGET, args.head), "gpt2": ("gpt2", "distilgpt2")}
-    for title in args.suites or [title for title in SUITES if title != "head" or args.head]:
+    pairs = dict.fromkeys(of_head, (HEAD_TARGET, args.head)) | {"gpt2": ("gpt2", "distilgpt2")}
+    for title in args.suites or [title for title in SUITES if title not in of_head or args.head]:
         race = Race(*pairs[title]) if title in pairs else usual
+        race.forget()
         suite, races = SUITES[title], record["suites"].setdefault(title, [])
         workload, _ = choose_prompts(args.spec_bench, race.target, suite.tasks)
         for group in groups(suite, workload)[len(races) :]:
-            options = {"max_new_tokens": NEW_TOKENS, "temperature": suite.temperature, "seed": len(races)}
-            found = race.run(suite.systems, requests_for(race.target, [x.tokens for x in group], **options))
+            options = {"max_new_tokens": suite.new_tokens, "temperature": suite.temperature}
+            requests = requests_for(race.target, [x.tokens for x in group], seed=len(races), **options)
+            found = race.run(suite.systems, requests)
             for each in found.values():
                 each |= {"rounds": len(each.pop("counts")), "plain_rounds": each.pop("widths").count(0)}
             races.append({"task": group[0].task if suite.rows == 1 else "mixed", "systems": found})

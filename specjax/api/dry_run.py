@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.core import policies
 from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
 from specjax.core.state import Params, Rows, State
@@ -56,7 +55,7 @@ def _try_out(loop: Loop, chunk_size: int, params: Params, rows: Rows) -> None:
                 raise SpecjaxError(f"{what} has an array of shape {shape}; make each lead with rows")
     chunk = Span(jnp.zeros((count, chunk_size), jnp.int32), rows.length, rows.length)
     _require_same_shapes(state, loop.prefill(params, state, chunk), "prefill")
-    choice = policies.choose(loop.policy, params.policy, state.policy, loop.context(params, rows))
+    choice = loop.choose(params, state)
     for width in loop.widths(count):
         _require_same_shapes(state, loop.round(params, state, width, choice)[0], "a round")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32, Int, Key
+from jaxtyping import Array, Bool, Float32, Int, Key
 
 from specjax.core import grammars, logprobs, policies, processors, stages, trees, validation
 from specjax.core.extras import NO_EXTRAS, Extras
@@ -34,6 +34,7 @@ from specjax.core.protocols import (
     Verifier,
 )
 from specjax.core.protocols.context import BoundModel
+from specjax.core.protocols.drafter import may_defer
 from specjax.core.protocols.model import metrics_of, read_chunk, takes_trees
 from specjax.core.protocols.processor import BoundProcessors
 from specjax.core.protocols.verifier import uses_context
@@ -92,11 +93,13 @@ class Loop:
         cache = self.target.commit(read, span, path, record.count)
         drafter = self._follow(params, drafter, context, span, features, path, record)
         steering = processors.committed(steering, path, record)
-        policy, own = policies.update(self.policy, params.policy, state.policy, record, path, draft, width)
+        policy, experience, own = policies.update(
+            self.policy, params.policy, state, record, path, draft, width
+        )
 
         of_parts = draft.metrics, metrics_of(self.target, read), verdict.metrics, own
         record = self._noted(record, draft, scores, path, of_parts)
-        return State(rows, cache, drafter, policy, verifier, steering), record
+        return State(rows, cache, drafter, policy, verifier, steering, experience), record
 
     def run(
         self, params: Params, state: State, max_rounds: Int[Array, ""]
@@ -118,9 +121,7 @@ class Loop:
             return (carry.done < jnp.minimum(max_rounds, TRACE_ROUNDS)) & (can_go_on == was_active).all()
 
         def choose(state: State) -> Choice:
-            choice = policies.choose(
-                self.policy, params.policy, state.policy, self.context(params, state.rows)
-            )
+            choice = self.choose(params, state)
             if not has_forced_rounds or state.steering is None:
                 return choice
             is_forced = (choice.width_index == 0) & (
@@ -151,6 +152,10 @@ class Loop:
         trace = empty_trace([one_round.eval_shape(kind, params, state, choice)[1] for kind in kinds])
         body = functools.partial(step, kinds[0]) if len(kinds) == 1 else each_width
         return jax.lax.while_loop(unfinished, body, _Carry(state, trace, jnp.int32(0), choice))[:3]
+
+    def choose(self, params: Params, state: State) -> Choice:
+        unread = state.rows.length - state.drafter.read if may_defer(self.drafter) else 0
+        return policies.choose(self.policy, params.policy, state, self.context(params, state.rows), unread)
 
     def widths(self, rows: int) -> tuple[int, ...]:
         return (self.width,) if self.policy is None else policies.widths(self.policy, rows)
@@ -242,10 +247,21 @@ class Loop:
         merged = validation.merged_metrics(len(path), *metrics)
         return replace(record, notes=self.trace_hook(draft, scores.logp), metrics=merged)
 
-    def prefill(self, params: Params, state: State, chunk: Span) -> State:
+    def prefill(
+        self, params: Params, state: State, chunk: Span, with_draft: Bool[Array, ""] | None = None
+    ) -> State:
+        """`with_draft` is for a drafter that may defer its reading. Once behind, it stays so."""
         _, features, cache = read_chunk(self.target, params.target, state.cache, chunk, self.drafter.taps)
-        drafter_state = self._show(params, state.drafter, chunk, features)
-        return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter_state, chunk))
+        drafter = self._show(params, state.drafter, chunk, features)
+        if with_draft is None:
+            return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter, chunk))
+        # A loop of one turn or none. With `lax.cond`, XLA would copy the draft's cache.
+        _, drafter = jax.lax.while_loop(
+            lambda carry: carry[0],
+            lambda carry: (False, self.drafter.prefill(params.drafter, carry[1], chunk)),
+            (with_draft & ((drafter.read >= chunk.start) | (chunk.count == 0)).all(), drafter),
+        )
+        return replace(state, cache=cache, drafter=drafter)
 
     def _show(
         self, params: Params, state: PyTree, span: Span, features: Float32[Array, "B N F"] | None

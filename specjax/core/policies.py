@@ -7,7 +7,7 @@ from jaxtyping import Array, Int
 
 from specjax.core import validation
 from specjax.core.protocols import BatchPolicy, Choice, Context, Draft, Metrics, Policy, PyTree
-from specjax.core.state import Round
+from specjax.core.state import Round, State
 
 FIXED = Choice(0, None, True)
 
@@ -18,10 +18,18 @@ def widths(policy: Policy | BatchPolicy, rows: int) -> tuple[int, ...]:
     return policy.widths(rows)
 
 
-def choose(policy: Policy | BatchPolicy | None, params: PyTree, state: PyTree, context: Context) -> Choice:
+def choose(
+    policy: Policy | BatchPolicy | None,
+    params: PyTree,
+    state: State,
+    context: Context,
+    unread: Int[Array, " B"] | int,
+) -> Choice:
+    if policy is None:
+        return FIXED
     if not isinstance(policy, Policy):
-        return FIXED if policy is None else policy.choose(params, state, context.active)
-    lengths = jnp.asarray(policy.choose(params, state, context))
+        return policy.choose(params, state.policy, context.active, state.experience, unread)
+    lengths = jnp.asarray(policy.choose(params, state.policy, context))
     if lengths.ndim:
         validation.require_shape("the policy's choice", lengths, context.active.shape, "`choose`")
     lengths = jnp.where(context.active, lengths, 0).clip(0, policy.max_gamma).astype(jnp.int32)
@@ -32,18 +40,20 @@ def choose(policy: Policy | BatchPolicy | None, params: PyTree, state: PyTree, c
 def update(
     policy: Policy | BatchPolicy | None,
     params: PyTree,
-    state: PyTree,
+    state: State,
     record: Round,
     path: Int[Array, "B N"],
     draft: Draft,
     width: int,
-) -> tuple[PyTree, Metrics]:
+) -> tuple[PyTree, PyTree, Metrics]:
+    """The policy's state, its experience and its metrics."""
     if policy is None:
-        return None, {}
+        return None, None, {}
     if width + 1 < path.shape[1]:  # a grammar's forced tokens say nothing about the drafter
         none = jnp.zeros_like(record.count)
         record, path = replace(record, proposed=none, accepted=none), path[:, :1]
     if isinstance(policy, Policy):
-        state = policy.update(params, state, record.proposed, record.accepted)
-        return state, policy.metrics(state)
-    return policy.update(state, width, path[:, 1:], jnp.asarray(draft.steps), record.scored - 1), {}
+        own = policy.update(params, state.policy, record.proposed, record.accepted)
+        return own, None, policy.metrics(own)
+    steps = jnp.asarray(draft.steps)
+    return *policy.update(state.policy, state.experience, width, path[:, 1:], steps, record.scored), {}

@@ -41,7 +41,10 @@ class Rows:
 
 @struct.dataclass
 class State:
-    """Every array leads with B, so that a new request can replace a finished row."""
+    """Every array leads with B, so that a new request can replace a finished row.
+
+    Only `experience` does not: what the policy has learnt from all requests, lent for a call of the loop.
+    """
 
     rows: Rows
     cache: PyTree
@@ -49,6 +52,7 @@ class State:
     policy: PyTree = None
     verifier: PyTree = None
     steering: Steering | None = None
+    experience: PyTree = None
 
 
 @struct.dataclass

@@ -22,7 +22,7 @@ CLASSES = 512
 class Shape(NamedTuple):
     """The bounds of a tree."""
 
-    depth: int = 8
+    depth: int = 11
     beam: int = 2  # nodes of each depth that get children
     children: int = 4
     next_chance: float = NEXT_CHANCE

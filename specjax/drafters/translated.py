@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
+from specjax.core.protocols import CausalModel, Context, Draft, PyTree, Span
+from specjax.core.protocols.drafter import DeferringDrafter
 from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
@@ -38,7 +39,7 @@ class State(NamedTuple):
         return jnp.where(self.read > 0, pick(self.ends, self.read[:, None] - 1)[:, 0], 0)
 
 
-class TranslatedDrafter(Drafter):
+class TranslatedDrafter(DeferringDrafter):
     """A row gets no drafts while its pieces do not fit the cache, or the model's `context`."""
 
     def __init__(self, model: CausalModel, translation: Translation, context: int) -> None:

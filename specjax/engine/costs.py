@@ -94,7 +94,7 @@ def _texts(engine: Engine, rows: int) -> Rows:
 
 def _measure(engine: Engine, rows: int) -> Table:
     """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
-    texts = _texts(engine, rows)
+    engine, texts = engine.apart(), _texts(engine, rows)
     state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
     # The host's share of a call, a plain step without and with the target, and three rounds of each width.
     trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]

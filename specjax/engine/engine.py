@@ -20,6 +20,7 @@ from specjax.core.protocols.verifier import uses_context
 from specjax.core.state import Params, Round, Rows, State
 from specjax.engine import memory
 from specjax.engine.controller import Controller
+from specjax.engine.experience import Learner
 from specjax.engine.prefixes import Prefixes
 from specjax.engine.programs import Program, Programs
 from specjax.engine.request import Request
@@ -82,6 +83,7 @@ class Engine:
         self._params: Params = jax.tree.map(self._on_mesh, params)
         self._weights = Flat.of(self._params._replace(policy=None))
         self.prefixes = Prefixes(self.loop, self._prefix_bytes)  # what other weights have read is of no use
+        self.learner = Learner(self.loop, self._programs.everywhere)
 
     def use(self, target: PyTree, drafter: PyTree) -> None:
         """Other weights of the same shapes need no other programs."""
@@ -91,6 +93,12 @@ class Engine:
         """From now on, keeps so much of what it has read on each device, for later prompts."""
         self._prefix_bytes = int(gibibytes * 2**30)
         self.prefixes = Prefixes(self.loop, self._prefix_bytes)
+
+    def apart(self) -> "Engine":
+        """With the same programs, and an experience of its own that starts blank."""
+        other = copy.copy(self)
+        other.learner = Learner(self.loop, self._programs.everywhere)
+        return other
 
     def variant(self, **changes: object) -> "Engine":
         """With other fields of the loop. Another `policy` gets no measured costs.
@@ -111,7 +119,7 @@ class Engine:
         return other
 
     def fitted_to(self, requests: Iterable[Request]) -> "Engine":
-        """With whatever extras they ask for. It shares this one's costs, prefill and prefixes."""
+        """With whatever extras they ask for. It shares this one's costs, prefill, prefixes and learner."""
         extras = self.loop.extras.covering(*(request.extras for request in requests))
         if extras == self.loop.extras:
             return self
@@ -131,10 +139,12 @@ class Engine:
         return part == "verifier" and not any(uses_context(each.loop.verifier) for each in (self, other))
 
     def prepare(self, rows: int) -> None:
-        """Gets the policy its costs. Measuring them needs caches of its own, and counts as compilation."""
+        """For prompts that will decode in so many rows. Measuring costs counts as compilation."""
         if self._cost_table and rows not in self._costs:
             with self.clock.stopped():
                 self._costs[rows] = jax.tree.map(self._on_mesh, self._cost_table(self, rows))
+        with self.clock.stopped():  # the first call compiles
+            self.learner.expect(rows, self._costs.get(rows, self.params.policy))
 
     @property
     def compile_seconds(self) -> float:
@@ -174,18 +184,21 @@ class Engine:
         return self.loop.run(params, state, max_rounds)
 
     def lower_decode(self, rows: int, capacity: int) -> jax.stages.Lowered:
-        return self._decoding.lower(self._decoding.decode, *self._decode_args(self.layout(rows, capacity)))
+        state = replace(self.layout(rows, capacity), experience=self.learner.layout())
+        return self._decoding.lower(self._decoding.decode, *self._decode_args(state))
 
     def lower_prefill(self, capacity: int) -> jax.stages.Lowered:
         """A batch prefills its newcomers beside it, in a row on each replica."""
         chunk = chunk_of([[0]] * self.replicas, 0, self.backend.prefill_chunk)
         state = _bare(self.layout(self.replicas, capacity))
-        return self._reading.lower(self._reading.prefill, state, self._weights, chunk)
+        return self._reading.lower(self._reading.prefill, state, self._weights, chunk, self.learner.repaid)
 
     def bytes_in_use(self, state: State) -> int:
         """On each device while `state` decodes: weights, caches and the loop's temporaries."""
+        state = replace(state, experience=self.learner.layout())
         analysis = self._decoding.compiled(self._decoding.decode, *self._decode_args(state)).memory_analysis()
-        return memory.bytes_per_device((self.params, state)) + getattr(analysis, "temp_size_in_bytes", 0)
+        held = self.params, replace(state, experience=None)
+        return memory.bytes_per_device(held) + getattr(analysis, "temp_size_in_bytes", 0)
 
     # States.
 
@@ -265,10 +278,11 @@ class Engine:
         state = self._reading_call(self._reading.resume, state, _bare(source))
         if keep is None or not jax.tree.leaves(state.drafter):
             return state
-        return self._reading_call(self._reading.cut_back, state, self._weights, np.array(keep, np.int32))
+        lengths = np.array(keep, np.int32)
+        return self._reading_call(self._reading.cut_back, state, self._weights, lengths, self.learner.repaid)
 
     def read(self, state: State, chunk: Span) -> State:
-        state = self._reading_call(self._reading.prefill, state, self._weights, chunk)
+        state = self._reading_call(self._reading.prefill, state, self._weights, chunk, self.learner.repaid)
         return state if self.overlaps else jax.block_until_ready(state)  # a CPU's chunk would delay Ctrl-C
 
     def prefilled(self, request: Request, capacity: int) -> State:
@@ -293,10 +307,13 @@ class Engine:
         return state, self._weights, costs, np.array([max_rounds, live], np.int32)
 
     def _launch(self, args: tuple, in_background: bool) -> tuple[State, Future[Report]]:
+        rows = shape_of(args[0]).rows
+        args = replace(args[0], experience=self.learner.lend(rows)), *args[1:]
         program = self._decoding.compiled(self._decoding.decode, *args)
         launched = time.perf_counter()
         state, packed = program(*args)
-        return state, self._receiver.receive(packed, launched, in_background)
+        self.learner.take_back(rows, state.experience)
+        return replace(state, experience=None), self._receiver.receive(packed, launched, in_background)
 
     def launch(self, state: State, max_rounds: int, live: int = 0) -> tuple[State, Future[Report]]:
         """Starts a call of the loop. It runs no round if fewer than `live` rows are active by its turn."""

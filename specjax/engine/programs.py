@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.state import Rows, State
 from specjax.engine import compile_cache, hosts, stored_programs
+from specjax.engine.controller import is_worth_reading
 from specjax.engine.rows import idle_rows, shape_of
 from specjax.engine.timing import Clock
 from specjax.engine.transfer import Flat, Packed
@@ -65,6 +66,8 @@ class Programs:
         state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape_of(args[0])))
         if program in (self.prefill, self.resume, self.cut_back):
             state = replace(state, steering=None)
+        if program == self.decode:
+            state = replace(state, experience=jax.tree.map(lambda _: self.everywhere, args[0].experience))
         results = {self.decode: (state, self.everywhere), self.fits: self.everywhere}.get(program, state)
         jitted = jax.jit(
             body or program,
@@ -101,8 +104,10 @@ class Programs:
         report = trace, rounds, state.rows.active, state.rows.length
         return state, Packed.of(lax.with_sharding_constraint(report, self.everywhere))
 
-    def prefill(self, state: State, weights: Flat, chunk: Span) -> State:
-        return self._loop.prefill(weights.nested(), state, chunk)
+    def prefill(self, state: State, weights: Flat, chunk: Span, repaid: Float32[Array, ""] | None) -> State:
+        """With `repaid`, the controller's, the draft reads only prompts that are worth it."""
+        with_draft = None if repaid is None else is_worth_reading(repaid, state.rows)
+        return self._loop.prefill(weights.nested(), state, chunk, with_draft)
 
     def start(self, rows: Rows) -> State:
         return self._loop.init(rows)
@@ -117,10 +122,13 @@ class Programs:
         )
         return replace(state, cache=cache, drafter=drafter)
 
-    def cut_back(self, state: State, weights: Flat, keep: Int[Array, " B"]) -> State:
+    def cut_back(
+        self, state: State, weights: Flat, keep: Int[Array, " B"], repaid: Float32[Array, ""] | None
+    ) -> State:
         """To so many tokens. The target's later slots are simply written over."""
         params, drafter = weights.nested(), self._loop.drafter
-        context = self._loop.context(params, replace(state.rows, length=keep, active=keep > 0))
+        active = (keep > 0) & (repaid is None or is_worth_reading(repaid, state.rows))
+        context = self._loop.context(params, replace(state.rows, length=keep, active=active))
         return replace(
             state, drafter=drafter.catch_up(params.drafter, drafter.cut_back(state.drafter, keep), context)
         )

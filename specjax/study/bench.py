@@ -194,7 +194,8 @@ class Bench:
         logits = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(engine.mesh, ("rows",)))
         held = engine.params, engine.layout(rows, capacity), logits
         memory.require_room_for_caches(held, engine.mesh, rows, capacity)
-        return Batch(engine, slots, watched=True)
+        # No cell starts from what another has learnt.
+        return Batch(self._variants.setdefault((engine, cell), engine.apart()), slots, watched=True)
 
     def new_output(self, cell: Cell, request: Request) -> RequestOutput:
         return RequestOutput(request, self.target(cell).tokenizer)

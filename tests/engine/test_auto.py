@@ -20,6 +20,7 @@ from specjax.drafters.lookup import LookupDrafter, longest_copy
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import batch, costs, inspection
 from specjax.engine.controller import TYPICAL, Controller, Costs, Record
+from specjax.engine.experience import Learner
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
 from specjax.engine.rows import idle_rows
@@ -99,7 +100,7 @@ def test_a_batch_that_drains_counts_its_cheaper_step_and_the_drafts_backlog(live
 
 
 def test_a_batch_that_gains_only_from_a_very_good_draft_finds_that_out():
-    width, at, _ = rounds_of(RightWhen(0, 999), Priced(12, True, node=0.72, step=0.02), 300, rows=4)
+    width, at, _ = rounds_of(RightWhen(0, 999), Priced(12, True, node=0.72, step=0.01), 300, rows=4)
     assert width[0] == 0 and width[at > 150].all()
 
 
@@ -168,7 +169,9 @@ slow = pytest.mark.exhaustive
     ],
     ids=lambda value: getattr(value, "name", None) or str(value),
 )
-def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, draft, options):
+def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, monkeypatch, draft, options):
+    if draft == PLAIN_HEAD:  # it would be given up before lookup's first right guess
+        monkeypatch.setattr(Learner, "take_back", lambda *_: None)
     plain = tiny.decoder(dtype=options.get("dtype", "float32"), batch_size=1)
     decoder = tiny.decoder.__wrapped__(tiny.LLAMA, draft, gamma="auto", **options)
     results = decoder.generate(PROMPTS, **OPTIONS)

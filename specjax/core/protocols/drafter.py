@@ -81,3 +81,12 @@ class Drafter(ABC):
     def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
         """After `cut_back`, reads whatever of the text it has put off, so that `prefill` can go on."""
         return state
+
+
+class DeferringDrafter(Drafter):
+    """Its `propose` reads whatever it has missed, and its state counts the tokens `read`."""
+
+
+def may_defer(drafter: Drafter) -> bool:
+    """Can it be spared a prompt? A user's subclass may count on its `prefill`."""
+    return isinstance(drafter, DeferringDrafter) and not is_own_module(type(drafter).__module__)

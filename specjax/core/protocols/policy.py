@@ -46,7 +46,10 @@ class Choice(NamedTuple):
 
 
 class BatchPolicy(Protocol):
-    """Chooses a width and an effort for the whole batch, as gamma "auto" does. Its state leads with B."""
+    """Chooses a width and an effort for the whole batch, as gamma "auto" does.
+
+    Its state leads with B. Its experience, if the loop keeps one, starts as the state of one row.
+    """
 
     @property
     def params(self) -> PyTree: ...
@@ -55,15 +58,25 @@ class BatchPolicy(Protocol):
 
     def init(self, rows: int) -> PyTree: ...
 
-    def choose(self, params: PyTree, state: PyTree, active: Bool[Array, " B"], /) -> Choice: ...
+    def choose(
+        self,
+        params: PyTree,
+        state: PyTree,
+        active: Bool[Array, " B"],
+        experience: PyTree,
+        unread: Int[Array, " B"] | int,
+        /,
+    ) -> Choice:
+        """`unread` is how much of each text the drafter has yet to read."""
 
     def update(
         self,
         state: PyTree,
+        experience: PyTree,
         width: int,
         accepted: Int[Array, "B W"],
         steps: Array,
-        proposed: Int[Array, " B"],
+        scored: Int[Array, " B"],
         /,
-    ) -> PyTree:
+    ) -> tuple[PyTree, PyTree]:
         """`accepted` has the numbers of the accepted nodes, and then zeros."""

@@ -28,7 +28,8 @@ def choose(
     if policy is None:
         return FIXED
     if not isinstance(policy, Policy):
-        return policy.choose(params, state.policy, context.active, state.experience, unread)
+        left = state.rows.limit - state.rows.length
+        return policy.choose(params, state.policy, context.active, state.experience, unread, left)
     lengths = jnp.asarray(policy.choose(params, state.policy, context))
     if lengths.ndim:
         validation.require_shape("the policy's choice", lengths, context.active.shape, "`choose`")

@@ -171,12 +171,14 @@ class Controller:
         active: Bool[Array, " B"],
         experience: Record | None = None,
         unread: Int[Array, " B"] | int = 0,
+        left: Int[Array, " B"] | int = USUAL_ANSWER,
     ) -> Choice:
         outlook = self._outlook(costs, record, active, experience)
         # An idle draft must first read what it missed. A round's own tokens are in its base cost.
         missed = jnp.where(active, jnp.maximum(record.waited[:, 0], unread - self.widest - 1), 0)
         backlog = outlook.reading * missed.sum() / jnp.maximum(active.sum(), 1)
-        cost = outlook.cost + backlog / HORIZON
+        rounds_left = jnp.where(active, left, 1).max() / outlook.tokens
+        cost = outlook.cost + backlog / jnp.minimum(rounds_left, HORIZON)
         rates = jnp.append(1.0, outlook.tokens / cost)  # as speed-ups
         best = jnp.argmax(rates)
 
@@ -223,7 +225,8 @@ class Controller:
             return record, None
         rows = (scored > 0).sum()
         pooled = jnp.where(scored[:, None, None] > 0, seen, 0).sum(0, keepdims=True) / jnp.maximum(rows, 1)
-        return record, experience.after(pooled, has_run * rows, experience.weight * LONG_MEMORY**has_run)
+        # It fades in plain rounds too, so that one good probe after a long rest counts.
+        return record, experience.after(pooled, has_run * rows, experience.weight * LONG_MEMORY)
 
     def repaid(self, costs: Costs, experience: Record, rows: int) -> Float32[Array, ""]:
         """The tokens of a prompt that the draft can read in the time that it saves on one of the answer."""

@@ -273,13 +273,14 @@ class Engine:
         """Reading a prompt involves no processor, so one program serves for any extras."""
         return replace(self._reading.call(program, _bare(state), *arguments), steering=state.steering)
 
-    def resumed(self, state: State, source: State, keep: Sequence[int] | None) -> State:
-        """A staged state with what `source` has read, or with only so many tokens of that in each row."""
+    def resumed(self, state: State, source: State, keep: Sequence[int], is_whole: bool) -> State:
+        """A staged state with so many tokens, in each row, of what `source` has read, perhaps the whole."""
         state = self._reading_call(self._reading.resume, state, _bare(source))
-        if keep is None or not jax.tree.leaves(state.drafter):
+        repaid = self.learner.repaid
+        if (is_whole and repaid is None) or not jax.tree.leaves(state.drafter):
             return state
-        lengths = np.array(keep, np.int32)
-        return self._reading_call(self._reading.cut_back, state, self._weights, lengths, self.learner.repaid)
+        arguments = self._weights, np.array(keep, np.int32), np.array(is_whole), repaid
+        return self._reading_call(self._reading.cut_back, state, *arguments)
 
     def read(self, state: State, chunk: Span) -> State:
         state = self._reading_call(self._reading.prefill, state, self._weights, chunk, self.learner.repaid)

@@ -123,11 +123,18 @@ class Programs:
         return replace(state, cache=cache, drafter=drafter)
 
     def cut_back(
-        self, state: State, weights: Flat, keep: Int[Array, " B"], repaid: Float32[Array, ""] | None
+        self,
+        state: State,
+        weights: Flat,
+        keep: Int[Array, " B"],
+        is_whole: Bool[Array, ""],
+        repaid: Float32[Array, ""] | None,
     ) -> State:
         """To so many tokens. The target's later slots are simply written over."""
         params, drafter = weights.nested(), self._loop.drafter
-        active = (keep > 0) & (repaid is None or is_worth_reading(repaid, state.rows))
+        active = keep > 0
+        if repaid is not None:  # a draft that was spared the source's prompt is behind even in the whole
+            active &= is_worth_reading(repaid, state.rows) & (~is_whole | (state.drafter.read < keep))
         context = self._loop.context(params, replace(state.rows, length=keep, active=active))
         return replace(
             state, drafter=drafter.catch_up(params.drafter, drafter.cut_back(state.drafter, keep), context)

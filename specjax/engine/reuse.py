@@ -75,7 +75,7 @@ def prefilled(
     snapshots, read = _snapshots(engine, request, replica, cached, shared), cached
     if source:
         is_whole = source.is_snapshot and cached == len(source.tokens)
-        state = engine.resumed(state, source.state, None if is_whole else [cached * bool(x) for x in members])
+        state = engine.resumed(state, source.state, [cached * bool(x) for x in members], is_whole)
         engine.prefixes.touch(source)
     hit = Hit(cached, source.reached if source else 0)
     for end in sorted(snapshots | {len(text)}):

@@ -1,6 +1,7 @@
 """What `gamma="auto"` carries from one request to the next, and when it spares the draft a prompt."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from specjax.core.protocols.drafter import may_defer
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
+from specjax.engine import reuse
 from specjax.engine.controller import TYPICAL, Controller, Record, is_worth_reading
 from specjax.engine.rows import idle_rows
 from tests import tiny
@@ -77,6 +79,39 @@ def test_a_draft_that_was_given_up_is_taken_back_and_reads_the_prompt_late(decod
 def test_a_good_draft_reads_a_prompt_unless_the_answer_is_too_short_to_repay_it(decoder):
     decoder.generate(PROMPTS[:2], 60)
     assert [read_by_draft(decoder, PROMPTS[0], budget) for budget in (60, 2)] == [39, 0]
+    (short,) = decoder.generate(PROMPTS[:1], 2)
+    assert short.stats.plain_rounds == 2
+
+
+def test_a_draft_catches_up_on_a_snapshot_that_it_was_spared():
+    hybrid = tiny.REFERENCE / "qwen3_5"
+    decoder = tiny.decoder.__wrapped__(hybrid, tiny.LLAMA, gamma="auto", batch_size=1)
+    engine, (request,) = decoder._engine, requests_for(decoder._target, tiny.random_prompts(200))
+    request, read = replace(request, has_twins=True), []
+    for repaid in (-1, -1, np.inf):
+        engine.learner.repaid = np.array(repaid, np.float32)
+        state, hit = reuse.prefilled(engine, request, 0, engine.capacity_for(200))
+        read.append((hit.cached, int(state.drafter.read[0])))
+    assert read == [(0, 0), (199, 0), (199, 199)]
+
+
+def test_a_long_rest_lets_one_good_probe_bring_the_draft_back():
+    controller = Controller(12, True)
+    fresh, update = controller.init(1), jax.jit(controller.update, static_argnums=2)
+    experience = fresh._replace(uncertainty=0 * fresh.uncertainty, weight=50 * fresh.weight)
+    chosen = []
+    for rest in (0, 500):
+        for _ in range(rest):
+            _, experience = update(fresh, experience, 0, np.zeros((1, 0), int), 0, np.ones(1, int))
+        _, probed = update(fresh, experience, 4, np.array([[1, 2, 0, 0]]), 3, np.array([4]))
+        chosen.append(bool(is_worth_reading(controller.repaid(DEAR, probed, 1), short_prompt())))
+    assert chosen == [False, True]
+
+
+def short_prompt():
+    rows = idle_rows(1, 256, 5)
+    rows.length[:], rows.limit[:], rows.active[:] = 100, 228, True
+    return rows
 
 
 def test_an_engine_apart_starts_blank_and_teaches_the_first_nothing(decoder):

@@ -65,9 +65,10 @@ class BatchPolicy(Protocol):
         active: Bool[Array, " B"],
         experience: PyTree,
         unread: Int[Array, " B"] | int,
+        left: Int[Array, " B"],
         /,
     ) -> Choice:
-        """`unread` is how much of each text the drafter has yet to read."""
+        """Of each text, the drafter has yet to read `unread` tokens, and at most `left` are to come."""
 
     def update(
         self,

@@ -116,6 +116,10 @@ def parse_block(raw: Json) -> BlockConfig:
         return config
     except SpecjaxError:
         raise
+    except KeyError as error:
+        raise SpecjaxError(
+            f"the draft's config is not valid ({error} is missing); mend config.json"
+        ) from None
     except Exception as error:  # transformers' validation raises many kinds
         raise SpecjaxError(f"the draft's config is not valid ({brief(error)}); mend config.json") from None
 

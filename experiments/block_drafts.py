@@ -4,14 +4,15 @@
 
 The files are those that configs/distill_small.py names. A short run of each draft tells how many steps fit in
 the time, so keep the machine quiet. Generating the answers, once, and measuring acceptance are not counted.
-The same command resumes. The result is OUT/block_drafts.json.
+Two drafts that need no training are timed beside them. The same command resumes. The result is
+OUT/block_drafts.json.
 """
 
 import argparse
 import json
 from pathlib import Path
 
-from experiments.common import machine, save_json
+from experiments.common import DRAFT, machine, save_json
 from specjax import distill, study
 from specjax.utils.files import Json
 
@@ -56,11 +57,12 @@ def main() -> None:
         for method in args.methods
     }
     config = runs[args.methods[0]].manifest["config"]
+    drafts = {method: str(run.draft) for method, run in runs.items()} | {"135M": DRAFT, "lookup": "lookup"}
     timed = study.run(
         None,
         args.out / f"speed-{'-'.join(args.methods)}",
         target=config["target"],
-        draft=[str(run.draft) for run in runs.values()],
+        draft=list(drafts.values()),
         verifier=list(SHAPES),
         prompts=args.test,
         categories=[config["eval.focus"]],
@@ -69,11 +71,11 @@ def main() -> None:
     ).summary()
 
     rows = []
-    for method, run in runs.items():
-        seconds = step_seconds(run)
+    for method, draft in drafts.items():
+        seconds = step_seconds(runs[method]) if method in runs else []
         training = {"steps": len(seconds), "training_minutes": round(sum(seconds) / 60, 1)}
         for verifier, shape in SHAPES.items():
-            (cell,) = timed[(timed.draft == str(run.draft)) & (timed.verifier == verifier)].to_dict("records")
+            (cell,) = timed[(timed.draft == draft) & (timed.verifier == verifier)].to_dict("records")
             wanted = ("tokens_per_round", "speedup", "speedup_low", "speedup_high", "same_tokens")
             rows.append({"method": method, "shape": shape} | training | {key: cell[key] for key in wanted})
     save_json(args.out / "block_drafts.json", {"machine": machine(), "rows": rows})

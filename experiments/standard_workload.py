@@ -57,7 +57,7 @@ def choose_prompts(
     if min(map(len, by_task.values())) < 2 * PER_TASK:
         raise specjax.SpecjaxError(f"{path} lacks rows of some task; give Spec-Bench's question.jsonl")
     workload = [rows[len(rows) * i // PER_TASK] for i in range(PER_TASK) for rows in by_task.values()]
-    return workload, [by_task[task][1] for task in SHORT_TASKS]
+    return workload, [by_task[task][1] for task in SHORT_TASKS if task in tasks]
 
 
 def tune_llama_cpp(

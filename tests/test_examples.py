@@ -43,7 +43,7 @@ def code_cells(path):
 SLOW_NOTEBOOKS = [pytest.param(x, marks=pytest.mark.exhaustive) for x in ("own_drafter", "distillation")]
 
 
-@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", *SLOW_NOTEBOOKS])
+@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", "block_drafts", *SLOW_NOTEBOOKS])
 def test_the_notebook_runs_at_small_size_and_is_stored_with_its_outputs(name, monkeypatch, small_tables):
     cells, names, shown = code_cells(ROOT / "notebooks" / f"{name}.ipynb"), {}, []
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))

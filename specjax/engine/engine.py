@@ -143,8 +143,7 @@ class Engine:
         if self._cost_table and rows not in self._costs:
             with self.clock.stopped():
                 self._costs[rows] = jax.tree.map(self._on_mesh, self._cost_table(self, rows))
-        with self.clock.stopped():  # the first call compiles
-            self.learner.expect(rows, self._costs.get(rows, self.params.policy))
+        self.learner.expect(rows, self._costs.get(rows, self.params.policy), self.clock)
 
     @property
     def compile_seconds(self) -> float:

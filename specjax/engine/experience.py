@@ -1,5 +1,7 @@
 """Keeps what the controller learns from one request for the next."""
 
+import contextlib
+
 import jax
 import numpy as np
 from jax.sharding import Sharding
@@ -10,6 +12,7 @@ from specjax.core.protocols import PyTree
 from specjax.core.protocols.drafter import may_defer
 from specjax.engine import hosts
 from specjax.engine.controller import Controller, Record
+from specjax.engine.timing import Clock
 
 _repaid = jax.jit(Controller.repaid, static_argnums=(0, 3))
 
@@ -33,9 +36,12 @@ class Learner:
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._everywhere), blank
         )
 
-    def expect(self, rows: int, costs: PyTree) -> None:
+    def expect(self, rows: int, costs: PyTree, clock: Clock) -> None:
         """The next prompts are for a batch of so many rows."""
-        if self._controller and self.repaid is not None:
+        if not self._controller or self.repaid is None:
+            return
+        # Only the first call for so many rows compiles.
+        with contextlib.nullcontext() if rows in self._experience else clock.stopped():
             self._experience[rows] = self.lend(rows)
             self.repaid = _repaid(self._controller, costs, self._experience[rows], rows)
 

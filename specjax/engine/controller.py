@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float32, Int
+from jaxtyping import Array, Bool, Float32, Int, Real
 
 from specjax.core.protocols import Choice, Drafter, Effort
 from specjax.core.state import Rows
@@ -77,7 +77,7 @@ class Record(NamedTuple):
             uncertainty=self.uncertainty + share * (experience.uncertainty - self.uncertainty),
         )
 
-    def after(self, seen: Float32[Array, "B 2 3"], rounds: Array, weight: Float32[Array, "B 2"]) -> "Record":
+    def after(self, seen: Real[Array, "B 2 3"], rounds: Array, weight: Float32[Array, "B 2"]) -> "Record":
         """`seen` is the mean of so many `rounds`, and `weight` what is left of the earlier ones'."""
         share = rounds / jnp.maximum(weight + rounds, 1)
         means, waited = self.means + share[..., None] * (seen - self.means), (rounds == 0) * (self.waited + 1)

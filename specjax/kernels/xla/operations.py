@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols import PyTree
-from specjax.kernels.devices import platform_of
+from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.protocols import Activation, Experts, LayerStep, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.experts import GroupedProducts, mix, ragged_products, tiled_products
@@ -84,7 +85,20 @@ class XlaOperations:
     def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
         # On a CPU, XLA would otherwise widen the whole table to float32 ahead of the loop.
         table, ids = jax.lax.optimization_barrier((table, ids))
-        return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+        ways = self.mesh.shape["model"] if self.split else 1
+        if ways == 1 or len(table) % ways:
+            return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+
+        def own_rows(part: Array, ids: Array) -> Array:
+            """Left to itself, XLA gathers the whole table on every device."""
+            own = ids.clip(0, len(table) - 1) - jax.lax.axis_index("model") * len(part)
+            rows = jnp.take(part, own, axis=0, mode="clip").astype(jnp.float32)
+            return jax.lax.psum(jnp.where(((own >= 0) & (own < len(part)))[..., None], rows, 0), "model")
+
+        rows = P(row_axis(self.mesh, len(ids)))
+        return jax.shard_map(own_rows, mesh=self.mesh, in_specs=(P("model"), rows), out_specs=rows)(
+            table, ids
+        )
 
     def linear(
         self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]

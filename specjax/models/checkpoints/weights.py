@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from specjax.models.checkpoints.fingerprints import version_of
 from specjax.models.checkpoints.formats import Source, sources_of
 from specjax.models.checkpoints.tensors import FLOATS, Tensor, tensors_in
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig, View
@@ -42,11 +43,6 @@ def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
     return {name: tensor.mapped() for name, tensor in tensors_in(path) if tensor.dtype in FLOATS}
 
 
-def _version_of(path: Path) -> tuple[object, ...]:
-    found = path.stat()
-    return path.resolve(), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-
-
 def _named_tensors(paths: Sequence[Path]) -> dict[str, Tensor]:
     """Those that can be weights, under their names without wrappers and prefixes."""
     if any(path.with_name("adapter_config.json").exists() for path in paths):
@@ -78,7 +74,7 @@ class StoredWeights:
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
     ) -> None:
         #: Changes whenever a weight could.
-        self.identity: list[object] = [config, *map(_version_of, paths)]
+        self.identity: list[object] = [config, *map(version_of, paths)]
         self._family, self._tensors = FAMILIES[config.family], _named_tensors(paths)
         self._stored: dict[str, tuple[Source, View]] = {
             ours: (source, view)

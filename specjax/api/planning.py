@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from specjax.api.loading import Setup
 from specjax.engine import inspection, memory, prefill
 from specjax.engine.controller import USUAL_STEPS
+from specjax.engine.engine import Engine
 from specjax.kernels.chips import Chip
+from specjax.kernels.devices import NamedDevice
 from specjax.kernels.topologies import compile_with_host_waits, planned_devices
 from specjax.models.checkpoints.shapes import Shape
 from specjax.utils.errors import SpecjaxError
@@ -20,6 +22,14 @@ class Pass(NamedTuple):
     weights: int
 
 
+class CompiledLoop(NamedTuple):
+    collectives: list[inspection.Collective]
+    cache_copies: list[str]
+    serial_writes: list[str]
+    kernels: dict[int, int]  # in a round, by its width
+    host_waits: int | None
+
+
 @dataclass(frozen=True)
 class Plan:
     """Sizes are bytes on one chip."""
@@ -29,13 +39,9 @@ class Plan:
     rows: int
     capacity: int
     needs: dict[str, int]
-    collectives: list[inspection.Collective]
-    cache_copies: list[str]
-    serial_writes: list[str]
-    kernels: dict[int, int]  # in a round, by its width
-    host_waits: int | None
     floor: tuple[float, float]  # seconds for a round, with empty caches and with full ones
     sparse_passes: dict[int, Pass]  # of a target with experts, by the tokens that it reads
+    compiled: CompiledLoop | None  # None if the programs were only lowered, for want of a compiler
 
     @property
     def fits(self) -> bool:
@@ -44,8 +50,11 @@ class Plan:
 
 def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
     """`arguments` are those of `load`. `context` is the longest text, prompt and answer together."""
-    chip, devices = planned_devices(topology)
+    chip, devices = planned_devices(topology, must_compile=False)
     setup = Setup.with_defaults(**arguments, devices=devices, open_model=Shape)
+    has_compiler = not isinstance(devices[0], NamedDevice)
+    if not has_compiler:
+        setup.mesh = setup.mesh.abstract_mesh
     longest = setup.target.config.context
     context = min(4000, longest) if context is None else context
     if not 1 <= context <= longest:
@@ -67,20 +76,20 @@ def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
             f"use {f'a batch of {fitting}, ' if fitting > 0 else ''}"
             "a shorter context, or more chips"
         )
-    with memory.explained_exhaustion():
-        log.info("Compiling prefill for %s", topology)
-        reading = engine.lower_prefill(capacity).compile()
-        log.info("Compiling the loop for %s", topology)
-        decode, waits = compile_with_host_waits(engine.lower_decode(rows, capacity))
-
-    analyses: list[Any] = [program.memory_analysis() for program in (reading, decode)]
     needs = {
         "target weights": memory.bytes_per_device(engine.params.target),
         "draft weights": memory.bytes_per_device(engine.params.drafter),
         "caches": caches,
-        "temporaries": max(analysis.temp_size_in_bytes for analysis in analyses),
-        "programs": sum(analysis.generated_code_size_in_bytes for analysis in analyses),
     }
+    if has_compiler:
+        compiled, also_needed = _compile(engine, rows, capacity)
+        needs |= also_needed
+    else:
+        log.info("Lowering prefill and the loop for %s", topology)
+        engine.lower_prefill(capacity)
+        engine.lower_decode(rows, capacity)
+        compiled = None
+
     steps = setup.gamma if isinstance(setup.gamma, int) else USUAL_STEPS
     (target, *drafts), own_rows = models, rows // engine.replicas
     verified = own_rows * (steps + 1)
@@ -92,8 +101,22 @@ def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
     }
     caches_read = memory.bytes_per_device(state.cache) + steps * memory.bytes_per_device(state.drafter)
     floor = weights_read / chip.bandwidth, (weights_read + caches_read) / chip.bandwidth
-    faults = inspection.cache_copies(decode, state), inspection.serial_writes(decode)
+    return Plan(setup, chip, rows, capacity, needs, floor, passes, compiled)
+
+
+def _compile(engine: Engine, rows: int, capacity: int) -> tuple[CompiledLoop, dict[str, int]]:
+    """Also gives the memory that only a compiler knows of."""
+    with memory.explained_exhaustion():
+        log.info("Compiling prefill")
+        reading = engine.lower_prefill(capacity).compile()
+        log.info("Compiling the loop")
+        decode, waits = compile_with_host_waits(engine.lower_decode(rows, capacity))
+    analyses: list[Any] = [program.memory_analysis() for program in (reading, decode)]
+    needs = {
+        "temporaries": max(analysis.temp_size_in_bytes for analysis in analyses),
+        "programs": sum(analysis.generated_code_size_in_bytes for analysis in analyses),
+    }
+    faults = inspection.cache_copies(decode, engine.layout(rows, capacity)), inspection.serial_writes(decode)
     widths = engine.loop.widths(rows)
     kernels = dict(zip(widths, inspection.kernels_in_rounds(decode, len(widths)), strict=True))
-    collectives = inspection.collectives(decode)
-    return Plan(setup, chip, rows, capacity, needs, collectives, *faults, kernels, waits, floor, passes)
+    return CompiledLoop(inspection.collectives(decode), *faults, kernels, waits), needs

@@ -10,7 +10,7 @@ from specjax.cli.terminal import Terminal
 from specjax.utils.errors import SpecjaxError
 
 if TYPE_CHECKING:
-    from specjax.api.planning import Plan
+    from specjax.api.planning import CompiledLoop, Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,8 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     draft = getattr(setup.draft, "name", type(setup.draft).__name__ if setup.gamma else "none")
     gamma = setup.gamma if isinstance(setup.gamma, int | str) else type(setup.gamma).__name__
     mesh = ",".join(f"{axis}={size}" for axis, size in setup.mesh.shape.items())
-    yield f"{setup.target.name} with draft {draft} on {topology}: compiled, not run"
+    done = "compiled, not run" if plan.compiled else "only lowered; nothing was compiled or run"
+    yield f"{setup.target.name} with draft {draft} on {topology}: {done}"
     yield f"mesh {mesh}, {plan.rows} x {plan.capacity:,} slots, gamma {gamma}, {setup.dtype}"
 
     yield from memory_lines(plan.needs, plan.fits, plan.chip.usable_memory)
@@ -61,19 +62,27 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
     for tokens, (experts, weights) in plan.sparse_passes.items():
         yield f"  {tokens:4} token(s) {experts:7.1f}, with {weights / 2**30:.2f} GiB of weights on each chip"
 
+    if plan.compiled:
+        yield from _compiled_lines(plan.compiled)
+    else:
+        yield "\nTemporaries, collectives and kernels are left out: only the TPU's compiler knows them."
+        yield "To compile, run `pip install 'jax[tpu]'` (Linux, x86-64).\n"
+    empty, full = (f"{seconds * 1e3:.1f} ms" for seconds in plan.floor)
+    yield f"Bandwidth floor of a round (an estimate): {empty} with empty caches, {full} with full ones"
+
+
+def _compiled_lines(loop: "CompiledLoop") -> Iterator[str]:
     groups = defaultdict(list)
-    for each in plan.collectives:
+    for each in loop.collectives:
         groups[each.nested, each.operation].append(each.size)
     yield "\nCollectives in a round" + ("" if groups else ": none")
     for (nested, operation), sizes in sorted(groups.items()):
         where = ", in branches or inner loops" if nested else ""
         yield f"  {len(sizes):4} {operation}, the largest {max(sizes):,} bytes{where}"
 
-    counts = (f"{count:,} at width {width}" for width, count in plan.kernels.items())
+    counts = (f"{count:,} at width {width}" for width, count in loop.kernels.items())
     yield f"\nKernels in a round: {', '.join(counts)}"
-    yield f"Cache copies in the loop: {len(plan.cache_copies) or 'none'}"
-    if plan.host_waits is not None:
-        yield f"Host waits in the loop: {plan.host_waits or 'none'}"
-    yield f"Writes that became serial loops: {len(plan.serial_writes) or 'none'}"
-    empty, full = (f"{seconds * 1e3:.1f} ms" for seconds in plan.floor)
-    yield f"Bandwidth floor of a round (an estimate): {empty} with empty caches, {full} with full ones"
+    yield f"Cache copies in the loop: {len(loop.cache_copies) or 'none'}"
+    if loop.host_waits is not None:
+        yield f"Host waits in the loop: {loop.host_waits or 'none'}"
+    yield f"Writes that became serial loops: {len(loop.serial_writes) or 'none'}"

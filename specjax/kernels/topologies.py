@@ -12,17 +12,20 @@ from specjax.kernels.tpu import topology as tpu
 from specjax.utils.errors import SpecjaxError
 
 
-def planned_devices(topology: str) -> tuple[Chip, list[jax.Device]]:
-    """It keeps JAX to the CPU for the rest of the process."""
+def planned_devices(topology: str, must_compile: bool = True) -> tuple[Chip, list[jax.Device]]:
+    """Unless they `must_compile`, a TPU's may be `NamedDevice`s.
+
+    It keeps JAX to the CPU for the rest of the process.
+    """
     name, _, shape = topology.strip().lower().partition(":")
-    if found := gpu.planned_devices(name, shape) or tpu.planned_devices(name, shape):
+    if found := gpu.planned_devices(name, shape) or tpu.planned_devices(name, shape, must_compile):
         jax.config.update(
             "jax_enable_compilation_cache", False
         )  # a cached program leaves no account of itself
         return found
     raise SpecjaxError(
         f"topology is {topology!r}; give GPUs like h100:1, h200:8 or a100:4, "
-        "or a TPU slice like v5e:2x4, v6e:4x4, v4:2x2x2 or v5p:2x2x1"
+        "or a TPU slice like v5e:2x4, v6e:4x4, v4:2x2x2, v5p:2x2x1 or v7x:2x2x1"
     )
 
 

@@ -10,12 +10,16 @@ from pathlib import Path
 
 import jax
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 from specjax import SpecjaxError
 from specjax.drafters.eagle.config import new_head
 from specjax.engine import inspection
+from specjax.kernels.devices import NamedDevice
 from specjax.kernels.topologies import host_waits, planned_devices
+from specjax.kernels.tpu.topology import CHIPS
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
+from specjax.models.sharding import make_mesh
 from tests import tiny
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="install the tpu extra")
@@ -167,6 +171,37 @@ def test_a_topology_that_is_not_one(topology):
         planned_devices(topology)
 
 
+@pytest.mark.skipif(bool(importlib.util.find_spec("libtpu")), reason="with libtpu it is compiled")
+@pytest.mark.parametrize(
+    ("topology", "devices", "room"),
+    [
+        ("v6e:2x2", 4, 31.8),
+        pytest.param("v4:2x2x2", 8, 31.8, marks=slow),
+        pytest.param("v5e:1x1", 1, 15.8, marks=slow),
+        pytest.param("v5p:2x2x1", 4, 94.8, marks=slow),
+        pytest.param("v7x:2x2x1", 8, 94.8, marks=slow),
+    ],
+)
+def test_with_no_libtpu_the_programs_are_lowered_and_the_memory_is_given(tmp_path, topology, devices, room):
+    done = tiny.run_command("plan", *one_layer_pair(tmp_path), "--gamma", 2, "--topology", topology)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "nothing was compiled" in done.stdout and f"fits in the {room} GiB" in done.stdout
+    weights = 2 * (2 * 8192 * 4096 + 218_103_808) / devices
+    assert re.search(rf"target weights +{weights / 2**30:.2f} GiB", done.stdout)
+    assert "Cache copies" not in done.stdout and "Collectives in" not in done.stdout
+
+
+@pytest.mark.parametrize("name", CHIPS)
+def test_an_abstract_mesh_names_the_chip_as_pallas_knows_it(name):
+    tpu = CHIPS[name]
+    mesh = make_mesh(None, [NamedDevice(index, "tpu", tpu.kind, tpu.cores) for index in range(4)])
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        known = pltpu.get_tpu_info()
+    assert known.generation == int(name[1]) and known.num_cores == tpu.cores
+    assert known.hbm_capacity_bytes * tpu.cores == pytest.approx(tpu.gibibytes * 2**30, rel=0.02)
+    assert known.mem_bw_bytes_per_second * tpu.cores == pytest.approx(tpu.bandwidth, rel=0.01)
+
+
 @needs_libtpu
 @pytest.mark.parametrize(("gamma", "nodes"), [(4, 5), ("auto", 16)])
 def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write(tmp_path, gamma, nodes):
@@ -187,7 +222,6 @@ def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write
     assert 0 < max(sizes) <= 4 * 4 * nodes * 4096  # the activations of four rows
 
 
-@needs_libtpu
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

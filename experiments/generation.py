@@ -97,7 +97,9 @@ def speeds(decoder: specjax.Decoder, budget: int, prompt: Callable[[str], str]) 
 def validity(decoder: specjax.Decoder, answers: int, budget: int) -> dict[str, int]:
     counts = {"valid": 0, "invalid": 0, "cut by the budget": 0}
     for task, schema in TASKS.items():
-        for result in decoder.generate(asked(task), budget, 1.0, n=answers // len(TASKS), json_schema=schema):
+        for result in decoder.generate(
+            asked(task), budget, 1.0, seed=0, n=answers // len(TASKS), json_schema=schema
+        ):
             if result.finish_reason == "length":
                 counts["cut by the budget"] += 1
                 continue

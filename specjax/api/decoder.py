@@ -67,7 +67,7 @@ class Decoder:
         top_p: float | Sequence[float] = 1.0,
         min_p: float | Sequence[float] = 0.0,
         repetition_penalty: float | Sequence[float] = 1.0,
-        seed: int | Sequence[int] | None = 0,
+        seed: int | Sequence[int] | None = None,
         stop: str | Sequence[str] = (),
         eos_token_ids: int | Sequence[int] | None = None,
         raw: bool = False,
@@ -89,10 +89,10 @@ class Decoder:
 
         A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
         token ids. Settings may be lists with one value for each prompt. One `seed` gives every prompt a
-        stream of its own; a list gives each exactly that seed; None takes a fresh one.
+        stream of its own; a list gives each exactly that seed. With none, each call takes a fresh one.
         """
         options = {name: value for name, value in locals().items() if name in _DEFAULTS}
-        requests = requests_for(self._target, prompts, (), **options, **unknown)
+        requests = agreed_requests(self._target, prompts, (), **options, **unknown)
         outputs, progress = start(self._engine, self._target, requests, self._batch_size, streaming=False)
         for _ in progress:
             pass
@@ -100,7 +100,7 @@ class Decoder:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
-        requests = requests_for(self._target, [prompt], (), **options)
+        requests = agreed_requests(self._target, [prompt], (), **options)
         if len(requests) > 1 or requests[0].logprobs is not None:
             raise SpecjaxError("a stream is one text alone; use `generate` for n and logprobs")
         (output,), progress = start(self._engine, self._target, requests, self._batch_size, streaming=True)
@@ -170,6 +170,14 @@ def requests_for(
     if unknown := sorted(options.keys() - _DEFAULTS.keys()):
         raise SpecjaxError(f"there is no option {unknown[0]!r}; {suggestion(unknown[0], _DEFAULTS)}")
     return make_requests(target, prompts, labels=labels, **_DEFAULTS | options)
+
+
+def agreed_requests(
+    target: Checkpoint, prompts: Prompt | Sequence[Prompt], labels: Sequence[str] = (), /, **options: Any
+) -> list[Request]:
+    """As `requests_for`, for a user's options. Hosts wait for a fresh seed, so all must want one."""
+    hosts.require_agreement("prompts or settings", options.get("seed"), options.get("temperature"))
+    return requests_for(target, prompts, labels, **options)
 
 
 def defaults_of(function: Callable) -> dict[str, Any]:

@@ -132,9 +132,9 @@ def make_requests(
 ) -> list[Request]:
     """Takes the arguments of `Decoder.generate`. `labels` name the prompts in errors."""
     items, skips = as_prompts(prompts), choice("on_error", on_error, ("raise", "skip")) == "skip"
-    if seed is None:
-        seed = hosts.exchange(secrets.randbits(53))[0]  # JSON's readers keep 53 bits
     columns = {name: _per_prompt(name, value, len(items)) for name, value in numeric.items()}
+    if seed is None:  # JSON's readers keep 53 bits
+        seed = hosts.exchange(secrets.randbits(53))[0] if any(columns["temperature"]) else 0
     budgets, seeds = columns.pop("max_new_tokens"), _per_prompt("seed", seed, len(items))
     has_one_seed = as_list(seed) is None
     stop, variables = _stop_strings(stop, model), checked_variables(chat_template_kwargs)

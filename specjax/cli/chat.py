@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import itertools
 import sys
 from collections.abc import Iterator
 
@@ -45,7 +46,8 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
 
     asked, chat = decoding.given(args), list[Json]()
     # So that a mistake in the options shows before the weights are fetched.
-    requests_for(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
+    (trial,) = requests_for(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
+    seeds = itertools.count(trial.named_seed)  # the first repeats the chat, and a turn after /undo differs
     engine = setup.engine(setup.load_models({}))
     engine.reuse_prefixes(setup.prefix_cache)
     if sys.stdin.isatty():
@@ -62,7 +64,7 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         else:
             turn = [*chat, {"role": "user", "content": message}]
             try:
-                requests = requests_for(setup.target, [turn], ["the chat"], **asked)
+                requests = requests_for(setup.target, [turn], ["the chat"], **asked | {"seed": next(seeds)})
             except SpecjaxError as error:
                 if not sys.stdin.isatty():
                     raise  # a script's later lines would not fit what went before

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _NAMES = ["max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 _NAMES += ["presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema"]
-_NAMES += ["regex", "system", "chat_template_kwargs"]
+_NAMES += ["regex", "seed", "system", "chat_template_kwargs"]
 
 
 def _token_ids(text: str) -> list[int]:
@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--presence-penalty", type=float, metavar="P", help="default: 0, which is off")
     add("--frequency-penalty", type=float, metavar="F", help="default: 0, which is off")
     add("--logit-bias", type=_logit_bias, metavar="ID=BIAS,...", help="added to those tokens' logits")
-    add("--seed", type=seed, metavar="N", default=0, help="or none, for a fresh one (default: 0)")
+    add("--seed", type=seed, metavar="N", help="default: a fresh one, which the last line tells")
     add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
     add(
         "--eos-token-ids",
@@ -89,7 +89,7 @@ def seed(text: str) -> int | None:
 
 
 def given(args: argparse.Namespace) -> dict:
-    return options.given(args, *_NAMES) | {"seed": args.seed}
+    return options.given(args, *_NAMES)
 
 
 def show(output: "RequestOutput", progress: Iterator[None], terminal: Terminal, colour: bool) -> None:
@@ -127,8 +127,8 @@ def summarise(
     parts.append(f"prefill {total('prefill_seconds'):.1f} s")
     if total("cached_tokens"):
         parts.append(f"{total('cached_tokens')} of {total('prompt_tokens')} prompt tokens reused")
-    if outputs and (drawn := outputs[0].request).named_seed and drawn.settings["temperature"]:
-        parts.append(f"seed {drawn.named_seed}")  # which `--seed none` would otherwise lose
+    if outputs and (drawn := outputs[0].request).settings["temperature"]:
+        parts.append(f"seed {drawn.named_seed}")
     if cut_short := sum(output.finish_reason == "length" for output in outputs):
         parts.append("hit the length limit" if len(outputs) == 1 else f"{cut_short} hit the length limit")
     if skipped := sum(output.finish_reason == "error" for output in outputs):

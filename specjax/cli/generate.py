@@ -57,11 +57,11 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             terminal.note(f"{longer} record(s) have later turns, which only `specjax run` asks")
 
     setup = options.set_up(args, terminal)
-    from specjax.api.decoder import requests_for, start
+    from specjax.api.decoder import agreed_requests, start
     from specjax.engine import hosts
 
     asked = decoding.given(args) | options.given(args, "raw", "on_error", "n", "logprobs")
-    requests = requests_for(setup.target, prompts, labels, **asked)
+    requests = agreed_requests(setup.target, prompts, labels, **asked)
     hosts.require_agreement("prompts or settings", requests)  # now, and not only after the download
     engine = setup.engine(setup.load_models({}))
     engine.reuse_prefixes(setup.prefix_cache if len(requests) > 1 else 0)

@@ -29,7 +29,7 @@ def test_scores_are_those_of_transformers():
 @pytest.mark.exhaustive
 def test_logprobs_are_the_scores_of_the_answer_whatever_the_settings(talker):
     decoder, prompt = tiny.decoder(talker, talker), "a long prompt " * 12
-    options = {"temperature": 0.7, "top_k": 5, "frequency_penalty": 1.0, "eos_token_ids": []}
+    options = {"temperature": 0.7, "top_k": 5, "frequency_penalty": 1.0, "eos_token_ids": [], "seed": 0}
     results = decoder.generate(prompt, 150, n=2, logprobs=5, **options)
     assert results[0].tokens != results[1].tokens
     for result, scores in zip(results, decoder.score(prompt, [x.tokens for x in results]), strict=True):

@@ -100,7 +100,7 @@ def test_a_chat_keeps_its_turns_until_they_are_taken_back(parrot, capsys, monkey
 
 def test_a_chat_refuses_bad_bytes_in_their_own_turn_and_tells_a_fresh_seed(parrot, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\ncaf\xe9\n"), "utf-8"))
-    sampling = "--temperature", "0.01", "--seed", "none"
+    sampling = "--temperature", "0.01"
     assert main(["chat", "--target", str(parrot), "--mesh", "model=1", *sampling]) == 2
     out, err = capsys.readouterr()
     assert out == SHOWN + "\n" and "| seed " in err and "not valid Unicode" in err

@@ -126,7 +126,9 @@ def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
         Parts({"target": tiny.LLAMA, "student": draft}),
     )
     prompts = tiny.random_prompts(2, 5, 9, 14)
-    requests = requests_for(decoder._target, prompts, max_new_tokens=40, temperature=[0.0, 1.0, 1.0, 3.0])
+    requests = requests_for(
+        decoder._target, prompts, max_new_tokens=40, temperature=[0.0, 1.0, 1.0, 3.0], seed=0
+    )
     live = [RequestOutput(request, None) for request in requests]
     list(serve(decoder._engine.variant(trace_hook=overlap), live, 4))
     texts = [Example(prompt + each.tokens, len(prompt)) for prompt, each in zip(prompts, live, strict=True)]

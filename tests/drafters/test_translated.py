@@ -109,7 +109,7 @@ def backwards(talker, tmp_path_factory):
 def test_the_target_under_other_ids_is_always_accepted(talker, backwards, options):
     decoder = tiny.decoder(talker, backwards, **options)
     for prompts in (["a", "Hello there", "x" * 150], ["x" * 140 + "yz" * 5, "a"]):
-        results = decoder.generate(prompts, 21, temperature=1.0, eos_token_ids=[])
+        results = decoder.generate(prompts, 21, temperature=1.0, seed=0, eos_token_ids=[])
         assert all(result.stats.accepted == result.stats.proposed > 15 for result in results)
     assert results[0].stats.cached_tokens > 100
 

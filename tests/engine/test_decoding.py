@@ -36,7 +36,7 @@ def batched():
     "options", [{}, {"temperature": 1.0, "top_p": 0.9}, {"repetition_penalty": 1.3}], ids=str
 )
 def test_a_draft_that_is_the_target_is_always_accepted(options):
-    (result,) = self_drafted().generate([PROMPT], 40, **options)
+    (result,) = self_drafted().generate([PROMPT], 40, seed=0, **options)
     assert (result.stats.rounds, result.stats.proposed, result.stats.accepted) == (8, 32, 32)
 
 

@@ -22,14 +22,30 @@ def test_two_processes_give_the_tokens_of_one_and_only_the_first_prints(start, t
     (tmp_path / "prompts.txt").write_text("\n".join(prompts))
     arguments = ["--target", talker, "--draft", "lookup", "--dtype", "float32", "--batch-size", 2, "--json"]
     arguments += ["--temperature", 1, "--max-new-tokens", 40, "--stop", "e", "--stop", "a", "--stop", "B"]
+    arguments += ["--seed", 0]
     first, second = start(*arguments, "--prompts", tmp_path / "prompts.txt", "--mesh", "data=2,model=2")
     expected = tiny.decoder(talker, batch_size=1, verifier="coupled").generate(
-        prompts, 40, 1, stop=["e", "a", "B"]
+        prompts, 40, 1, seed=0, stop=["e", "a", "B"]
     )
     out, err = first.communicate(timeout=300)
     assert (first.returncode, second.communicate(timeout=60), second.returncode) == (0, ("", ""), 0), err
     assert [json.loads(line)["tokens"] for line in out.splitlines()] == [result.tokens for result in expected]
     assert {"stop", "length"} <= {result.finish_reason for result in expected}
+
+
+@pytest.mark.exhaustive
+def test_two_processes_share_a_fresh_seed_and_tell_it(start, talker):
+    first, _ = start("a", "--target", talker, "--dtype", "float32", "--temperature", 1, "--json")
+    found = json.loads(first.communicate(timeout=300)[0])
+    assert found["seed"] and [found["tokens"]] == tiny.tokens(
+        tiny.decoder(talker), "a", temperature=1, seed=found["seed"]
+    )
+
+
+@pytest.mark.exhaustive
+def test_a_seed_for_one_process_alone_is_refused(start, parrot):
+    for process in start("a", "--target", parrot, "--temperature", 1, second=["--seed", "1"]):
+        assert "were given different" in process.communicate(timeout=120)[1] and process.returncode == 2
 
 
 @pytest.mark.exhaustive

@@ -28,6 +28,7 @@ REQUESTS = {
     "prompts": random_prompts(9, 1, 30, 17),
     "max_new_tokens": [12, 6, 9, 8],
     "temperature": [0, 1, 0.8, 0],
+    "seed": 0,
     "top_k": [0, 0, 20, 0],
     "top_p": [1, 1, 0.9, 1],
     "min_p": [0, 0, 0.02, 0],
@@ -65,7 +66,7 @@ def test_so_does_the_real_smollm2_360m_with_its_15_and_5_heads():
     def answers(devices):
         name = "HuggingFaceTB/SmolLM2-360M-Instruct"
         each = decoder.__wrapped__(name, "lookup", model=devices, batch_size=1)
-        return tokens(each, ["Why is the sky blue?"] * 2, 16, temperature=[0, 1])
+        return tokens(each, ["Why is the sky blue?"] * 2, 16, temperature=[0, 1], seed=0)
 
     assert answers(1) == answers(2) == answers(4)
 

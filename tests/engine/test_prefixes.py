@@ -193,7 +193,7 @@ def test_the_output_is_bit_identical_on_the_cpu_kernels(tmp_path, target, draft,
         talk, text, results = decoder.using(prefix_cache=gibibytes), [], []
         for index, turn in enumerate(tiny.random_prompts(140, 30, 9, 5)):
             text = (text if index < 3 else text[:140]) + [63 + index, *turn[1:]]
-            results += talk.generate([text], 20, 2.0, logprobs=0, eos_token_ids=[])
+            results += talk.generate([text], 20, 2.0, seed=0, logprobs=0, eos_token_ids=[])
             text += results[-1].tokens
         chats.append([(x.tokens, x.logprobs, x.stats.accepted) for x in results])
     assert chats[0] == chats[1]

@@ -167,9 +167,11 @@ def test_a_lone_chat_is_one_prompt_and_takes_a_system_message(parrot):
     assert request.prompt == [*b"system:s", END, *b"user:a", END, *b">"]
 
 
-def test_a_fresh_seed_is_recorded(parrot):
-    first, second = (requests_for(checkpoint(parrot), ["a", "b"], seed=None) for _ in range(2))
-    assert first != second and first == requests_for(checkpoint(parrot), ["a", "b"], seed=first[1].named_seed)
+def test_each_sampled_call_takes_a_fresh_seed_and_tells_it(parrot):
+    sample = functools.partial(tiny.decoder(parrot, parrot, gamma=4).generate, "a", 20, temperature=1e3)
+    (first,), (second,) = sample(), sample()
+    assert first.tokens != second.tokens and first.tokens == sample(seed=first.seed)[0].tokens
+    assert requests_for(checkpoint(parrot), "a") == requests_for(checkpoint(parrot), "a")
 
 
 def test_an_unknown_option_gets_the_nearest_name(parrot):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -50,6 +51,8 @@ class Engine:
         # Where the device is the host's own cores, work beside a call only takes them from its threads.
         self.overlaps = not shares_host_memory(self.mesh)
         self.clock, self._receiver = Clock(), Receiver()
+        self.turn = threading.RLock()  # held by the thread that uses this engine, or any copy of it
+        self.follow_parts: Callable[[], None] = lambda: None  # takes up what was assigned to them since
         self._cost_table, self._costs = cost_table, dict[int, PyTree]()
         # A variant has its own loop to decode with, but may share the other programs.
         self._decoding = self._programs = self._reading = Programs(loop, backend, self.clock)

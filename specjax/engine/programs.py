@@ -19,6 +19,7 @@ from specjax.engine.controller import is_worth_reading
 from specjax.engine.rows import idle_rows, shape_of
 from specjax.engine.timing import Clock
 from specjax.engine.transfer import Flat, Packed
+from specjax.kernels.devices import lowered_for
 from specjax.kernels.protocols import Backend
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
@@ -77,7 +78,7 @@ class Programs:
             keep_unused=True,
             compiler_options=self._backend.loop_compiler_options if program == self.decode else None,
         )
-        return jitted.lower(*args)
+        return lowered_for(self._mesh, jitted, *args)
 
     def compiled(self, program: Program, *args: PyTree) -> jax.stages.Compiled:
         shapes = [shape_of(arg) for arg in args if isinstance(arg, State | Rows)]

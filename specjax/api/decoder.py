@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ from specjax.engine.scheduler import serve
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import SpecjaxError, suggestion
 from specjax.utils.files import Json
+
+log = logging.getLogger(__name__)
 
 
 class Decoder:
@@ -82,6 +85,7 @@ class Decoder:
         min_new_tokens: int | Sequence[int] = 0,
         system: str | None = None,
         chat_template_kwargs: Json | None = None,
+        separate_reasoning: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         **unknown: object,
     ) -> list[Result]:
@@ -160,7 +164,13 @@ def start(
     """The requests' outputs, which grow each time that the iterator is advanced."""
     hosts.require_agreement("prompts or settings", requests, streaming)
     outputs = [RequestOutput(request, target.tokenizer) for request in requests]
-    return outputs, serve(engine, outputs, batch_size, streaming)
+
+    def progress() -> Iterator[None]:
+        yield from serve(engine, outputs, batch_size, streaming)
+        if count := sum(output.has_ended_in_thought for output in outputs):
+            log.warning("%d result(s) ran out of tokens before the answer began; raise max_new_tokens", count)
+
+    return outputs, progress()
 
 
 def requests_for(

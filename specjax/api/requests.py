@@ -13,9 +13,10 @@ from specjax.api.prompts import Prompt, as_list, as_prompts, encode, is_chat, to
 from specjax.core.logprobs import MOST_TOP
 from specjax.engine import hosts
 from specjax.engine.request import Request
+from specjax.engine.thoughts import marks_after
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError
-from specjax.utils.values import Limits, checked_number, choice
+from specjax.utils.values import Limits, checked_number, choice, flag
 
 _OFFER = '(or skip such prompts: on_error="skip", --on-error skip)'
 
@@ -93,9 +94,12 @@ def _under_grammar(request: Request, schema: object, regex: object, model: Check
             "a grammar needs a tokenizer and an end token; give a model and eos_token_ids with those"
         )
     whole = patterns.whole(str(regex)) if schema is None else schemas.regex_of(schema)
-    of_tokens = spellings.spellings_of(model.tokenizer, model.config.vocabulary)
+    marks = request.thought_marks
+    of_tokens = spellings.spellings_of(
+        model.tokenizer, model.config.vocabulary, marks.letters if marks else ()
+    )
     return replace(
-        request, regex=whole, automaton=automata.automaton_of(whole, of_tokens, request.end_tokens)
+        request, regex=whole, automaton=automata.automaton_of(whole, of_tokens, request.end_tokens, marks)
     )
 
 
@@ -127,6 +131,7 @@ def make_requests(
     logit_bias: object,
     json_schema: object,
     regex: object,
+    separate_reasoning: object,
     labels: Sequence[str] = (),
     **numeric: object,
 ) -> list[Request]:
@@ -145,7 +150,12 @@ def make_requests(
         _grammars(json_schema, regex, len(items)),
     )
     top = None if logprobs is None else checked_number("logprobs", logprobs, (True, 0, MOST_TOP))
-    alike = {"logprobs": top, "logit_bias": _logit_bias(logit_bias, model), "has_twins": samples > 1}
+    alike: dict[str, Any] = {
+        "logprobs": top,
+        "logit_bias": _logit_bias(logit_bias, model),
+        "has_twins": samples > 1,
+    }
+    may_think = flag("separate_reasoning", separate_reasoning) and model.tokenizer is not None
 
     requests = []
     for index, item in enumerate(items):
@@ -157,6 +167,7 @@ def make_requests(
                 raise type(error)(f"{failure} {_OFFER}" if len(items) > 1 else failure) from None
         settings = {name: column[index] for name, column in columns.items()}
         own = alike | {name: settings.pop(name) for name in _LIMITS}
+        own["thought_marks"] = marks_after(prompt, model.tokenizer) if may_think and prompt else None
         budget = 0 if failure else min(budgets[index], model.config.context - len(prompt))
         seed, stream = seeds[index], index if has_one_seed else 0
         first = Request(

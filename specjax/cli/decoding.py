@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _NAMES = ["max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 _NAMES += ["presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema"]
-_NAMES += ["regex", "seed", "system", "chat_template_kwargs"]
+_NAMES += ["regex", "seed", "system", "chat_template_kwargs", "separate_reasoning"]
 
 
 def _token_ids(text: str) -> list[int]:
@@ -75,6 +75,11 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add("--json-schema", type=_json_object, metavar="JSON", help="a schema for the answer, or its file")
     add("--regex", metavar="PATTERN", help="a regular expression for the whole answer")
     add = parser.add_argument_group("chats").add_argument
+    add(
+        "--separate-reasoning",
+        action=argparse.BooleanOptionalAction,
+        help="default: a thought goes to standard error",
+    )
     add("--system", metavar="TEXT", help="the system message, for a chat that has none")
     add(
         "--chat-template-kwargs",
@@ -94,7 +99,10 @@ def given(args: argparse.Namespace) -> dict:
 
 def show(output: "RequestOutput", progress: Iterator[None], terminal: Terminal, colour: bool) -> None:
     """Follows one output to its end. Later ones grow meanwhile, and wait their turn."""
+    thought = ""
     while True:
+        shown, thought = len(thought), output.reasoning or ""
+        terminal.think(thought[shown:])
         for text, origin in output.take_pieces():
             terminal.write(text, origin if colour else "plain")
         if output.finish_reason:

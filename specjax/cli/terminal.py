@@ -1,4 +1,4 @@
-"""Text on standard output, and progress and notes on standard error."""
+"""Text on standard output, and thoughts, progress and notes on standard error."""
 
 import logging
 import os
@@ -42,6 +42,7 @@ class Terminal(logging.Handler):
     """
 
     process, has_peers = 0, False
+    _mid_thought = False
     _next_line = -float("inf")  # when lasting progress may next be written to a file
 
     def __enter__(self) -> Self:
@@ -79,7 +80,7 @@ class Terminal(logging.Handler):
 
     def progress(self, message: str) -> None:
         self._stop_spinner()
-        if sys.stderr.isatty() and not self._mid_line and not self.process:
+        if sys.stderr.isatty() and not self._mid_line and not self._mid_thought and not self.process:
             self._status = self._console.status(Text(harmless(message)))
             self._status.start()
 
@@ -88,14 +89,27 @@ class Terminal(logging.Handler):
         if status is not None:
             status.stop()
 
+    def think(self, text: str) -> None:
+        if text and not self.process:
+            self._stop_spinner()
+            self._console.print(Text(harmless(text), "dim"), end="", soft_wrap=True)
+            self._mid_thought = True
+
+    def _end_thought(self) -> None:
+        if self._mid_thought:
+            self._mid_thought = False
+            print(file=sys.stderr, flush=True)
+
     def write(self, text: str, origin: str = "plain") -> None:
         self._stop_spinner()
+        self._end_thought()
         if not self.process:
             self._mid_line = False
             _print(painted(harmless(text), origin))
             self._mid_line = not text.endswith("\n")
 
     def end_line(self) -> None:
+        self._end_thought()
         if self._mid_line:
             self.write("\n")
 

@@ -11,7 +11,7 @@ from specjax.core import sampling
 from specjax.core.protocols import Draft, Processor, Span, Steering
 
 FREE, START = 0, 1  # states; the first allows everything, and follows a forbidden token
-MOST_STATES = 8192
+MOST_STATES = 32767  # what an int16 holds
 TABLE_SIZES = (1 << 20, 1 << 24)  # a program is compiled for each
 FORCED_WIDTH = 4  # of a round that has forced tokens alone
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from specjax.engine.thoughts import Thought
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -18,14 +20,21 @@ def _special_tokens(tokenizer: "PreTrainedTokenizerBase", size: int) -> dict[int
 
 
 class Detokenizer:
-    """The prompt's text and `text` together are what all their tokens decode to, without special tokens."""
+    """The prompt's text and `text` together are what all their tokens decode to, without special tokens.
+
+    But a `thought` takes its own share first, and only its closing mark or a special token stops it.
+    """
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", prompt: Sequence[int], stops: Sequence[str] = ()
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        prompt: Sequence[int],
+        stops: Sequence[str] = (),
+        thought: Thought | None = None,
     ) -> None:
         self.text, self.is_stopped = "", False
-        self._tokenizer, self._stops = tokenizer, stops
-        self._special = _special_tokens(tokenizer, len(tokenizer)) if stops else {}
+        self._tokenizer, self._stops, self._thought = tokenizer, stops, thought
+        self._special = _special_tokens(tokenizer, len(tokenizer)) if stops or thought else {}
         # The text with special tokens spelt out, and for each of its characters, the place in `text`.
         self._spelt, self._places = "", list[int]()
         # A mere part of a special token, such as ">", is not meant to stop at one.
@@ -53,6 +62,17 @@ class Detokenizer:
             known = known[:-1]
         new, special = grown[len(known) :], "" if token is None else self._special.get(token, "")
         is_whole = is_last or special or not new.endswith(_BROKEN) or len(self._waiting) > _LONGEST_WAIT
+        if is_whole and new:
+            self._before, self._waiting = self._waiting, []
+        if (thought := self._thought) and thought.phase != "answer":
+            if not is_whole:
+                return ""
+            letter = "" if token is None else thought.letters.get(token, "")
+            marks = {stop.strip() for stop in self._stops} - {""}
+            new = thought.answer_in(new + letter, is_last or special in marks, is_cut=token is not None)
+            if thought.is_closed and thought.closing in marks:
+                new, self.is_stopped = "", True
+            self.is_stopped |= special in marks
         before = len(self.text), len(self._spelt)
         self._append(new if is_whole else new.rstrip(_BROKEN), special)
         if cuts := self._cuts(*before):
@@ -62,8 +82,6 @@ class Detokenizer:
             self.text, self._spelt = self.text[: before[0]], self._spelt[: before[1]]
             del self._places[before[1] :]
             return ""
-        if new:
-            self._before, self._waiting = self._waiting, []
         return new
 
     def _append(self, new: str, special: str) -> None:

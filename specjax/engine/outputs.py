@@ -7,6 +7,7 @@ from specjax.core.protocols import PyTree
 from specjax.engine.detokenizer import Detokenizer
 from specjax.engine.request import Request
 from specjax.engine.results import FinishReason, Result, Stats
+from specjax.engine.thoughts import Thought
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -46,12 +47,25 @@ class RequestOutput:
         self.finish_reason: FinishReason | None = (
             "error" if request.error else None if request.budget else "length"
         )
-        self._text = None if tokenizer is None else Detokenizer(tokenizer, request.prompt, request.stop)
+        marks = request.thought_marks
+        self._thought = Thought(marks, is_strict=request.regex is not None) if marks else None
+        self._text = (
+            None if tokenizer is None else Detokenizer(tokenizer, request.prompt, request.stop, self._thought)
+        )
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
 
     @property
     def has_ended(self) -> bool:
         return bool(self.finish_reason or self.failure)
+
+    @property
+    def reasoning(self) -> str | None:
+        """So far. It only ever grows at its end."""
+        return self._thought.text if self._thought else None
+
+    @property
+    def has_ended_in_thought(self) -> bool:
+        return self.finish_reason == "length" and self.reasoning is not None and not self.result().text
 
     def add_round(
         self,
@@ -104,6 +118,7 @@ class RequestOutput:
         kept, is_asked = self.logprobs[: len(self.tokens)], self.request.logprobs is not None
         return Result(
             text="" if self._text is None else self._text.text,
+            reasoning=self.reasoning,
             tokens=self.tokens,
             finish_reason=self.finish_reason,
             stats=self.stats,

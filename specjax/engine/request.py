@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from specjax.core.extras import Extras
 from specjax.core.grammars import TABLE_SIZES, Automaton
 from specjax.core.logprobs import MOST_TOP
+from specjax.engine.thoughts import Marks
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Request:
     regex: str | None = None  # also what a JSON schema became
     automaton: Automaton | None = field(default=None, repr=False, compare=False)  # of `regex`, on the host
     has_twins: bool = False  # other samples of the same prompt
+    thought_marks: Marks | None = None  # if a thought may come before the answer
 
     @property
     def extras(self) -> Extras:

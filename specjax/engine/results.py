@@ -23,7 +23,8 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    text: str  # without special tokens, the end token or the stop string
+    text: str  # the answer, without special tokens, the end token or the stop string
+    reasoning: str | None = None  # the thought before it, if there was one
     tokens: list[int]  # new ids, up to the end token or the one that completed the stop string
     finish_reason: FinishReason
     stats: Stats

@@ -9,9 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from specjax.api.grammars import over_bytes
+from specjax.api.grammars.after_thought import MOST_ADDED, after_thought
 from specjax.api.grammars.over_bytes import END
 from specjax.api.grammars.spellings import Spellings
 from specjax.core.grammars import FREE, MOST_STATES, START, TABLE_SIZES, Automaton
+from specjax.engine.thoughts import Marks
 from specjax.utils.errors import SpecjaxError, brief
 
 _LONGEST_FORCED = 64  # bytes in which a forced token is looked for
@@ -19,14 +21,14 @@ _SMALLER = "give a smaller grammar, with lower bounds on lengths and repeats"
 Moves = Int[np.ndarray, "S 257"]  # the next state after each byte, or -1; the last column is for the end
 
 
-def _moves(regex: str) -> Moves:
-    command, given = [sys.executable, "-P", over_bytes.__file__], json.dumps([regex, MOST_STATES - START])
+def _moves(regex: str, most_states: int) -> Moves:
+    command, given = [sys.executable, "-P", over_bytes.__file__], json.dumps([regex, most_states - START])
     done = subprocess.run(command, input=given, capture_output=True, text=True, check=False)
     if done.returncode == 1 and "MemoryError" not in done.stderr:
         cause = brief(done.stderr.strip().rpartition("\n")[2])
         raise SpecjaxError(f"outlines-core failed on the grammar ({cause}); change it, or install that anew")
     if done.returncode:
-        limits = f"{MOST_STATES:,} states, or {over_bytes.SECONDS} s to compile"
+        limits = f"{most_states:,} states, or {over_bytes.SECONDS} s to compile"
         raise SpecjaxError(f"the grammar takes more than {limits}; {_SMALLER}")
     if "error" in (found := json.loads(done.stdout)):
         remedy = "check its syntax, and use no look-around, backreference or \\b"
@@ -77,9 +79,13 @@ def _forced(moves: Moves, spellings: Spellings, end: int) -> Int[np.ndarray, " S
 
 
 @functools.lru_cache(16)
-def automaton_of(regex: str, spellings: Spellings, ends: tuple[int, ...]) -> Automaton:
+def automaton_of(
+    regex: str, spellings: Spellings, ends: tuple[int, ...], marks: Marks | None = None
+) -> Automaton:
     """In NumPy arrays, with no padding. An end token is allowed just where the text so far matches."""
-    moves = _moves(regex)
+    moves = (
+        after_thought(_moves(regex, MOST_STATES - MOST_ADDED), marks) if marks else _moves(regex, MOST_STATES)
+    )
     samples, classes = _classes(moves, spellings, list(ends))
     if (entries := len(moves) * len(samples)) > TABLE_SIZES[-1]:
         raise SpecjaxError(

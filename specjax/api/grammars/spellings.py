@@ -6,11 +6,12 @@ import numpy as np
 from jaxtyping import Int
 from transformers import PreTrainedTokenizerBase
 
+from specjax.engine.thoughts import FIRST_LETTER, as_bytes
 from specjax.models.checkpoints.spelling import token_bytes
 
 
 class Spellings:
-    """Special tokens add nothing, and so have none."""
+    """Special tokens add nothing, and so have none, but for those that mark a thought."""
 
     def __init__(self, texts: list[bytes]) -> None:
         self.lengths = np.array([len(text) for text in texts])
@@ -32,6 +33,10 @@ class Spellings:
 
 
 @functools.lru_cache(4)
-def spellings_of(tokenizer: PreTrainedTokenizerBase, vocabulary: int) -> Spellings:
-    texts = token_bytes(tokenizer)
+def spellings_of(
+    tokenizer: PreTrainedTokenizerBase, vocabulary: int, letters: tuple[tuple[int, str, str], ...] = ()
+) -> Spellings:
+    """`letters` are those of `Marks`."""
+    texts = {token: text for token, text in token_bytes(tokenizer).items() if max(text) < FIRST_LETTER}
+    texts |= {token: as_bytes(letter) for token, _, letter in letters}
     return Spellings([texts.get(token, b"") for token in range(vocabulary)])

@@ -25,6 +25,8 @@ def _token_after_an_answer(tokenizer: Any) -> int | None:
     except Exception:  # a template can raise anything, and will say so when it renders a prompt
         return None
     added = tokenizer.get_added_vocab()
+    if "<|channel|>" in added and after.startswith("<|end|>"):  # in harmony, that ends a thought too
+        return None
     matches = [text for text in added if found and text.strip() and after.lstrip().startswith(text)]
     return added[max(matches, key=len)] if matches else None
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,11 +12,13 @@ from jax._src.compilation_cache import decompress_executable
 from jax.experimental.compilation_cache import compilation_cache
 
 from specjax.utils.errors import brief
-from specjax.utils.paths import cache_folder
+from specjax.utils.paths import cache_folder, trim
 
 log = logging.getLogger(__name__)
 
 _FOLDER, _LEAST_SECONDS = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
+MOST_BYTES = 2**31
+_settings = threading.RLock()  # JAX's are the whole process's
 
 
 def drop_damaged(folder: Path) -> None:
@@ -47,6 +50,7 @@ def turn_on() -> bool:
         return False
     try:
         drop_damaged(folder := cache_folder("programs"))
+        trim(folder, MOST_BYTES)
     except OSError as error:
         _warn(brief(error))
         return False
@@ -57,12 +61,13 @@ def turn_on() -> bool:
 @contextlib.contextmanager
 def turned_on() -> Iterator[None]:
     """For what is compiled inside alone, as the rest of the process is the user's."""
-    least_seconds, is_ours = jax.config.values[_LEAST_SECONDS], turn_on()
-    try:
-        yield
-    finally:
-        if is_ours:
-            _configure(None, least_seconds)
+    with _settings:
+        least_seconds, is_ours = jax.config.values[_LEAST_SECONDS], turn_on()
+        try:
+            yield
+        finally:
+            if is_ours:
+                _configure(None, least_seconds)
 
 
 def _configure(folder: str | None, least_seconds: float) -> None:

@@ -1,12 +1,13 @@
-"""The traced loop on disk, as JAX's own cache can only be asked once a program has been traced."""
+"""The traced loop on disk, as JAX's own cache can only be asked once a program has been traced.
+
+No key could cover what a user's code may patch, so only a process that has run none reads or writes these.
+"""
 
 import contextlib
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable
-from importlib.metadata import version
 from types import FunctionType
 
 import jax
@@ -22,16 +23,16 @@ from specjax.kernels.protocols import Backend
 from specjax.models.network import Network
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.paths import cache_folder, source_digest
+from specjax.utils.paths import cache_folder, running_code, trim
 
 SMALLEST_BYTES = 2**26  # of weights. Less is a toy, which is soon traced
-MOST_FILES = 256
+MOST_BYTES = 2**29
 _NODES: dict[str, Callable] = {"dict": dict, "Round": Round, "Logprobs": Logprobs}
 Decode = Callable[..., tuple[State, Packed]]
 
 
 class _UnknownError(Exception):
-    """A part holds something whose effect on the program cannot be told, such as a user's code."""
+    """Something has an effect on the program that cannot be told, such as a user's code."""
 
 
 def _described(value: object) -> object:
@@ -67,8 +68,10 @@ def _read(node: PyTree) -> PyTree:
 
 def _name(loop: Loop, backend: Backend, leaves: list[jax.ShapeDtypeStruct]) -> str:
     settings = {key: x for key, x in jax.config.values.items() if not re.search("cache|log", key)}
-    software = source_digest(), [version(name) for name in ("jax", "jaxlib", "flax")], settings
-    return files.digest([software, _described((loop, backend)), [(x.shape, x.dtype) for x in leaves]])[7:39]
+    if (code := running_code("jax", "jaxlib", "flax")) is None:
+        raise _UnknownError
+    shapes = [(x.shape, x.dtype) for x in leaves]
+    return files.digest([code, settings, _described((loop, backend)), shapes])[7:39]
 
 
 def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> Decode:
@@ -78,7 +81,8 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
     if sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args[1])) < SMALLEST_BYTES:
         return decode
     try:
-        path = cache_folder("traced") / _name(loop, backend, leaves)
+        name = _name(loop, backend, leaves)
+        path = cache_folder("traced") / name
     except (_UnknownError, OSError):
         return decode
 
@@ -103,8 +107,7 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
         content = trace()
         with contextlib.suppress(OSError, SpecjaxError):  # it is only a cache
             files.write_atomically(path, hashlib.sha256(content).digest() + content)
-            for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-MOST_FILES]:
-                old.unlink()
+            trim(path.parent, MOST_BYTES)
     layout, _, serialised = content.partition(b"\n")
     exported, (nest, kinds) = export.deserialize(bytearray(serialised)), json.loads(layout)
     report = jax.tree.structure(tuple(map(_read, nest))), tuple((tuple(x), np.dtype(y)) for x, y in kinds)

@@ -1,9 +1,15 @@
 """Where compiled things are kept. All of it can be deleted at any time."""
 
+import contextlib
 import functools
 import hashlib
+import importlib.util
 import os
 from pathlib import Path
+
+from specjax.utils import user_code
+
+_BLOCK = 4096  # the least that a file takes
 
 
 def cache_folder(name: str) -> Path:
@@ -11,6 +17,19 @@ def cache_folder(name: str) -> Path:
     folder = Path(os.environ.get("SPECJAX_CACHE") or default).expanduser() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def trim(folder: Path, most_bytes: float) -> None:
+    """Deletes the files that were used longest ago, until the others fit."""
+    files = []
+    for path in folder.glob("[!.]*"):
+        with contextlib.suppress(FileNotFoundError):  # other processes share the folder
+            if path.is_file():
+                found = path.stat()
+                files.append((max(found.st_atime_ns, found.st_ctime_ns), max(found.st_size, _BLOCK), path))
+    for _, size, path in sorted(files, reverse=True):
+        if (most_bytes := most_bytes - size) < 0:
+            path.unlink(missing_ok=True)
 
 
 @functools.cache
@@ -21,6 +40,15 @@ def source_digest() -> str:
 
 
 source_digest()  # a later edit must not pass for the code that is running
+
+
+def running_code(*libraries: str) -> list[object] | None:
+    """Names our code and the libraries', for a cache of what they make. None if other code may run."""
+    if user_code.may_have_run() or source_digest.__wrapped__() != source_digest():
+        return None
+    specs = filter(None, map(importlib.util.find_spec, libraries))
+    files = sorted(x for spec in specs for x in Path(spec.origin or "").parent.rglob("*.py"))
+    return [source_digest(), [(str(path), path.stat().st_ctime_ns) for path in files]]
 
 
 def _checksum(path: Path) -> bytes:

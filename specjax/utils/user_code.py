@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import os
 import sys
+import sysconfig
 import traceback
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,17 @@ from specjax.utils.errors import SpecjaxError, brief, suggestion
 
 MAX_SOURCE_BYTES = 2**22
 _LIBRARIES = ("specjax", "jax", "jaxlib", "flax", "numpy")
+_imported: set[str] = set()
+
+
+def may_have_run() -> bool:
+    """Any code of the user's can patch anything, so only our own command can tell that none has."""
+    command = sys.orig_argv[1:]
+    script = Path(sysconfig.get_path("scripts"), "specjax").resolve()
+    is_ours = command[:2] == ["-m", "specjax"] or any(Path(x).resolve() == script for x in command[:1])
+    hooks = [sys.modules[name].__file__ for name in ("sitecustomize", "usercustomize") if name in sys.modules]
+    is_hooked = any(Path(file or "").parent != Path(sysconfig.get_path("stdlib")) for file in hooks)
+    return not is_ours or is_hooked or bool(_imported)
 
 
 def import_file(path: Path) -> ModuleType:
@@ -21,6 +33,7 @@ def import_file(path: Path) -> ModuleType:
     if path.stat().st_size > MAX_SOURCE_BYTES:
         raise SpecjaxError(f"{str(path)!r} is over {MAX_SOURCE_BYTES:,} bytes; give a Python source file")
     source = path.read_bytes()
+    _imported.add(str(path))
     name = f"_specjax_user_{hashlib.sha256(source + bytes(path.resolve())).hexdigest()[:16]}"
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up
@@ -63,6 +76,7 @@ def names_code(name: str) -> bool:
 def import_object(name: str, beside: Path) -> Any:
     """What `file.py:Name` or `module:Name` names."""
     source, _, attribute = name.rpartition(":")
+    _imported.add(source)
     try:
         if source.endswith(".py"):
             source = str(locate(source, beside))

@@ -1,8 +1,11 @@
 """What is kept on disk for the next process gives the same answers, and is made again if it is damaged."""
 
 import os
+import sys
+import sysconfig
 import threading
 import zlib
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
@@ -10,18 +13,21 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax.core import sampling
 from specjax.core.loop import Loop
 from specjax.engine import compile_cache, stored_programs
 from specjax.kernels.cpu import panels, stored_panels
 from specjax.kernels.cpu.stored_panels import Block
+from specjax.utils import paths, user_code
 from tests import tiny
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """Keeps even toys, and whatever the file system's pages."""
+    """Keeps even toys, and whatever the file system's pages, as if this process were our command."""
     tiny.backend("cpu")
     monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
+    monkeypatch.setattr(user_code, "may_have_run", lambda: False)
     monkeypatch.setattr(stored_programs, "SMALLEST_BYTES", 0)
     monkeypatch.setattr(stored_panels, "SMALLEST_BYTES", 0)
     monkeypatch.setattr(stored_panels, "_bytes_in_huge_pages", iter(range(0, 2**50, 2**30)).__next__)
@@ -84,7 +90,59 @@ def test_a_second_load_packs_and_traces_nothing_until_the_weights_change(cache):
     assert changed[:2] == (True, False) and changed[2] != first[2]
 
 
-def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing():
+def test_a_process_that_patches_neither_gives_its_work_to_a_clean_one_nor_takes_theirs(cache, monkeypatch):
+    folder, argmax = tiny.write_model(cache / "model"), sampling.argmax
+
+    def answer(is_patched):
+        with monkeypatch.context() as patches:
+            patches.setattr(user_code, "may_have_run", lambda: is_patched)
+            patches.setattr(sampling, "argmax", lambda x: argmax(x) * (not is_patched))
+            (tokens,) = tiny.tokens(specjax.load(folder, mesh={"model": 1}, dtype="float32"), [[1, 2, 3]], 3)
+        written()
+        return any(tokens), len([*cache.glob("traced/*"), *cache.glob("weights/*")])
+
+    assert [answer(x) for x in (True, False, True)] == [(False, 0), (True, 2), (False, 2)]
+
+
+def test_only_our_command_with_no_file_of_the_users_can_name_its_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(user_code, "_imported", set())
+    for hook in ("sitecustomize", "usercustomize"):
+        monkeypatch.delitem(sys.modules, hook, raising=False)
+
+    def is_named(*command):
+        monkeypatch.setattr(sys, "orig_argv", ["python", *command])
+        return paths.running_code("flax") is not None
+
+    assert is_named("-m", "specjax", "chat") and is_named(f"{sysconfig.get_path('scripts')}/specjax")
+    others = [], ["mine.py"], ["-c", "specjax"], ["-m", "pdb", "-m", "specjax"], [str(tmp_path / "specjax")]
+    assert not any(is_named(*command) for command in others)
+    with mock.patch.dict(sys.modules, sitecustomize=SimpleNamespace(__file__=str(tmp_path / "site.py"))):
+        assert not is_named("-m", "specjax")
+    with mock.patch.object(paths.source_digest, "__wrapped__", lambda: "edited since"):
+        assert not is_named("-m", "specjax")
+    user_code.import_object("json:loads", tmp_path)
+    assert not is_named("-m", "specjax")
+
+
+def test_the_files_that_were_used_longest_ago_go(tmp_path):
+    for age, name in enumerate("bca"):
+        (tmp_path / name).write_bytes(bytes(5000))
+        os.utime(tmp_path / name, (2**32 - age, 0))
+    (tmp_path / ".stamp").touch()
+    paths.trim(tmp_path, 14_000)
+    assert sorted(os.listdir(tmp_path)) == [".stamp", "b", "c"]
+
+
+def test_the_compiled_programs_on_disk_are_bounded(cache, monkeypatch):
+    for name in "abc":
+        (paths.cache_folder("programs") / f"{name}-cache").write_bytes(zlib.compress(b"whole"))
+    monkeypatch.setattr(compile_cache, "MOST_BYTES", 2 * 4096)
+    monkeypatch.setattr(compile_cache, "_configure", lambda *_: None)
+    monkeypatch.setattr(compile_cache, "_FOLDER", "jax_default_device")  # which is unset
+    assert compile_cache.turn_on() and len(list(cache.glob("programs/*-cache"))) == 2
+
+
+def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing(cache):
     def name(draft="lookup", **options):
         engine = tiny.decoder(tiny.LLAMA, draft, **options)._engine
         return stored_programs._name(engine.loop, engine.backend, [])

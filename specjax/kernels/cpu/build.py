@@ -19,13 +19,14 @@ from filelock import FileLock
 
 from specjax.utils import machine
 from specjax.utils.errors import SpecjaxError, brief
-from specjax.utils.paths import cache_folder, is_intact, seal
+from specjax.utils.paths import cache_folder, is_intact, seal, trim
 
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-O3", "-std=c++17", "-ffp-contract=off", "-fPIC", "-shared", "-pthread", "-DNDEBUG", "-w")
 MAX_THREADS = 1024
+MOST_BYTES = 2**26  # of all the builds that are kept
 
 
 def _processor() -> str:
@@ -62,11 +63,12 @@ def _compile(flags: list[str], library: Path) -> None:
 
 
 def open_library() -> ctypes.CDLL:
-    """The kernels for this source, processor and jaxlib. One process builds while others wait."""
+    """The kernels for this source, compiler, processor and jaxlib. One process builds while others wait."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = [*FLAGS, *shlex.split(os.environ.get("SPECJAX_CXXFLAGS", native))]
     sources = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])]
-    digest = hashlib.sha256(repr((sources, flags, _processor(), jaxlib.__version__)).encode()).hexdigest()
+    inputs = sources, flags, os.environ.get("CXX"), _processor(), jaxlib.__version__
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
     library = cache_folder("kernels") / f"{digest[:24]}.so"
     with FileLock(library.with_suffix(".lock")):
         if is_intact(library):  # opening one that was cut short would kill the process
@@ -74,6 +76,7 @@ def open_library() -> ctypes.CDLL:
                 return ctypes.CDLL(str(library))
         _compile(flags, library)
         seal(library)
+        trim(library.parent, MOST_BYTES)
         return ctypes.CDLL(str(library))
 
 

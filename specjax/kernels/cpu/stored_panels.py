@@ -1,6 +1,7 @@
 """Packed weights in a file of the cache, which a later process maps instead of packing them again.
 
 Only a file system that maps files in huge pages will do, as small ones would slow every step down.
+A process that may have run a user's code, which could change what is read, packs its own.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from jaxtyping import UInt8
 
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import digest
-from specjax.utils.paths import cache_folder, source_digest
+from specjax.utils.paths import cache_folder, running_code, trim
 
 SMALLEST_BYTES = 2**26  # less is packed in no time
 DEFAULT_GB = 16
@@ -31,10 +32,11 @@ class Block:
 
     def __init__(self, size: int, identity: object = None) -> None:
         self.is_filled, self._descriptor = False, -1
-        if identity is not None and SMALLEST_BYTES <= size <= _budget() and hasattr(os, "O_TMPFILE"):
+        may_keep = identity is not None and SMALLEST_BYTES <= size <= _budget() and hasattr(os, "O_TMPFILE")
+        if may_keep and (code := running_code()):
             self._size = size + -size % _HUGE_PAGE
             with contextlib.suppress(OSError):  # it is only a cache
-                self._path = cache_folder("weights") / digest([identity, source_digest()])[7:39]
+                self._path = cache_folder("weights") / digest([identity, code])[7:39]
                 self.is_filled = self._open()
                 if self.is_filled or self._create():
                     return
@@ -98,14 +100,10 @@ def _budget() -> float:
 
 def _make_room(folder: Path, size: int) -> bool:
     """Evicts what was used longest ago. All of it stays within the budget, and a quarter of the free disk."""
-    kept = sorted(((path.stat(), path) for path in folder.iterdir()), key=lambda pair: pair[0].st_ctime_ns)
-    used = sum(found.st_size for found, _ in kept)
+    used = sum(path.stat().st_size for path in folder.iterdir())
     if size > (room := min(_budget(), (shutil.disk_usage(folder).free + used) / 4)):
         return False
-    for found, path in kept:
-        if used + size > room:
-            path.unlink(missing_ok=True)
-            used -= found.st_size
+    trim(folder, room - size)
     return True
 
 

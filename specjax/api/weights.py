@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from specjax.core.protocols import Model
 from specjax.engine import hosts, memory
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.checkpoints.toy import Untrained
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.network import Network, WeightFormat
 
@@ -32,7 +34,8 @@ def load_missing(
     memory.require_room([*loaded.values(), *(x for _, x in missing)], mesh, memory.room_on_each_device(mesh))
     missing.reverse()  # the draft first, as its download is the shorter
     stored = [stored_weights(*pair) for pair in missing]
-    hosts.require_agreement("weights", [weights.sample() for weights in stored])
+    if jax.process_count() > 1:  # a folder's first hash reads all of it
+        hosts.require_agreement("weights", [x.revision() for x, _ in missing if not isinstance(x, Untrained)])
     for (checkpoint, model), weights in zip(missing, stored, strict=True):
         log.info("Loading %s", checkpoint.name)
         with memory.explained_exhaustion():

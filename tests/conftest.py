@@ -3,7 +3,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jax
@@ -23,19 +22,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-@pytest.fixture(autouse=True)
-def room_for_programs():
-    """XLA maps memory for each kernel that it compiles, and crashes at Linux's limit of 65,530 mappings."""
-    started, mappings = time.monotonic(), Path("/proc/self/maps")
-    yield
-    if time.monotonic() - started > 1 and mappings.exists() and mappings.read_bytes().count(b"\n") > 40_000:
-        for module in [module for name, module in sys.modules.items() if name.startswith("tests.")]:
-            for shared in vars(module).values():
-                getattr(shared, "cache_clear", lambda: None)()
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float32, Int
 from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.state import Rows, State
-from specjax.engine import compile_cache, hosts, stored_programs
+from specjax.engine import compile_cache, stored_programs
 from specjax.engine.controller import is_worth_reading
+from specjax.engine.program_cache import Shelf
 from specjax.engine.rows import idle_rows, shape_of
 from specjax.engine.timing import Clock
 from specjax.engine.transfer import Flat, Packed
@@ -30,13 +31,13 @@ Program = Callable[..., PyTree]  # one of the methods below, which takes a state
 
 
 class Programs:
-    """Each is compiled once for the shapes of the states that it takes."""
+    """Each is compiled for the shapes of the states that it takes, and kept as `program_cache` allows."""
 
     def __init__(self, loop: Loop, backend: Backend, clock: Clock, like: "Programs | None" = None) -> None:
         """They share all that is compiled with `like`, whose loop must trace to the same programs."""
         self._loop, self._backend, self._mesh, self._clock = loop, backend, backend.mesh, clock
         self.everywhere = sharding(self._mesh, ())
-        self._compiled: dict[tuple, jax.stages.Compiled] = like._compiled if like else {}
+        self._compiled: Shelf = like._compiled if like else Shelf()
         self.layout = functools.cache(self._layout)
 
     def _idle(self, rows: int, capacity: int) -> Rows:
@@ -83,15 +84,16 @@ class Programs:
     def compiled(self, program: Program, *args: PyTree) -> jax.stages.Compiled:
         shapes = [shape_of(arg) for arg in args if isinstance(arg, State | Rows)]
         key = program.__name__, *shapes, *(arg.tokens.shape for arg in args if isinstance(arg, Span))
-        if key not in self._compiled:
+
+        def compile_it() -> jax.stages.Compiled:
             log.info("Compiling %s for %d row(s) of %d tokens", program.__name__, *shapes[0])
-            with self._clock.stopped(), compile_cache.turned_on():
+            with compile_cache.turned_on():
                 body = program
                 if program == self.decode and self._backend.custom_calls:
                     body = stored_programs.traced_once(program, self._loop, self._backend, args)
-                self._compiled[key] = self.lower(program, *args, body=body).compile()
-                hosts.wait_for_all()
-        return self._compiled[key]
+                return self.lower(program, *args, body=body).compile()
+
+        return self._compiled.get(key, compile_it, self._clock)
 
     def call(self, program: Program, *args: PyTree) -> PyTree:
         return self.compiled(program, *args)(*args)

@@ -4,9 +4,12 @@ import math
 import os
 import platform
 import re
+import sys
+import time
 from pathlib import Path
 
 CGROUP, PROC = Path("/sys/fs/cgroup"), Path("/proc")
+_TICK = 1 / os.sysconf("SC_CLK_TCK")  # seconds
 
 
 def _limit(*names: str) -> list[int]:
@@ -56,6 +59,42 @@ def room_bytes() -> int:
     status = PROC / "self" / "status"
     held = _figures(status, "RssAnon") or _figures(status, "VmRSS")
     return min(memory_bytes(), free_bytes() + 1024 * sum(held))
+
+
+def _text(path: Path) -> bytes:
+    """Of one of the kernel's files, which other systems lack."""
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def mappings() -> int:
+    return _text(PROC / "self/maps").count(b"\n")
+
+
+def most_mappings() -> int:
+    return int(_text(PROC / "sys/vm/max_map_count") or sys.maxsize)
+
+
+class CoreMeter:
+    """How much of our cores' time, since it was made, was not taken by other processes."""
+
+    def __init__(self) -> None:
+        self._started, self._before = time.perf_counter(), self._offered_seconds()
+
+    @staticmethod
+    def _offered_seconds() -> float:
+        """Those that we used, and those in which a core that we may use was idle. 0 if that is not known."""
+        lines = re.findall(rb"^cpu(\d+) (?:\d+ ){3}(\d+) (\d+)", _text(PROC / "stat"), re.MULTILINE)
+        ours = os.sched_getaffinity(0) if lines else set()
+        ticks = sum(int(idle) + int(waiting) for core, idle, waiting in lines if int(core) in ours)
+        return ticks and ticks * _TICK + time.process_time()
+
+    def free_share(self) -> float:
+        offered, seconds = self._offered_seconds(), time.perf_counter() - self._started
+        # The kernel counts in ticks, and may be one behind on each core.
+        return min(((offered - self._before) / cores() + _TICK) / seconds, 1) if offered else 1
 
 
 def describe() -> dict[str, object]:

@@ -1,0 +1,88 @@
+"""Bounds the compiled programs that the process holds. The least recently used go, to be compiled again.
+
+XLA maps memory for each kernel that it compiles for a CPU, and aborts at Linux's limit on mappings. So before
+JAX compiles anything, for whatever caller, the mappings are counted.
+"""
+
+import gc
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable
+
+import jax
+from jax.stages import Compiled
+
+from specjax.engine import hosts
+from specjax.engine.timing import Clock
+from specjax.utils import machine
+
+MOST_PROGRAMS = 256
+MOST_MAPPINGS = 32_000  # a loop takes up to 1,600. They also stand for its memory, where the limit is far off
+COUNTING_SECONDS = 0.25  # between counts, each of which takes as long as a small compilation
+_COMPILATION = "/jax/core/compile/backend_compile_duration"
+
+
+class Shelf:
+    """One loop's programs, which also go when it does."""
+
+    def __init__(self) -> None:
+        self.programs: dict[Hashable, Compiled] = {}
+        self.last_used: dict[Hashable, float] = {}  # also of those that were let go
+        with _CACHE.lock:
+            _CACHE.shelves.add(self)
+
+    def get(self, key: Hashable, compile_it: Callable[[], Compiled], clock: Clock) -> Compiled:
+        if (program := self.programs.get(key)) is None:
+            with clock.stopped():
+                _CACHE.keep(MOST_PROGRAMS - 1)
+                program = compile_it()
+                if key not in self.last_used:  # hosts let programs go at different times
+                    hosts.wait_for_all()
+        self.last_used[key] = time.perf_counter()
+        self.programs[key] = program
+        return program
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.shelves, self.lock = weakref.WeakSet[Shelf](), threading.RLock()
+        self._counted_at = -math.inf
+        self._unreleased = 0  # mappings that were left when all that could go had gone
+
+    def keep(self, most: int | None = None) -> int:
+        """So many of the latest programs, or half of them. Gives how many that leaves."""
+        with self.lock:
+            held = [(shelf, key) for shelf in self.shelves for key in list(shelf.programs)]
+            held.sort(key=lambda pair: pair[0].last_used[pair[1]], reverse=True)
+            most = len(held) // 2 if most is None else most
+            for shelf, key in held[most:]:
+                del shelf.programs[key]
+            return len(held[:most])
+
+    def make_room(self, event: str, *_: object, **__: object) -> None:
+        if event != _COMPILATION or time.monotonic() < self._counted_at + COUNTING_SECONDS:
+            return
+        with self.lock:
+            limit, count = machine.most_mappings(), machine.mappings()
+            most = min(MOST_MAPPINGS, limit // 2)
+            # Mappings that are not ours to release must not cost every program at every compilation.
+            if count > max(most, (self._unreleased + limit) // 2 if self._unreleased else 0):
+                self._release(most * 3 // 4)
+            self._counted_at = time.monotonic()
+
+    def _release(self, wanted: int) -> None:
+        """What `jax.jit` holds, as for scoring and training, can only go all at once."""
+        gc.collect()  # decoders that nobody holds
+        left = 1
+        while (count := machine.mappings()) > wanted and left:
+            left = self.keep()
+            if machine.mappings() > wanted:
+                jax.clear_caches()
+                gc.collect()
+        self._unreleased = count if count > wanted else 0
+
+
+_CACHE = _Cache()
+jax.monitoring.register_scalar_listener(_CACHE.make_room)

@@ -11,6 +11,7 @@ import argparse
 import functools
 import json
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,6 +80,10 @@ SUITES = {
 }
 
 
+def patched_for(name: str) -> AbstractContextManager:
+    return mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE)
+
+
 class Race:
     """The target's weights, and its reading of a prompt, are shared by all systems."""
 
@@ -103,6 +108,7 @@ class Race:
     def _start(self, name: str, read: State, requests: list[Request]) -> tuple[State, float]:
         """With the seconds that it adds to the target's prefill."""
         engine, prefill = self.engine(name)
+        engine = engine.fitted_to(requests)
         engine.prepare(len(requests))
 
         def prefilled(length: int) -> tuple[State, float]:
@@ -128,17 +134,18 @@ class Race:
         read = plain.prefilled_together(requests, len(requests), plain.capacity_for(longest + 16))
         shared, states, found = plain.clock() - started, {}, dict[str, Any]()
         for name in names:
-            with mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE):
+            with patched_for(name):
                 states[name], seconds = self._start(name, read, requests)
             found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
             found[name] |= {"widths": [], "counts": []}
         turn = TURN_SECONDS if len(requests) == 1 else UNWATCHED_SECONDS
         while going := [name for name in names if np.any(states[name].rows.active)]:
             name = min(going, key=lambda name: found[name]["tokens"])
-            engine, record = self.engine(name)[0], found[name]
+            engine, record = self.engine(name)[0].fitted_to(requests), found[name]
             rounds = max(1, round(turn * len(record["widths"]) / (record["decode"] or 1)))
             started = engine.clock()
-            states[name], trace, rounds = engine.run(states[name], rounds)
+            with patched_for(name):  # a loop that was let go is traced again
+                states[name], trace, rounds = engine.run(states[name], rounds)
             record["decode"] += engine.clock() - started
             record["tokens"] += int(trace.count[:rounds].sum())
             record["steps"] += int(trace.steps[:rounds, 0].sum())

@@ -286,7 +286,10 @@ class Setup:
         in_use = {key: model for key, model in loaded.items() if any(model is each for each in models)}
 
         def remake(**changes: object) -> Decoder:
-            return self._changed(changes).load(in_use, programs)
+            other, ours = self._changed(changes).load(in_use, programs), programs.engine.loop.drafter
+            if "draft" not in changes and getattr(other.drafter, "model", None) in models[1:]:
+                other.drafter.params = ours.params  # which may have been assigned since
+            return other
 
         return Decoder(programs.engine, self.target, self.batch_size, remake)
 

@@ -10,16 +10,27 @@ from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
 from specjax.utils.errors import SpecjaxError
 
 
+class ParamsOf:
+    """A drafter's `params` that are those of its member `name`, until it is assigned its own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, drafter: Drafter | None, kind: type) -> PyTree:
+        return getattr(getattr(drafter, self._name, None), "params", None)
+
+
 class WrappedDrafter(Drafter):
     """Passes every call on to `inner`, which may be given by name, for `load` to load."""
 
     inner: Drafter
+    params: PyTree = ParamsOf("inner")
     inner_name: str | os.PathLike[str] | None = None  # until it is loaded
 
     def __init__(self, inner: Drafter | str | os.PathLike[str]) -> None:
         self.inner_name = None if isinstance(inner, Drafter) else inner
         if isinstance(inner, Drafter):
-            self.inner, self.params, self.taps = inner, inner.params, inner.taps
+            self.inner, self.taps = inner, inner.taps
 
     def around(self, inner: Drafter) -> Self:
         if self.params is not None or self.taps:

@@ -64,10 +64,11 @@ class Batch:
     def admit(self, *outputs: RequestOutput) -> None:
         """Prefills them together. They share the time by the tokens that each had to read."""
         assert 0 < len(outputs) <= self.room and not self.calls
-        if (fitted := self.engine.fitted_to(output.request for output in outputs)) is not self.engine:
+        fitted = self.engine.fitted_to([output.request for output in outputs])
+        if fitted.loop.extras != self.engine.loop.extras:
             assert not self.running, "a batch's first requests must have all the extras of its later ones"
             self.close()
-            self.engine = fitted
+        self.engine = fitted
         engine, lengths = self.engine, {output: len(output.request.prompt) for output in outputs}
         engine.wait()
         longest = max(length + min(HEADROOM, output.request.budget) for output, length in lengths.items())

@@ -1,9 +1,9 @@
-"""The controller's table of costs: measured in the real loop, once for each machine, pair and batch size."""
+"""The controller's table of costs: measured in the real loop, by machine, pair, rows and sampling."""
 
 import contextlib
 import logging
 import os
-from importlib.metadata import version
+import time
 
 import jax
 import numpy as np
@@ -18,15 +18,20 @@ from specjax.engine.rows import rows_of
 from specjax.kernels.cpu import build
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief
-from specjax.utils.paths import cache_folder
+from specjax.utils.paths import cache_folder, source_digest, trim
 from specjax.utils.user_code import is_own
 
 log = logging.getLogger(__name__)
 
-FORMAT = {"format": "specjax-costs", "format_version": 1}
+FORMAT = {"format": "specjax-costs", "format_version": 2}
 FEWEST_TURNS, MOST_TURNS, SECONDS = 5, 25, 5.0
+# The share of our cores that other processes leave us: on a busy machine, and on one that is quiet again.
+BUSY, QUIET = 0.75, 0.9
+LOOKING_SECONDS, BUSY_SECONDS = 0.25, 600  # for which a machine is watched, and then taken to stay busy
+MOST_BYTES = 2**22
 _FIELDS = ("base", "step", "node")
 Table = Float32[np.ndarray, "3 2"]
+_NONE: Table = np.zeros((3, 2), np.float32)
 
 
 def cost_table(engine: Engine, rows: int) -> Costs:
@@ -36,30 +41,38 @@ def cost_table(engine: Engine, rows: int) -> Costs:
         return typical
     name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
-    is_kept = not any(map(is_own, (engine.loop.target, engine.loop.drafter, engine.loop.verifier)))
-    if is_kept and (table := hosts.from_first(_stored(name))).any():
-        return Costs(*table)
-    table = hosts.from_first(_measure(engine, rows))
+    loop = engine.loop
+    is_kept = not any(map(is_own, (loop.target, loop.drafter, loop.verifier, *loop.processors)))
+    table, free_share = _stored(name) if is_kept else (_NONE, 1)
+    if not (table := hosts.from_first(_NONE if free_share < BUSY and _is_quiet() else table)).any():
+        table, free_share = _measure(engine, rows)
+        table = hosts.from_first(table)
+        if is_kept and table.any():
+            about = {"rows": rows, "widths": loop.widths(rows)[1:], "sampling": dict(sorted(engine.sampling))}
+            _store(name, about | {"free_share": free_share} | dict(zip(_FIELDS, table.tolist(), strict=True)))
+    if free_share < BUSY and jax.process_count() == 1:  # the clocks of several would not agree
+        engine.costs_expire[rows, engine.sampling] = time.monotonic() + BUSY_SECONDS
     if not table.any():
         log.info("The target's step is too short to be timed, so typical costs are used")
         return typical
-    if is_kept:
-        about = {"rows": rows, "widths": engine.loop.widths(rows)[1:]}
-        try:
-            fields = dict(zip(_FIELDS, table.tolist(), strict=True))
-            files.write_json(cache_folder("costs") / name, FORMAT | about | fields)
-        except (OSError, SpecjaxError) as error:
-            log.warning("The measured costs will not be kept (%s); set SPECJAX_CACHE", brief(error))
     return Costs(*table)
 
 
-def _parts(engine: Engine) -> list[str]:
-    kinds = type(engine.loop.drafter), type(engine.loop.verifier)
-    return [f"{kind.__module__}.{kind.__qualname__}" for kind in kinds]
+def _is_quiet() -> bool:
+    meter = machine.CoreMeter()
+    time.sleep(LOOKING_SECONDS)
+    return meter.free_share() >= QUIET
+
+
+def _settings(part: object) -> list[object]:
+    """Its class, and what tells its work beside its weights' shapes."""
+    inner = [_settings(getattr(part, name)) for name in ("inner", "model") if hasattr(part, name)]
+    numbers = {name: x for name, x in vars(part).items() if isinstance(x, int | float)}
+    return [type(part), getattr(part, "config", None), numbers, inner]
 
 
 def _identity(engine: Engine, rows: int) -> list[object]:
-    device = engine.mesh.devices.flat[0]
+    device, loop = engine.mesh.devices.flat[0], engine.loop
     weights = jax.tree.leaves((engine.params.target, engine.params.drafter))
     arrays = [(x.shape, x.dtype, x.sharding.spec) for x in weights]
     hardware = (
@@ -69,18 +82,28 @@ def _identity(engine: Engine, rows: int) -> list[object]:
         dict(engine.mesh.shape),
         build.thread_count(),
     )
-    software = version("specjax"), jax.__version__, os.environ.get("SPECJAX_CXXFLAGS")
-    return [FORMAT, software, hardware, _parts(engine), arrays, engine.loop.policy, rows]
+    flags = [os.environ.get(name) for name in ("SPECJAX_CXXFLAGS", "CXX", "XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    software = source_digest(), jax.__version__, flags, engine.backend.loop_compiler_options
+    parts = list(map(_settings, (loop.target, loop.drafter, loop.verifier)))
+    return [FORMAT, software, hardware, parts, arrays, loop.policy, rows, sorted(engine.sampling)]
 
 
-def _stored(name: str) -> Table:
-    """Zeros if there is none that can be used."""
+def _stored(name: str) -> tuple[Table, float]:
+    """With the share of the cores that was free as it was measured. Zeros if none can be used."""
     with contextlib.suppress(OSError, SpecjaxError, KeyError, TypeError, ValueError, OverflowError):
         found = files.require_format(cache_folder("costs") / name, FORMAT)
         table = np.array([found[field] for field in _FIELDS], np.float32).reshape(3, 2)
         if np.isfinite(table).all() and (table >= 0).all() and (table[0] >= 1).all():
-            return table
-    return np.zeros((3, 2), np.float32)
+            return table, float(found["free_share"])
+    return _NONE, 1
+
+
+def _store(name: str, fields: files.Json) -> None:
+    try:
+        files.write_json((folder := cache_folder("costs")) / name, FORMAT | fields)
+        trim(folder, MOST_BYTES)
+    except (OSError, SpecjaxError) as error:
+        log.warning("The measured costs will not be kept (%s); set SPECJAX_CACHE", brief(error))
 
 
 def _texts(engine: Engine, rows: int) -> Rows:
@@ -88,17 +111,20 @@ def _texts(engine: Engine, rows: int) -> Rows:
     # Lookup drafts one period. A network draws its own tokens, and would be timed reading a longer text.
     period = 1 if jax.tree.leaves(engine.params.drafter) else engine.loop.width + 1
     tokens = np.random.default_rng(0).integers(engine.loop.target.vocabulary, size=(rows, period))
-    requests = [Request(np.resize(each, period + 3).tolist(), 96, {}, (0, 0), (), ()) for each in tokens]
+    prompts, settings = [np.resize(each, period + 3).tolist() for each in tokens], dict(engine.sampling)
+    requests = [Request(prompt, 96, settings, (0, row), (), ()) for row, prompt in enumerate(prompts)]
     return rows_of(requests, engine.capacity_for(period + 3), engine.loop.target.logit_width)
 
 
-def _measure(engine: Engine, rows: int) -> Table:
-    """Medians over turns. Drafting is timed with an idle target, whose noise would drown it."""
+def _measure(engine: Engine, rows: int) -> tuple[Table, float]:
+    """As `_stored`, from medians. Drafting is timed with an idle target, whose noise would drown it."""
     engine, texts = engine.apart(), _texts(engine, rows)
     state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
     # The host's share of a call, a plain step without and with the target, and three rounds of each width.
     trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]
     trials += [(1, index, kind) for index in (1, 2) for kind in (SHALLOW, DEEP, FULL)]
+    state = engine.run(engine.restart(state, texts), 0)[0]  # compiles, which is not to be watched
+    meter = machine.CoreMeter()
     while len(turns) < MOST_TURNS:
         log.info("Measuring what drafts cost on this machine (once)")
         turns.append([])
@@ -109,7 +135,7 @@ def _measure(engine: Engine, rows: int) -> Table:
             turns[-1].append((engine.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
         if len(turns) >= FEWEST_TURNS and hosts.from_first(np.array(turns, "f")[..., 0].sum()) > SECONDS:
             break
-    return table_of(np.array(turns))
+    return table_of(np.array(turns)), meter.free_share()
 
 
 def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
@@ -118,7 +144,7 @@ def table_of(turns: Float[np.ndarray, "turns 9 3"]) -> Table:
     shallow, deep, full = rounds[..., 0].transpose(2, 0, 1)
     _, steps, nodes = rounds[0].T
     if np.quantile(plain - call, 0.25) <= 0:
-        return np.zeros((3, 2), np.float32)
+        return _NONE
     unit = np.median(plain - call)
 
     def cost(seconds: np.ndarray, units: np.ndarray | int = 1) -> np.ndarray:

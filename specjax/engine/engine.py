@@ -5,7 +5,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import zip_longest
@@ -26,6 +26,7 @@ from specjax.engine.prefixes import Prefixes
 from specjax.engine.programs import Program, Programs
 from specjax.engine.request import Request
 from specjax.engine.rows import chunk_of, chunks_of, idle_rows, prefill_tokens, rows_of, shape_of, with_rules
+from specjax.engine.sampling_work import GREEDY, Sampling, sampling_of
 from specjax.engine.timing import Clock, Receiver, Report
 from specjax.engine.transfer import Flat
 from specjax.kernels.cache import SLOT_BLOCK
@@ -53,10 +54,13 @@ class Engine:
         self.clock, self._receiver = Clock(), Receiver()
         self.turn = threading.RLock()  # held by the thread that uses this engine, or any copy of it
         self.follow_parts: Callable[[], None] = lambda: None  # takes up what was assigned to them since
-        self._cost_table, self._costs = cost_table, dict[int, PyTree]()
+        self._cost_table, self._costs = cost_table, dict[tuple[int, Sampling], PyTree]()
+        self.sampling = GREEDY  # under which costs are measured
+        self.costs_expire: dict[tuple[int, Sampling], float] = {}  # when, for those of a busy machine
         # A variant has its own loop to decode with, but may share the other programs.
         self._decoding = self._programs = self._reading = Programs(loop, backend, self.clock)
         self._with_extras: dict[Extras, Programs] = {}
+        self._without_extras: Engine | None = None  # the one that it was fitted from
         self._prefix_bytes = 0
         self._spares: dict[int, State] = {}  # to prefill into, by their rows: fresh memory is slow to touch
         self.params = loop.params
@@ -112,7 +116,8 @@ class Engine:
         other = copy.copy(self)
         if not changes:
             return other
-        other.loop, other._costs = replace(self.loop, **changes), {}  # type: ignore[arg-type]
+        other.loop = replace(self.loop, **changes)  # type: ignore[arg-type]
+        other._costs, other.costs_expire = {}, {}
         other._cost_table = None if "policy" in changes else self._cost_table
         other._decoding, other._with_extras = Programs(other.loop, self.backend, self.clock), {}
         parts = changes.keys() & Params._fields
@@ -121,19 +126,26 @@ class Engine:
             other._programs, other._reading, other._spares = other._decoding, other._decoding, {}
         return other
 
-    def fitted_to(self, requests: Iterable[Request]) -> "Engine":
-        """With whatever extras they ask for. It shares this one's costs, prefill, prefixes and learner."""
+    def fitted_to(self, requests: Sequence[Request]) -> "Engine":
+        """With the extras that they ask for, and their sampling's costs. It shares all else that it can."""
         extras = self.loop.extras.covering(*(request.extras for request in requests))
-        if extras == self.loop.extras:
+        sampling = self.sampling.union(*map(sampling_of, requests)) if self._cost_table else GREEDY
+        if (extras, sampling) == (self.loop.extras, self.sampling):
             return self
         other = copy.copy(self)
-        other._loop = replace(self.loop, extras=extras)
+        other.sampling = sampling
+        if extras == self.loop.extras:
+            return other
+        other._loop, other._without_extras = replace(self.loop, extras=extras), self._without_extras or self
         if extras not in self._with_extras:
             self._with_extras[extras] = Programs(other.loop, self.backend, self.clock)
         other._decoding = other._programs = self._with_extras[extras]
-        if (table := self._cost_table) is not None:
-            other._cost_table = lambda _, rows: table(self, rows)
         return other
+
+    def forget_programs(self) -> None:
+        """For parts that no longer trace as they did."""
+        self._decoding = self._programs = self._reading = Programs(self.loop, self.backend, self.clock)
+        self._with_extras, self._spares, self._costs, self.costs_expire = {}, {}, {}, {}
 
     def _starts_alike(self, other: "Engine", part: str) -> bool:
         """Do the programs that make and prefill a state serve for both engines' `part`?"""
@@ -143,10 +155,24 @@ class Engine:
 
     def prepare(self, rows: int) -> None:
         """For prompts that will decode in so many rows. Measuring costs counts as compilation."""
-        if self._cost_table and rows not in self._costs:
+        if self._cost_table and (rows, self.sampling) not in self._costs:
+            measured = copy.copy(self._without_extras or self)
+            measured.sampling = self.sampling
             with self.clock.stopped():
-                self._costs[rows] = jax.tree.map(self._on_mesh, self._cost_table(self, rows))
-        self.learner.expect(rows, self._costs.get(rows, self.params.policy), self.clock)
+                table = self._cost_table(measured, rows)
+                self._costs[rows, self.sampling] = jax.tree.map(self._on_mesh, table)
+        self.learner.expect(rows, self._costs_for(rows), self.clock)
+
+    def _costs_for(self, rows: int) -> PyTree:
+        return self._costs.get((rows, self.sampling), self.params.policy)
+
+    def for_call(self, requests: Sequence[Request]) -> "Engine":
+        """With the parts' weights as they are now, which it keeps whatever is assigned to them later."""
+        self.follow_parts()
+        for key in [key for key, when in self.costs_expire.items() if when < time.monotonic()]:
+            del self.costs_expire[key]
+            self._costs.pop(key, None)
+        return copy.copy(self).fitted_to(requests)
 
     @property
     def compile_seconds(self) -> float:
@@ -303,10 +329,7 @@ class Engine:
     # Decoding.
 
     def _decode_args(self, state: State, max_rounds: int = 1, live: int = 0, costs: PyTree = None) -> tuple:
-        if costs is None:
-            costs = self._costs.get(shape_of(state).rows, self.params.policy)
-        else:
-            costs = jax.tree.map(self._on_mesh, costs)
+        costs = self._costs_for(shape_of(state).rows) if costs is None else jax.tree.map(self._on_mesh, costs)
         return state, self._weights, costs, np.array([max_rounds, live], np.int32)
 
     def _launch(self, args: tuple, in_background: bool) -> tuple[State, Future[Report]]:

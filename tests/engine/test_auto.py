@@ -177,7 +177,7 @@ def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, monkeyp
     results = decoder.generate(PROMPTS, **OPTIONS)
     assert [each.tokens for each in results] == tiny.tokens(plain, PROMPTS, **OPTIONS)
     assert sum(each.stats.accepted for each in results) > (100 if draft == tiny.LLAMA else 0)
-    compiled = decoder._engine._decoding._compiled
+    compiled = decoder._engine._decoding._compiled.programs
     ((shape, program),) = [(key[1], each) for key, each in compiled.items() if key[0] == "decode"]
     # XLA copies caches this small under any gamma. test_mesh.py has larger ones.
     assert decoder._engine.mesh.size > 1 or not inspection.cache_copies(
@@ -200,6 +200,7 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
     talker, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.setattr(costs, "cache_folder", lambda name: tmp_path)
+    monkeypatch.setattr(costs, "BUSY", 0)
     table_of, slow_draft = costs.table_of, np.array([0, 0, 1, 3, 9, 10, 3, 9, 10])[:, None] * [1, 0, 0]
     monkeypatch.setattr(costs, "table_of", lambda turns: table_of(turns + slow_draft))
     stranger = tiny.write_model(tmp_path / "draft", seed=1)
@@ -209,7 +210,7 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
     stored, engine = json.loads(path.read_text()), specjax.load(talker, stranger, mesh={})._engine
     assert stored["widths"] == [4, 11] and min(stored["base"]) >= 1
 
-    monkeypatch.setattr(costs, "_measure", lambda *_: np.full((3, 2), 7, "f"))
+    monkeypatch.setattr(costs, "_measure", lambda *_: (np.full((3, 2), 7, "f"), 1))
     assert costs.cost_table(engine, 1).step.tolist() == stored["step"]
     assert costs.cost_table(engine, 2).step.tolist() == [7, 7]
     for damaged in ("{", json.dumps(stored | {"node": [1]}), json.dumps(stored | {"base": [0, None]})):
@@ -217,9 +218,9 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
         assert costs.cost_table(engine, 1).step.tolist() == [7, 7]
 
     path.unlink()
-    monkeypatch.setattr(costs, "_measure", lambda *_: np.zeros((3, 2), "f"))
+    monkeypatch.setattr(costs, "_measure", lambda *_: (np.zeros((3, 2), "f"), 1))
     assert costs.cost_table(engine, 1) is TYPICAL and not path.exists()
-    monkeypatch.setattr(costs, "_measure", lambda *_: np.full((3, 2), 7, "f"))
+    monkeypatch.setattr(costs, "_measure", lambda *_: (np.full((3, 2), 7, "f"), 1))
     before, own = set(tmp_path.glob("*.json")), specjax.load(talker, RightWhen(0, 0), mesh={})._engine
     assert costs.cost_table(own, 1).step[0] == 7 and set(tmp_path.glob("*.json")) == before
 

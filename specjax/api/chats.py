@@ -5,7 +5,7 @@ import functools
 import inspect
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
@@ -22,6 +22,7 @@ _ARGUMENTS = {"tools", "documents", "chat_template", "add_generation_prompt", "c
 _RESERVED = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters.keys() - _ARGUMENTS
 _CONTROLS = {"chat_template", "add_generation_prompt", "continue_final_message", DATE}
 _BOOKKEEPING = {"role", "content", "weight", "id", "tool_call_id"}  # fields that say nothing to the model
+_MATERIAL = "tools", "documents"
 _REASONING = {"reasoning_content", "thinking", "reasoning"}  # transformers passes each as the others
 
 
@@ -94,6 +95,30 @@ def _warn_if_unread(name: str, template: str, model: str) -> None:
         log.warning("The chat template of %r does not read %r, so the model will not see it", model, name)
 
 
+def _left_out(text: str, messages: list[Json], variables: Json, rendered: Callable[..., str]) -> str | None:
+    """What an answer rests on, and the text would be the same without."""
+
+    def is_same(messages: list[Json], variables: Json) -> bool:
+        try:
+            return rendered(messages, variables) == text
+        except Exception:  # so it is read
+            return False
+
+    for name in _MATERIAL:
+        if variables.get(name) and is_same(messages, variables | {name: None}):
+            return name
+    if any(x.get("tool_calls") for x in messages) and is_same(
+        [{key: value for key, value in x.items() if key != "tool_calls"} for x in messages], variables
+    ):
+        return "tool_calls"
+    for role in "system", "developer", "tool":
+        is_missing = any(x["role"] == role and text_of(x).strip() not in text for x in messages)
+        changed = [{**x, "content": f"{text_of(x)}?"} if x["role"] == role else x for x in messages]
+        if is_missing and is_same(changed, variables):
+            return f"{role} messages"
+    return None
+
+
 def render(messages: Sequence[Json], model: Checkpoint, variables: Json, opens_answer: bool) -> str:
     """With `opens_answer`, the text ends where the assistant goes on: in its last message, or a new one."""
     for message in messages:
@@ -114,11 +139,6 @@ def render(messages: Sequence[Json], model: Checkpoint, variables: Json, opens_a
 
     try:
         template = tokenizer.get_chat_template(variables.pop("chat_template", None), variables.get("tools"))
-        fields = {key for message in messages for key, value in message.items() if value} - _BOOKKEEPING
-        for name in sorted(
-            fields | {key for key, value in variables.items() if value is not None} - _CONTROLS
-        ):
-            _warn_if_unread(name, template, model.name)
         whole = [
             message
             if isinstance(message.get("content"), list | tuple)
@@ -126,8 +146,18 @@ def render(messages: Sequence[Json], model: Checkpoint, variables: Json, opens_a
             else {**message, "content": text_of(message)}
             for message in messages
         ]
-        if date := variables.pop(DATE, None):
-            template = _at_date(template, str(date))
-        return str(tokenizer.apply_chat_template(whole, chat_template=template, tokenize=False, **variables))
+        dated = _at_date(template, str(date)) if (date := variables.pop(DATE, None)) else template
+
+        def rendered(chat: list[Json], given: Json) -> str:
+            return str(tokenizer.apply_chat_template(chat, chat_template=dated, tokenize=False, **given))
+
+        text = rendered(whole, variables)
     except Exception as error:  # a template can raise anything
         raise SpecjaxError(f"the chat template refused it ({brief(error)}); change the messages") from None
+    if unread := _left_out(text, whole, variables, rendered):
+        remedy = "leave them out, or give a model or a chat_template that does"
+        raise SpecjaxError(f"the chat template of {model.name!r} reads no {unread}; {remedy}")
+    fields = {key for message in messages for key, value in message.items() if value} - _BOOKKEEPING
+    for name in sorted(fields | {key for key, value in variables.items() if value is not None} - _CONTROLS):
+        _warn_if_unread(name, template, model.name)
+    return text

@@ -15,7 +15,7 @@ from specjax.api import parts
 from specjax.api.features import FeatureReader
 from specjax.api.prompts import Prompt, as_list
 from specjax.api.requests import make_requests
-from specjax.api.scoring import Scorer, continuation_ids
+from specjax.api.scoring import Scored, Scorer, continuation_ids
 from specjax.core.protocols import Drafter
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
@@ -69,9 +69,9 @@ class Decoder:
         top_k: int | Sequence[int] = 0,
         top_p: float | Sequence[float] = 1.0,
         min_p: float | Sequence[float] = 0.0,
-        repetition_penalty: float | Sequence[float] = 1.0,
+        repetition_penalty: float | Sequence[float] | None = None,
         seed: int | Sequence[int] | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         eos_token_ids: int | Sequence[int] | None = None,
         raw: bool = False,
         *,
@@ -82,10 +82,11 @@ class Decoder:
         logit_bias: Mapping[int, float] | None = None,
         presence_penalty: float | Sequence[float] = 0.0,
         frequency_penalty: float | Sequence[float] = 0.0,
-        min_new_tokens: int | Sequence[int] = 0,
+        min_new_tokens: int | Sequence[int] | None = None,
         system: str | None = None,
         chat_template_kwargs: Json | None = None,
         separate_reasoning: bool = True,
+        use_generation_config: bool = True,
         on_error: Literal["raise", "skip"] = "raise",
         **unknown: object,
     ) -> list[Result]:
@@ -97,9 +98,10 @@ class Decoder:
         """
         options = {name: value for name, value in locals().items() if name in _DEFAULTS}
         requests = agreed_requests(self._target, prompts, (), **options, **unknown)
-        outputs, progress = start(self._engine, self._target, requests, self._batch_size, streaming=False)
-        for _ in progress:
-            pass
+        with self._engine.turn:
+            outputs, progress = start(self._engine, self._target, requests, self._batch_size, streaming=False)
+            for _ in progress:
+                pass
         return [output.result() for output in outputs]
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
@@ -107,6 +109,8 @@ class Decoder:
         requests = agreed_requests(self._target, [prompt], (), **options)
         if len(requests) > 1 or requests[0].logprobs is not None:
             raise SpecjaxError("a stream is one text alone; use `generate` for n and logprobs")
+        if requests[0].error:  # a stream has no other way to tell it
+            raise SpecjaxError(requests[0].error)
         (output,), progress = start(self._engine, self._target, requests, self._batch_size, streaming=True)
         texts = ("".join(piece.text for piece in output.take_pieces()) for _ in progress)
         return (text for text in texts if text)
@@ -124,8 +128,7 @@ class Decoder:
 
         A continuation is text or token ids. A lone prompt goes with every one of them.
         """
-        options: dict[str, Any] = {"raw": raw, "system": system, "chat_template_kwargs": chat_template_kwargs}
-        texts = [request.prompt for request in requests_for(self._target, prompts, **options)]
+        texts = self._encoded(prompts, raw=raw, system=system, chat_template_kwargs=chat_template_kwargs)
         endings = [continuations] if isinstance(continuations, str) else as_list(continuations)
         if endings is None or len(texts) not in (1, len(endings)):
             raise SpecjaxError(
@@ -137,7 +140,7 @@ class Decoder:
                 pairs.append((text, continuation_ids(text, ending, self._target)))
             except SpecjaxError as error:
                 raise type(error)(f"pair {index + 1}: {error}") from None
-        return [scored.logprobs for scored in self._scorer(pairs)]
+        return [scored.logprobs for scored in self._scored(pairs)]
 
     def features(
         self, prompts: Prompt | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
@@ -145,9 +148,20 @@ class Decoder:
         """For each prompt, the target's `taps` side by side at each token, as `read_features` gets them."""
         if not (taps := parts.checked_taps(taps, self._target)):
             raise SpecjaxError("taps is empty; give at least one layer's number")
-        texts = [request.prompt for request in requests_for(self._target, prompts, raw=raw)]
+        texts = self._encoded(prompts, raw=raw)
         hosts.require_agreement("prompts or taps", texts, taps)
-        return [self._feature_reader(text, taps) for text in texts]
+        with self._engine.turn:
+            self._engine.follow_parts()
+            return [self._feature_reader(text, taps) for text in texts]
+
+    def _encoded(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[list[int]]:
+        options |= {"use_generation_config": False, "separate_reasoning": False}
+        return [request.prompt for request in requests_for(self._target, prompts, **options)]
+
+    def _scored(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[Scored]:
+        with self._engine.turn:
+            self._engine.follow_parts()
+            return list(self._scorer(pairs))
 
     @functools.cached_property
     def _feature_reader(self) -> FeatureReader:
@@ -187,7 +201,16 @@ def agreed_requests(
 ) -> list[Request]:
     """As `requests_for`, for a user's options. Hosts wait for a fresh seed, so all must want one."""
     hosts.require_agreement("prompts or settings", options.get("seed"), options.get("temperature"))
-    return requests_for(target, prompts, labels, **options)
+    requests = requests_for(target, prompts, labels, **options)
+    if requests and not any(request.settings["temperature"] for request in requests):
+        idle = [
+            x
+            for x in ("top_k", "top_p", "min_p", "n")
+            if np.not_equal(options.get(x, _DEFAULTS[x]), _DEFAULTS[x]).any()
+        ]
+        if idle:
+            log.warning("At temperature 0 nothing is sampled, whatever %s is; give a temperature", idle[0])
+    return requests
 
 
 def defaults_of(function: Callable) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from specjax.api import chats
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError
@@ -11,7 +13,8 @@ from specjax.utils.values import is_integer
 
 Prompt = str | Sequence[int] | Sequence[Json] | Json
 
-_CHARACTERS_PER_TOKEN = 256  # longer than any token, so that a huge text is refused without tokenizing it
+_USUAL_CHARACTERS = 6  # to a token
+_SLACK = 1024  # more tokens than cutting a text can add
 
 
 def as_list(value: object) -> list[Any] | None:
@@ -19,6 +22,24 @@ def as_list(value: object) -> list[Any] | None:
     if hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes) else None
+
+
+def count_of(value: Any) -> int:
+    """The length of what `as_list` takes, without copying it. 0 for anything else."""
+    is_listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return len(value) if is_listed or (hasattr(value, "tolist") and getattr(value, "ndim", 0)) else 0
+
+
+def require_readable(text: str, model: Checkpoint) -> None:
+    """Refuses a text far beyond the context by its start, as tokenizing all of it could take minutes."""
+    context = model.config.context
+    size = context * _USUAL_CHARACTERS + _SLACK
+    while size < len(text):
+        if len(model.tokenizer.encode(text[:size], verbose=False)) > context + _SLACK:
+            raise ContextError(
+                f"its {len(text):,} characters are beyond the context of {context:,} tokens; shorten it"
+            )
+        size *= 2
 
 
 def token_ids(ids: list[Any], vocabulary: int) -> list[int]:
@@ -32,17 +53,19 @@ def token_ids(ids: list[Any], vocabulary: int) -> list[int]:
 
 def as_prompts(prompts: object) -> list[Any]:
     """A lone string or chat is one prompt."""
+    if isinstance(prompts, np.ndarray) and prompts.ndim == 2:  # its rows may be too long to copy
+        return list(prompts)
     items = [prompts] if isinstance(prompts, str | Mapping) else as_list(prompts)
     if items is None:
         raise SpecjaxError(f"prompts is {prompts!r:.80}; give a string, a chat, or a list of prompts")
     return [items] if items and isinstance(items[0], Mapping) and "role" in items[0] else items
 
 
-def is_chat(prompt: object, model: Checkpoint, raw: bool) -> bool:
+def is_chat(prompt: Any, model: Checkpoint, raw: bool) -> bool:
     """Does it go through the chat template?"""
     if isinstance(prompt, str):
         return not raw and bool(getattr(model.tokenizer, "chat_template", None))
-    return isinstance(prompt, Mapping) or isinstance((as_list(prompt) or [None])[0], Mapping)
+    return isinstance(prompt, Mapping) or (count_of(prompt) > 0 and isinstance(next(iter(prompt)), Mapping))
 
 
 def _messages_and_variables(prompt: object) -> tuple[list[Any], Json]:
@@ -72,7 +95,7 @@ def encode(
     prompt: Any, model: Checkpoint, raw: bool, system: str | None = None, variables: object = None
 ) -> list[int]:
     """`system` and the template's `variables` are for a chat that does not bring its own."""
-    items, context, variables = as_list(prompt), model.config.context, chats.checked_variables(variables)
+    items, variables = as_list(prompt), chats.checked_variables(variables)
     if items is None and not isinstance(prompt, str | Mapping):
         raise SpecjaxError(
             f"{prompt!r:.80} is not a prompt; give a list of strings, chats or lists of token ids"
@@ -91,14 +114,11 @@ def encode(
     if model.tokenizer is None:
         raise SpecjaxError(f"{model.name!r} has no tokenizer; give token ids, or add tokenizer.json")
     text = _chat_text(prompt, model, system, variables) if templated else prompt
-    if len(text) > context * _CHARACTERS_PER_TOKEN:
-        raise ContextError(
-            f"its {len(text):,} characters are beyond the context of {context:,} tokens; shorten it"
-        )
     try:
         text.encode()
     except UnicodeEncodeError:
         raise SpecjaxError("it is not valid Unicode; give UTF-8 text") from None
+    require_readable(text, model)
     # A chat template writes its own special tokens, also where the user has applied it.
     first = model.tokenizer.bos_token
     is_rendered = templated or bool(first and text.startswith(first))

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from specjax.api import generation_configs
 from specjax.api.chats import checked_variables
-from specjax.api.prompts import Prompt, as_list, as_prompts, encode, is_chat, token_ids
+from specjax.api.prompts import Prompt, as_list, as_prompts, count_of, encode, is_chat, token_ids
 from specjax.core.logprobs import MOST_TOP
 from specjax.engine import hosts
 from specjax.engine.request import Request
 from specjax.engine.thoughts import marks_after
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError
-from specjax.utils.values import Limits, checked_number, choice, flag
+from specjax.utils.values import Limits, checked_number, choice, flag, is_integer
 
 _OFFER = '(or skip such prompts: on_error="skip", --on-error skip)'
 
@@ -26,7 +27,8 @@ _LIMITS: dict[str, Limits] = {
     "frequency_penalty": (False, -1e6, 1e6),
     "min_new_tokens": (True, 0, 2**31 - 1),
 }
-MOST_SAMPLES = 2**16
+MOST_SAMPLES, MOST_RESULTS = 2**16, 2**20
+MOST_STOP_CHARACTERS = 2**14  # in all; each token is held against each start of each
 
 
 def _per_prompt(name: str, value: object, prompts: int) -> list[Any]:
@@ -41,10 +43,12 @@ def _per_prompt(name: str, value: object, prompts: int) -> list[Any]:
 
 
 def _stop_strings(stop: object, model: Checkpoint) -> tuple[str, ...]:
-    strings = [] if stop is None else as_list(stop)
+    strings = as_list(stop)
     strings = [stop] if strings is None else strings
     if not all(isinstance(string, str) and string for string in strings):
         raise SpecjaxError(f"stop is {stop!r:.80}; give a string, or a list of strings, and none empty")
+    if (length := sum(map(len, strings))) > MOST_STOP_CHARACTERS:
+        raise SpecjaxError(f"stop has {length:,} characters; give at most {MOST_STOP_CHARACTERS:,} in all")
     if strings and model.tokenizer is None:
         raise SpecjaxError(f"{model.name!r} has no tokenizer to find stop strings with; use eos_token_ids")
     return tuple(strings)
@@ -66,6 +70,20 @@ def _logit_bias(given: object, model: Checkpoint) -> dict[int, float]:
         for x in (given or {}).values()
     )
     return dict(zip(token_ids(keys, model.config.vocabulary), values, strict=True))
+
+
+def _models_own(model: Checkpoint, is_followed: bool, is_sampled: bool) -> dict[str, Any]:
+    """The options that its generation config sets."""
+    try:
+        config = model.generation_config if is_followed else {}
+        own = generation_configs.options_of(config, model.end_tokens, is_sampled)
+        # transformers passes over an id beyond the vocabulary.
+        size = model.config.vocabulary
+        known = {x: bias for x, bias in own["logit_bias"].items() if not (is_integer(x) and x >= size)}
+        return own | {"logit_bias": _logit_bias(known, model)}
+    except SpecjaxError as error:
+        remedy = "remove it there, or give use_generation_config=False (--no-use-generation-config)"
+        raise SpecjaxError(f"in the generation config of {model.name!r}, {error}; {remedy}") from None
 
 
 def _grammars(json_schema: object, regex: object, prompts: int) -> list[tuple[object, object]]:
@@ -107,11 +125,9 @@ def _words(seed: int, *stream: int) -> tuple[int, ...]:
     return tuple(np.random.SeedSequence(seed, spawn_key=stream).generate_state(2).tolist())
 
 
-def _with_room(prompt: list[int], model: Checkpoint) -> list[int]:
-    if len(prompt) >= (context := model.config.context):
-        raise ContextError(
-            f"its {len(prompt):,} tokens leave no room in the context of {context:,}; shorten it"
-        )
+def _with_room(prompt: Any, model: Checkpoint) -> Any:
+    if (length := count_of(prompt)) >= (context := model.config.context):
+        raise ContextError(f"its {length:,} tokens leave no room in the context of {context:,}; shorten it")
     return prompt
 
 
@@ -132,27 +148,33 @@ def make_requests(
     json_schema: object,
     regex: object,
     separate_reasoning: object,
+    use_generation_config: object,
     labels: Sequence[str] = (),
     **numeric: object,
 ) -> list[Request]:
     """Takes the arguments of `Decoder.generate`. `labels` name the prompts in errors."""
+    samples = checked_number("n", n, (True, 1, MOST_SAMPLES))
+    if (count := max(1, count_of(prompts))) * samples > MOST_RESULTS:
+        cause = f"{count:,} prompts with n={samples:,} are over the {MOST_RESULTS:,} results of one call"
+        raise SpecjaxError(f"{cause}; ask in several calls")
     items, skips = as_prompts(prompts), choice("on_error", on_error, ("raise", "skip")) == "skip"
+    is_sampled = any(_per_prompt("temperature", numeric["temperature"], len(items)))
+    stated = _models_own(model, flag("use_generation_config", use_generation_config), is_sampled)
+    numeric |= {name: stated[name] for name in stated.keys() & numeric.keys() if numeric[name] is None}
     columns = {name: _per_prompt(name, value, len(items)) for name, value in numeric.items()}
     if seed is None:  # JSON's readers keep 53 bits
-        seed = hosts.exchange(secrets.randbits(53))[0] if any(columns["temperature"]) else 0
+        seed = hosts.exchange(secrets.randbits(53))[0] if is_sampled else 0
     budgets, seeds = columns.pop("max_new_tokens"), _per_prompt("seed", seed, len(items))
     has_one_seed = as_list(seed) is None
-    stop, variables = _stop_strings(stop, model), checked_variables(chat_template_kwargs)
-    chats = [is_chat(item, model, raw) for item in items]
+    stop = _stop_strings(stated["stop"] if stop is None else stop, model)
+    variables, chats = checked_variables(chat_template_kwargs), [is_chat(x, model, raw) for x in items]
     ends = {for_chat: _end_tokens(eos_token_ids, model, for_chat) for for_chat in {False, *chats}}
-    samples, grammars = (
-        checked_number("n", n, (True, 1, MOST_SAMPLES)),
-        _grammars(json_schema, regex, len(items)),
-    )
+    grammars, biases = _grammars(json_schema, regex, len(items)), _logit_bias(logit_bias, model)
+    biases |= {token: bias + biases.get(token, 0) for token, bias in stated["logit_bias"].items()}
     top = None if logprobs is None else checked_number("logprobs", logprobs, (True, 0, MOST_TOP))
     alike: dict[str, Any] = {
         "logprobs": top,
-        "logit_bias": _logit_bias(logit_bias, model),
+        "logit_bias": biases,
         "has_twins": samples > 1,
     }
     may_think = flag("separate_reasoning", separate_reasoning) and model.tokenizer is not None
@@ -160,7 +182,8 @@ def make_requests(
     requests = []
     for index, item in enumerate(items):
         try:
-            prompt, failure = _with_room(encode(item, model, raw, system, variables), model), None
+            prompt = _with_room(encode(_with_room(item, model), model, raw, system, variables), model)
+            failure = None
         except SpecjaxError as error:
             prompt, failure = [], f"{labels[index] if labels else f'prompt {index + 1}'}: {error}"
             if not skips:

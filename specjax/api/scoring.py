@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int
 
-from specjax.api.prompts import as_list, token_ids
+from specjax.api.prompts import as_list, require_readable, token_ids
 from specjax.core import sampling
 from specjax.core.protocols import PyTree, Span
 from specjax.core.protocols.model import can_cut_back, read_chunk
@@ -35,6 +35,7 @@ def continuation_ids(prompt: list[int], given: object, model: Checkpoint) -> lis
         ending = tokenizer.decode(prompt[-_LOOK_BACK:], clean_up_tokenization_spaces=False)
         for before in str(ending), "\n", "":  # the later ones if a token would span the two
             try:
+                require_readable(given, model)
                 known, both = (
                     tokenizer.encode(x, add_special_tokens=False, verbose=False)
                     for x in (before, before + given)

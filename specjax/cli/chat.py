@@ -41,12 +41,14 @@ def _typed_messages(terminal: Terminal) -> Iterator[str]:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
+    if args.batch_size not in (None, 1):
+        raise SpecjaxError("a chat has one answer at a time; leave out --batch-size")
     setup = options.set_up(args, terminal)
-    from specjax.api.decoder import requests_for, start
+    from specjax.api.decoder import agreed_requests, requests_for, start
 
     asked, chat = decoding.given(args), list[Json]()
     # So that a mistake in the options shows before the weights are fetched.
-    (trial,) = requests_for(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
+    (trial,) = agreed_requests(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
     seeds = itertools.count(trial.named_seed)  # the first repeats the chat, and a turn after /undo differs
     engine = setup.engine(setup.load_models({}))
     engine.reuse_prefixes(setup.prefix_cache)

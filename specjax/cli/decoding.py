@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _NAMES = ["max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
 _NAMES += ["presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema"]
 _NAMES += ["regex", "seed", "system", "chat_template_kwargs", "separate_reasoning"]
+_NAMES += ["use_generation_config"]
 
 
 def _token_ids(text: str) -> list[int]:
@@ -54,12 +55,12 @@ def _logit_bias(text: str) -> dict[int, float]:
 def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     add = parser.add_argument_group("decoding").add_argument
     add("--max-new-tokens", type=int, metavar="N", default=max_new_tokens, help="default: %(default)s")
-    add("--min-new-tokens", type=int, metavar="N", help="no end token before so many (default: 0)")
+    add("--min-new-tokens", type=int, metavar="N", help="no end token before so many")
     add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
     add("--top-k", type=int, metavar="K", help="default: 0, which is off")
     add("--top-p", type=float, metavar="P", help="default: 1, which is off")
     add("--min-p", type=float, metavar="P", help="default: 0, which is off")
-    add("--repetition-penalty", type=float, metavar="R", help="default: 1, which is off")
+    add("--repetition-penalty", type=float, metavar="R", help="default: the model's, or 1, which is off")
     add("--presence-penalty", type=float, metavar="P", help="default: 0, which is off")
     add("--frequency-penalty", type=float, metavar="F", help="default: 0, which is off")
     add("--logit-bias", type=_logit_bias, metavar="ID=BIAS,...", help="added to those tokens' logits")
@@ -71,6 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
         type=_token_ids,
         metavar="ID,ID",
         help="instead of the model's own",
+    )
+    add(
+        "--use-generation-config",
+        action=argparse.BooleanOptionalAction,
+        help="default: the model's is followed",
     )
     add("--json-schema", type=_json_object, metavar="JSON", help="a schema for the answer, or its file")
     add("--regex", metavar="PATTERN", help="a regular expression for the whole answer")

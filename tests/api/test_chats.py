@@ -22,6 +22,7 @@ PLAIN = "{{ tools | tojson if tools }}" + TURNS.replace("CONTENT", "{{ m.content
 WITH_PARTS = TURNS.replace(
     "CONTENT", "{{ m.content if m.content is string else m.content | join('+', attribute='text') }}"
 )
+USERS_ALONE = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
 TOOLS = [{"name": "add"}]
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
 
@@ -121,6 +122,12 @@ def test_a_lone_chat_is_one_prompt():
         ({"messages": []}, {}, "empty"),
         ("a", {"system": "s", "raw": True}, "system has nowhere to go"),
         ([1], {"variables": {"tools": TOOLS}}, "token ids, so chat_template_kwargs"),
+        ("a", {"variables": {"tools": TOOLS}, "template": "No tools. " + WITH_PARTS}, "reads no tools"),
+        ({"messages": [said("user", "a")], "tools": TOOLS}, {"template": WITH_PARTS}, "reads no tools"),
+        ("a", {"variables": {"documents": [{"text": "b"}]}}, "reads no documents"),
+        ([said("user", "a"), CALL], {"template": USERS_ALONE}, "reads no tool_calls"),
+        ([said("user", "a"), said("tool", "2")], {"template": USERS_ALONE}, "reads no tool messages"),
+        ("a", {"system": "Be brief.", "template": USERS_ALONE}, "reads no system messages"),
         ("a", {"system": 3}, "system is 3"),
         ("a", {"variables": "tools"}, "give a dict"),
         ("a", {"variables": {"tokenize": True}}, "cannot set 'tokenize'"),

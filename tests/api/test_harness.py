@@ -1,10 +1,16 @@
 """The model for lm-evaluation-harness. It needs the extra `harness`."""
 
+import json
+import random
+import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from tests.tiny import END
+from specjax import SpecjaxError
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from tests.tiny import END, REAL
 
 pytest.importorskip("lm_eval")
 pytestmark = pytest.mark.exhaustive
@@ -31,3 +37,43 @@ def test_each_kind_of_request(parrot):
         (">", {"until": [" "], "max_gen_toks": 8}), ("a long prompt that is cut>", {"max_gen_toks": 1})
     )
     assert model.generate_until(asked) == ["Hi", "H"]
+
+
+def test_the_usual_arguments_are_taken_and_a_thought_is_cut_off(parrot):
+    from specjax.harness import SpecjaxLM
+
+    asked = requests((">", {"until": [" ", "["], "max_gen_toks": 20, "num_beams": 1, "do_sample": False}))
+    for end in " ", "32":
+        model = SpecjaxLM(str(parrot), mesh={}, think_end_token=end, trust_remote_code=True, dtype="auto")
+        assert model.generate_until(asked) == ["🙂\x1b"]
+    with pytest.raises(SpecjaxError, match="num_beams is 4"):
+        model.generate_until(requests((">", {"num_beams": 4, "max_gen_toks": 4})))
+
+
+def test_samples_follow_the_harness_seed(talker):
+    from specjax.harness import SpecjaxLM
+
+    model, asked = SpecjaxLM(str(talker), mesh={}), requests(("a", {"temperature": 2.0, "max_gen_toks": 20}))
+
+    def after(seed):
+        random.seed(seed)
+        np.random.seed(seed)
+        return model.generate_until(asked)
+
+    assert after(1) == after(1) != after(2) != model.generate_until(asked)
+
+
+def test_a_generation_config_gives_the_texts_of_the_hf_model(tmp_path):
+    pytest.importorskip("torch")
+    from lm_eval.models.huggingface import HFLM
+
+    from specjax.harness import SpecjaxLM
+
+    folder = shutil.copytree(Checkpoint(REAL)._files.folder, tmp_path / "model")
+    asked = requests(("one one one one two one one", {"until": ["\n\n"], "max_gen_toks": 12}))
+    options, found = {"dtype": "float32", "device": "cpu"}, []
+    for config in {}, {"repetition_penalty": 1.5, "suppress_tokens": [28], "do_sample": True, "top_k": 5}:
+        (folder / "generation_config.json").write_text(json.dumps(config | {"eos_token_id": 2}))
+        found.append(SpecjaxLM(str(folder), mesh={}, **options).generate_until(asked))
+        assert found[-1] == HFLM(str(folder), **options).generate_until(asked)
+    assert found[0] != found[1]

@@ -160,11 +160,12 @@ def test_speculation_gives_the_thoughts_and_answers_of_plain_decoding(model, kin
         "temperature": 1.0,
         "seed": 0,
         "n": 8,
-        "logit_bias": {closing: 5, ord("a"): 2},
+        "logit_bias": {closing: 5},
         "regex": r"\[\d{2}, true\]",
     }
+    prompt = target.tokenizer.encode("><think>" if kind == "opened" else f"<|start|>assistant{ANALYSIS}")
     plain, drafted = (
-        tiny.decoder(target.name, draft, gamma=gamma, verifier="coupled").generate("a", 110, **options)
+        tiny.decoder(target.name, draft, gamma=gamma, verifier="coupled").generate([prompt], 110, **options)
         for draft, gamma in [(None, 0), (target.name, 3)]
     )
     assert [x.tokens for x in plain] == [x.tokens for x in drafted] and any(x.reasoning for x in drafted)

@@ -32,6 +32,8 @@ def _token_after_an_answer(tokenizer: Any) -> int | None:
 
 
 class Checkpoint:
+    generation_config: Json = {}  # noqa: RUF012 (never changed in place)
+
     def __init__(self, name: str | os.PathLike[str]) -> None:
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise SpecjaxError(f"{name!r:.80} does not name a model; give a hub id or a folder")
@@ -45,6 +47,8 @@ class Checkpoint:
                 raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
             self.raw, self.config = raw, read_config(raw)
             self.tokenizer = self._read_tokenizer()
+            stated = self._files.read_json("generation_config.json")
+            self.generation_config = raw if stated is None else stated  # as in transformers
             self.end_tokens = self._read_end_tokens(raw)
 
     @contextlib.contextmanager
@@ -76,7 +80,9 @@ class Checkpoint:
         stated = config.get("eos_token_id")
         if stated is None and isinstance(text := config.get("text_config"), dict):
             stated = text.get("eos_token_id")
-        ids = (self._files.read_json("generation_config.json") or {}).get("eos_token_id", stated)
+        ids = (
+            stated if self.generation_config is config else self.generation_config.get("eos_token_id", stated)
+        )
         ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
         if not all(type(token) is int for token in ids):
             raise SpecjaxError(f"eos_token_id is {ids!r:.80}; make it an id or a list of ids")
@@ -101,9 +107,8 @@ class Checkpoint:
     def companion_files(self) -> dict[str, bytes]:
         """The tokenizer and the generation config."""
         with self._files.in_plain_utf8() as folder:
-            return {
-                path.name: path.read_bytes() for path in small_files(folder) if path.name != "config.json"
-            }
+            paths = (path for path in small_files(folder) if path.name != "config.json")
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
     def revision(self) -> str:
         with self._named_errors():

@@ -18,6 +18,7 @@ from specjax.models.config import ModelConfig, View
 from specjax.utils.errors import SpecjaxError
 
 _TOKEN_IDS = ("d2t", "masked_embedding.token_ordering")  # the tables of drafts that hold integers
+_CODES = {"fp8": "F8_E4M3", "mxfp4": "U8"}
 Index = int | EllipsisType  # an expert, or the whole of a matrix
 
 
@@ -121,9 +122,11 @@ def sources_of(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, 
             del sources[name], sources[f"{stem}_scales"]
     experts: dict[str, dict[int, Source]] = {}
     for name, source in list(sources.items()):
-        plain = ("I64", "I32") if name in _TOKEN_IDS else (*FLOATS, "F8_E4M3") if is_fp8 else tuple(FLOATS)
+        plain = ("I64", "I32") if name in _TOKEN_IDS else tuple(FLOATS)
         if isinstance(source, Tensor) and source.dtype not in plain:
             remedy = "use an unquantised model, or one whose quantization_config says fp8 or mxfp4"
+            if source.dtype == _CODES.get(config.quantisation):
+                remedy = "its scales are missing, so fetch or quantise the weights again"
             raise SpecjaxError(f"the weight {name!r} is {source.dtype}; {remedy}")
         if found := re.fullmatch(r"(.*\.experts\.)(\d{1,6})\.(\w+\.weight)", name):
             experts.setdefault(found[1] + found[3], {})[int(found[2])] = sources.pop(name)

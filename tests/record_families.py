@@ -84,6 +84,14 @@ CHECKPOINTS = {
     | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
     | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 12}
     | {"final_logit_softcapping": 3.0},
+    "gemma4_unified": {
+        "text_config": GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 3.0}
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": False, "pad_token_id": 0},
+        "vision_config": {"patch_size": 1, "pooling_kernel_size": 1, "mm_embed_dim": 4, "mm_posemb_size": 2}
+        | {"output_proj_dims": 4},
+        "tie_word_embeddings": False,
+    },
 }
 
 

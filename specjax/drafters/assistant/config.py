@@ -8,7 +8,11 @@ from specjax.models.families import parse_config
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
-_TEXT = "gemma4_text"
+# By model_type: that of its text_config, and the width of its target if it states none.
+_KINDS = {
+    "gemma4_assistant": ("gemma4_text", 1536),
+    "gemma4_unified_assistant": ("gemma4_unified_text", 3840),
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,11 @@ class AssistantConfig(ModelConfig):
             return layer.window, config.sized_for(layer).kv_heads, config.sized_for(layer).head_dim
 
         lenders = {kind(target, x): index for index, x in enumerate(target.layers) if x.keys_from is None}
-        if (target.family, target.hidden, target.vocabulary) != (_TEXT, self.target_hidden, self.vocabulary):
+        if (target.family, target.hidden, target.vocabulary) != (
+            self.family,
+            self.target_hidden,
+            self.vocabulary,
+        ):
             cause = f"is for a Gemma 4 of width {self.target_hidden} with {self.vocabulary} tokens"
         elif any(kind(self, layer) not in lenders for layer in self.layers):
             cause = "reads caches with other windows or heads than the target's"
@@ -41,19 +49,20 @@ class AssistantConfig(ModelConfig):
 
 
 def is_assistant(raw: Json) -> bool:
-    return raw.get("model_type") == "gemma4_assistant"
+    return raw.get("model_type") in list(_KINDS)
 
 
 def parse_assistant(raw: Json) -> AssistantConfig:
+    family, usual_width = _KINDS[raw["model_type"]]
     try:
         if not isinstance(text := raw.get("text_config"), dict):
             raise ValueError("text_config is missing")
         require_setting("quantization_config", raw.get("quantization_config"), ())
-        require_setting("text_config.model_type", text.get("model_type"), (_TEXT,))
+        require_setting("text_config.model_type", text.get("model_type"), (family,))
         for key in ("hidden_size_per_layer_input", "enable_moe_block", "use_double_wide_mlp"):
             require_setting(key, text.get(key), (0,))
-        own = {"model_type": _TEXT, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
-        config, sizes = parse_config(text | own), [read_size(raw, "backbone_hidden_size", 1536)]
+        own = {"model_type": family, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+        config, sizes = parse_config(text | own), [read_size(raw, "backbone_hidden_size", usual_width)]
         if raw.get("use_ordered_embeddings"):
             sizes += [
                 read_size(raw, "num_centroids", 2048),

@@ -55,7 +55,7 @@ def gemma4_layer(given: Json, index: int) -> LayerConfig:
         kv_heads=llama.read_kv_heads(sized) if own else 0,
         head_dim=llama.read_head_dim(sized) if own else 0,
         values_from_keys=given["attention_k_eq_v"] and kind == "full_attention",
-        is_sparse=given["enable_moe_block"],
+        is_sparse=bool(given.get("enable_moe_block")),
     )
 
 
@@ -69,11 +69,13 @@ def _describe_gemma4(given: Json) -> ModelConfig:
     width = 2 * read_size(given, "intermediate_size") if given["use_double_wide_mlp"] else 0
     for index in range(unshared, len(kinds)):
         layers[index] = replace(layers[index], keys_from=lenders[kinds[index]], mlp=width)
-    if per_layer := given["hidden_size_per_layer_input"] and read_size(given, "hidden_size_per_layer_input"):
+    if per_layer := given.get("hidden_size_per_layer_input") and read_size(
+        given, "hidden_size_per_layer_input"
+    ):
         require_setting(
             "vocab_size_per_layer_input", given["vocab_size_per_layer_input"], (given["vocab_size"],)
         )
-    experts = given["enable_moe_block"] and qwen.read_experts(given, "num_experts", "top_k_experts")
+    experts = given.get("enable_moe_block") and qwen.read_experts(given, "num_experts", "top_k_experts")
     return replace(
         _describe(given, tuple(layers)),
         score_scale=1.0,
@@ -86,6 +88,8 @@ def _describe_gemma4(given: Json) -> ModelConfig:
 
 def _gemma4_views(name: str, config: ModelConfig) -> dict[str, View]:
     """Published files also hold key and value weights for the layers that use another's."""
+    if name.startswith("vision_embedder."):
+        return {}
     found = re.match(r"layers\.(\d+)\.self_attn\.[kv]_", name)
     borrowers = [str(index) for index, layer in enumerate(config.layers) if layer.keys_from is not None]
     return {} if found and found[1] in borrowers else expert_views(name)
@@ -107,5 +111,20 @@ _GEMMA4 = Family(
     lambda weights: as_llama_names(with_fused_experts(weights)),
     settings=_SETTINGS | dict.fromkeys(("per_layer_config", "expert_intermediate_size")),
 )
+# Gemma 4 12B: the same text model, without experts or inputs for each layer.
+_UNIFIED = replace(
+    _GEMMA4,
+    model_type="gemma4_unified_text",
+    architecture="Gemma4UnifiedForCausalLM",
+    settings={
+        **_GEMMA4.settings,
+        "enable_moe_block": (False,),
+        "hidden_size_per_layer_input": (0,),
+        **dict.fromkeys(
+            ("vocab_size_per_layer_input", "num_experts", "top_k_experts", "moe_intermediate_size")
+        ),
+    },
+)
 # transformers caps the logits of Gemma 3's text model, and not those of the multimodal one.
 FAMILIES = [*_GEMMA3.with_multimodal(final_logit_softcapping=()), *_GEMMA4.with_multimodal()]
+FAMILIES += _UNIFIED.with_multimodal()

@@ -1,15 +1,22 @@
 """Writes the finished draft: weights, config, tokenizer and model card."""
 
+import json
+import os
 import re
 from pathlib import Path
+from typing import Any
 
 from specjax.distill.folders import written_whole
 from specjax.distill.results import DRAFT, FLAT_DRAFT, Distillation
 from specjax.distill.students.base import Arrays, Card, Trainable
 from specjax.distill.students.protocol import signature
 from specjax.distill.students.registry import FROM_SCRATCH
+from specjax.models.checkpoints.hub import public_name
 from specjax.utils import files
 from specjax.utils.text import harmless
+
+# Where configs that are handed on from a checkpoint say what they were loaded from.
+_PATH_KEY = re.compile(r"(path|_file|_dir)$")
 
 
 def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> None:
@@ -23,7 +30,22 @@ def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> 
 def _write_folder(path: Path, contents: dict[str, str | bytes]) -> None:
     with written_whole(path) as folder:
         for name, content in contents.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            if name.endswith("config.json"):
+                content = json.dumps(_without_paths(json.loads(content)), indent=1) + "\n"
             files.write_atomically(folder / name, content)
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    """A token or a template may start with a slash too, so a path is known by its key, or by being there."""
+    if isinstance(value, dict):
+        return {name: _without_paths(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(each, key) for each in value]
+    if not isinstance(value, str) or not value:
+        return value
+    is_there = os.path.isabs(value) and re.search(r"\w/\w", value) and os.path.exists(value)
+    return public_name(value) if is_there or _PATH_KEY.search(key) else value
 
 
 def _plain(text: object) -> str:
@@ -34,9 +56,7 @@ def _plain(text: object) -> str:
 def _short(name: str) -> str:
     """A card is published, and a path on its author's machine should not be."""
     path = Path(name)
-    if not path.expanduser().exists() and not name.startswith(("/", "~")):
-        return _plain(name)
-    return _plain("/".join(path.parts[-2:]) if path.name in (DRAFT, FLAT_DRAFT) else path.name)
+    return _plain("/".join(path.parts[-2:]) if path.name in (DRAFT, FLAT_DRAFT) else public_name(name))
 
 
 def model_card(finished: Distillation, card: Card) -> str:
@@ -57,7 +77,10 @@ def model_card(finished: Distillation, card: Card) -> str:
         if counts["given"]
         else []
     )
-    own = {role: _plain(signature(part)) for role, part in finished.manifest.get("parts", {}).items()}
+    own = {
+        role: _plain(signature(_without_paths(part)))
+        for role, part in finished.manifest.get("parts", {}).items()
+    }
     start = own.get("student") or (
         "scratch" if config["student"] in FROM_SCRATCH else _short(config["student"])
     )

@@ -16,6 +16,7 @@ from specjax.drafters.eagle import layouts
 from specjax.drafters.eagle.config import new_head, parse_head, speculators_config
 from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAPS
 from specjax.models.checkpoints.configs import read_config
+from specjax.models.checkpoints.hub import public_name
 from specjax.models.checkpoints.shapes import Shape
 from tests import distilling, tiny
 
@@ -95,6 +96,13 @@ def test_taps_that_the_engines_would_read_differently_get_a_warning(caplog):
     "changes",
     [
         {"eagle_config": {"use_aux_hidden_state": False}},
+        {"eagle_config": {"use_last_layernorm": False}},
+        {"eagle_config": {"use_mtp_layernorm": True}},
+        {"eagle_config": {"parallel_draft_step": 4}},
+        {"architectures": ["PEagleDraftModel"]},
+        {"architectures": ["Gemma4Eagle3Model"]},
+        {"use_aux_hidden_state": False},
+        {"parallel_drafting": True},
         {"num_aux_hidden_states": 4},
         {"rope_is_neox_style": False},
         {"logit_scale": 0.5},
@@ -150,6 +158,13 @@ def test_a_head_may_have_yarn():
     assert frequencies.values[-1] == pytest.approx(read_config(FLAT).layers[0].frequencies.values[-1] / 4)
 
 
+@pytest.fixture
+def deeper(tmp_path):
+    """A target with a layer after the last that the tests' heads tap."""
+    (home := tmp_path / "home" / "someone").mkdir(parents=True)
+    return tiny.write_model(home / "deeper", vocab_size=67, hidden_size=36, head_dim=8, num_hidden_layers=3)
+
+
 def untrained(changes):
     student = choose_student(distilling.recipe(changes))
     return student, {name: np.zeros(x.shape, x.dtype) for name, x in student.layout.items()}
@@ -159,11 +174,11 @@ def untrained(changes):
     ("changes", "more"),
     [
         (distilling.NEW_HEAD, []),
-        ({"target": tiny.LLAMA, "student": distilling.PLAIN_HEAD}, [f"fc_norm.{i}" for i in range(3)]),
+        ({"student": distilling.PLAIN_HEAD}, [f"fc_norm.{i}" for i in range(3)]),
     ],
 )
-def test_the_exports_have_every_key_and_tensor_that_the_engines_ask_for(changes, more):
-    student, weights = untrained(changes)
+def test_the_exports_have_every_key_and_tensor_that_the_engines_ask_for(deeper, changes, more):
+    student, weights = untrained(changes | {"target": deeper})
     for files, layer, embedding in (
         (student.files(weights), "layers.0", True),
         (student.flat_files(weights), "midlayer", bool(more)),
@@ -177,19 +192,85 @@ def test_the_exports_have_every_key_and_tensor_that_the_engines_ask_for(changes,
     assert (config["architectures"], config["eagle_config"][TAPS]) == (["LlamaForCausalLMEagle3"], [-1, 0, 1])
 
 
-def test_there_is_no_flat_export_of_a_head_that_sglang_would_misread(caplog):
-    student, weights = untrained({"target": tiny.LLAMA, "student": distilling.NORMED_HEAD})
-    assert student.flat_files(weights) == {} and "norm_before_residual" in caplog.text
-
-
-def test_both_exports_are_written_with_cards_that_spell_out_control_characters(tmp_path):
-    student, weights = untrained(distilling.NEW_HEAD)
+def exported(changes, folder, category="plain"):
+    student, weights = untrained(changes)
     stored = load_distillation(tiny.REFERENCE / "distill-v2")
     for prompt in stored.results["prompts"]:
-        prompt["category"] = "red\x1b[31m\u202e\x07"
-    finished = type(stored)(tmp_path, stored.manifest, stored.metrics, stored.results)
+        prompt["category"] = category
+    stored.manifest["config"] |= {
+        role: str(changes[role]) for role in ("target", "student") if role in changes
+    }
+    folder.mkdir()
+    finished = type(stored)(folder, stored.manifest, stored.metrics, stored.results)
     write_draft(student, weights, finished)
+    return student, finished
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"student": distilling.NORMED_HEAD}, "norm_before_residual"),
+        ({"student": distilling.PLAIN_HEAD}, "a tap on the last layer's output"),
+        (distilling.NEW_HEAD, "a tap on the last layer's output"),
+    ],
+)
+def test_there_is_no_flat_export_of_a_head_that_sglang_would_misread(tmp_path, caplog, changes, reason):
+    exported(changes | {"target": tiny.LLAMA}, tmp_path / "run")
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["draft"] and reason in caplog.text
+
+
+def test_nor_of_one_whose_taps_sglang_would_put_in_another_order():
+    raw = new_head(Shape("Qwen3-8B"), (18, 2, 33), 20, None)
+    assert layouts.beyond_sglang(raw) == "taps that are not in rising order"
+
+
+def test_both_exports_are_written_with_cards_that_spell_out_control_characters(tmp_path, deeper):
+    changes = distilling.NEW_HEAD | {"target": deeper}
+    student, finished = exported(changes, tmp_path / "run", "red\x1b[31m\u202e\x07")
     for name in ("draft", "draft-flat"):
-        assert tiny.Checkpoint(tmp_path / name).config == student.config
-        card = (tmp_path / name / "README.md").read_text()
+        assert tiny.Checkpoint(finished.folder / name).config == student.config
+        card = (finished.folder / name / "README.md").read_text()
         assert "x1b" in card and all(line.isprintable() for line in f"{card}{finished}".split("\n"))
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "model"])
+def test_no_exported_file_holds_a_path(tmp_path, deeper, kind):
+    changes = {
+        "eagle3": distilling.NEW_HEAD,
+        "dflash": {"student": kind, "block.taps": (1,), "block.layers": 1},
+    }
+    if kind == "model":
+        small = tiny.write_model(
+            deeper.with_name("small"), tokenizer=True, _name_or_path=str(deeper), base=[str(deeper)]
+        )
+        tiny.write_model(deeper, tokenizer=True)
+        settings = json.loads((small / "tokenizer_config.json").read_text())
+        settings |= {"tokenizer_file": "/gone/someone/tokenizer.json", "note": "/think"}
+        (small / "tokenizer_config.json").write_text(json.dumps(settings))
+        changes[kind] = {"student": small}
+    _, finished = exported(changes[kind] | {"target": deeper}, tmp_path / "run")
+    written = [path for path in finished.folder.rglob("*") if path.is_file()]
+    assert len(written) >= 3 and not [path for path in written if b"someone" in path.read_bytes()]
+    draft = tiny.Checkpoint(finished.draft)
+    if kind == "model":
+        assert draft.tokenizer.init_kwargs["note"] == "/think"
+    else:
+        assert draft.raw["speculators_config"]["verifier"]["name_or_path"] == "deeper"
+
+
+@pytest.mark.parametrize(
+    ("name", "public"),
+    [
+        ("org/model@refs/pr/3", "org/model@refs/pr/3"),
+        ("toy:target", "toy:target"),
+        ("someone/mine", "mine"),
+        ("~/gone/mine/", "mine"),
+        ("random:/home/someone/mine", "mine"),
+        ("C:\\Users\\someone\\mine", "mine"),
+        ("/home/someone/hub/models--org--model/snapshots/0a1b", "org/model"),
+    ],
+)
+def test_a_published_name_says_nothing_of_where_a_folder_lies(tmp_path, monkeypatch, name, public):
+    (tmp_path / "someone" / "mine").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert public_name(name) == public

@@ -1,11 +1,13 @@
 """Fetching by hub id, against a stand-in for the hub on loopback."""
 
+import codecs
 import hashlib
 import json
 import re
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 from urllib.parse import unquote
 
 import huggingface_hub
@@ -30,27 +32,30 @@ def hub(parrot, tmp_path):
         def do_GET(self):
             path, status, body = self.path.split("?")[0], 200, b""
             server.asked.append(path)
-            named = re.search("/(?:revision|tree|resolve)/([^/]+)", path)
+            named = re.search("/(?:revision|resolve)/([^/]+)", path)
             revision = unquote(named[1]) if named else "main"
             commit = branches.get(revision, revision)
             files, headers = commits.get(commit), {"X-Repo-Commit": commit}
-            if "/open/model" not in path and "/gated/model" not in path:
+            trouble = server.troubles.pop(0) if server.troubles else None
+            if trouble == "silence":  # until the client gives up
+                self.rfile.read(1)
+                return
+            if trouble:
+                status = trouble
+                headers["X-Error-Message"] = (
+                    "Invalid credentials in Authorization header" if status == 401 else "No"
+                )
+            elif "/open/model" not in path and "/gated/model" not in path:
                 status, headers["X-Error-Code"] = 404, "RepoNotFound"
             elif files is None:
                 status, headers["X-Error-Code"] = 404, "RevisionNotFound"
-            elif "/tree/" in path:
-                listed = [
-                    {"type": "file", "path": n, "size": len(b), "oid": hashlib.sha1(b).hexdigest()}
-                    for n, b in files.items()
-                ]
-                body = json.dumps(listed).encode()
             elif path.startswith("/api/"):
                 siblings = [{"rfilename": name} for name in files]
                 body = json.dumps({"id": "open/model", "sha": commit, "siblings": siblings}).encode()
             elif "gated" in path:
                 status, headers["X-Error-Code"] = 401, "GatedRepo"
             else:
-                body = files[path.rsplit("/", 1)[1]]
+                body = files[unquote(path[named.end() + 1 :])]
             self.send_response(status)
             headers |= {"Content-Length": len(body), "ETag": hashlib.sha1(body).hexdigest()}
             for name, value in headers.items():
@@ -64,7 +69,7 @@ def hub(parrot, tmp_path):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.commits, server.branches = [], commits, branches
+        server.asked, server.troubles, server.commits, server.branches = [], [], commits, branches
         server.environment = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": str(tmp_path),
@@ -96,8 +101,9 @@ def generate(name, environment, prompt="Hello"):
 )
 def test_a_model_that_cannot_be_had(hub, name, message):
     done = generate(name, unreachable(hub) if name == "open/model" else hub.environment)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
-    assert message in done.stderr and name in done.stderr
+    *retries, last = done.stderr.splitlines()
+    assert (done.returncode, done.stdout, bool(retries)) == (2, "", name == "open/model"), done.stderr
+    assert message in last and name in last
 
 
 @pytest.mark.exhaustive
@@ -122,6 +128,7 @@ def connect(hub, monkeypatch):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
 
     point()
+    monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock())  # no waits between tries
     hub.commits[LATER] = hub.commits[COMMIT] | {"model.safetensors": b"later"}
     return point
 
@@ -163,13 +170,77 @@ def test_downloaded_weights_serve_offline_after_the_hub_moved_on(hub, connect, n
         assert weights_of(name) == commit
 
 
-def test_and_after_another_program_read_the_new_config_but_never_from_another_branch(hub, connect, caplog):
-    hub.commits["c" * 40], hub.branches["other"] = hub.commits[LATER], "c" * 40
-    assert [weights_of("open/model"), weights_of("open/model@other")] == [COMMIT, "c" * 40]
-    hub.branches["main"] = LATER
-    huggingface_hub.hf_hub_download("open/model", "config.json")
+@pytest.mark.parametrize("other", [LATER, "other"])
+def test_offline_a_branch_is_never_given_the_weights_of_another_revision(hub, connect, other):
+    hub.branches["other"] = LATER
+    assert weights_of(f"open/model@{other}") == LATER
     connect(False)
-    assert weights_of("open/model") == COMMIT and f"open/model@{COMMIT}" in caplog.text
+    with pytest.raises(SpecjaxError, match="could not be fetched"):
+        weights_of("open/model")
+    connect()
+    Shape("open/model")  # main's config alone
+    connect(False)
+    with pytest.raises(SpecjaxError, match=f"is not downloaded: .*Downloaded are: open/model@{LATER}$"):
+        weights_of("open/model")
+    assert weights_of(f"open/model@{LATER}") == LATER
+
+
+@pytest.mark.parametrize("trouble", [429, 503, "silence"])
+def test_a_hub_that_fails_twice_is_asked_again(hub, connect, monkeypatch, trouble):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.5 if trouble == "silence" else 10)
+    hub.troubles += [trouble] * 2
+    files = ModelFiles("open/model")
+    hub.troubles += [trouble] * 2
+    assert files.weight_files()[0].read_bytes() == hub.commits[COMMIT]["model.safetensors"]
+    assert not hub.troubles
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(401, r"refused the token \(401\)"), (429, r"how often it is asked \(429\)"), (503, "503")],
+)
+def test_the_cause_is_named_at_every_step(hub, connect, caplog, status, cause):
+    def failing(step):
+        hub.troubles[:] = [status] * 99
+        with pytest.raises(SpecjaxError, match=cause):
+            step()
+        hub.troubles.clear()
+
+    failing(lambda: ModelFiles("open/model"))
+    failing(ModelFiles("open/model").weight_files)
+    failing(lambda: weights_of("open/model"))
+    weights_of("open/model")
+    caplog.clear()
+    hub.troubles[:] = [status] * 2
+    assert weights_of("open/model") == COMMIT and hub.troubles == [status]  # what is downloaded needs no wait
+    assert re.search(f"open/model@{COMMIT}.*{cause}", caplog.text)
+
+
+def test_nothing_is_asked_in_offline_mode(hub, connect, monkeypatch):
+    weights_of("open/model")
+    hub.asked.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert weights_of("open/model") == COMMIT and not hub.asked
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_further_chat_templates_are_fetched_and_no_other_folder(hub, connect, mark):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.commits[COMMIT] |= {
+        name: mark + b"With tools",
+        "chat_template.jinja": b"Plain",
+        "onnx/config.json": b"{}",
+    }
+    tokenizer, chat = Checkpoint("open/model").tokenizer, [{"role": "user", "content": "Hi"}]
+    assert tokenizer.apply_chat_template(chat, tools=[{"name": "add"}], tokenize=False) == "With tools"
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "Plain"
+    assert not any("onnx" in path for path in hub.asked)
+
+
+def test_a_draft_whose_mask_is_in_a_pickle_is_refused(hub, connect):
+    hub.commits[COMMIT]["mask_embedding.pt"] = b""
+    with pytest.raises(SpecjaxError, match=r"mask_embedding\.pt changes this draft"):
+        weights_of("open/model")
 
 
 def test_a_pickle_is_never_fetched_and_the_message_says_how_to_convert_it(hub, connect):

@@ -1,13 +1,15 @@
 """An EAGLE-3 head's architecture (Li et al., 2025), from a config that is nested or flat.
 
-`speculators` writes the first and SpecForge the second. A key means what it does to vLLM and SGLang.
+`speculators` writes the first; SpecForge, DeepSpec and ModelOpt write the second.
+A key means what it does to vLLM and SGLang.
 """
 
 import logging
-from dataclasses import dataclass, replace
+import re
+from dataclasses import dataclass, field, replace
 
 from specjax.drafters.eagle import layouts
-from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAP_COUNT, TAPS
+from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAP_COUNT, TAPS, TARGET_LAYERS
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.config import ModelConfig, read_size, require_setting
 from specjax.models.families import parse_config
@@ -16,16 +18,38 @@ from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
-_QWEN3 = "Eagle3Qwen3ForCausalLM"
-_FLAT_ARCHITECTURES = layouts.FLAT_ARCHITECTURE, "Eagle3LlamaForCausalLM", _QWEN3
-# Settings that the engines honour, and the only values of them that we do.
-_FIXED: dict[str, tuple[object, ...]] = {"logit_scale": (1,), "rope_is_neox_style": (True,)}
+_QWEN3 = ["Eagle3Qwen3ForCausalLM"], ["Qwen3Eagle3Model"]
+_FLAT_ARCHITECTURES = re.compile("ForCausalLM|Eagle3DraftModel|Qwen3Eagle3Model")
+# Settings that the engines honour in a draft, and the only values of them that we do.
+FIXED: dict[str, tuple[object, ...]] = {
+    "logit_scale": (1,),
+    "rope_is_neox_style": (True,),
+    "is_neox_style": (True,),
+    "use_aux_hidden_state": (True,),
+    "parallel_drafting": (False,),
+}
+# The same for `eagle_config`, where any other key that is switched on is refused. Most are ModelOpt's.
+_FIXED_IN_SECTION: dict[str, tuple[object, ...]] = {
+    "use_aux_hidden_state": (True,),
+    "use_input_layernorm_in_first_layer": (True,),
+    "use_last_layernorm": (True,),
+    "parallel_draft_step": (1,),
+}
+_FREE_IN_SECTION = {
+    TAPS,
+    "layer_ids",
+    "norm_before_fc",
+    "next_layer_regular",
+    "parallel_draft_heads_num_layers",
+}
 # These are about the head, or are read here, and not by the layer's family.
 _OWN_KEYS = {
     *FLAGS,
-    *_FIXED,
+    *FIXED,
     TAPS,
     TAP_COUNT,
+    TARGET_LAYERS,
+    "draft_num_hidden_layers",
     "architectures",
     "auto_map",
     "eagle_config",
@@ -41,6 +65,7 @@ class HeadConfig(ModelConfig):
     draft_vocabulary: int
     target_hidden: int
     taps: tuple[int, ...]  # the target's layers whose inputs it reads; if empty, `fitted_to` gives the usual
+    target_layers: int = field(default=0, compare=False)  # if the config says
     norm_before_residual: bool = False
     norm_before_fc: bool = False  # one norm over all the taps
     fc_norm: bool = False  # one for each tap
@@ -62,6 +87,8 @@ class HeadConfig(ModelConfig):
             cause = f"reads features {self.target_hidden} wide, and the target's are {target.hidden}"
         elif self.vocabulary != target.vocabulary:
             cause = f"is for a vocabulary of {self.vocabulary:,}, and the target's is {target.vocabulary:,}"
+        elif self.target_layers not in (0, layers):
+            cause = f"has {TARGET_LAYERS}={self.target_layers}, and the target has {layers}"
         elif not 0 <= min(taps) <= max(taps) <= layers:
             cause = f"taps layers {list(taps)}, and the target has {layers}"
         else:
@@ -76,7 +103,7 @@ def usual_taps(layers: int) -> tuple[int, ...]:
 def is_head(raw: Json) -> bool:
     if "speculators_model_type" in raw:
         return raw["speculators_model_type"] == "eagle3"
-    return "draft_vocab_size" in raw or any(raw.get("architectures") == [x] for x in _FLAT_ARCHITECTURES)
+    return "draft_vocab_size" in raw or "Eagle3" in str(raw.get("architectures"))
 
 
 def parse_head(raw: Json) -> HeadConfig:
@@ -95,7 +122,11 @@ def _from_nested(raw: Json) -> HeadConfig:
 
 def _from_flat(raw: Json) -> HeadConfig:
     section = raw.get("eagle_config") or {}
-    require_setting("eagle_config.use_aux_hidden_state", section.get("use_aux_hidden_state"), (True,))
+    if not _FLAT_ARCHITECTURES.search(str(raw.get("architectures") or "ForCausalLM")):
+        require_setting("architectures", raw["architectures"], ([layouts.FLAT_ARCHITECTURE], *_QWEN3))
+    for key in sorted(section.keys() - _FREE_IN_SECTION):
+        if section[key] or key in _FIXED_IN_SECTION:
+            require_setting(f"eagle_config.{key}", section[key], _FIXED_IN_SECTION.get(key, ()))
     # A list names each tap by the layer that it enters, or (adding 1) by the one that it leaves.
     lists = {
         TAPS: _taps(raw.get(TAPS)),
@@ -121,7 +152,7 @@ def _plain_layer(raw: Json) -> Json:
     if "speculators_model_type" in raw:
         layer = {"model_type": "qwen3"} | raw[LAYER]
     else:
-        layer = raw | {"model_type": "qwen3" if raw.get("architectures") == [_QWEN3] else "llama"}
+        layer = raw | {"model_type": "qwen3" if raw.get("architectures") in _QWEN3 else "llama"}
     require_setting("model_type", layer["model_type"], ("llama", "qwen3"))
     ropes = {
         key: layouts.for_text(layer[key]) for key in ("rope_parameters", "rope_scaling") if layer.get(key)
@@ -133,8 +164,8 @@ def _plain_layer(raw: Json) -> Json:
 def _head(raw: Json, layer: Json, taps: tuple[int, ...]) -> HeadConfig:
     config = parse_config(_plain_layer(raw))
     require_setting("num_hidden_layers", len(config.layers), (1,))
-    for key, allowed in (_FIXED | {TAP_COUNT: (len(taps) or 3,)}).items():
-        require_setting(key, layer.get(key), allowed)
+    for key, allowed in (FIXED | {TAP_COUNT: (len(taps) or 3,)}).items():
+        require_setting(key, (raw | layer).get(key), allowed)
     kind = (layer.get("layer_types") or ["full_attention"])[0]  # `sliding_window` alone has no effect
     require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
     slides = kind == "sliding_attention" and layer.get("sliding_window") is not None
@@ -147,6 +178,7 @@ def _head(raw: Json, layer: Json, taps: tuple[int, ...]) -> HeadConfig:
         draft_vocabulary=read_size(raw, "draft_vocab_size", config.vocabulary),
         target_hidden=read_size(raw, "target_hidden_size", config.hidden),
         taps=taps,
+        target_layers=read_size(raw, TARGET_LAYERS) if raw.get(TARGET_LAYERS) else 0,
         **flags,
     )
 

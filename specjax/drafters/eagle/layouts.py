@@ -1,7 +1,7 @@
 """Writes the configs that other engines read: that of `speculators` for vLLM, and a flat one for SGLang."""
 
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.hub import without_revision
+from specjax.models.checkpoints.hub import public_name
 from specjax.models.families import FAMILIES, text_settings
 from specjax.utils.files import Json
 
@@ -11,6 +11,7 @@ TAPS, TAP_COUNT, LAYER = (
     "num_aux_hidden_states",
     "transformer_layer_config",
 )
+TARGET_LAYERS = "num_target_layers"
 FLAT_ARCHITECTURE = "LlamaForCausalLMEagle3"
 _LAYER_KEYS = (
     "model_type",
@@ -85,7 +86,7 @@ def speculators_section(target: Checkpoint, algorithm: str, tokens: int) -> Json
         "default_proposal_method": "greedy",
         "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": tokens}],
         "verifier": {
-            "name_or_path": without_revision(target.name),
+            "name_or_path": public_name(target.name).partition("@")[0],
             "architectures": multimodal or [FAMILIES[target.config.family].architecture],
         },
     }
@@ -100,17 +101,20 @@ def nested_config(
         LAYER: layer | {TAP_COUNT: len(taps)},  # or vLLM takes it to be 3
         "draft_vocab_size": vocabulary,
         TAPS: list(taps),
+        TARGET_LAYERS: len(target.config.layers),
         **flags,  # all of them, as readers disagree on their defaults
         "speculators_config": speculators_section(target, "eagle3", 3),
     }
 
 
 def beyond_sglang(nested: Json) -> str | None:
-    """A setting of the head that SGLang would pass over in silence, if it has one."""
-    layer = nested[LAYER]
+    """Something in the head that SGLang would pass over in silence, or cannot give it."""
+    layer, taps = nested[LAYER], nested[TAPS]
     found = {
         "norm_before_residual": nested["norm_before_residual"],
         "a qwen3 layer": layer["model_type"] == "qwen3",
+        "a tap on the last layer's output": nested[TARGET_LAYERS] in taps,
+        "taps that are not in rising order": taps != sorted(set(taps)),
     }
     found |= {key: layer.get(key) for key in ("attention_bias", "mlp_bias")}
     return next((name for name, is_set in found.items() if is_set), None)

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import fnmatch
-import hashlib
 import json
 import logging
 import os
@@ -12,28 +11,39 @@ import shlex
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
+    LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
-from huggingface_hub.utils import disable_progress_bars, validate_repo_id
+from huggingface_hub.utils import (
+    build_hf_headers,
+    disable_progress_bars,
+    hf_raise_for_status,
+    http_backoff,
+    validate_repo_id,
+)
 
+from specjax.models.checkpoints.fingerprints import fingerprint
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
-HUB_SECONDS = 5
+HUB_RETRIES = 2  # with the library's five, a misspelt folder would take 23 s to refuse offline
 MAX_JSON_BYTES = 2**26  # the largest published shard index is under a quarter of this
 _SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
+_TEMPLATES = "additional_chat_templates/*.jinja"
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 _PICKLES = "pytorch_model*.bin"
+_MASK = "mask_embedding.pt"  # vLLM takes it in place of a block draft's embedding of its mask token
 # `weights_only` has torch refuse code. Copies, as safetensors takes no tensors that share memory.
 _CONVERTER = (
     "import os, sys, glob, torch, safetensors.torch as s; os.chdir(sys.argv[1]); "
@@ -42,14 +52,20 @@ _CONVERTER = (
 )
 
 
-def _read(path: Path, offset: int, size: int) -> bytes:
+def _is_marked(path: Path) -> bool:
     with path.open("rb") as file:
-        file.seek(offset)
-        return file.read(size)
+        return file.read(4).startswith(_MARKS)
 
 
 def small_files(folder: Path) -> set[Path]:
-    return {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+    return {
+        path for pattern in (*_SMALL_FILES, _TEMPLATES) for path in folder.glob(pattern) if path.is_file()
+    }
+
+
+def _is_small(name: str) -> bool:
+    patterns = [_TEMPLATES] if "/" in name else [*_SMALL_FILES, _INDEX]
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _read_json(path: Path) -> Json | None:
@@ -82,17 +98,21 @@ def _is_whole(snapshot: Path) -> bool:
     return False
 
 
-def without_revision(name: str) -> str:
-    """A folder's full path, or the hub id in `org/model@revision`, as other libraries want them."""
-    folder = os.path.expanduser(name)
-    return os.path.abspath(folder) if os.path.isdir(folder) else name.partition("@")[0]
+def public_name(name: str) -> str:
+    """For files that get published: a hub id as it is, and a folder without the way to it."""
+    path = os.path.abspath(os.path.expanduser(name))
+    if not os.path.exists(path) and re.fullmatch(r"\w[\w.:-]*(/[\w.-]+)?(@.*)?", name):
+        return name
+    cached = re.search(r"/models--([^/]+)/snapshots/\w+$", path)
+    return cached[1].replace("--", "/") if cached else re.split(r"[/\\]", path)[-1]
 
 
 class ModelFiles:
     """`name` is a folder, `org/model` or `org/model@revision`: a branch, a tag or a commit."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._online, self._is_ahead = name, False, False
+        self.name, self._is_ahead = name, False
+        self._failure: str | None = None  # why the hub could not be asked
         self.folder = Path(os.path.expanduser(name))
         self._is_local = os.path.isdir(self.folder)
         if os.path.isfile(self.folder):
@@ -108,56 +128,79 @@ class ModelFiles:
         with self._hub_errors():
             self.folder = self._fetch_small_files()
 
+    def _about(self, may_retry: bool) -> Json:
+        """What `HfApi.model_info` asks, which has no retries."""
+        url = f"{constants.ENDPOINT}/api/models/{self._repo}"
+        url += f"/revision/{quote(self._revision, safe='')}" if self._revision else ""
+        options: Json = {"headers": build_hf_headers(), "timeout": constants.HF_HUB_ETAG_TIMEOUT}
+        options |= {} if may_retry else {"retry_on_exceptions": (), "retry_on_status_codes": ()}
+        hf_raise_for_status(response := http_backoff("GET", url, max_retries=HUB_RETRIES, **options))
+        return response.json()
+
     def _fetch_small_files(self) -> Path:
         validate_repo_id(self._repo)
         known = try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
         cached = Path(known).parent if isinstance(known, str) else None
+        is_downloaded = cached is not None and _is_whole(cached)
         try:
-            # One quick question first: downloads retry for a long time when the hub is out of reach.
-            about = HfApi().model_info(self._repo, revision=self._revision, timeout=HUB_SECONDS)
-        except Exception:
+            about = self._about(may_retry=not is_downloaded)
+            commit, self._listed = about["sha"], {file["rfilename"] for file in about["siblings"]}
+        except Exception as error:
             if cached is None:
                 raise
-            return cached if self._revision or _is_whole(cached) else self._earlier_download(cached)
-        self._online, self._listed = True, {file.rfilename for file in about.siblings or []}
-        # Fetching by commit leaves the cache's branch at the weights that it has, until the new ones are in.
-        self._is_ahead = cached is not None and cached.name != about.sha and _is_whole(cached)
+            self._failure, self._listed = self._explained(error), set(os.listdir(cached))
+            level = logging.WARNING if isinstance(error, HfHubHTTPError) else logging.INFO
+            log.log(level, "Using %s@%s, as it was last seen: %s", self._repo, cached.name, self._failure)
+            return cached
+        if not (names := self._listed & {"config.json", "adapter_config.json"}):
+            raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
+        # The config comes last, as the cache is known by it.
         with disable_progress_bars():
-            folder = snapshot_download(
-                self._repo,
-                revision=about.sha if self._is_ahead else self._revision,
-                allow_patterns=[*_SMALL_FILES, _INDEX],
-                ignore_patterns=["*/*"],
-            )
-        return Path(str(folder))
+            for name in [*sorted(set(filter(_is_small, self._listed)) - names), *sorted(names)]:
+                path = hf_hub_download(self._repo, name, revision=commit)
+        # The cache's branch stays at the weights that it has, until the new ones are in.
+        self._is_ahead = "config.json" in names and (cached is None or cached.name != commit)
+        if not is_downloaded:
+            self._move_branch()
+        return Path(path).parent
 
-    def _earlier_download(self, latest: Path) -> Path:
-        """Other programs move the cache's main branch as soon as they read a config."""
-        refs = (latest.parents[1] / "refs").rglob("*")
-        of_other_branches = {path.read_text() for path in refs if path.is_file()}
-        whole = [x for x in latest.parent.iterdir() if x.name not in of_other_branches and _is_whole(x)]
-        if not whole:
-            return latest
-        newest = max(whole, key=lambda snapshot: snapshot.stat().st_mtime)
-        log.warning("The hub is out of reach; using %s@%s, which is downloaded", self._repo, newest.name)
-        return newest
+    def _move_branch(self) -> None:
+        if self._is_ahead:
+            hf_hub_download(self._repo, "config.json", revision=self._revision)
+            self._is_ahead = False
+
+    def _explained(self, error: BaseException) -> str:
+        if isinstance(error, LocalEntryNotFoundError):  # the library's wrapper of what went wrong
+            error = error.__cause__ or error
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        if isinstance(error, GatedRepoError):
+            return (
+                f"the model is gated; ask for access at huggingface.co/{self._repo}, then run `hf auth login`"
+            )
+        if isinstance(error, RevisionNotFoundError):
+            return (
+                f"the hub has no revision {self._revision!r}; give a branch, a tag or a commit of that model"
+            )
+        if isinstance(error, RepositoryNotFoundError | HFValidationError):
+            remedy = "check the spelling, or run `hf auth login` if it is private"
+            return f"no such folder, and no such model on the hub; {remedy}"
+        if status in (401, 403):
+            return f"the hub refused the token ({status}); check HF_TOKEN, or run `hf auth login`"
+        if status == 429:
+            return (
+                "the hub limits how often it is asked (429); wait, or run `hf auth login` for a higher limit"
+            )
+        remedy = "check the name, the network and the disk, or give a local folder"
+        return f"could not be fetched from the hub ({brief(error)}); {remedy}"
 
     @contextlib.contextmanager
     def _hub_errors(self) -> Iterator[None]:
         try:
             yield
-        except GatedRepoError:
-            remedy = f"ask for access at huggingface.co/{self._repo}, then run `hf auth login`"
-            raise SpecjaxError(f"the model is gated; {remedy}") from None
-        except RevisionNotFoundError:
-            remedy = "give a branch, a tag or a commit of that model"
-            raise SpecjaxError(f"the hub has no revision {self._revision!r}; {remedy}") from None
-        except (RepositoryNotFoundError, HFValidationError):
-            remedy = "check the spelling, or run `hf auth login` if it is private"
-            raise SpecjaxError(f"no such folder, and no such model on the hub; {remedy}") from None
+        except SpecjaxError:
+            raise
         except Exception as error:  # the HTTP client's own errors share no base with the hub's
-            remedy = "check the name, the network and the disk, or give a local folder"
-            raise SpecjaxError(f"could not be fetched from the hub ({brief(error)}); {remedy}") from None
+            raise SpecjaxError(self._explained(error)) from None
 
     def read_json(self, filename: str) -> Json | None:
         return _read_json(self.folder / filename)
@@ -166,7 +209,7 @@ class ModelFiles:
     def in_plain_utf8(self) -> Iterator[Path]:
         """A folder of the small files without byte-order marks, which transformers cannot read."""
         paths = small_files(self.folder)
-        marked = {path for path in paths if _read(path, 0, 4).startswith(_MARKS)}
+        marked = set(filter(_is_marked, paths))
         if not marked:
             yield self.folder
             return
@@ -174,43 +217,42 @@ class ModelFiles:
             for path in paths:
                 content = path.read_bytes()
                 plain = content.decode(json.detect_encoding(content)).encode() if path in marked else content
-                Path(folder, path.name).write_bytes(plain)
+                copy = folder / path.relative_to(self.folder)
+                copy.parent.mkdir(exist_ok=True)
+                copy.write_bytes(plain)
             yield Path(folder)
 
     def revision(self) -> str:
-        """The hub's commit, or for a folder a hash of its config and of samples from all over its weights."""
+        """The hub's commit, or for a folder a hash of its config and all of its weights."""
         if not self._is_local:
             return self.folder.name
-        digest = hashlib.sha256(repr(self.read_json("config.json")).encode())
-        for path in self.weight_files():
-            size = path.stat().st_size
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                digest.update(_read(path, offset, _SAMPLE_BYTES))
-        return f"sha256:{digest.hexdigest()}"
+        return fingerprint(self.read_json("config.json"), self.weight_files())
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
         names = _weight_names(self.folder)
+        present = set(os.listdir(self.folder)) if self._is_local else self._listed
+        if _MASK in present:
+            raise SpecjaxError(
+                f"{_MASK} changes this draft, and is a pickle, which can run code; use another draft"
+            )
         for name in names:
             if (self.folder / name).exists():
                 continue
-            if not self._is_local and not self._online:
-                raise SpecjaxError(
-                    f"{name} is not downloaded and the hub is out of reach; connect and try again"
-                )
-            if self._is_local or name not in self._listed:
-                raise self._missing(name)
+            if self._failure:
+                others = [f"{self._repo}@{x.name}" for x in self.folder.parent.iterdir() if _is_whole(x)]
+                hint = f". Downloaded are: {', '.join(sorted(others))}" if others else ""
+                raise SpecjaxError(f"{name} is not downloaded: {self._failure}{hint}")
+            if self._is_local or name not in present:
+                raise self._missing(name, present)
             log.info("Downloading %s of %s", name, self.name, extra={"download": True})
             with self._hub_errors():
                 hf_hub_download(self._repo, name, revision=self.folder.name)
-        if self._is_ahead:
-            with self._hub_errors():
-                hf_hub_download(self._repo, "config.json", revision=self._revision)  # moves the branch
-            self._is_ahead = False
+        with self._hub_errors():
+            self._move_branch()
         return [self.folder / name for name in names]
 
-    def _missing(self, name: str) -> SpecjaxError:
-        present = os.listdir(self.folder) if self._is_local else self._listed
+    def _missing(self, name: str, present: set[str]) -> SpecjaxError:
         if name != _SINGLE or not fnmatch.filter(present, _PICKLES):
             return SpecjaxError(f"{name} is missing; give a model whose weights are saved as safetensors")
         folder = str(self.folder) if self._is_local else self._repo.replace("/", "--")

@@ -227,7 +227,7 @@ def test_a_draft_that_names_no_taps_gets_those_of_dflash():
         ("zlab", {"hidden_size": 40}, "hidden_size=40, and the target has 36"),
         ("zlab", {"vocab_size": 70}, "vocab_size=70, and the target has 67"),
         ("zlab", {"num_target_layers": 36}, "num_target_layers=36, and the target has 2"),
-        ("zlab", {"dflash_config": {"mask_token_id": 1, "use_swa": True}}, "dflash_config.use_swa=True"),
+        ("zlab", {"dflash_config": {"mask_token_id": 1, "use_hc": True}}, "dflash_config.use_hc=True"),
         ("zlab", {"dflash_config": None}, "config is not valid"),
         ("zlab", {"sliding_window": 2}, "sliding_window is less than block_size"),
         ("zlab2", {"architectures": ["DFlashDraftModel"]}, "no place for the weight"),

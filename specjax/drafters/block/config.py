@@ -1,12 +1,16 @@
-"""A block draft's architecture, from the configs of z-lab's `dflash`, of `speculators` and of DeepSpec."""
+"""A block draft's architecture, from a config that is nested, as `speculators` writes it, or flat.
+
+z-lab's `dflash`, SpecForge and ModelOpt keep its settings in `dflash_config`, and DeepSpec at the top.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from transformers import AutoConfig
 
+from specjax.drafters.eagle.config import FIXED
 from specjax.models.config import ModelConfig, read_size, require_setting
-from specjax.models.families import parse_config
+from specjax.models.families import parse_config, text_settings
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
@@ -20,16 +24,17 @@ _SPECULATORS: dict[str, Json] = {
     "dflash2": _DFLASH2 | {"sliding_window_non_causal": True},
 }
 _SCALES = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"
-_ZLAB = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers", *_SCALES, *_DFLASH2}
-_NOT_OF_THE_LAYERS = {
-    *_ZLAB,
-    *_HEADS,
-    "markov_head_type",
-    "dflash_config",
-    "auto_map",
-    "is_causal",
-    "mlp_bias",
+_ARCHITECTURES = "DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel"
+_FIXED = FIXED | {
+    "projector_type": ("dflash", "dflash2", "dspark"),
+    "attention_mode": ("gqa", "mha"),  # num_key_value_heads says the same
+    "dspark_draft_topk": (),
 }
+# What a flat config may have in `dflash_config`, or at its top.
+_SETTINGS = {"block_size", "mask_token_id", "target_layer_ids", "num_target_layers", *_SCALES, *_DFLASH2}
+_SETTINGS |= {*_FIXED, *_HEADS, "markov_head_type", "confidence_head_alpha", "use_confidence_head"}
+_SETTINGS |= {"causal", "use_swa", "swa_window_size", "sample_from_anchor", "shift_label"}
+_NOT_OF_THE_LAYERS = {*_SETTINGS, "dflash_config", "auto_map", "is_causal", "mlp_bias"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,13 +105,12 @@ class BlockConfig(ModelConfig):
 def is_block(raw: Json) -> bool:
     if "speculators_model_type" in raw:
         return raw["speculators_model_type"] in list(_SPECULATORS)
-    return "dflash_config" in raw or "DSparkModel" in str(raw.get("architectures"))
+    return "dflash_config" in raw or any(x in str(raw.get("architectures")) for x in ("DSpark", "DFlash"))
 
 
 def parse_block(raw: Json) -> BlockConfig:
-    read = _speculators if "speculators_model_type" in raw else _zlab if "dflash_config" in raw else _deepspec
     try:
-        config = read(raw)
+        config = _speculators(raw) if "speculators_model_type" in raw else _flat(raw)
         if not config.drafts or config.size > LONGEST_BLOCK:
             raise ValueError(f"block_size is {config.size}, not from 2 to {LONGEST_BLOCK}")
         if type(config.mask_token) is not int or not 0 <= config.mask_token < config.vocabulary:
@@ -143,14 +147,21 @@ def _taps(given: Json, key: str, shift: int) -> tuple[int, ...]:
     return tuple(each + shift for each in ids)
 
 
-def _backbone(layer: Json, given: Json, **fields: object) -> BlockConfig:
+def _qwen3(layer: Json) -> Json:
     """Whatever model a config names, each package builds Qwen3 layers from it."""
-    layer = {key: value for key, value in layer.items() if key not in _NOT_OF_THE_LAYERS}
-    plain = parse_config(layer | {"model_type": "qwen3", "architectures": None, "tie_word_embeddings": False})
+    kept = {key: value for key, value in layer.items() if key not in _NOT_OF_THE_LAYERS}
+    return kept | {"model_type": "qwen3", "architectures": None, "tie_word_embeddings": False}
+
+
+def _backbone(layer: Json, given: Json, **fields: object) -> BlockConfig:
+    for key, allowed in _FIXED.items():
+        require_setting(key, (layer | given).get(key), allowed)
+    plain = parse_config(_qwen3(layer))
+    require_setting("target_hidden_size", given.get("target_hidden_size"), (plain.hidden,))
     found: Json = {
         "size": read_size(given, "block_size"),
         "mask_token": given.get("mask_token_id"),
-        "draft_vocabulary": plain.vocabulary,
+        "draft_vocabulary": read_size(given, "draft_vocab_size", plain.vocabulary),
         "causal": (False,) * len(plain.layers),
         "target_layers": read_size(given, "num_target_layers") if given.get("num_target_layers") else 0,
     }
@@ -178,23 +189,71 @@ def _as_dflash2(config: BlockConfig, given: Json) -> BlockConfig:
     return replace(config, **sizes)
 
 
-def _zlab(raw: Json) -> BlockConfig:
-    own = raw["dflash_config"]
-    for key in sorted(own.keys() - _ZLAB):
-        require_setting(f"dflash_config.{key}", own[key] or None, ())
+def _flat_kind(given: Json) -> str:
+    """SpecForge says it by the architecture, and ModelOpt by `projector_type`."""
+    name = (given.get("architectures") or ["Qwen3ForCausalLM"])[0].removeprefix("FSDP")
+    require_setting("architectures", None if name == "Qwen3ForCausalLM" else name, _ARCHITECTURES)
+    by_name = "dspark" if "DSpark" in name else "dflash2" if "DFlash2" in name else None
+    return by_name or given.get("projector_type") or "dflash"
+
+
+def _with_windows(raw: Json, given: Json) -> Json:
+    """`use_swa` gives every layer a window, unless `layer_types` gives some of them one."""
+    if not _flag(given, "use_swa") and not given.get("swa_window_size"):
+        return raw
+    kinds = raw.get("layer_types") or ["full_attention"] * read_size(raw, "num_hidden_layers")
+    if given.get("use_swa") and "sliding_attention" not in kinds:
+        kinds = ["sliding_attention"] * len(kinds)
+    window = read_size(given, "swa_window_size", raw.get("sliding_window"))
+    return raw | {"layer_types": kinds, "use_sliding_window": True, "sliding_window": window}
+
+
+def _causal(raw: Json, given: Json, layers: int) -> tuple[bool, ...]:
+    """As in vLLM. With neither key, the layers whose type is sliding are, even if their window is off."""
+    for key in ("is_causal", "causal"):
+        if given.get(key) is not None:
+            return (_flag(given, key),) * layers
+    if raw.get("layer_types") is None and given.get("use_swa"):
+        return (False,) * layers
+    return tuple(kind == "sliding_attention" for kind in text_settings(_qwen3(raw))["layer_types"])
+
+
+def _flat(raw: Json) -> BlockConfig:
+    own = raw.get("dflash_config") or {}
     given = {"block_size": 16} | raw | own
-    config = _backbone(raw, given, layout="z-lab", taps=())
+    kind = _flat_kind(given)
+    is_deepspec = kind == "dspark" and "dflash_config" not in raw
+    for layer_type in (raw.get("layer_types") or ()) if is_deepspec else ():
+        require_setting("layer_types", layer_type, ("full_attention",))
+    config = _backbone(
+        _with_windows(raw, given), given, layout="DeepSpec" if is_deepspec else "z-lab", taps=()
+    )
+    for key in sorted(own.keys() - _SETTINGS):
+        require_setting(f"dflash_config.{key}", own[key] or None, ())
     if given.get("target_layer_ids") is None:
         taps = spread_taps(read_size(given, "num_target_layers"), len(config.layers))
     else:
         taps = _taps(given, "target_layer_ids", 1)
-    causal = [bool(layer.window) for layer in config.layers]
-    if raw.get("is_causal") is not None:
-        causal = [_flag(raw, "is_causal")] * len(causal)
+    stated = given.get("sample_from_anchor") is not None
+    anchor_predicts = _flag(given, "sample_from_anchor") if stated else kind == "dspark"
+    require_setting("shift_label", given.get("shift_label"), (anchor_predicts,))
+    require_setting("dspark_bonus_anchor", given.get("dspark_bonus_anchor"), (not anchor_predicts,))
     scale, multiplier, cap = (float(given.get(key) or 0) for key in _SCALES)
-    config = replace(config, taps=taps, causal=tuple(causal), input_scale=scale or 1)
-    config = replace(config, output_scale=multiplier or 1, output_cap=max(cap, 0))
-    return _as_dflash2(config, given) if "DFlash2" in str(raw.get("architectures")) else config
+    config = replace(
+        config, taps=taps, causal=_causal(raw, given, len(config.layers)), input_scale=scale or 1
+    )
+    config = replace(
+        config, anchor_predicts=anchor_predicts, output_scale=multiplier or 1, output_cap=max(cap, 0)
+    )
+    if kind != "dspark":
+        return _as_dflash2(config, given) if kind == "dflash2" else config
+    # SpecForge has a confidence head if it is trained, and ModelOpt's always reads the Markov head.
+    implied = {
+        "enable_confidence_head": bool(given.get("confidence_head_alpha") or given.get("use_confidence_head"))
+    }
+    return _with_heads(
+        config, implied | {"confidence_head_with_markov": given.get("use_confidence_head")} | given
+    )
 
 
 def _speculators(raw: Json) -> BlockConfig:
@@ -213,17 +272,8 @@ def _speculators(raw: Json) -> BlockConfig:
         draft_vocabulary=read_size(given, "draft_vocab_size", 32_000),
         anchor_predicts=_flag(given, "sample_from_anchor"),
     )
-    require_setting("target_hidden_size", given.get("target_hidden_size"), (config.hidden,))
     both_ways = _flag(given, "sliding_window_non_causal")
     config = replace(config, causal=tuple(bool(each.window) and not both_ways for each in config.layers))
     if kind == "dflash":
         return config
     return _with_heads(config, given) if kind == "dspark" else _as_dflash2(config, given)
-
-
-def _deepspec(raw: Json) -> BlockConfig:
-    require_setting("architectures", raw["architectures"], (["Qwen3DSparkModel"],))
-    for kind in raw.get("layer_types") or ():
-        require_setting("layer_types", kind, ("full_attention",))
-    taps = _taps(raw, "target_layer_ids", 1)
-    return _with_heads(_backbone(raw, raw, layout="DeepSpec", taps=taps, anchor_predicts=True), raw)

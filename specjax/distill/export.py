@@ -1,6 +1,7 @@
 """Writes the finished draft: weights, config, tokenizer and model card."""
 
 import json
+import logging
 import os
 import re
 from pathlib import Path
@@ -14,6 +15,8 @@ from specjax.distill.students.registry import FROM_SCRATCH
 from specjax.models.checkpoints.hub import public_name
 from specjax.utils import files
 from specjax.utils.text import harmless
+
+log = logging.getLogger(__name__)
 
 # Where configs that are handed on from a checkpoint say what they were loaded from.
 _PATH_KEY = re.compile(r"(path|_file|_dir)$")
@@ -32,7 +35,11 @@ def _write_folder(path: Path, contents: dict[str, str | bytes]) -> None:
         for name, content in contents.items():
             (folder / name).parent.mkdir(exist_ok=True)
             if name.endswith("config.json"):
-                content = json.dumps(_without_paths(json.loads(content)), indent=1) + "\n"
+                try:
+                    content = json.dumps(_without_paths(json.loads(content)), indent=1) + "\n"
+                except ValueError:  # some trainer's own file, which lay beside the student
+                    log.warning("%s is not JSON, and is left out of the draft", name)
+                    continue
             files.write_atomically(folder / name, content)
 
 

@@ -247,6 +247,7 @@ def test_no_exported_file_holds_a_path(tmp_path, deeper, kind):
         settings = json.loads((small / "tokenizer_config.json").read_text())
         settings |= {"tokenizer_file": "/gone/someone/tokenizer.json", "note": "/think"}
         (small / "tokenizer_config.json").write_text(json.dumps(settings))
+        (small / "trainer_config.json").write_text("{output: /home/someone}")
         changes[kind] = {"student": small}
     _, finished = exported(changes[kind] | {"target": deeper}, tmp_path / "run")
     written = [path for path in finished.folder.rglob("*") if path.is_file()]

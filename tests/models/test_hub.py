@@ -186,11 +186,11 @@ def test_offline_a_branch_is_never_given_the_weights_of_another_revision(hub, co
 
 
 @pytest.mark.parametrize("trouble", [429, 503, "silence"])
-def test_a_hub_that_fails_twice_is_asked_again(hub, connect, monkeypatch, trouble):
+def test_a_hub_that_fails_is_asked_again(hub, connect, monkeypatch, trouble):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.5 if trouble == "silence" else 10)
     hub.troubles += [trouble] * 2
     files = ModelFiles("open/model")
-    hub.troubles += [trouble] * 2
+    hub.troubles.append(trouble)  # after a second silence, the library would wait a minute
     assert files.weight_files()[0].read_bytes() == hub.commits[COMMIT]["model.safetensors"]
     assert not hub.troubles
 

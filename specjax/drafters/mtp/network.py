@@ -64,9 +64,6 @@ class WithBorrowed(NamedTuple):
     own: StoredWeights
     target: StoredWeights
 
-    def sample(self) -> list[bytes]:
-        return self.own.sample()
-
     def read(self, name: str) -> np.ndarray:
         is_tied = name == OUTPUT and not getattr(self.target, "has_own_output", False)
         return (self.target if name in BORROWED else self.own).read(EMBEDDING if is_tied else name)

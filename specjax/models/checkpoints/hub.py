@@ -184,8 +184,8 @@ class ModelFiles:
         if isinstance(error, RepositoryNotFoundError | HFValidationError):
             remedy = "check the spelling, or run `hf auth login` if it is private"
             return f"no such folder, and no such model on the hub; {remedy}"
-        if status in (401, 403):
-            return f"the hub refused the token ({status}); check HF_TOKEN, or run `hf auth login`"
+        if status == 401:
+            return "the hub refused the token (401); check HF_TOKEN, or run `hf auth login`"
         if status == 429:
             return (
                 "the hub limits how often it is asked (429); wait, or run `hf auth login` for a higher limit"

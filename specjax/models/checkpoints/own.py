@@ -1,9 +1,7 @@
 """A `Model` of the user's own, where a checkpoint is expected."""
 
-import hashlib
 import math
 
-import jax
 import numpy as np
 
 from specjax.core.protocols import Model
@@ -28,10 +26,3 @@ class OwnModel(Checkpoint):
                 raise SpecjaxError("its tokenizer is not one of transformers; give one that is, or None")
         unstated = {"hidden": 0, "mlp": 0, "heads": 0, "kv_heads": 0, "head_dim": 0, "epsilon": 0}
         self.config = ModelConfig("own", vocabulary, context, layers=layers, tied=False, **unstated)  # type: ignore[arg-type]
-
-    def revision(self) -> str:
-        """A hash of the weights."""
-        digest = hashlib.sha256(type(self.model).__qualname__.encode())
-        for weight in jax.tree.leaves(self.model.params):
-            digest.update(np.asarray(weight).tobytes())
-        return f"sha256:{digest.hexdigest()}"

@@ -62,9 +62,6 @@ class Untrained(Checkpoint):
         self._shapes = expected
         return self
 
-    def sample(self) -> list[bytes]:
-        return []
-
     def read(self, name: str) -> np.ndarray:
         return _random_weight(name, self._shapes[name], 0.02)
 

@@ -17,7 +17,6 @@ import specjax
 from specjax.core.protocols import Span
 from specjax.kernels.cpu import build
 from specjax.kernels.cpu.backend import CpuBackend
-from specjax.kernels.tpu.backend import TpuBackend
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models import families
 from specjax.models.checkpoints import toy
@@ -48,7 +47,7 @@ def expected(family):
 def decoder(target=LLAMA, draft=None, kernels="auto", data=1, model=1, **options):
     options = {"dtype": "float32", "gamma": 4, "mesh": {"data": data, "model": model}} | options
     chosen = mock.patch.dict(os.environ, SPECJAX_KERNELS=kernels)
-    if kernels == "gpu":
+    if kernels in ("gpu", "tpu"):
         chosen = mock.patch("specjax.api.loading.Setup.backend", backend(kernels, options["mesh"]))
     with chosen:
         return specjax.load(target, draft, **options)
@@ -69,11 +68,15 @@ def backend(name="xla", mesh=None):
     if name == "gpu":
         from specjax.kernels.gpu.backend import GpuBackend
 
-        return GpuBackend(mesh, checks_kernels=False)
+        return GpuBackend(mesh, variant=0)
+    if name.startswith("tpu"):
+        from specjax.kernels.tpu.backend import TpuBackend
+
+        return TpuBackend(mesh, variant=0 if name == "tpu" else "xla")
     if name == "cpu" and jax.default_backend() != "cpu":
         pytest.skip("needs the CPU backend")
     assert name != "cpu" or build.load()
-    return {"xla": XlaBackend, "cpu": CpuBackend, "tpu": TpuBackend}[name](mesh)
+    return {"xla": XlaBackend, "cpu": CpuBackend}[name](mesh)
 
 
 def language_model(folder, kernels="xla", dtype="float32", mesh=None):

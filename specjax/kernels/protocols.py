@@ -214,8 +214,14 @@ class Backend(Operations, Protocol):
     def for_model(self, split: bool) -> Self:
         """For a model that is split over the mesh, or copied to each device."""
 
-    def check_kernels(self, dtype: DTypeLike, head_dim: int, bits: int) -> None:
-        """Warns of any kernel that does not work here for such a model, and will not use it."""
+    def check_kernels(self, step: Callable[[], object]) -> None:
+        """Checks and tunes the kernels that tracing `step` needs. Any other waits until it is first traced.
+
+        One that does not work here gives way to XLA, with a warning.
+        """
+
+    def findings(self) -> dict[str, object]:
+        """What checking and tuning have found in this process."""
 
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None

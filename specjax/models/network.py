@@ -100,9 +100,12 @@ class Network(ABC, Generic[Module]):
         return {name: place.padded(stored[name]) for name, place in self._places.items()}
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
-        for head_dim in sorted({layer.head_dim or self.config.head_dim for layer in self.config.layers}):
-            self.backend.check_kernels(self.dtype, head_dim, self.weight_format.bits)
+        self.backend.check_kernels(self._plain_step)  # while the device's memory is still free
         self.params = placement.load(self._places, read, self.backend, self.identity)
+
+    def _plain_step(self) -> object:
+        """To be traced. A small network needs none."""
+        return None
 
     def module(self, params: Weights) -> Module:
         """Weights that its caller will not use may be left out."""

@@ -47,7 +47,7 @@ def chain(tokens, start):
 @tiny.on_cpu_only
 @pytest.mark.parametrize(
     "form",
-    [("qwen2", "cpu", "bfloat16"), ("gpt2", "cpu", "float32"), ("qwen2", "tpu", "float32")],
+    [("qwen2", "cpu", "bfloat16"), ("gpt2", "cpu", "float32"), ("qwen2", "tpu-xla", "float32")],
     ids=["windows", "gpt2", "xla"],
 )
 @settings(max_examples=15)

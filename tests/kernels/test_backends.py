@@ -1,6 +1,6 @@
 """One suite for every backend, against NumPy in float64, on sizes that fill no vector and no tile.
 
-With no GPU, the GPU's kernels run in Pallas' interpreter. "tpu" is the XLA form in a TPU's layout.
+With no such chip, a GPU's or a TPU's kernels run in Pallas' interpreter. "tpu-xla" is a TPU's XLA form.
 """
 
 import functools
@@ -92,13 +92,12 @@ def test_products_of_any_size(name, rows, width, outputs, dtype):
 @pytest.mark.parametrize("name", ["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=slow)])
 def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, monkeypatch):
-    def dot_in_order(left, right):
+    def in_order(total, weights, x):
         """The interpreter leaves a tile's product to the host, whose order may follow the tile's shape."""
-        columns = left.T.astype(F32), right.T.astype(F32)
-        zeros = jnp.zeros((len(left), len(right)), F32)
-        return jax.lax.scan(lambda total, pair: (total + jnp.outer(*pair), None), zeros, columns)[0]
+        columns = weights.T.astype(F32), x.T.astype(F32)
+        return jax.lax.scan(lambda total, pair: (total + jnp.outer(*pair), None), total, columns)[0]
 
-    monkeypatch.setattr("specjax.kernels.gpu.tiles.dot", dot_in_order)
+    monkeypatch.setattr("specjax.kernels.gpu.products._accumulate", in_order)
     backend, x = tiny.backend(name), normal(1, 130, 384)
     weight = held(backend, normal(8200, 384).astype(dtype))  # so that the GPU's tiles differ
 
@@ -205,7 +204,7 @@ def tree_shapes(drafts):
 
 
 LENGTHS = st.lists(st.integers(0, PROMPT), min_size=2, max_size=2)
-EVERY_LAYOUT = ["xla", "tpu", "cpu", "gpu"]
+EVERY_LAYOUT = ["xla", "tpu-xla", "cpu", "gpu", "tpu"]
 
 
 @pytest.mark.parametrize("name", EVERY_LAYOUT)
@@ -233,7 +232,7 @@ def test_attention_of_any_size(name, heads, window, dtype, lengths, parents):
 
 @slow
 @tiny.on_cpu_only
-@pytest.mark.parametrize("name", ["xla", "gpu"])
+@pytest.mark.parametrize("name", ["xla", "gpu", "tpu"])
 def test_attention_over_a_mesh(name):
     check_attention(name, 2, 3, 10, 0, F32, [254, 9], (0, 0, 2, 1), 3, (("data", 2), ("model", 2)))
 
@@ -260,18 +259,14 @@ def test_the_gpu_reads_only_live_slots():
     backend, attend, _ = attention_of("gpu")
     cache, (q, k, v) = backend.init_cache(1, 1, 9000, 16, F32), normal(3, 1, 2, 1, 16)
     values = np.full(cache.values.shape, np.nan, "f")  # masking the scores would not hide these
-    values[:, :, 8128:8300] = 1  # 8,192 is where the merge of the stretches takes a second turn
+    values[:, :, 4992:5200] = 1  # 5,120 is where the merge of the stretches takes a second turn
     found, _ = attend(
-        q, k, v * 0 + 1, None, cache.replace(values=values), np.int32([8300]), np.int32([2]), 150, None
+        q, k, v * 0 + 1, None, cache.replace(values=values), np.int32([5200]), np.int32([2]), 150, None
     )
     np.testing.assert_allclose(found, 1, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["cpu", "gpu"])
-@pytest.mark.parametrize(
-    ("window", "dtype"), [(0, F32), *(pytest.param(*x, marks=slow) for x in [(2, F32), (70, BF16)])]
-)
-def test_training_agrees_with_xla_and_so_do_its_gradients(name, window, dtype):
+def check_training(name, window, dtype, sinks=None):
     positions = np.array([[*range(100), *range(45), 0, 0, 0], [*range(148)]], np.int32)
 
     def results(ops):
@@ -279,7 +274,7 @@ def test_training_agrees_with_xla_and_so_do_its_gradients(name, window, dtype):
             texts, outputs = ops.texts(positions, dtype), []
             for y in ops.multiplier(matrix)(x).reshape(3, 2, 148, 8, 10):
                 q, k, v = jnp.split(y, [4, 6], 2)
-                mixed, texts = ops.attend(q, k, v, None, texts, positions[:, 0], positions[:, 0], window)
+                mixed, texts = ops.attend(q, k, v, None, texts, *[positions[:, 0]] * 2, window, sinks=sinks)
                 outputs.append(mixed)
             return jnp.stack(outputs)
 
@@ -290,6 +285,21 @@ def test_training_agrees_with_xla_and_so_do_its_gradients(name, window, dtype):
     found = jax.jit(lambda: [results(tiny.backend(each).training) for each in (name, "xla")])()
     for ours, theirs in zip(*found, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=np.abs(theirs).max() * (1e-5 if dtype == F32 else 0.03))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("cpu", 0, F32),
+        ("gpu", 0, F32),
+        ("tpu", 0, BF16),
+        *(pytest.param((name, *x), marks=slow) for name in ("cpu", "gpu") for x in [(2, F32), (70, BF16)]),
+        *(pytest.param(("tpu", window, BF16, normal(4)), marks=slow) for window in (2, 70)),
+    ],
+    ids=lambda case: f"{case[0]}-{case[1]}",
+)
+def test_training_agrees_with_xla_and_so_do_its_gradients(case):
+    check_training(*case)
 
 
 def test_nothing_outside_the_kernels_asks_which_chip_it_is_on():

@@ -72,7 +72,7 @@ def check(backend, activation, dtype, nodes, seed):
     np.testing.assert_allclose(np.asarray(found)[live], wanted[live], atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["xla", "cpu", pytest.param("gpu", marks=slow)])
+@pytest.mark.parametrize("name", ["xla", "cpu", "tpu", pytest.param("gpu", marks=slow)])
 @pytest.mark.parametrize("case", [("silu", BF16, 1), ("clamped", F32, 40)], ids=["step", "prompt"])
 @settings(max_examples=5)
 @given(st.integers(0, 1000))
@@ -93,7 +93,7 @@ def test_a_tpus_ragged_product_and_the_tiled_one(owners):
 
 @slow
 @tiny.on_cpu_only
-@pytest.mark.parametrize("name", ["xla", "gpu"])
+@pytest.mark.parametrize("name", ["xla", "gpu", "tpu"])
 def test_experts_over_a_mesh(name):
     backend = tiny.backend(name)
     mesh = Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("data", "expert", "model"))

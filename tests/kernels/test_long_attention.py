@@ -19,7 +19,7 @@ Q, K, V = RANDOM.normal(size=(3, 2, CAPACITY, 1, 4)).astype("f")
 
 def attend(block, q, start, count, window, values=VALUES):
     """In blocks, it takes the TPU's layout in some cases and the usual one in others."""
-    nodes, keys, backend = q.shape[1], KEYS, tiny.backend("tpu")
+    nodes, keys, backend = q.shape[1], KEYS, tiny.backend("tpu-xla")
     if block == CAPACITY or window == 5:
         keys, values, backend = keys[:, None], values[:, None], tiny.backend("xla")
     with mock.patch.object(type(backend), "attention_block", block):

@@ -80,7 +80,9 @@ def check(name, dim, dtype, lengths, parents, mesh=()):
     read([NODES, 1], np.tri(NODES, dtype=bool))
 
 
-@pytest.mark.parametrize("name", ["xla", "cpu", *(pytest.param(name, marks=slow) for name in ("tpu", "gpu"))])
+@pytest.mark.parametrize(
+    "name", ["xla", "cpu", *(pytest.param(name, marks=slow) for name in ("tpu-xla", "tpu", "gpu"))]
+)
 @settings(max_examples=4)
 @given(st.lists(st.integers(0, 600), min_size=2, max_size=2), tree_shapes(NODES - 1))
 @example([381, 509], (0, 0, 2, 1, 3, 5))  # trees across the ring's end, and across two of the GPU's stretches
@@ -89,14 +91,14 @@ def test_a_ring_with_sinks_and_any_mask(name, lengths, parents):
 
 
 @slow
-@pytest.mark.parametrize("name", ["xla", "cpu", "gpu"])
+@pytest.mark.parametrize("name", ["xla", "cpu", "gpu", "tpu"])
 def test_the_widest_heads(name):
     check(name, 512, BF16, [190, 3], (0, 0, 2, 1, 3, 5))
 
 
 @slow
 @tiny.on_cpu_only
-@pytest.mark.parametrize("name", ["xla", "gpu"])
+@pytest.mark.parametrize("name", ["xla", "gpu", "tpu"])
 def test_over_a_mesh(name):
     check(name, 10, F32, [190, 3], (0, 0, 2, 1, 3, 5), (("data", 2), ("model", 2)))
 

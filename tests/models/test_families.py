@@ -90,6 +90,7 @@ def test_on_the_cpu_kernels_a_chain_and_a_tree_give_the_same_bits(family):
                 ("qwen3_5_moe_text", "gpu", {}),
                 ("gpt_oss", "gpu", {"expert": 2}),
                 ("gemma4", "gpu", {}),
+                ("gpt_oss", "tpu", {"expert": 2}),
             ]
         ),
     ],

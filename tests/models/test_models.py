@@ -10,13 +10,14 @@ import pytest
 from tests import tiny
 
 
-def on_the_gpu_kernels(*quick):
+def interpreted(*quick):
     """The interpreter is slow to compile, so the other families are left to `make test-all`."""
-    return [pytest.param(x, "gpu", marks=[pytest.mark.exhaustive] * (x not in quick)) for x in tiny.FAMILIES]
+    cases = itertools.product(tiny.FAMILIES, ["gpu", "tpu"])
+    return [pytest.param(*x, marks=[pytest.mark.exhaustive] * (x[0] not in quick)) for x in cases]
 
 
 @pytest.mark.parametrize(
-    ("family", "kernels"), [*itertools.product(tiny.FAMILIES, ["xla", "cpu"]), *on_the_gpu_kernels("gpt2")]
+    ("family", "kernels"), [*itertools.product(tiny.FAMILIES, ["xla", "cpu"]), *interpreted("gpt2")]
 )
 def test_logits_match_transformers(family, kernels):
     expected = tiny.expected(family)
@@ -29,7 +30,7 @@ def test_logits_match_transformers(family, kernels):
     [
         *itertools.product(tiny.FAMILIES, ["auto"]),
         *(pytest.param(x, "xla", marks=[pytest.mark.exhaustive] * (x != "qwen2")) for x in tiny.FAMILIES),
-        *on_the_gpu_kernels("qwen3"),
+        *interpreted("qwen3"),
     ],
 )
 def test_greedy_tokens_match_transformers(family, kernels):
@@ -50,10 +51,11 @@ def test_a_published_model_matches_transformers(name):
 
 
 @pytest.mark.exhaustive
-def test_so_does_the_command_on_the_gpu_kernels_under_auto():
+@pytest.mark.parametrize("kernels", ["gpu", "tpu"])
+def test_so_does_the_command_on_an_accelerators_kernels_under_auto(kernels):
     expected = json.loads((tiny.REFERENCE / "smollm2.json").read_text())
     arguments = "--target", tiny.REAL, "--draft", "lookup", "--dtype", "float32", "--max-new-tokens", 12
-    done = tiny.run_command("generate", expected["prompt"], *arguments, "--json", SPECJAX_KERNELS="gpu")
+    done = tiny.run_command("generate", expected["prompt"], *arguments, "--json", SPECJAX_KERNELS=kernels)
     assert json.loads(done.stdout)["tokens"] == expected["greedy"][:12] and "XLA" not in done.stderr
 
 

@@ -2,48 +2,34 @@
 
 In a round, each program takes one stretch of one head's slots, as in Flash-Decoding (Dao et al., 2023). It
 stores the new entries that fall there and then reads, so no program waits for another. A second kernel merges
-the stretches. They and the tiles have fixed sizes, so a node's sums run in one order in any chain and cache.
+the stretches. They and the tiles have fixed places, so a node's sums run in one order in any chain and cache.
 A ring's stretches count from the text's start too, and go to its programs in turn.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.gpu import tiles
+from specjax.kernels.pallas.backend import Nodes, Reading, Stored
 from specjax.kernels.protocols import Rotation
-from specjax.kernels.xla.attention import Tree
 
-STRETCH = 256  # slots
+# The slots in a stretch. Those at a text's start are short, or a short text would leave the card idle.
+SHORT, LONG, SHORT_STRETCHES = 64, 256, 16
+_HEAD_START = SHORT_STRETCHES - SHORT_STRETCHES * SHORT // LONG
 MERGED_AT_ONCE = 32  # stretches
-
-Stored = tuple[Float[Array, "B kv_heads S D"], Float[Array, "B kv_heads S D"]]
-
-
-class Reading(NamedTuple):
-    """What is fixed when the kernels are compiled."""
-
-    window: int
-    scale: float
-    wraps: bool
-    interpret: bool
+EXTRA_STAGES = (0, -1, 1)  # for each variant
 
 
-@struct.dataclass
-class Nodes:
-    """Arrays, or inside a kernel their references."""
+def _stretch_of(slot: Array) -> Array:
+    return jnp.minimum(jax.lax.div(slot, SHORT), jax.lax.div(slot, LONG) + _HEAD_START)
 
-    q: Float32[Array, "B N heads D"]
-    rotation: Rotation | None
-    start: Int[Array, " B"]
-    count: Int[Array, " B"]
-    tree: Tree | None
-    sinks: Float32[Array, " heads"] | None
+
+def _first_slot(stretch: Array) -> Array:
+    return jnp.maximum(stretch * SHORT, (stretch - _HEAD_START) * LONG)
 
 
 def _rotated(
@@ -77,7 +63,7 @@ def _stretch(index: Array, first: Array, stretches: int, how: Reading) -> Array:
     """The one that falls to a program, when `first` is the first visible slot."""
     if not how.wraps:
         return index
-    earliest = jax.lax.div(first, STRETCH)
+    earliest = _stretch_of(first)
     return earliest + jax.lax.rem(index + stretches - jax.lax.rem(earliest, stretches), stretches)
 
 
@@ -152,7 +138,8 @@ def store_and_attend(
     (rows, length, heads, dim), (_, kv_heads, capacity, _) = nodes.q.shape, stored[0].shape
     group, size, dtype = heads // kv_heads, tiles.SMALLEST, stored[0].dtype
 
-    each = rows, length, heads, pl.cdiv(capacity, STRETCH) + how.wraps
+    stretches = min(pl.cdiv(capacity, SHORT), pl.cdiv(capacity, LONG) + _HEAD_START)
+    each = rows, length, heads, stretches + how.wraps
 
     def kernel(given: Stored, nodes: Nodes, new: Stored, updated: Stored, sums: tuple[jax.Ref, ...]) -> None:
         (tile, kv_head, index, row), stored = map(pl.program_id, range(4)), updated or given
@@ -162,8 +149,8 @@ def store_and_attend(
             _visible_slots(nodes, row, how.window),
         )
         stretch = _stretch(index, first, each[3], how)
-        first = jnp.maximum(first, stretch * STRETCH)
-        end = jnp.minimum(end if how.wraps else jnp.minimum(end, capacity), (stretch + 1) * STRETCH)
+        first = jnp.maximum(first, _first_slot(stretch))
+        end = jnp.minimum(end if how.wraps else jnp.minimum(end, capacity), _first_slot(stretch + 1))
         lane = jnp.arange(tiles.covering(dim))[None]
 
         def write(chunk: Array, _: None) -> None:
@@ -192,7 +179,7 @@ def store_and_attend(
     )
     grid, stages = (
         (pl.cdiv(length * group, size), kv_heads, each[3], rows),
-        tiles.block_and_stages(dim, dtype)[1],
+        tiles.block_and_stages(dim, dtype)[1] + EXTRA_STAGES[how.variant],
     )
     call = tiles.launch(
         kernel, "attend", results, grid, how.interpret, stages=stages, aliases={0: 0, 1: 1} if new else {}
@@ -210,13 +197,13 @@ def _merged(
     def kernel(sums: tuple[jax.Ref, ...], nodes: Nodes, out: jax.Ref) -> None:
         head, node, row = map(pl.program_id, range(3))
         first, end = _visible_slots(nodes, row, how.window)
-        end = jnp.where(node < nodes.count[row], pl.cdiv(end, STRETCH), 0)
+        end = jnp.where(node < nodes.count[row], _stretch_of(jnp.maximum(end - 1, 0)) + 1, 0)
         lane = jnp.arange(tiles.covering(dim))
 
         def add(chunk: Array, merged: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             index = chunk * MERGED_AT_ONCE + jnp.arange(MERGED_AT_ONCE)
             stretch = _stretch(index, first, stretches, how)
-            written = (stretch >= jax.lax.div(first, STRETCH)) & (stretch < end) & (index < stretches)
+            written = (stretch >= _stretch_of(first)) & (stretch < end) & (index < stretches)
             peaks, totals = (tiles.load(ref, (row, node, head, index), written) for ref in sums[:2])
             inside = written[:, None] & (lane < dim)[None]
             parts = tiles.load(sums[2], (row, node, head, index[:, None], lane[None]), inside)

@@ -1,7 +1,7 @@
 """One input through several matrices in one launch, with the activation or the residual sum folded in.
 
-Each output is summed in one order, CHUNK inputs at a time, however many rows there are. cuBLAS chooses its
-order by the shape.
+Each output is summed in one order, however many rows there are: Triton folds the running sum into the tensor
+cores' own, which take the inputs in turn at any depth of tile. cuBLAS chooses its order by the shape.
 """
 
 import functools
@@ -19,7 +19,8 @@ from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.experts import Runs, most_tiles
 from specjax.kernels.xla.operations import activated
 
-CHUNK = 64
+SHALLOWEST = 64  # inputs in a tile
+ROW_BYTES = 256  # of one output's weights in a tile, where that fits: two whole cache lines
 PROGRAMS = 128  # about one for each multiprocessor: fewer cannot draw the memory's whole bandwidth
 
 Weight = Array | Quantised  # [O, K], in 8 bits if it is quantised
@@ -28,21 +29,30 @@ Weight = Array | Quantised  # [O, K], in 8 bits if it is quantised
 class Tiling(NamedTuple):
     rows: int
     outputs: int
-    chunks: int  # in one turn of the loop
+    depth: int  # inputs in one turn of the loop
     stages: int  # turns whose loads are on their way
     warps: int
 
 
-def tiling(rows: int, outputs: int, inputs: int, itemsize: int, matrices: int) -> Tiling:
-    """The largest tiles that still fill the card. A program multiplies `matrices` tiles of weights."""
-    largest = 256 // itemsize
-    down = min(tiles.covering(rows), largest)
+# For each variant, what it does to the rule's tile: outputs, depth and warps are multiplied by these.
+VARIANTS = ((1, 1, 1), (0.5, 1, 1), (2, 1, 1), (1, 2, 1), (0.5, 2, 0.5), (1, 1, 2))
+
+
+def tiling(rows: int, outputs: int, inputs: int, weights: Sequence[Weight], variant: int = 0) -> Tiling:
+    """The largest tiles that still fill the card. A program multiplies a tile of each of `weights`."""
+    itemsize, stored, matrices = (
+        input_dtype(weights[0]).itemsize,
+        _codes(weights[0]).dtype.itemsize,
+        len(weights),
+    )
+    (wider, deeper, busier), down = VARIANTS[variant], min(tiles.covering(rows), 256 // itemsize)
     filling = pl.next_power_of_2(outputs * pl.cdiv(rows, down) // PROGRAMS + 1) // 2
-    across = max(tiles.SMALLEST, min(filling, max(down, 64) // matrices))
-    chunk_bytes = (down + matrices * across) * CHUNK * itemsize
-    chunks = 2 if inputs % (2 * CHUNK) == 0 and 8 * chunk_bytes <= tiles.SHARED_BYTES else 1
-    stages = min(6, tiles.SHARED_BYTES // (chunks * chunk_bytes))
-    return Tiling(down, across, chunks, stages, 8 if down * across * matrices >= 2**14 else 4)
+    across = max(tiles.SMALLEST, int(wider * min(filling, max(down, 64) // matrices)))
+    bytes_deep, depth = down * itemsize + matrices * across * stored, ROW_BYTES // stored * deeper
+    while depth > SHALLOWEST and (inputs % depth or 4 * depth * bytes_deep > deeper * tiles.SHARED_BYTES):
+        depth //= 2
+    stages = max(min(6, tiles.SHARED_BYTES // (depth * bytes_deep)), 2)
+    return Tiling(down, across, depth, stages, int(busier * (8 if down * across * matrices >= 2**14 else 4)))
 
 
 def input_dtype(weight: Weight) -> jnp.dtype:
@@ -51,6 +61,13 @@ def input_dtype(weight: Weight) -> jnp.dtype:
 
 def _codes(weight: Weight) -> Array:
     return weight.codes if isinstance(weight, Quantised) else weight
+
+
+def _accumulate(
+    total: Float32[Array, "O M"], weights: Array, x: Float[Array, "M K"]
+) -> Float32[Array, "O M"]:
+    """Weights go on the left, where a tensor core takes codes that were widened in registers."""
+    return total + tiles.dot(weights, x)
 
 
 def _tile(
@@ -73,21 +90,15 @@ def _tile(
 
     def read(ref: tiles.Ref, start: Array, size: int, column: Array, is_ragged: bool) -> Array:
         mask, index = None, start + jnp.arange(size)
-        if ref.shape[0] % size or inputs % CHUNK or is_ragged:
-            mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(CHUNK) < inputs)[None]
-        return tiles.load(ref, (pl.ds(start, size), pl.ds(column, CHUNK)), mask)
+        if ref.shape[0] % size or inputs % tile.depth or is_ragged:
+            mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(tile.depth) < inputs)[None]
+        return tiles.load(ref, (pl.ds(start, size), pl.ds(column, tile.depth)), mask)
 
     def add(turn: Array, sums: list[Array]) -> list[Array]:
-        for chunk in range(tile.chunks):
-            column = (turn * tile.chunks + chunk) * CHUNK
-            part = read(x, first_row, tile.rows, column, is_ragged[0])
-            # Weights go on the left, where a tensor core takes codes that were widened in registers.
-            sums = [
-                total
-                + tiles.dot(read(_codes(weight), offset + first, tile.outputs, column, is_ragged[1]), part)
-                for total, weight in zip(sums, weights, strict=True)
-            ]
-        return sums
+        column = turn * tile.depth
+        part = read(x, first_row, tile.rows, column, is_ragged[0])
+        codes = (read(_codes(each), offset + first, tile.outputs, column, is_ragged[1]) for each in weights)
+        return [_accumulate(total, each, part) for total, each in zip(sums, codes, strict=True)]
 
     def scaled(total: Array, weight: Weight) -> Array:
         if not isinstance(weight, Quantised):
@@ -96,7 +107,7 @@ def _tile(
         return total * scales.astype(jnp.float32)[:, None]
 
     zeros = [jnp.zeros((tile.outputs, tile.rows), jnp.float32)] * len(weights)
-    sums = jax.lax.fori_loop(0, pl.cdiv(inputs, tile.chunks * CHUNK), add, zeros)
+    sums = jax.lax.fori_loop(0, pl.cdiv(inputs, tile.depth), add, zeros)
     result, *gain = map(scaled, sums, weights)
     if activation:
         result = activated(activation, result, gain[0])
@@ -114,13 +125,14 @@ def products(
     weights: Sequence[Weight],
     residual: Float32[Array, "B N O"] | None,
     activation: Activation | None,
+    variant: int,
     interpret: bool,
 ) -> list[Float[Array, "B N _"]]:
     """A result for each matrix. With an activation, the two are a gate and its gain, and give one result."""
     dtype, rows = input_dtype(weights[0]), x.shape[0] * x.shape[1]
     groups = [list(weights)] if activation else [[weight] for weight in weights]
     widths = [len(_codes(group[0])) for group in groups]
-    tile = tiling(rows, sum(widths), x.shape[2], dtype.itemsize, len(groups[0]))
+    tile = tiling(rows, sum(widths), x.shape[2], groups[0], variant)
     counts = [pl.cdiv(width, tile.outputs) for width in widths]
 
     def kernel(x: jax.Ref, groups: list[list[Weight]], residual: jax.Ref | None, *outs: jax.Ref) -> None:
@@ -143,14 +155,14 @@ def products(
 
 
 def grouped_products(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, interpret: bool
+    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int, interpret: bool
 ) -> list[Float32[Array, "M O"]]:
     """As `xla.experts.ragged_products`, which a GPU's compiler would run through every expert.
 
     A program takes one tile of one expert's rows, so an expert that has none is not read.
     """
     (experts, outputs, inputs), dtype, awake = stacks[0].shape, stacks[0].dtype, min(len(stacks[0]), len(x))
-    tile = tiling(pl.cdiv(len(x), awake), awake * outputs * len(stacks), inputs, dtype.itemsize, 1)
+    tile = tiling(pl.cdiv(len(x), awake), awake * outputs * len(stacks), inputs, stacks[:1], variant)
 
     def kernel(x: jax.Ref, stacks: list[jax.Ref], sizes: jax.Ref, *outs: jax.Ref) -> None:
         (index, block, which), each = map(pl.program_id, range(3)), jnp.arange(tiles.covering(experts))

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
-from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.core.protocols import PyTree
+from specjax.kernels.pallas.backend import dot
 
 SMALLEST = 16  # side of a tile that a tensor core multiplies
 SHARED_BYTES = 96 * 2**10  # of shared memory, which every card from Ampere on gives a program
@@ -22,11 +22,6 @@ LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so h
 def covering(size: int) -> int:
     """Tiles have sides that are powers of two."""
     return max(SMALLEST, pl.next_power_of_2(size))
-
-
-def on_each_device(mesh: Mesh, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
-    """On one device too, as it tells Pallas which card to lower for."""
-    return jax.shard_map(kernel, mesh=mesh, in_specs=arguments, out_specs=results, check_vma=False)
 
 
 def launch(
@@ -68,13 +63,6 @@ def barrier(interpret: bool) -> None:
         triton.debug_barrier()
 
 
-def dot(left: Float[Array, "M K"], right: Float[Array, "_ _"], contracted: int = 1) -> Float32[Array, "M _"]:
-    """left @ right.T, or left @ right with `contracted` 0."""
-    precision = "highest" if right.dtype == jnp.float32 else None
-    axes = ((1,), (contracted,)), ((), ())
-    return jax.lax.dot_general(left.astype(right.dtype), right, axes, precision, jnp.float32)
-
-
 Softmax = tuple[
     Float32[Array, " Q"], Float32[Array, " Q"], Float32[Array, "Q D"]
 ]  # peak, total, weighted sum
@@ -105,4 +93,4 @@ def online_softmax(
 def block_and_stages(dim: int, dtype: jnp.dtype) -> tuple[int, int]:
     """How many keys and values attention reads at once, and how many such blocks are on their way."""
     block = max(SMALLEST, min(64, 2**14 // (covering(dim) * dtype.itemsize)))
-    return block, 3 if block * covering(dim) * dtype.itemsize <= 2**13 else 2
+    return block, 3 if block * covering(dim) * dtype.itemsize <= 2**14 else 2

@@ -1,9 +1,9 @@
 """Decoding in plain JAX. The other backends start from this one, and are tested against it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,7 @@ ONE_GRAPH: dict[str, str | int | bool] = {
 class XlaBackend(XlaOperations):
     """Implements `protocols.Backend`. A cache is [rows, heads, slots, D]."""
 
-    one_graph: bool = True  # off where the driver refuses such a graph
+    graphs: Literal["one", "some", "none"] = "one"  # CUDA graphs in a call. With "some", XLA chooses them
 
     name = "xla"
     draft_weights = "full"
@@ -58,8 +58,11 @@ class XlaBackend(XlaOperations):
 
     @property
     def loop_compiler_options(self) -> dict[str, str | int | bool]:
-        is_one_gpu = platform_of(self.mesh) == "gpu" and self.mesh.size == 1
-        return ONE_GRAPH if is_one_gpu and self.one_graph else {}
+        if platform_of(self.mesh) != "gpu":
+            return {}
+        if self.graphs == "none":
+            return {"xla_gpu_enable_command_buffer": ""}
+        return ONE_GRAPH if self.graphs == "one" and self.mesh.size == 1 else {}
 
     @property
     def custom_calls(self) -> Sequence[str]:
@@ -76,8 +79,11 @@ class XlaBackend(XlaOperations):
     def for_model(self, split: bool) -> Self:
         return replace(self, split=split)
 
-    def check_kernels(self, dtype: DTypeLike, head_dim: int, bits: int) -> None:
+    def check_kernels(self, step: Callable[[], object]) -> None:
         pass
+
+    def findings(self) -> dict[str, object]:
+        return {}
 
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
@@ -117,16 +123,14 @@ class XlaBackend(XlaOperations):
         """A GPU's compiler would keep the values transposed for attention, and copy them in each round."""
         if self.on_cpu:
             return entries
+        constrained = functools.partial(with_layout_constraint, layouts=Layout((0, 1, 2, 3)))
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return constrained(entries)
         # On each device's own part: the partitioner would gather the whole for a constraint.
         spec = PartitionSpec(row_axis(self.mesh, len(entries)), "model" if self.split else None)
-        constrained = jax.shard_map(
-            lambda part: with_layout_constraint(part, Layout((0, 1, 2, 3))),
-            mesh=self.mesh,
-            in_specs=spec,
-            out_specs=spec,
-            check_vma=False,
+        return jax.shard_map(constrained, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False)(
+            entries
         )
-        return constrained(entries)
 
     def _by_head(self, stored: Float[Array, "B *H S _"], dim: int) -> Float[Array, "B H S D"]:
         return self._in_stored_order(stored)

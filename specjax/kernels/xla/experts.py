@@ -70,6 +70,14 @@ def tiled_products(
     return [each[: len(x)] for each in results]
 
 
+def expert_axes(mesh: Mesh, split: bool, experts: Experts) -> tuple[str | None, ...]:
+    """The mesh's axes that the experts, and each one's width, are spread over."""
+    return tuple(
+        axis if split and (ways := mesh.shape.get(axis, 1)) > 1 and size % ways == 0 else None
+        for axis, size in zip(("expert", "model"), jnp.shape(experts.gate.weight), strict=False)  # type: ignore[arg-type]
+    )
+
+
 def mix(
     mesh: Mesh,
     split: bool,
@@ -83,10 +91,7 @@ def mix(
 ) -> Float32[Array, "B N H"]:
     """Each device works on its own experts and its part of their width. One sum joins both."""
     weights = [jnp.asarray(matrix.weight) for matrix in experts[:3]]
-    over, inner = (
-        axis if split and (ways := mesh.shape.get(axis, 1)) > 1 and size % ways == 0 else None
-        for axis, size in zip(("expert", "model"), weights[0].shape, strict=False)
-    )
+    over, inner = expert_axes(mesh, split, experts)
 
     def on_device(x: Array, chosen: Array, shares: Array, weights: list[Array], biases: list[Array]) -> Array:
         held, top = len(weights[0]), chosen.shape[2]

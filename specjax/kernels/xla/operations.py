@@ -150,7 +150,7 @@ class XlaOperations:
         best, chosen = jax.lax.top_k(logits, top)
         return chosen, jnp.exp(best - jax.nn.logsumexp(best if renormalise else logits, -1, keepdims=True))
 
-    def _grouped_products(self, dtype: jnp.dtype) -> GroupedProducts:
+    def _grouped_products(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedProducts:
         return ragged_products if platform_of(self.mesh) == "tpu" else tiled_products
 
     def experts(
@@ -162,6 +162,6 @@ class XlaOperations:
         shares: Float32[Array, "B N top"],
         live: Bool[Array, "B N"],
     ) -> Float32[Array, "B N H"]:
-        multiply = self._grouped_products(jnp.asarray(experts.gate.weight).dtype)
+        multiply = self._grouped_products(experts, chosen)
         activate = functools.partial(activated, activation)
         return mix(self.mesh, self.split, multiply, activate, x, experts, chosen, shares, live)

@@ -61,17 +61,12 @@ class XlaTraining(XlaOperations):
         if k is not None and v is not None:
             passes += ((rotate(k, rotation).astype(cache.dtype), v.astype(cache.dtype)),)
         queries = rotate(q, rotation).reshape(*passes[0][0].shape[:3], -1, dim) * (scale or dim**-0.5)
-        later, reach = passes[1:], cache.positions + 1
-        if window:
-            later, reach = later[-window:], reach.clip(max=max(window - len(later), 0))
-        mixed, log_total = self._attend_to_texts(queries, *passes[0], reach)
-        for key, value in later:
-            score = (queries * key[:, :, :, None]).sum(-1, keepdims=True)
-            before, log_total = log_total, jnp.logaddexp(log_total, score)
-            mixed = mixed * jnp.exp(before - log_total) + value[:, :, :, None] * jnp.exp(score - log_total)
-        if sinks is not None:
-            mixed *= jax.nn.sigmoid(log_total - sinks.reshape(log_total.shape[2:]))
-        return mixed.reshape(q.shape), Texts(cache.positions, cache.dtype, passes)
+        texts = Texts(cache.positions, cache.dtype, passes)
+        sinks = None if sinks is None else sinks.reshape(queries.shape[2:4])
+        return self._attend_to_passes(queries, texts, window, sinks).reshape(q.shape), texts
+
+    def _attend_to_passes(self, queries: Array, texts: Texts, window: int, sinks: Array | None) -> Array:
+        return attend_to_passes(queries, texts, window, sinks)
 
     def delta_rule(
         self,
@@ -87,19 +82,38 @@ class XlaTraining(XlaOperations):
     ) -> tuple[Float32[Array, "B N heads Dv"], Texts]:
         return delta.over_texts((q, k, v), a, b, weights, cache.positions), cache
 
-    def _attend_to_texts(
-        self,
-        queries: Float32[Array, "B N kv_heads G D"],
-        keys: Float[Array, "B N kv_heads D"],
-        values: Float[Array, "B N kv_heads D"],
-        reach: Int[Array, "B N"],
-    ) -> tuple[Float32[Array, "B N kv_heads G D"], Float32[Array, "B N kv_heads G 1"]]:
-        """Each node sees the `reach` places up to its own. Also gives the log of the softmax's divisor."""
-        age = jnp.arange(keys.shape[1])[:, None] - jnp.arange(keys.shape[1])
-        visible = ((age >= 0) & (age < reach[..., None]))[:, None, :, None]
-        scores = jnp.where(visible, product("bnhgd,bshd->bhngs", queries, keys), -1e30)
-        peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
-        weights = jnp.exp(scores - peak)
-        total = weights.sum(-1, keepdims=True)
-        mixed = product("bhngs,bshd->bhngd", weights, values) / total
-        return mixed.swapaxes(1, 2), (peak + jnp.log(total)).swapaxes(1, 2)
+
+def attend_to_texts(
+    queries: Float32[Array, "B N kv_heads G D"],
+    keys: Float[Array, "B N kv_heads D"],
+    values: Float[Array, "B N kv_heads D"],
+    reach: Int[Array, "B N"],
+) -> tuple[Float32[Array, "B N kv_heads G D"], Float32[Array, "B N kv_heads G 1"]]:
+    """Each node sees the `reach` places up to its own. Also gives the log of the softmax's divisor."""
+    age = jnp.arange(keys.shape[1])[:, None] - jnp.arange(keys.shape[1])
+    visible = ((age >= 0) & (age < reach[..., None]))[:, None, :, None]
+    scores = jnp.where(visible, product("bnhgd,bshd->bhngs", queries, keys), -1e30)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    mixed = product("bhngs,bshd->bhngd", weights, values) / total
+    return mixed.swapaxes(1, 2), (peak + jnp.log(total)).swapaxes(1, 2)
+
+
+def attend_to_passes(
+    queries: Float32[Array, "B N kv_heads G D"],
+    texts: Texts,
+    window: int,
+    sinks: Float32[Array, "kv_heads G"] | None,
+    attend_to_first: Callable[..., tuple[Array, Array]] = attend_to_texts,
+) -> Float32[Array, "B N kv_heads G D"]:
+    """Each later pass adds one score to the softmax over the first."""
+    later, reach = texts.passes[1:], texts.positions + 1
+    if window:
+        later, reach = later[-window:], reach.clip(max=max(window - len(later), 0))
+    mixed, log_total = attend_to_first(queries, *texts.passes[0], reach)
+    for key, value in later:
+        score = (queries * key[:, :, :, None]).sum(-1, keepdims=True)
+        before, log_total = log_total, jnp.logaddexp(log_total, score)
+        mixed = mixed * jnp.exp(before - log_total) + value[:, :, :, None] * jnp.exp(score - log_total)
+    return mixed if sinks is None else mixed * jax.nn.sigmoid(log_total - sinks[..., None])

@@ -1,0 +1,1 @@
+"""What the GPU's and the TPU's kernels share: their place on a mesh, their checks and their tuning."""

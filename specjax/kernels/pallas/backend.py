@@ -1,0 +1,227 @@
+"""A backend whose kernels run on each device's own rows, heads and weights, and can give way to XLA."""
+
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int
+
+from specjax.core.protocols import Branches, PyTree
+from specjax.kernels.cache import KeyValues
+from specjax.kernels.devices import row_axis
+from specjax.kernels.pallas import checks, trials
+from specjax.kernels.pallas.training import PallasTraining
+from specjax.kernels.protocols import Experts, LayerStep, Rotation, TrainingOperations
+from specjax.kernels.xla.attention import Tree, tree_of
+from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.experts import GroupedProducts, expert_axes
+
+TRIAL_ROWS, TRIAL_SLOTS = 4, 4096  # more of either repeats the same tiles
+Stored = tuple[Float[Array, "B *kv_heads S _"], ...]  # keys and values
+
+
+class Reading(NamedTuple):
+    """What is fixed when the attention kernels are compiled."""
+
+    window: int
+    scale: float
+    wraps: bool
+    variant: int
+    interpret: bool
+
+
+@struct.dataclass
+class Nodes:
+    """Arrays, or inside a kernel their references."""
+
+    q: Float32[Array, "B N heads D"]
+    rotation: Rotation | None
+    start: Int[Array, " B"]
+    count: Int[Array, " B"]
+    tree: Tree | None
+    sinks: Float32[Array, " heads"] | None
+
+
+def dot(left: Float[Array, "M K"], right: Float[Array, "_ _"], contracted: int = 1) -> Float32[Array, "M _"]:
+    """Inside a kernel, left @ right.T, or left @ right with `contracted` 0."""
+    precision = "highest" if right.dtype == jnp.float32 else "default"
+    axes = ((1,), (contracted,)), ((), ())
+    return jax.lax.dot_general(left.astype(right.dtype), right, axes, precision, jnp.float32)
+
+
+@dataclass(frozen=True)
+class PallasBackend(XlaBackend, ABC):
+    """The XLA form has the same layouts, so any one kernel can give way to it."""
+
+    # Which tiling the kernels take: one by its number, unchecked; the best that passes its check; or none.
+    variant: int | Literal["best", "xla"] = "best"
+    tilings: ClassVar[Mapping[str, int]]  # how many there are to choose from, by the name of a trial
+    training_dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float32")  # that `attend_to_passes` takes
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.on_cpu and self.variant != "xla"
+
+    @property
+    def training(self) -> TrainingOperations:
+        return PallasTraining(self.mesh, backend=self.for_model(True))
+
+    def _cache_dtype(self, dtype: DTypeLike) -> DTypeLike:
+        return dtype
+
+    def check_kernels(self, step: Callable[[], object]) -> None:
+        if self.variant == "best":
+            jax.eval_shape(step)
+
+    def findings(self) -> dict[str, object]:
+        if self.variant != "best":
+            return {}
+        known = checks.checks_of(type(self), self.mesh.local_devices[0])
+        return {"passed": len(known.variants), "failed": known.failures, "tilings": known.tuner.timings}
+
+    def variant_for(self, trial: Callable[..., trials.Trial], *case: object) -> int | None:
+        """None if the XLA form must serve."""
+        if self.variant != "best":
+            return None if self.variant == "xla" else self.variant
+        # Hosts must compile one program, and the interpreter's times say nothing.
+        may_tune = jax.process_count() == 1 and not self.is_emulated
+        choices = self.tilings.get(trial.__name__, 1) if may_tune else 1
+        return checks.checks_of(type(self), self.mesh.local_devices[0]).variant_for(trial, case, choices)
+
+    def on_each_device(self, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
+        """On one device too, as it tells Pallas which chip to lower for."""
+        return jax.shard_map(kernel, mesh=self.mesh, in_specs=arguments, out_specs=results, check_vma=False)
+
+    def shards(self, arrays: PyTree, spec: P, rows: int | None = None) -> PyTree:
+        """The shapes that one device holds, with at most so many rows."""
+
+        def shard(x: Array) -> jax.ShapeDtypeStruct:
+            first, *rest = NamedSharding(self.mesh, spec).shard_shape(x.shape)
+            return jax.ShapeDtypeStruct((min(first, rows or first), *rest), x.dtype)
+
+        return jax.tree.map(shard, arrays)
+
+    @property
+    def _model_axis(self) -> str | None:
+        return "model" if self.split else None
+
+    def _specs(self, rows: int) -> tuple[P, P, P]:
+        """Of an array by row, of one by row, node and head, and of a cache."""
+        axis = row_axis(self.mesh, rows)
+        return P(axis), P(axis, None, self._model_axis), P(axis, self._model_axis)
+
+    def _trial_cache(self, cache: KeyValues, rows: int, slots: int) -> KeyValues:
+        held = self.shards(cache.keys, self._specs(len(cache.keys))[2], rows)
+        slots = held.shape[-2] if cache.wraps else min(held.shape[-2], slots)
+        held = held.update(shape=(*held.shape[:-2], slots, held.shape[-1]))
+        return KeyValues(held, held, ring=slots if cache.wraps else 0)
+
+    def through_layers(
+        self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]
+    ) -> list[tuple[Float32[Array, "B N H"], PyTree]]:
+        if not self.is_emulated:
+            return super().through_layers(apply, x, layers)
+        # An interpreted layer takes seconds to compile, so stacking the weights is the lesser cost.
+
+        def step(x: Array, layer: PyTree) -> tuple[Array, PyTree]:
+            result = apply(x, layer)
+            return result[0], result
+
+        _, stacked = jax.lax.scan(step, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
+        return [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(layers))]
+
+    def attend(
+        self,
+        q: Float32[Array, "B N heads D"],
+        k: Float32[Array, "B N kv_heads D"] | None,
+        v: Float32[Array, "B N kv_heads D"] | None,
+        rotation: Rotation | None,
+        cache: KeyValues,
+        start: Int[Array, " B"],
+        count: Int[Array, " B"],
+        window: int,
+        branches: Branches | None = None,
+        scale: float | None = None,
+        sinks: Float32[Array, " heads"] | None = None,
+        from_base: bool = False,
+    ) -> tuple[Float[Array, "B N heads D"], KeyValues]:
+        cache.require_room(q.shape[1], window, branches)
+        (rows, by_head, stored), new = self._specs(len(q)), () if k is None or v is None else (k, v)
+        variant = self.variant_for(
+            trials.attention,
+            *self.shards((q, new), by_head, TRIAL_ROWS),
+            self.shards(tuple(rotation or ()), rows, TRIAL_ROWS),
+            self.shards(sinks, P(self._model_axis)),
+            self._trial_cache(cache, TRIAL_ROWS, max(TRIAL_SLOTS, q.shape[1])),
+            window,
+            branches[1].shape[2] if branches else 0,
+            from_base,
+        )
+        if variant is None:
+            rest = window, branches, scale, sinks, from_base
+            return super().attend(q, k, v, rotation, cache, start, count, *rest)
+        nodes = Nodes(q, rotation, start, count, tree_of(branches, start, count, from_base), sinks)
+        how = Reading(window, scale or q.shape[3] ** -0.5, cache.wraps, variant, self.on_cpu)
+        of_nodes = Nodes(by_head, *[rows] * 4, P(self._model_axis))  # type: ignore[arg-type, call-arg]
+        kernels = functools.partial(self._store_and_attend, how=how)
+        call = self.on_each_device(kernels, (of_nodes, by_head, stored), (by_head, stored))
+        mixed, updated = call(nodes, new, (cache.keys, cache.values))
+        return mixed, replace(cache, keys=updated[0], values=updated[1]) if updated else cache
+
+    def _move(
+        self,
+        caches: list[KeyValues],
+        start: Int[Array, " B"],
+        path: Int[Array, "B N"],
+        count: Int[Array, " B"],
+    ) -> list[KeyValues]:
+        if (
+            self.variant_for(trials.commit, self._trial_cache(caches[0], 1, 256), len(caches), path.shape[1])
+            is None
+        ):
+            return super()._move(caches, start, path, count)
+        (rows, _, stored), (halves, structure) = self._specs(len(start)), jax.tree.flatten(caches)
+        kernel = functools.partial(self._commit_paths, wraps=caches[0].wraps)
+        call = self.on_each_device(kernel, (stored, rows, rows, rows), stored)
+        return jax.tree.unflatten(structure, call(halves, start, path, count))
+
+    def _grouped_products(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedProducts:
+        (rows, nodes, top), (over, inner) = chosen.shape, expert_axes(self.mesh, self.split, experts)
+        gate = self.shards(experts.gate.weight, P(over, inner))
+        down = self.shards(experts.down.weight, P(over, None, inner))
+        tokens = nodes * rows // (self.mesh.shape["data"] if row_axis(self.mesh, rows) else 1)
+        variant = self.variant_for(trials.experts, tokens, top, gate, down)
+        if variant is None:
+            return super()._grouped_products(experts, chosen)
+        return functools.partial(self._multiply_runs, variant=variant)
+
+    # The kernels, on one device's arrays.
+
+    @abstractmethod
+    def _store_and_attend(
+        self, nodes: Nodes, new: tuple[Float32[Array, "B N kv_heads D"], ...], stored: Stored, how: Reading
+    ) -> tuple[Float[Array, "B N heads D"], Stored]:
+        """With no `new` keys and values it only reads, and gives no caches back."""
+
+    @abstractmethod
+    def _commit_paths(
+        self, stored: list[Array], start: Array, path: Array, count: Array, wraps: bool
+    ) -> list[Array]:
+        """As `_move`."""
+
+    @abstractmethod
+    def _multiply_runs(self, *arrays: PyTree, variant: int) -> list[Float32[Array, "M O"]]:
+        """A `GroupedProducts`."""
+
+    @abstractmethod
+    def attend_to_passes(self, *arguments: PyTree) -> Float32[Array, "B N kv_heads G D"]:
+        """As `xla.training.attend_to_passes`, with its gradient."""

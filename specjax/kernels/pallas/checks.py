@@ -1,0 +1,97 @@
+"""Tries a kernel beside the XLA form, once for each shape, on the chip that will run it."""
+
+import functools
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from specjax.core.protocols import PyTree
+from specjax.kernels.pallas.trials import Trial
+from specjax.kernels.pallas.tuning import Tuner
+from specjax.kernels.protocols import Backend
+from specjax.utils.errors import brief
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03}  # as shares of each result's largest value
+
+
+@dataclass
+class Checks:
+    """What is known of one backend's kernels on one device."""
+
+    kind: Callable[..., Backend]  # takes a mesh and a `variant`
+    device: jax.Device
+    variants: dict[tuple, int] = field(default_factory=dict)  # by the kernel and the case that passed
+    failures: dict[str, str] = field(default_factory=dict)  # by the kernel
+    tuner: Tuner = field(default_factory=Tuner)
+
+    def variant_for(self, make: Callable[..., Trial], case: tuple, choices: int) -> int | None:
+        """The best of `choices` tilings, or None. A kernel that fails at one shape is tried at no other."""
+        dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(case) if hasattr(leaf, "dtype")}
+        dtype = "bfloat16" if "bfloat16" in dtypes else "float32"
+        name = f"{dtype} {make.__name__.replace('_', ' ')}"
+        if name not in self.failures and (name, case) not in self.variants:
+            log.info("Checking the %s kernel", name)
+            try:
+                self.variants[name, case] = untraced(
+                    lambda: self._checked(make(*case), (name, case), choices, TOLERANCES[dtype])
+                )
+            except Exception as error:  # compilers and drivers raise errors of every kind
+                self.failures[name] = brief(error)
+                warning = "The %s kernel does not work on this %s (%s); using XLA, which is slower"
+                log.warning(warning, name, self.device.device_kind, self.failures[name])
+        return self.variants.get((name, case))
+
+    def _checked(self, trial: Trial, key: tuple, choices: int, tolerance: float) -> int:
+        mesh = alone(self.device)
+
+        def program(variant: int | str) -> Callable[..., PyTree]:
+            return functools.partial(trial.run, self.kind(mesh, variant=variant))
+
+        inputs = random_like(trial.inputs, mesh)
+        variant = self.tuner.choose(key, self.device, program, inputs, choices) if trial.is_hot else 0
+        error = largest_error(jax.jit(program(variant))(*inputs), jax.jit(program("xla"))(*inputs))
+        if not error <= tolerance:
+            raise ArithmeticError(f"it is off by {error:.1%}")
+        return variant
+
+
+checks_of = functools.cache(Checks)
+
+
+def alone(device: jax.Device) -> Mesh:
+    return Mesh(np.array([[device]]), ("data", "model"))
+
+
+def untraced(work: Callable[[], T]) -> T:
+    """On a thread of its own, because this one may be in the midst of tracing."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
+
+
+def random_like(shapes: PyTree, mesh: Mesh) -> PyTree:
+    """Of unit variance. Integers, which are codes of weights, are a few times as large."""
+    leaves, structure = jax.tree.flatten(shapes)
+    key = jax.device_put(jax.random.key(0), NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.unflatten(structure, [_noise(key, i, x.shape, x.dtype) for i, x in enumerate(leaves)])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _noise(key: jax.Array, index: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    size = 3**0.5 if jnp.issubdtype(dtype, jnp.floating) else 8
+    return jax.random.uniform(jax.random.fold_in(key, index), shape, minval=-size, maxval=size).astype(dtype)
+
+
+def largest_error(ours: PyTree, theirs: PyTree) -> float:
+    """As a share of each result's largest value. NaN if there is one."""
+    pairs = zip(*(map(np.float32, jax.tree.leaves(each)) for each in (ours, theirs)), strict=True)
+    return float(np.max([np.abs(a - b).max() / max(np.abs(b).max(), 1e-30) for a, b in pairs]))

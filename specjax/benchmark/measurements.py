@@ -1,6 +1,8 @@
-"""The measurements of `accelerator.py`: the real programs, on random weights and texts that are all zeros."""
+"""Times the real programs, on random weights and texts that are all zeros."""
 
 import functools
+import math
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from experiments.common import REPEATS, best_seconds, random_weight
 from specjax.api.loading import Setup
 from specjax.core import trees
 from specjax.core.protocols import PyTree, Span, TreeSpan
@@ -27,7 +28,22 @@ from specjax.models.checkpoints.shapes import Shape
 from specjax.models.network import Network
 
 Figures = dict[str, float]  # by unit
+REPEATS = 3
 SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
+
+
+def random_weight(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    """Each row is the one before it, shifted. Drawing 8 billion numbers would take minutes."""
+    if len(shape) == 1:
+        return np.full(shape, name != "d2t", np.float32)
+    rows, random = math.prod(shape[:-1]), np.random.default_rng(list(name.encode()))
+    noise = random.uniform(-0.03, 0.03, rows + shape[-1]).astype(jnp.dtype(dtype))
+    return np.lib.stride_tricks.sliding_window_view(noise, shape[-1])[:rows].reshape(shape)
+
+
+def best_seconds(work: Callable[[], object]) -> float:
+    """The first call compiles, and does not count."""
+    return min(timeit.repeat(work, number=1, repeat=1 + REPEATS)[1:])
 
 
 class Bench:
@@ -94,7 +110,8 @@ class Bench:
             started = engine.clock()
             state, trace, rounds = engine.run(state, self._rounds, costs)
             seconds.append((engine.clock() - started) / rounds)
-            assert not trace.failed.any()
+            if trace.failed.any():
+                raise FloatingPointError("the logits are not finite")
         return min(seconds[1:])
 
     def plain(self, rows: int, context: int) -> Figures:

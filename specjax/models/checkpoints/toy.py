@@ -77,7 +77,7 @@ def _toy_folder(layers: int) -> Path:
         with FileLock(folder.with_suffix(".lock")):
             if not is_intact(folder):
                 with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
-                    _write_toy(Path(partial), CONFIG | {"num_hidden_layers": layers})
+                    write_toy(Path(partial), CONFIG | {"num_hidden_layers": layers})
                     folder.mkdir(exist_ok=True)
                     for path in Path(partial).iterdir():
                         path.replace(folder / path.name)
@@ -85,7 +85,7 @@ def _toy_folder(layers: int) -> Path:
     return folder
 
 
-def _write_toy(folder: Path, config: Json) -> None:
+def write_toy(folder: Path, config: Json) -> None:
     spreads = {"embed_tokens.weight": 1.0, "lm_head.weight": 0.6}
     weights = {
         name: _random_weight(name, shape, spreads.get(name, 0.1 if "layers.1." in name else 0.2))

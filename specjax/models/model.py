@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -60,6 +61,14 @@ class LanguageModel(Network[Transformer]):
             is_tied = self._copies_output = False
             self._lay_out(replace(self.config, tied=False))
         super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and is_tied else name))
+
+    def _plain_step(self) -> object:
+        """Only ever traced, to learn the shapes at which kernels are checked."""
+        params = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), self.params)
+        one = jnp.ones(self.mesh.shape["data"], jnp.int32)
+        span = Span(one[:, None], one, one)
+        hidden, *_ = self.forward(params, self.init_cache(len(one), 1024), span)
+        return self.unembed(params, hidden, span.live)
 
     def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax._src.config import trace_context  # the settings by which `jax.jit` keys its own programs
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float32, Int
 
@@ -83,7 +84,8 @@ class Programs:
 
     def compiled(self, program: Program, *args: PyTree) -> jax.stages.Compiled:
         shapes = [shape_of(arg) for arg in args if isinstance(arg, State | Rows)]
-        key = program.__name__, *shapes, *(arg.tokens.shape for arg in args if isinstance(arg, Span))
+        chunks = [arg.tokens.shape for arg in args if isinstance(arg, Span)]
+        key = program.__name__, *shapes, *chunks, trace_context()
 
         def compile_it() -> jax.stages.Compiled:
             log.info("Compiling %s for %d row(s) of %d tokens", program.__name__, *shapes[0])

@@ -84,6 +84,18 @@ def test_a_loop_that_was_let_go_takes_its_mappings_along_and_is_compiled_again(a
     assert again.tokens == [2, 3, 4] and again.stats.compile_seconds > 0
 
 
+@pytest.mark.exhaustive
+def test_a_program_serves_only_under_the_settings_of_jax_that_it_was_traced_with():
+    class Precise(Counts):
+        def logits(self, params, tokens):
+            return super().logits(params, tokens + (jax.config.jax_default_matmul_precision == "highest"))
+
+    decoder = specjax.load(Precise(), mesh={"model": 1})
+    with jax.default_matmul_precision("highest"):
+        assert tiny.tokens(decoder, [[1]], 2) == [[3, 5]]
+    assert tiny.tokens(decoder, [[1]], 2) == [[2, 3]]
+
+
 def resident_bytes():
     return 1024 * machine._figures(machine.PROC / "self/status", "RssAnon")[0]
 

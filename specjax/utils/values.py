@@ -13,6 +13,7 @@ from specjax.utils.errors import SpecjaxError, suggestion
 Limits = tuple[bool, float, float]  # whole numbers only, least, most
 COUNT, POSITIVE = (True, 1, math.inf), (False, 1e-9, 1e9)
 MAX_VALUES = 10_000
+_FAR = 1e6
 # name: (whole numbers only, least, most)
 _RANGES: dict[str, tuple[bool, float, float]] = {
     "max_new_tokens": (True, 0, math.inf),
@@ -37,9 +38,20 @@ def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | No
         is_integer(value) if whole else isinstance(value, numbers.Real) and not isinstance(value, bool)
     )
     if not is_number or not least <= value <= most:
-        span = f"from {least:g} " + ("up" if most == math.inf else f"to {most:,.0f}")
-        raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number {span}")
+        span = _span(least, most, value if is_number else math.nan)
+        raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number{span}")
     return int(value) if whole else float(value)
+
+
+def _span(least: float, most: float, value: float) -> str:
+    """A bound that only keeps arithmetic sound is named just to a value that is past it."""
+    low, high = (f"{x:,.0f}" if 1 <= abs(x) < 1e12 else f"{x:g}" for x in (least, most))
+    has_top = most < _FAR or value > most
+    if least <= -_FAR and not (has_top or value < least):
+        return ""
+    if 0 < least <= 1 / _FAR and not 0 < value < least:
+        return " above 0" + f" and at most {high}" * has_top
+    return f" from {low} " + (f"to {high}" if has_top else "up")
 
 
 def checked_gamma(value: object) -> int | str:

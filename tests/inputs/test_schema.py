@@ -6,6 +6,7 @@ import pytest
 
 from specjax import SpecjaxError
 from specjax.inputs.schema import Config, Count, Flag, Listed, Maybe, Renaming, Share, Text, whole
+from specjax.utils.values import checked_number
 
 
 class Section(Config):
@@ -54,3 +55,23 @@ def test_a_mistake_names_its_key_and_its_remedy(key, value, message):
     with pytest.raises(SpecjaxError) as error:
         Example.read({}, {key: value})
     assert str(error.value) == message
+
+
+@pytest.mark.parametrize(
+    "value, limits, remedy",
+    [
+        ([1], (False, 0, 1e38), "a number from 0 up"),
+        (1e39, (False, 0, 1e38), "a number from 0 to 1e+38"),
+        (0, (False, 1e-30, 1), "a number above 0 and at most 1"),
+        ("all", (False, 1e-9, 1e9), "a number above 0"),
+        (1e-12, (False, 1e-9, 1e9), "a number from 1e-09 up"),
+        (None, (False, -1e6, 1e6), "a number"),
+        (-1e7, (False, -1e6, 1e6), "a number from -1,000,000 up"),
+        (-1, (True, 0, 2**31 - 1), "a whole number from 0 up"),
+        (0.5, (True, 1, 2**16), "a whole number from 1 to 65,536"),
+    ],
+)
+def test_a_far_bound_is_named_only_to_a_value_past_it(value, limits, remedy):
+    with pytest.raises(SpecjaxError) as error:
+        checked_number("rate", value, limits)
+    assert str(error.value) == f"rate is {value!r}; give {remedy}"

@@ -15,7 +15,7 @@ from specjax.api.grammars.automata import automaton_of
 from specjax.api.grammars.formats import FORMATS
 from specjax.api.grammars.schemas import regex_of
 from specjax.api.grammars.spellings import Spellings
-from specjax.core.grammars import START
+from specjax.core.grammars import MOST_STATES, START
 
 WORDS = [b'"}', b'",', b'{"', b'":', b"name", b"na", b"true", b"10", "é".encode(), b"\xa9\xc3", b'"]}']
 TEXTS = [bytes([byte]) for byte in range(256)] + WORDS + [b"", b""]
@@ -78,7 +78,7 @@ SCHEMAS = [
     ),
     ({"type": "number", "exclusiveMinimum": -0.25, "maximum": 1, "x-unit": "m"}, [-0.2, 0, 0.125, 1, 1.0]),
     ({"enum": ["a", "b"], "const": "a"}, ["a"]),
-    ({"type": "object"}, [{}, {"a": [1, "b"], "c": {"d": None}}]),
+    ({"additionalProperties": {}}, [{}, {"a": [1, "b"], "c": {"d": None}}]),
 ]
 
 
@@ -170,7 +170,7 @@ def test_the_longest_token_within_the_forced_text_is_drafted():
         ({"oneOf": [{}, {}]}, "use anyOf"),
         ({"properties": {"a": {"$ref": "#"}}}, "refers to itself"),
         ({"$ref": "other.json"}, "outside the schema"),
-        ({"$ref": "#/$defs/missing"}, "not a valid schema"),
+        ({"$ref": "#/$defs/missing"}, "or missing"),
         ({"type": "text"}, "no type 'text'"),
         ({"type": "string", "format": "regex"}, "the format 'regex'"),
         ({"items": {}, "minItems": 3, "maxItems": 2}, "allow no such array"),
@@ -202,10 +202,11 @@ def test_a_schema_that_cannot_be_kept_to_is_refused(schema, message):
 @pytest.mark.parametrize(
     ("regex", "message"),
     [
-        ("(?=a)", "does not compile"),
+        ("(?=a)", "no look-around"),
+        ("a{2,1}", "does not compile"),
         ("a)(b", "closes a group"),
-        ("a{9000}", "more than 8,192 states"),
-        pytest.param("[ab]*a[ab]{40}", "more than 8,192 states", marks=pytest.mark.exhaustive),
+        ("a{33000}", f"more than {MOST_STATES:,} states"),
+        pytest.param("[ab]*a[ab]{40}", "takes more than", marks=pytest.mark.exhaustive),
     ],
 )
 def test_so_is_a_regex(regex, message):

@@ -16,8 +16,11 @@ def within(bounds: Mapping[str, float], is_integer: bool) -> list[str]:
     high = 10 ** (DIGITS + places) - 1  # in units of the last place
     low = -high
     for key, bound in bounds.items():
-        scaled, is_exclusive = Fraction(repr(bound)) * 10**places, key.startswith("exclusive")
-        if key.endswith("inimum"):
+        is_lower, is_exclusive = key.endswith("inimum"), key.startswith("exclusive")
+        if is_exclusive and not is_integer:  # a reader rounds what is any nearer to the bound itself
+            bound = math.nextafter(bound, math.inf if is_lower else -math.inf)
+        scaled = Fraction(repr(bound)) * 10**places
+        if is_lower:
             low = max(low, math.floor(scaled) + 1 if is_exclusive else math.ceil(scaled))
         else:
             high = min(high, math.ceil(scaled) - 1 if is_exclusive else math.floor(scaled))

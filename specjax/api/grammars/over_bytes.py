@@ -4,6 +4,7 @@ outlines-core can take any time and memory for that, and cannot be interrupted. 
 """
 
 import contextlib
+import itertools
 import json
 import resource
 import sys
@@ -19,19 +20,21 @@ def main() -> None:
         with contextlib.suppress(ValueError, OSError):  # a lower limit stands
             resource.setrlimit(kind, (most, most))
     regex, most_states = json.load(sys.stdin)
-    # Without the anchor, "a|ab" would end at its first match. And the anchor may not stand at the start.
+    # Without the anchor, "a|ab" would end at its first match. And the anchor may not stand at the start,
+    # so a byte does. The library also builds a search from every place where that byte comes, so it is a NUL.
     try:
-        index = Index(rf"#(?:{regex})\z", Vocabulary(END, {bytes([x]): [x] for x in range(END)}))
+        index = Index(rf"\x00(?:{regex})\z", Vocabulary(END, {bytes([x]): [x] for x in range(END)}))
     except ValueError as error:
         json.dump({"error": str(error)}, sys.stdout)
         return
     moves = index.get_transitions()
-    start = moves.pop(index.get_initial_state())[ord("#")]
+    start = moves.pop(index.get_initial_state())[0]
     numbers = {state: number for number, state in enumerate([start, *sorted(moves.keys() - {start})])}
     if len(numbers) > most_states:
         sys.exit(TOO_LARGE)
-    edges = [[numbers[x], byte, numbers[y]] for x in moves for byte, y in moves[x].items() if y in numbers]
-    json.dump({"states": len(numbers), "edges": edges}, sys.stdout)
+    found = ((numbers[x], byte, numbers[y]) for x in moves for byte, y in moves[x].items() if y in numbers)
+    edges = list(itertools.chain.from_iterable(found))
+    print(json.dumps({"states": len(numbers), "edges": edges}))  # `dump` is many times slower
 
 
 if __name__ == "__main__":

@@ -1,34 +1,46 @@
 """A JSON schema as a regex whose every match is valid. A keyword that cannot be kept to is refused.
 
-outlines-core spells plain strings and numbers. Its own translation of whole schemas passes over keywords.
+outlines-core spells plain numbers. Its own translation of whole schemas passes over keywords.
 """
 
+import contextlib
 import json
-from collections.abc import Mapping
+import re
 from typing import Any, NoReturn
 
 from outlines_core import json_schema as spelling
+from referencing.exceptions import Unresolvable
 
 from specjax.api.grammars import numbers, patterns
+from specjax.api.grammars.alternatives import (
+    BOUNDS,
+    DEEPEST,
+    KEYWORDS,
+    RIVALS,
+    TAGS,
+    Alternatives,
+    member,
+    refuse,
+)
 from specjax.api.grammars.formats import FORMATS
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
-DEEPEST, FREE_DEPTH = 32, 2
-_NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
-_NOTES |= {"$schema", "$id", "$comment", "$defs", "definitions", "example"}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_KEYWORDS = {
-    "object": {"properties", "required", "additionalProperties"},
-    "array": {"items", "prefixItems", "minItems", "maxItems"},
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": _BOUNDS,
-    "integer": _BOUNDS,
-    "boolean": set(),
-    "null": set(),
-}
-_TYPES = {"object": dict, "array": list, "string": str, "integer": int, "boolean": bool, "null": type(None)}
+# How deep a value nests that is left open, and one that is the whole answer. Each level multiplies states.
+FREE_DEPTH, FREE_ANSWER_DEPTH = 2, 4
 _COMMA, _COLON = ", ?", ": ?"
+# Unicode's planes from 4 up hold no letters, and would add states to each character that is counted.
+_CHARACTER = r'(?:[^"\\\x00-\x1F\x7F\x{40000}-\x{10FFFF}]|\\["\\/bfnrt])'
+_INVALID = (
+    TypeError,
+    ValueError,
+    AttributeError,
+    LookupError,
+    OverflowError,
+    RecursionError,
+    re.error,
+    Unresolvable,
+)
 
 
 def regex_of(schema: object) -> str:
@@ -40,42 +52,54 @@ def regex_of(schema: object) -> str:
         raise SpecjaxError(f"json_schema is not JSON ({brief(error)}); give a dict") from None
     try:
         root = _unwrapped(root)
-        return _Translation(root).value(root, "#", FREE_DEPTH)
-    except (TypeError, ValueError, AttributeError, LookupError, OverflowError) as error:
+        return _Translation(root).value(
+            root, "#", FREE_ANSWER_DEPTH if root == {"type": "object"} else FREE_DEPTH
+        )
+    except _INVALID as error:
         raise SpecjaxError(f"json_schema is not a valid schema ({brief(error)}); mend it") from None
 
 
 def _unwrapped(root: Any) -> Any:
     """The schema within OpenAI's `response_format`."""
-    if isinstance(root, dict) and root.keys() == {"type", "json_schema"}:
-        root = root["json_schema"]
-    is_named = isinstance(root, dict) and root.keys() - {"name", "description", "strict"} == {"schema"}
-    return root["schema"] if is_named else root
+    if not isinstance(root, dict):
+        return root
+    if root.get("type") == "json_schema":
+        root = root.get("json_schema", {key: x for key, x in root.items() if key != "type"})
+    if root.keys() - {"name", "description", "strict"} == {"schema"}:
+        return root["schema"]
+    return {"type": "object"} if root == {"type": "json_object"} else root
 
 
-def _is_note(key: str) -> bool:
-    return key in _NOTES or key.startswith("x-")
+class _Impossible(SpecjaxError):
+    """A part that allows no value. The whole may do without it."""
 
 
-def _refuse(where: str, cause: str, remedy: str = "leave that out") -> NoReturn:
-    raise SpecjaxError(f"json_schema, at {where!r:.80}: {cause}; {remedy}")
+def _impossible(where: str, cause: str = "it allows no value") -> NoReturn:
+    refuse(where, cause, "change that", _Impossible)
 
 
 def _either(options: list[str], where: str) -> str:
-    return f"(?:{'|'.join(options)})" if options else _refuse(where, "it allows no value", "allow one")
+    return f"(?:{'|'.join(options)})" if options else _impossible(where)
 
 
 def _json(value: object) -> str:
     return patterns.literal(json.dumps(value, ensure_ascii=False))
 
 
-def _is_of(value: object, kind: str) -> bool:
-    return type(value) in ((int, float) if kind == "number" else (_TYPES[kind],))
+def _kinds(rules: Json, free: int) -> list[str]:
+    """With no `type`, those that the keywords are about."""
+    implied = [kind for kind, keys in KEYWORDS.items() if keys & rules.keys()]
+    anything = [kind for kind in KEYWORDS if free > 0 or kind not in ("object", "array")]
+    kinds = rules.get("type", implied or anything)
+    return [kind for kind in kinds if kind != "integer" or "number" not in kinds]
+
+
+def _times(least: int, most: int | None) -> str:
+    return f"{{{max(least, 0)},{'' if most is None else most}}}"
 
 
 def _repeated(item: str, least: int, most: int | None) -> str:
-    more = f"(?:{_COMMA}{item}){{{max(least - 1, 0):d},{'' if most is None else f'{most - 1:d}'}}}"
-    return "" if most == 0 else f"(?:{item}{more}){'' if least else '?'}"
+    return f"(?:{item}(?:{_COMMA}{item}){_times(least - 1, most and most - 1)}){'' if least else '?'}"
 
 
 def _some_of(members: list[str], is_required: list[bool]) -> str:
@@ -89,121 +113,129 @@ def _some_of(members: list[str], is_required: list[bool]) -> str:
 
 
 class _Translation:
-    def __init__(self, root: Json) -> None:
-        self._root, self._depth, self._work = root, 0, 0
+    def __init__(self, root: Any) -> None:
+        self._alternatives, self._work = Alternatives(root), 0
 
-    def value(self, schema: Any, where: str, free: int) -> str:
+    def value(self, schema: Any, where: str, free: int, depth: int = 0) -> str:
         """A value that the schema leaves open nests at most `free` deep."""
-        self._depth += 1
-        if self._depth > DEEPEST:
-            _refuse(
-                where, f"it refers to itself, or nests more than {DEEPEST} deep", "spell out a few levels"
-            )
-        if schema is not True and not isinstance(schema, Mapping):
-            _refuse(where, f"{schema!r:.80} is not a schema", "give a dict")
-        rules = {} if schema is True else {key: x for key, x in schema.items() if not _is_note(key)}
-        regex = self._of_rules(rules, where, free)
-        self._depth, self._work = self._depth - 1, self._work + len(regex)
-        if len(regex) > patterns.LONGEST or self._work > DEEPEST * patterns.LONGEST:
-            _refuse(where, f"it makes a regex of over {patterns.LONGEST:,} characters", "give a smaller one")
-        return regex
+        options: list[str] = []
+        failures = []
+        for rules in self._alternatives.of(schema, where, depth):
+            if "enum" in rules:
+                options += map(_json, self._alternatives.listed(rules))
+                continue
+            for kind in _kinds(rules, free):
+                try:
+                    options.append(
+                        self._of_type(
+                            kind, self._told_apart(kind, rules, where, depth), where, free, depth + 1
+                        )
+                    )
+                except _Impossible as error:
+                    failures.append(error)
+                if sum(map(len, options)) > patterns.LONGEST or self._work > DEEPEST * patterns.LONGEST:
+                    refuse(
+                        where,
+                        f"it makes a regex of over {patterns.LONGEST:,} characters",
+                        "give a smaller one",
+                    )
+        if failures and not options:
+            raise failures[0]
+        self._work += sum(map(len, options))
+        return _either(options, where)
 
-    def _of_rules(self, rules: Json, where: str, free: int) -> str:
-        if rules.keys() == {"$ref"}:
-            return self.value(self._referred(rules["$ref"], where), rules["$ref"], free)
-        if rules.keys() == {"allOf"} and len(rules["allOf"]) == 1:
-            return self.value(rules["allOf"][0], f"{where}/allOf", free)
-        if rules.keys() in ({"anyOf"}, {"oneOf", "discriminator"}):
-            key = "anyOf" if "anyOf" in rules else "oneOf"
-            return _either([self.value(each, f"{where}/{key}", free) for each in rules[key]], where)
-
-        implied = [kind for kind, keys in _KEYWORDS.items() if keys & rules.keys()][:1]
-        anything = [
-            kind for kind in _KEYWORDS if kind != "integer" and (free > 0 or kind not in ("object", "array"))
+    def _told_apart(self, kind: str, rules: Json, where: str, depth: int) -> Json:
+        """An option of `oneOf` always writes its constants, though they may have defaults."""
+        if not rules.get(RIVALS):
+            return rules
+        constants = [
+            name for name, x in rules.get("properties", {}).items() if isinstance(x, dict) and "const" in x
         ]
-        kinds = rules.get("type", implied or anything)
-        kinds = [kinds] if isinstance(kinds, str) else kinds
-        if unknown := [kind for kind in kinds if kind not in _KEYWORDS]:
-            _refuse(where, f"there is no type {unknown[0]!r:.80}", f"choose from {', '.join(_KEYWORDS)}")
-        listing = [key for key in ("enum", "const") if key in rules]
-        if others := rules.keys() - {"type", *(listing or (key for x in kinds for key in _KEYWORDS[x]))}:
-            remedy = "use anyOf" if "oneOf" in others else "leave it out"
-            _refuse(where, f"{min(others)!r:.80} is not supported here", remedy)
-        if listing:
-            values = rules["enum"] if "enum" in rules else [rules["const"]]
-            values = [x for x in values if _json(x) == _json(rules.get("const", x))]
-            return _either([_json(x) for x in values if any(_is_of(x, kind) for kind in kinds)], where)
-        return _either([self._of_type(kind, rules, where, free) for kind in kinds], where)
+        rules = rules | {"type": [kind], TAGS: [*rules.get(TAGS, []), *constants]}
+        if not all(self._alternatives.excludes(rules, rival, where, depth) for rival in rules[RIVALS]):
+            refuse(where, "'oneOf' is not supported with options that may overlap", "use anyOf")
+        return rules
 
-    def _referred(self, reference: str, where: str) -> object:
-        first, *steps = reference.split("/")
-        if first != "#":
-            _refuse(where, f"{reference!r:.80} is outside the schema", "put it under $defs")
-        found = self._root
-        for step in steps:
-            found = found[step.replace("~1", "/").replace("~0", "~")]
-        return found
-
-    def _of_type(self, kind: str, rules: Json, where: str, free: int) -> str:
+    def _of_type(self, kind: str, rules: Json, where: str, free: int, depth: int) -> str:
         if kind == "object":
-            return rf"\{{{self._members(rules, where, free)}\}}"
+            return rf"\{{{self._members(rules, where, free, depth)}\}}"
         if kind == "array":
-            return rf"\[{self._items(rules, where, free)}\]"
+            return rf"\[{self._items(rules, where, free, depth)}\]"
         if kind == "string":
-            return _string({key: rules[key] for key in _KEYWORDS[kind] & rules.keys()}, where)
+            return _string({key: rules[key] for key in KEYWORDS[kind] & rules.keys()}, where)
         return {"boolean": spelling.BOOLEAN, "null": spelling.NULL}.get(kind) or _number(kind, rules, where)
 
-    def _members(self, rules: Json, where: str, free: int) -> str:
+    def _members(self, rules: Json, where: str, free: int, depth: int) -> str:
         """In the schema's order. Others than those it names come only if it names none."""
-        required, others = rules.get("required", []), rules.get("additionalProperties", True)
-        named = rules.get("properties", {})
-        named = named | {name: others for name in required if name not in named}
-        if not named and others is not False:
-            value = self.value(others, f"{where}/additionalProperties", free - 1)
-            return _repeated(spelling.STRING + _COLON + value, 0, None)
-        members = [_json(x) + _COLON + self.value(named[x], f"{where}/properties/{x}", free) for x in named]
+        required = [*rules.get("required", []), *rules.get(TAGS, [])]
+        keys = {"allOf": [{"type": "string"}, rules.get("propertyNames", True)]}
+        names = list(dict.fromkeys([*rules.get("properties", {}), *required]))
+        if not rules.get("properties"):
+            sorts = self._alternatives.of(keys, where, depth)
+            if all("enum" in each for each in sorts):  # so each can come once
+                if not (listed := [name for each in sorts for name in self._alternatives.listed(each)]):
+                    refuse(where, "propertyNames allows no text", "give names as strings")
+                names = list(dict.fromkeys(listed + names))
+            elif not names:
+                with contextlib.suppress(_Impossible):
+                    key = self.value(keys, f"{where}/propertyNames", 0, depth)
+                    value = self.value(member(rules, ""), f"{where}/additionalProperties", free - 1, depth)
+                    return _repeated(key + _COLON + value, 0, None)
+        members = {}
+        for name in names:
+            with contextlib.suppress(*[_Impossible] * (name not in required)):
+                if not self._alternatives.allows(keys, name):
+                    _impossible(where, f"propertyNames forbids {name!r:.80}")
+                members[name] = self.value(member(rules, name), f"{where}/properties/{name}", free, depth)
         if not members:
             return ""
-        is_required = [name in required for name in named]
-        return f"(?:{_some_of(members, is_required)}){'' if any(is_required) else '?'}"
+        regex = _some_of([_json(x) + _COLON + members[x] for x in members], [x in required for x in members])
+        return f"(?:{regex}){'' if required else '?'}"
 
-    def _items(self, rules: Json, where: str, free: int) -> str:
+    def _items(self, rules: Json, where: str, free: int, depth: int) -> str:
+        """A tuple is written whole, and goes on only if the schema says how, or that it must."""
         least, most = rules.get("minItems", 0), rules.get("maxItems")
-        count = len(rules["prefixItems"]) if "prefixItems" in rules else least
-        if count < least or (most is not None and count > most):
-            _refuse(where, "minItems and maxItems allow no such array", "change them")
-        if "prefixItems" in rules:
-            return _COMMA.join(
-                self.value(each, f"{where}/prefixItems", free) for each in rules["prefixItems"]
-            )
-        return _repeated(self.value(rules.get("items", True), f"{where}/items", free - 1), least, most)
+        if most is not None and least > most:
+            _impossible(where, "minItems and maxItems allow no such array")
+        first: list[str] = []
+        try:
+            for each in rules.get("prefixItems", [])[:most]:
+                first.append(self.value(each, f"{where}/prefixItems", free, depth))
+            if len(first) != most and (not first or "items" in rules or least > len(first)):
+                item = self.value(rules.get("items", True), f"{where}/items", free - 1, depth)
+                if not first:
+                    return _repeated(item, least, most)
+                first[-1] += f"(?:{_COMMA}{item}){_times(least - len(first), most and most - len(first))}"
+        except _Impossible:
+            if len(first) < least:
+                raise
+        return _COMMA.join(first)
 
 
 def _string(rules: Json, where: str) -> str:
     if "pattern" in rules:
         if len(rules) > 1:
-            _refuse(
-                where, f"{' and '.join(sorted(rules))} are not supported together", "give a pattern alone"
-            )
+            refuse(where, f"{' and '.join(sorted(rules))} are not supported together", "give a pattern alone")
         return f'"(?:{patterns.within_string(rules["pattern"])})"'
     least, most = rules.get("minLength", 0), rules.get("maxLength")
     if "format" not in rules:
         if most is not None and most < least:
-            _refuse(where, "minLength and maxLength allow no such string", "change them")
-        repeats = f"{least:d}," if most is None else f"{least:d},{most:d}"
-        return f'"{spelling.STRING_INNER}{{{repeats}}}"'
-    if (known := FORMATS.get(rules["format"])) is None:
-        _refuse(where, f"the format {rules['format']!r:.80} is not supported", "give a pattern")
+            _impossible(where, "minLength and maxLength allow no such string")
+        return f'"{_CHARACTER}{_times(least, most)}"'
+    known = FORMATS[rules["format"]]
     if least > known.shortest or (most is not None and most < known.longest):
-        _refuse(where, f"this format takes {known.shortest} to {known.longest} characters", "allow those")
+        refuse(where, f"this format takes {known.shortest} to {known.longest} characters", "allow those")
     return f'"{known.regex}"'
 
 
 def _number(kind: str, rules: Json, where: str) -> str:
-    bounds = {key: rules[key] for key in _BOUNDS & rules.keys()}
-    if wrong := [key for key, x in bounds.items() if not _is_of(x, "number")]:
-        _refuse(where, f"{min(wrong)} is not a number", "give one")
+    bounds = {key: rules[key] for key in BOUNDS & rules.keys()}
     regex = spelling.INTEGER if kind == "integer" else spelling.NUMBER
     if bounds in ({}, {"minimum": 0}):
         return regex.replace("(-)?", "", 1) if bounds else regex
-    return _either(numbers.within(bounds, kind == "integer"), where)
+    if not (options := numbers.within(bounds, kind == "integer")):
+        _impossible(
+            where,
+            f"it allows no value of at most {numbers.DIGITS} digits by its {' and '.join(sorted(bounds))}",
+        )
+    return _either(options, where)

@@ -112,9 +112,9 @@ def _left_out(text: str, messages: list[Json], variables: Json, rendered: Callab
     ):
         return "tool_calls"
     for role in "system", "developer", "tool":
-        is_missing = any(x["role"] == role and text_of(x).strip() not in text for x in messages)
-        changed = [{**x, "content": f"{text_of(x)}?"} if x["role"] == role else x for x in messages]
-        if is_missing and is_same(changed, variables):
+        missing = [x for x in messages if x["role"] == role and text_of(x).strip() not in text]
+        changed = [{**x, "content": f"{text_of(x)}?"} if x in missing else x for x in messages]
+        if missing and is_same(changed, variables):
             return f"{role} messages"
     return None
 
@@ -155,8 +155,8 @@ def render(messages: Sequence[Json], model: Checkpoint, variables: Json, opens_a
     except Exception as error:  # a template can raise anything
         raise SpecjaxError(f"the chat template refused it ({brief(error)}); change the messages") from None
     if unread := _left_out(text, whole, variables, rendered):
-        remedy = "leave them out, or give a model or a chat_template that does"
-        raise SpecjaxError(f"the chat template of {model.name!r} reads no {unread}; {remedy}")
+        remedy = "remove them, or give a model or a chat_template that reads them"
+        raise SpecjaxError(f"the chat template of {model.name!r} leaves out the {unread}; {remedy}")
     fields = {key for message in messages for key, value in message.items() if value} - _BOOKKEEPING
     for name in sorted(fields | {key for key, value in variables.items() if value is not None} - _CONTROLS):
         _warn_if_unread(name, template, model.name)

@@ -52,7 +52,9 @@ class SpecjaxLM(TemplateLM):
         super().__init__()
         rows = max_batch_size or 8 if str(batch_size).startswith("auto") else int(batch_size)
         name = pretrained if revision in (None, "main") else f"{pretrained}@{revision}"
-        self.decoder = load(name, batch_size=rows, **options | ({} if dtype == "auto" else {"dtype": dtype}))
+        if dtype != "auto":
+            options["dtype"] = dtype
+        self.decoder = load(name, batch_size=rows, **options)
         if self.decoder.tokenizer is None:
             raise SpecjaxError(f"{pretrained!r} has no tokenizer; add tokenizer.json")
         self.tokenizer: Any = self.decoder.tokenizer

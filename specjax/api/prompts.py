@@ -27,7 +27,7 @@ def as_list(value: object) -> list[Any] | None:
 def count_of(value: Any) -> int:
     """The length of what `as_list` takes, without copying it. 0 for anything else."""
     is_listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-    return len(value) if is_listed or (hasattr(value, "tolist") and getattr(value, "ndim", 0)) else 0
+    return len(value) if is_listed or (hasattr(value, "tolist") and np.ndim(value)) else 0
 
 
 def require_readable(text: str, model: Checkpoint) -> None:

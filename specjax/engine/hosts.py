@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import itertools
 import json
+import os
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,7 @@ JOIN_SECONDS = 120
 HEARTBEAT_SECONDS = 30  # a process that is silent for this long is taken for dead, and the others exit
 PATIENCE_SECONDS = 24 * 3600  # for a process that is alive, but still downloading or compiling
 PARTING_SECONDS = 1  # process 0 holds the coordinator, whose loss would abort the others in mid-sentence
+BIND_VARIABLE = "JAX_COORDINATOR_BIND_ADDRESS"
 _barriers, _exchanges = itertools.count(), itertools.count()
 T = TypeVar("T")
 
@@ -38,11 +41,28 @@ def check_address(coordinator: str | None, processes: int | None, process: int |
         raise SpecjaxError(f"there is no process {process} among {processes}; count them from 0")
 
 
+def _require_free(address: str) -> None:
+    """JAX crashes if it cannot listen."""
+    host, _, port = address.rpartition(":")
+    try:
+        family, kind, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(where)
+    except (OSError, UnicodeError) as error:
+        raise SpecjaxError(
+            f"process 0 cannot listen on {address!r} ({brief(error)}); give a free port and an address "
+            f"of its own, in --coordinator or, if the others reach it by another, in {BIND_VARIABLE}"
+        ) from None
+
+
 def join(coordinator: str | None, processes: int | None, process: int | None, detect: bool) -> None:
     """With `detect`, JAX fills in what is missing from the cluster's environment."""
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # JAX listens on every interface unless it is told otherwise.
-    is_local = (coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
+    listening = os.environ.get(BIND_VARIABLE) or coordinator
+    if listening and process == 0:
+        _require_free(listening)
     joining = ThreadPoolExecutor(1).submit(
         jax.distributed.initialize,
         coordinator,
@@ -51,12 +71,15 @@ def join(coordinator: str | None, processes: int | None, process: int | None, de
         cluster_detection_method=None if detect else "deactivate",
         initialization_timeout=2 * JOIN_SECONDS,  # its own time-out aborts the process, so ours comes first
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-        coordinator_bind_address=coordinator if is_local else None,
+        coordinator_bind_address=listening,
     )
     try:
         joining.result(JOIN_SECONDS)
     except (ValueError, RuntimeError, TimeoutError) as error:
         remedy = "start them all, and check --coordinator, --num-processes and --process-id"
+        remedy += (
+            ". Process 0 listens only on the address that it finds for --coordinator, so prefer an IP address"
+        )
         raise SpecjaxError(f"the other processes were not found ({brief(error)}); {remedy}") from None
 
 

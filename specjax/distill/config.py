@@ -1,5 +1,6 @@
 """A distillation's config, checked and frozen. docs/distillation.md explains each key."""
 
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ from specjax.inputs.schema import Config, Count, Flag, Maybe, Positive, Share, T
 from specjax.runs import parts
 from specjax.utils import user_code, values
 from specjax.utils.errors import SpecjaxError
+
+log = logging.getLogger(__name__)
 
 NEW_HEAD = "eagle3"
 # A run may go on with other values of these, as they do not change its result.
@@ -174,6 +177,8 @@ class Recipe(Config):
             found |= {f"{name}.{k}": v for k, v in value} if isinstance(value, Config) else {name: value}
         found["train.loss"] = parts.name_of(self.train.loss)
         found["student"] = self.student if isinstance(self.student, str) else parts.name_of(self.student)
+        if isinstance(self.student, Student) and self.student.params is not None:
+            found["student_is_loaded"] = True
         return {key: value for key, value in found.items() if key not in _FREE_KEYS}
 
 
@@ -202,4 +207,17 @@ def read_recipe(config: ConfigSource, changes: Mapping[str, Any]) -> Recipe:
             others = [other for other, its in _FILE_OF_COLUMN.items() if settings[its]]
             remedy = f"name that file{f', or use {others[0]}' if others else ''}"
             raise SpecjaxError(f"{key} is a column of {file}, which is not set; {remedy}")
+    _warn_of_idle_keys(recipe)
     return recipe
+
+
+def _warn_of_idle_keys(recipe: Recipe) -> None:
+    """They change no result, and a config that is shared between runs may have them."""
+    data, idle = recipe.data, {}
+    if not data.student_share:
+        idle["refresh"] = "data.student_share is 0"
+    if data.given and not data.prompts and data.count is None:
+        idle |= dict.fromkeys(("max_new_tokens", "temperature"), "all the training data is given")
+    for key, cause in idle.items():
+        if getattr(data, key) != DataOptions.model_fields[key].default:
+            log.warning("data.%s is not used, as %s", key, cause)

@@ -28,8 +28,11 @@ FORMAT = RunFormat(
         "parts": "another loss or student, or other settings for one",
         "revisions": "other weights, or other code for its loss or student",
         "data_hash": "other data",
+        "dependencies": "another tokenizer or generation config, or other code or data behind a part",
+        "fields_hash": "other categories, or other fields in its messages",
     },
     remedy=f"go on {ELSEWHERE}",
+    implied={"student_is_loaded": False},
 )
 TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
 SIDES = ("before", "after")

@@ -82,6 +82,31 @@ def test_medusa_heads_learn_and_load_again_as_a_drafter(finished, named, medusa)
     ]
 
 
+def test_a_loaded_student_goes_on_from_its_weights(finished, named, medusa, tmp_path):
+    changes = {"student": medusa().load(finished.draft), "data.folder": finished.folder / "data"}
+    further = run(tmp_path, named | changes | {"train.steps": 1})
+    for earlier, later in zip(finished.results["prompts"], further.results["prompts"], strict=True):
+        assert later["before"] == earlier["after"]
+    assert further.metrics.loss.dropna().iloc[0] < 0.8 * finished.metrics.loss.dropna().iloc[0]
+
+    # The first release trained such a student from fresh weights.
+    del further.manifest["config"]["student_is_loaded"]
+    (tmp_path / "manifest.json").write_text(json.dumps(further.manifest))
+    with pytest.raises(SpecjaxError, match="student_is_loaded = False, not True"):
+        run(tmp_path, named | changes | {"train.steps": 2})
+
+
+def test_weights_for_another_target_are_refused(finished, medusa, tmp_path):
+    target = tiny.write_model(tmp_path / "target", hidden_size=32)
+    with pytest.raises(SpecjaxError, match=r"has \(48, 48\) for the weight 'head0', and this student needs"):
+        run(tmp_path / "run", {"target": target, "student": medusa().load(finished.draft)})
+
+
+def test_a_key_that_is_not_used_is_named(caplog):
+    recipe({"data.refresh": 8})
+    assert "data.refresh is not used, as data.student_share is 0" in caplog.text
+
+
 def test_their_names_and_settings_are_recorded(finished):
     assert finished.manifest["parts"] == {
         "student": {"kind": "Medusa", "settings": {"heads": 3}},

@@ -59,6 +59,9 @@ class CustomStudent(Trainable):
         }
         if not isinstance(self._shapes, Mapping) or not any(map(self.is_trained, self.layout)):
             raise SpecjaxError("`init_params` gave no dict of floating-point arrays; make it return one")
+        if student.params is not None and (misfit := protocol.misfit(student.params, self._shapes)):
+            remedy = "load weights that were trained for this target, or set `params` to None to start afresh"
+            raise SpecjaxError(f"the student's `params` has {misfit}; {remedy}")
         self.steps, self._vocabulary = self._checked_sizes()
         self._check_drafting()
 
@@ -103,7 +106,8 @@ class CustomStudent(Trainable):
         return self.layout[name].dtype == jnp.float32
 
     def initial(self, inputs: InitialiserInputs) -> Callable[[str], np.ndarray]:
-        params = self._student.init_params(jax.random.key(self.recipe.seed), *self._sizes)
+        if (params := self._student.params) is None:
+            params = self._student.init_params(jax.random.key(self.recipe.seed), *self._sizes)
         return protocol.flattened(jax.device_get(params)).__getitem__
 
     def predict(self, weights: Weights, batch: Packed, teacher: TeacherPass) -> Prediction:

@@ -63,14 +63,19 @@ class Student(Drafter):
             weights = load_file(path / WEIGHTS)
         except (KeyError, TypeError, ValueError, AttributeError, OSError, SafetensorError) as error:
             raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); restore it") from None
-        found, wanted = ({name: x.shape for name, x in each.items()} for each in (weights, flattened(shapes)))
-        for name in sorted(found.keys() | wanted.keys()):
-            if found.get(name) != wanted.get(name):
-                raise SpecjaxError(
-                    f"{str(path)!r} has {found.get(name, 'nothing')} for the weight {name!r:.80}, and this "
-                    f"student needs {wanted.get(name, 'nothing')}; it was trained as {trained_as:.200}"
-                )
+        if cause := misfit(weights, shapes):
+            raise SpecjaxError(f"{str(path)!r} has {cause}; it was trained as {trained_as:.200}")
         return with_weights(self, taps, shapes, weights)
+
+
+def misfit(params: PyTree, shapes: PyTree) -> str | None:
+    """The first weight that is missing, left over or of another shape."""
+    found, wanted = ({name: np.shape(x) for name, x in flattened(each).items()} for each in (params, shapes))
+    for name in sorted(found.keys() | wanted.keys()):
+        if found.get(name) != wanted.get(name):
+            has, needs = found.get(name, "nothing"), wanted.get(name, "nothing")
+            return f"{has} for the weight {name!r:.80}, and this student needs {needs}"
+    return None
 
 
 def abstract_params(student: Student, hidden: int, vocabulary: int) -> PyTree:

@@ -18,6 +18,7 @@ from specjax.inputs.messages import essence, is_ids, messages_of
 from specjax.inputs.prompt_files import OFFER, FilePrompt, read_documents
 from specjax.inputs.prompt_sets import by_category, evenly_spaced, read_set
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.runs.dependencies import rendered_fields
 from specjax.utils.errors import ContextError, SpecjaxError, suggestion
 from specjax.utils.files import digest, digest_of_lists
 from specjax.utils.user_code import locate
@@ -28,6 +29,8 @@ SELF_WRITTEN, SELF_WRITTEN_TOKENS, ATTEMPTS = 512, 96, 4
 OPENING_TOKENS = 64  # of a given text, when it is held out and serves as a prompt
 OPENING_LETTERS = 128  # about as far: texts that agree for so long count as duplicates
 UNCATEGORISED = "uncategorised"
+# The losses are against the target's plain logits, and cover an answer's thought too.
+_AS_WRITTEN: dict[str, Any] = {"use_generation_config": False, "separate_reasoning": False}
 T = TypeVar("T")
 
 
@@ -88,6 +91,12 @@ class Sources:
     def digest(self) -> str:
         parts = self._prompts, self._given, self._test
         return digest_of_lists((essence(each.row.prompt) for each in part) for part in parts)
+
+    def digest_of_fields(self) -> str:
+        """Of what else in the records counts."""
+        prompts = (each.row.prompt for part in (self._prompts, self._given, self._test) for each in part)
+        fields = rendered_fields(prompts, getattr(self._target.tokenizer, "chat_template", None))
+        return digest([fields, [each.category for each in (*self._prompts, *self._test)]])
 
     def _read(self, name: str, column: str | None, rename: dict[str, str] | None = None) -> list[Entry]:
         found = read_set(name, self._recipe.folder, column, self._recipe.data.on_error)
@@ -163,7 +172,7 @@ class Sources:
             seed = int(digest([self._recipe.seed, essence(prompt)])[-15:], 16)
             settings = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
             tokens = encode(prompt, self._target, raw=False, variables=self._variables)
-            made = requests_for(self._target, [tokens], (), seed=[seed], **settings)[0]
+            made = requests_for(self._target, [tokens], (), seed=[seed], **settings, **_AS_WRITTEN)[0]
             is_asked = is_chat(content, self._target, raw=each.is_given)
             return replace(made, end_tokens=self._target.chat_end_tokens) if is_asked else made
 
@@ -247,7 +256,8 @@ class Sources:
         found: dict[str, Entry] = {}
         for attempt in range(ATTEMPTS):
             seed, missing = self._recipe.seed * ATTEMPTS + attempt, count - len(found)
-            asked = requests_for(target, [start] * missing, max_new_tokens=budget, temperature=1.0, seed=seed)
+            settings = {"max_new_tokens": budget, "temperature": 1.0, **_AS_WRITTEN}
+            asked = requests_for(target, [start] * missing, seed=seed, **settings)
             for tokens in generate([replace(each, end_tokens=ends) for each in asked]):
                 tokens = [token for token in tokens if token not in ends]
                 prompt = (

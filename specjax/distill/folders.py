@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specjax.distill import results
 from specjax.distill.results import CHECKPOINTS, DRAFT, EARLIER, ELSEWHERE, FORMAT, METRICS, RESULTS
 from specjax.engine import hosts
 from specjax.runs import processes
+from specjax.runs.folders import written_whole
 from specjax.runs.manifests import MANIFEST
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
@@ -47,28 +47,13 @@ def _require_shared(marker: Path, option: str) -> None:
             marker.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def written_whole(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder, which takes the place of `folder` once it is filled."""
-    partial, old = (folder.with_name(f".{folder.name}.{ending}") for ending in ("partial", "old"))
-    with files.explained_writing(folder):
-        for path in (partial, old):
-            shutil.rmtree(path, ignore_errors=True)
-        try:
-            partial.mkdir(parents=True)
-            yield partial
-            if folder.exists():
-                folder.rename(old)
-            partial.rename(folder)
-        finally:
-            for path in (partial, old):
-                shutil.rmtree(path, ignore_errors=True)
-
-
 class RunFolder:
     """The caller holds the folder. The first host looks and writes, and tells the others."""
 
-    def __init__(self, path: Path, inputs: Json, environment: Json) -> None:
+    def __init__(
+        self, path: Path, inputs: Json, environment: Json, checkpoints: Iterable[object] = ()
+    ) -> None:
+        self._checkpoints = checkpoints
         self.path, self._inputs, self._environment = path, inputs, environment
         self._length = {key: inputs["config"][key] for key in LENGTH_KEYS}
 
@@ -115,7 +100,9 @@ class RunFolder:
 
     def _manifest(self, is_longer: bool) -> Json:
         config = {k: v for k, v in self._inputs["config"].items() if not (is_longer and k in LENGTH_KEYS)}
-        return FORMAT.claim(self.path, self._inputs | {"config": config}, self._environment)
+        return FORMAT.claim(
+            self.path, self._inputs | {"config": config}, self._environment, self._checkpoints
+        )
 
     def _reopen(self, manifest: Json) -> None:
         """The manifest comes first: from then on, `read_results` knows the old results for what they are."""

@@ -28,8 +28,9 @@ from specjax.distill.training import Training
 from specjax.engine import hosts, memory
 from specjax.engine.request import Request
 from specjax.inputs.config_files import ConfigSource
+from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.model import LanguageModel
-from specjax.runs import parts
+from specjax.runs import dependencies, parts
 from specjax.runs.dates import date_of
 from specjax.runs.manifests import MANIFEST
 from specjax.runs.provenance import environment
@@ -72,7 +73,7 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
     # A host that left at once on SIGTERM would strand the others, so they leave together.
     in_step = termination.deferred() if jax.process_count() > 1 else contextlib.nullcontext()
     with termination.listening(), in_step, memory.explained_exhaustion(), folders.held(path, "--out"):
-        folder = folders.RunFolder(path, inputs, environment(backend))
+        folder = folders.RunFolder(path, inputs, environment(backend), _checkpoints(student).values())
         if folder.claim():
             with folders.held(data_folder, "data.folder"):
                 _Run(student, folder, Store(data_folder, date)).finish(sources, corpus)
@@ -83,18 +84,22 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
             return results.load(path)
 
 
+def _checkpoints(student: Trainable) -> dict[str, Checkpoint]:
+    setup = student.setup
+    return {"target": setup.target} | ({"student": setup.draft} if registry.source_of(student.recipe) else {})
+
+
 def _inputs(student: Trainable, sources: Sources) -> Json:
     """A run resumes only if none of this has changed."""
-    recipe, setup, own = student.recipe, student.setup, student.recipe.own_parts()
-    revisions = {
-        "target": setup.target.revision(),
-        "student": registry.source_of(recipe) is not None and setup.draft.revision(),
-    }
+    recipe, own = student.recipe, student.recipe.own_parts()
+    used = _checkpoints(student) | own
     return {
         "config": recipe.settings(),
         "parts": {role: parts.describe(part) for role, part in own.items()},
-        "revisions": revisions | {role: parts.revision(part) for role, part in own.items()},
+        "revisions": {"student": False} | {role: parts.revision(part) for role, part in used.items()},
+        "dependencies": files.digest(list(map(dependencies.of_part, used.values()))),
         "data_hash": sources.digest(),
+        "fields_hash": sources.digest_of_fields(),
     }
 
 

@@ -4,6 +4,7 @@ Each is filed under a hash of all that made it, so runs can share a store, and n
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,11 +21,23 @@ from specjax.utils.files import Json
 
 MARKER = "store.json"
 FORMAT = {"format": "specjax-distill-data", "format_version": 1}
+_ALWAYS, _NO_EFFECT = (
+    ("prompt", "budget", "settings", "seed", "end_tokens", "stop"),
+    ("named_seed", "has_twins"),
+)
 
 
 def _key(generator: object, request: Request) -> str:
-    fields = "prompt", "budget", "settings", "seed", "end_tokens", "stop"
-    return files.digest([generator, {field: getattr(request, field) for field in fields}])
+    """A field that is left at its default does not count, so that a new one keeps the stored answers."""
+    bare = Request([], 0, {}, (), (), ())
+    given = {
+        field.name: getattr(request, field.name)
+        for field in dataclasses.fields(request)
+        if field.compare and field.name not in _NO_EFFECT
+    }
+    return files.digest(
+        [generator, {k: x for k, x in given.items() if k in _ALWAYS or x != getattr(bare, k)}]
+    )
 
 
 class Store:

@@ -1,11 +1,12 @@
 """A run's folder is known by its manifest, and a run resumes only as itself."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specjax.runs.migration import with_whole_hashes
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -43,10 +44,16 @@ class RunFormat:
             raise SpecjaxError(f"{str(folder / MANIFEST)!r} has lost its config; restore it")
         return manifest
 
-    def claim(self, folder: Path, inputs: Mapping[str, Any], environment: Mapping[str, Any]) -> Manifest:
+    def claim(
+        self,
+        folder: Path,
+        inputs: Mapping[str, Any],
+        environment: Mapping[str, Any],
+        checkpoints: Iterable[Any] = (),
+    ) -> Manifest:
         """The manifest to write, for a new run or a resumed one. The caller holds the folder's lock.
 
-        `inputs` has the `config`. What the stored run did not record, being older, is not compared.
+        `inputs` has the `config`. What the stored run did not record, being older, is recorded from here on.
         """
         inputs, environment = json.loads(json.dumps([inputs, environment], default=int))
         if not (folder / MANIFEST).exists():
@@ -61,12 +68,13 @@ class RunFormat:
                 **environment,
                 "resumed": [],
             }
-        stored = self.read(folder)
+        stored = with_whole_hashes(self.read(folder), checkpoints)
         old, new = {**self.implied, **stored["config"]}, inputs["config"]
         causes = [f"{key} = {old[key]!r:.80}, not {new[key]!r:.80}" for key in _differing(old, new)]
         causes += [self.causes[key] for key in _differing(stored, inputs) if key in self.causes]
         if causes:
             raise SpecjaxError(f"{str(folder)!r} holds a run with {causes[0]}; {self.remedy}")
+        stored |= {key: inputs[key] for key in self.causes if key in inputs and key not in stored}
         return stored | {"resumed": [*stored.get("resumed", []), environment]}
 
 

@@ -16,6 +16,7 @@ from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.files import Json, digest
 
 MOST_LISTED, MOST_NESTING = 16, 3  # of a setting; larger things count only in the revision
+Leaf = str | int | float | np.generic | np.ndarray | jax.Array
 
 
 def name_of(part: object) -> str:
@@ -69,23 +70,27 @@ def revision(part: object) -> str:
         return part.revision()
     contents = {"params": getattr(part, "params", None), **_attributes(part)}
     held = [
-        (jax.tree_util.keystr(path), hashlib.sha256(_bytes(leaf)).hexdigest())
+        (jax.tree_util.keystr(path), leaf_digest(leaf))
         for path, leaf in jax.tree.leaves_with_path(contents)
-        if isinstance(leaf, str | int | float | np.generic | np.ndarray | jax.Array)
+        if isinstance(leaf, Leaf)
     ]
     function = inspect.unwrap(part.func if isinstance(part, functools.partial) else part)  # type: ignore[arg-type]
     if inspect.isroutine(function):
         code = getattr(function, "__code__", None)
-        return digest([function.__name__, _file_text(function), _instructions(code), held])
+        return digest([function.__name__, _file_text(function), instructions(code), held])
     # Our own classes count as the package's code does: a run goes on after an upgrade, and says so.
     libraries = "specjax", "abc", "typing"
     classes = [each for each in type(part).__mro__[:-1] if each.__module__.split(".")[0] not in libraries]
     return digest([[_file_text(each) or _members(each) for each in classes], held])
 
 
-def _bytes(leaf: Any) -> bytes:
+def leaf_digest(leaf: Any) -> str:
     is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
+    array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    # The bytes of an array of objects are their addresses.
+    return hashlib.sha256(
+        repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+    ).hexdigest()
 
 
 def _file_text(defined: Any) -> str | None:
@@ -98,13 +103,13 @@ def _file_text(defined: Any) -> str | None:
 def _members(kind: type) -> Json:
     members = {name: getattr(member, "__code__", member) for name, member in vars(kind).items()}
     return {
-        name: _instructions(member)
+        name: instructions(member)
         for name, member in members.items()
         if isinstance(member, CodeType | int | float | tuple) and name != "__firstlineno__"
     }
 
 
-def _instructions(code: object) -> Any:
+def instructions(code: object) -> Any:
     if not isinstance(code, CodeType):
         return sorted(map(repr, code)) if isinstance(code, frozenset) else code
-    return [code.co_code, code.co_names, list(map(_instructions, code.co_consts))]
+    return [code.co_code, code.co_names, list(map(instructions, code.co_consts))]

@@ -13,7 +13,8 @@ import jax
 from specjax.kernels.cpu import build
 from specjax.kernels.protocols import Backend
 from specjax.utils import machine
-from specjax.utils.files import Json, digest
+from specjax.utils.files import Json
+from specjax.utils.paths import source_digest
 
 PACKAGE = Path(__file__).parents[1]
 _PACKAGES = {"specjax", "jax", "jaxlib", "libtpu", "flax", "numpy", "scipy", "pandas"}
@@ -45,8 +46,7 @@ def _code() -> Json:
             ["git", "-C", PACKAGE, *arguments], text=True, stderr=subprocess.DEVNULL
         )
 
-    sources = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".h", ".cc"))
-    code: Json = {"source_hash": digest([path.read_text() for path in sources])}
+    code: Json = {"source_hash": f"sha256:{source_digest()}"}
     try:
         git("ls-files", "--error-unmatch", "__init__.py")  # or it is installed inside some other repository
         return code | {

@@ -8,6 +8,7 @@ _HOMES = {
     "check": "checking",
     "default_config": "config",
     "run": "runner",
+    "share": "sharing",
     "simulate": "simulation",
     "walk_through": "walkthrough",
 }

@@ -23,12 +23,14 @@ from specjax.inputs.config_files import ConfigSource
 from specjax.models.checkpoints.own import OwnModel
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
-from specjax.study.cells import CONTROLLED, Cell
+from specjax.study.cells import CONTROLLED, FOLLOWS, Cell
 from specjax.study.config import read_experiment
 from specjax.study.evidence import Evidence, Reader
+from specjax.study.folders import as_message
 from specjax.study.simulation import Sampler, TableModel
 from specjax.study.verdicts import Finding, rows_of
 from specjax.utils.errors import OutOfMemoryError, brief
+from specjax.utils.files import Json
 from specjax.utils.values import checked_number
 
 log = logging.getLogger(__name__)
@@ -63,22 +65,30 @@ class Audit:
 def audit(
     config: ConfigSource = None, *, tokens: int = TOKENS, level: float = LEVEL, **changes: object
 ) -> Audit:
-    """As `specjax audit`. Each drafter and verifier samples `tokens`. `level` is the false-alarm rate."""
+    """As `specjax audit`. Each cell samples `tokens`. `level` is the false-alarm rate."""
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
-    bench = Bench(read_experiment(config, changes))
+    bench = Bench(read_experiment(config, {FOLLOWS: False} | changes))
     bench.experiment.require_plain_logits("an audit")
+    bench.experiment.leave_out("an audit")
+    # Each audit is of greedy output too, and samples at 1 unless it is given another temperature.
     groups = [
-        {(cell.draft, cell.verifier, cell.gamma > 0, cell.others): cell for cell in sorted(cells)}.values()
+        dict.fromkeys(
+            cell._replace(temperature=cell.temperature or 1.0, concurrency=cell.batch_size, rate=0.0)
+            for cell in cells
+        )
         for cells in bench.experiment.by_target()
     ]
+    varying = [key for key in ("temperature", "batch_size") if len({getattr(x, key) for x in groups[0]}) > 1]
     findings, share = {}, level / sum(map(len, groups))
-    for largest in groups:
-        auditor = Auditor(bench)
-        for cell in largest:
+    has_length = "max_new_tokens" in bench.experiment.changed | bench.experiment.typed
+    for cells in groups:
+        auditor = Auditor(bench, math.inf if has_length else ANSWER_TOKENS)
+        for cell in cells:
             sampled = auditor.sampled(cell, tokens, share, bench.experiment["seed"][0])
             name = f"{bench.target(cell).name} with {cell.draft}, {cell.verifier}, gamma {cell.gamma_name}"
-            greedy = auditor.greedy(cell, math.ceil(tokens / 2 / ANSWER_TOKENS))
+            name += "".join(f", {key} {getattr(cell, key):g}" for key in varying)
+            greedy = auditor.greedy(cell, math.ceil(tokens / 2 / max(auditor.length(cell), ANSWER_TOKENS)))
             findings[name + cell.others_in_words] = [greedy, *sampled]
     return Audit(findings, level)
 
@@ -122,14 +132,14 @@ def _audit_results(
         if bench.experiment.steering:
             return [Finding(None, f"sampled output cannot be audited with {bench.experiment.steering[0]}")]
         return auditor.sampled(cell, TOKENS, level, bench.experiment["seed"][0])
-    columns = ["seed", "prompt_id", "turn", "text", "plain_tokens", "tokens"]
+    columns = ["seed", "prompt_id", "turn", "text", "reasoning", "plain_tokens", "tokens"]
     rows = hosts.on_first(lambda: rows_of(metrics.paired(requests()), cell)[columns].to_numpy().tolist())
     conversations, compared = {each.prompt_id: each for each in bench.conversations(cell)}, []
     for (seed, prompt_id), turns in itertools.groupby(sorted(rows), lambda row: row[:2]):
-        answers: list[str] = []
-        for *_, text, plain, ours in turns:
+        answers: list[Json] = []
+        for *_, text, reasoning, plain, ours in turns:
             compared.append((bench.request(cell, seed, conversations[prompt_id], answers), plain, ours))
-            answers.append(text)
+            answers.append(as_message(text, reasoning))
             if plain != ours:  # later turns were asked different things
                 break
     return [auditor.compare(cell, compared)]
@@ -175,15 +185,18 @@ class VerifierTest:
 class Auditor:
     """For the cells of one target, whose weights it keeps in memory."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, bench: Bench, longest_answer: float = ANSWER_TOKENS) -> None:
+        self.bench, self._longest_answer = bench, longest_answer
         self._readers: dict[Any, Reader] = {}
         self._verifier_tests: dict[tuple, VerifierTest] = {}
         self._plain_answers: dict[tuple, list[list[int]]] = {}
 
+    def length(self, cell: Cell) -> int:
+        return min(self._longest_answer, self.bench.experiment.value(cell, "max_new_tokens"))
+
     def _first_turns(self, cell: Cell, seed: int | None = None, **changes: object) -> Iterator[Request]:
-        short = min(ANSWER_TOKENS, self.bench.experiment.value(cell, "max_new_tokens"))
-        return self.bench.first_turns(cell, seed, max_new_tokens=short, **changes)
+        changes |= {"max_new_tokens": self.length(cell), FOLLOWS: False}  # the `Reader` has plain logits
+        return self.bench.first_turns(cell, seed, **changes)
 
     def _is_bit_exact(self, cell: Cell) -> bool:
         is_ours = not isinstance(self.bench.target(cell), OwnModel)  # a user's target runs on XLA

@@ -36,6 +36,7 @@ from specjax.study.cells import (
     CONTROLLED,
     DECODING_KEYS,
     DRAFT_KEYS,
+    FOLLOWS,
     REQUEST_KEYS,
     TARGET_KEYS,
     Cell,
@@ -44,6 +45,7 @@ from specjax.study.cells import (
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
@@ -113,13 +115,13 @@ class Bench:
     def decoding(self, cell: Cell) -> dict[str, Any]:
         """Arguments of `generate`."""
         options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS}
-        options |= {key: self.experiment[key] for key in REQUEST_KEYS}
+        options |= {key: self.experiment[key] for key in (*REQUEST_KEYS, FOLLOWS)}
         variables = chats.checked_variables(options["chat_template_kwargs"])
         options["chat_template_kwargs"] = chats.fixed_date(self.target(cell), self.date) | variables
         return options | {"temperature": cell.temperature}
 
     def request(
-        self, cell: Cell, seed: int, each: Conversation, answers: list[str], **changes: Any
+        self, cell: Cell, seed: int, each: Conversation, answers: list[Json], **changes: Any
     ) -> Request:
         """A turn has the same seed in every cell."""
         stream = np.random.SeedSequence(seed, spawn_key=(each.prompt_id, len(answers)))

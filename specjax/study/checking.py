@@ -26,7 +26,7 @@ from specjax.engine.rows import shape_of
 from specjax.inputs.config_files import ConfigSource
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
-from specjax.study.cells import AUTO, CONTROLLED, Cell
+from specjax.study.cells import AUTO, CONTROLLED, FOLLOWS, Cell
 from specjax.study.config import read_experiment
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_number
@@ -101,8 +101,9 @@ def check(config: ConfigSource = None, *, seconds: float = SECONDS, **changes: o
     seconds = checked_number("seconds", seconds, (False, 0, 1e6))
     if jax.process_count() > 1:
         raise SpecjaxError("a check runs on one host; start a single process, or use `specjax run`")
-    bench = Bench(read_experiment(config, changes))
+    bench = Bench(read_experiment(config, {FOLLOWS: False} | changes))
     bench.experiment.require_plain_logits("a check")
+    bench.experiment.leave_out("a check")
     gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
     gammas |= set(GAMMAS if len(gammas) <= 1 else ())
     rivals = defaultdict(list)  # cells that differ only in gamma

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ from specjax.runs import parts
 from specjax.study.cells import (
     AUTO,
     CONTROLLED,
+    FOLLOWS,
     OTHER_KEYS,
     PLAIN,
     REQUEST_KEYS,
@@ -55,9 +57,12 @@ from specjax.utils import user_code
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_number, is_none, listed
 
+log = logging.getLogger(__name__)
+
 MAX_CELLS = 10_000  # with each seed counted
 Score = Callable[[str, Any], float]  # from a request's text and its record's `answer`
 T = TypeVar("T")
+_ONLY_FOR_RUNS = "concurrency", "rate", "prefix_cache", "hourly_price", "score", "verdict"
 
 
 def _lists(key: str, value: object) -> list[Any]:
@@ -126,6 +131,7 @@ class Keys(Config):
     presence_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
     frequency_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
     min_new_tokens: Annotated[int, whole(0)] = 0
+    use_generation_config: Flag = True
     processors: list[Processor] = default(None)
     prefix_cache: Annotated[float, number(0, 1e6)] = 0.0
     column: Maybe[Text] = None
@@ -172,6 +178,8 @@ class Experiment:
     folder: Path  # the config's
     read_prompts: Callable[[str], list[FilePrompt]]  # each file once, however many cells choose from it
     processors: list[Processor]
+    changed: set[str]  # the keys that are not at their defaults
+    typed: set[str]  # those that the command or the call named, as opposed to the config
 
     def __getitem__(self, key: str) -> Any:
         return self.resolved[key]
@@ -187,8 +195,22 @@ class Experiment:
         return [key for key in (*STEERING_KEYS, "processors") if self[key] not in (None, 0, [])]
 
     def require_plain_logits(self, what: str) -> None:
-        if keys := self.steering:
+        if keys := self.steering + [FOLLOWS] * self[FOLLOWS]:
             raise SpecjaxError(f"{what} does not take {keys[0]}; unset it, or use `specjax run`")
+
+    def leave_out(self, what: str, *keys: str) -> None:
+        """What only `specjax run` uses, and `keys`. A config may have them, as it serves that command too."""
+        idle = [key for key in (*_ONLY_FOR_RUNS, *keys) if key in self.changed]
+        idle += ["turns"] * any(turns > 1 for turns in map(int, self.values["turns"]))
+        idle += ["seed"] * (len(self["seed"]) > 1)
+        names = {"seed": "more than one seed", "turns": "more than one turn"}
+        if refused := [key for key in idle if key in self.typed]:
+            cause = f"{what} does not take {names.get(refused[0], refused[0])}"
+            raise SpecjaxError(f"{cause}; leave it out, or use `specjax run`")
+        if idle:
+            log.warning(
+                "The config has %s, which %s leaves out", ", ".join(names.get(x, x) for x in idle), what
+            )
 
     def value(self, cell: Cell, key: str) -> Any:
         """A key that is not swept has one. Plain decoding gets the first of a draft's key, to ignore."""
@@ -209,7 +231,7 @@ def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experim
 
     resolved: dict[str, Any] = {"hourly_price": keys.hourly_price, "verdict": keys.verdict.model_dump()}
     values: dict[str, dict[Label, Any]] = {}
-    single = [*REQUEST_KEYS, "prefix_cache", "column", "on_error"]
+    single = [*REQUEST_KEYS, FOLLOWS, "prefix_cache", "column", "on_error"]
     for key, items in keys:
         if key in single:
             resolved[key] = items
@@ -225,8 +247,20 @@ def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experim
     values["policy"] = {name: gamma for name, gamma in keys.gamma.items() if not isinstance(name, int)}
     resolved["processors"] = [parts.describe(x) | {"revision": parts.revision(x)} for x in keys.processors]
     read = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
+    defaults = Keys.read({}, {}, folder=folder)
+    changed = {key for key, items in keys if items != getattr(defaults, key)}
+    typed = {key.partition(".")[0] for key in changes}
     return Experiment(
-        resolved, values, _cells(values), keys.verdict, keys.score, folder, read, keys.processors
+        resolved,
+        values,
+        _cells(values),
+        keys.verdict,
+        keys.score,
+        folder,
+        read,
+        keys.processors,
+        changed,
+        typed,
     )
 
 

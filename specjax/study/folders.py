@@ -1,11 +1,11 @@
 """The run folder's format, and its one writer. docs/experiments.md describes the files."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat, changes_since_start
-from specjax.study.cells import REQUEST, REQUEST_KEYS, cell_columns
+from specjax.study.cells import AUTO, FOLLOWS, REQUEST, REQUEST_KEYS, cell_columns
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -14,19 +14,24 @@ log = logging.getLogger(__name__)
 
 PROMPTS, RESULTS, ROUNDS = "prompts.jsonl", "results.jsonl", "rounds.jsonl"
 SCORES, VERDICT, REPORT = "scores.jsonl", "verdict.json", "report.html"
+SHARED_VERSION = 3  # of a copy with no prompts and answers, whose results say if twins had the same tokens
 _CAUSES = {
     "revisions": "other weights or code for a part",
     "parts": "other settings for a part",
     "tokenizer_hash": "another tokenizer",
     "prompts_hash": "other prompts",
+    "dependencies": "another tokenizer or generation config, or other code or data behind a part",
+    "fields_hash": "other fields in its prompts' messages",
 }
+_SINCE_ADDED: Json = {"processors": [], "prefix_cache": 0, "draft_vocabulary": None, FOLLOWS: False}
+_SINCE_ADDED |= {"draft_weights": AUTO, "target_weights": "full"}
 FORMAT = RunFormat(
     "specjax-run",
-    2,
+    SHARED_VERSION,
     "specjax run",
     (PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT),
     _CAUSES,
-    implied=REQUEST_KEYS | {"processors": [], "prefix_cache": 0},
+    implied=REQUEST_KEYS | _SINCE_ADDED,
 )
 
 
@@ -44,24 +49,47 @@ def read_rows(path: Path, fields: list[str]) -> Iterator[Json]:
         yield row
 
 
+def as_message(text: str, reasoning: str | None) -> Json:
+    """For the next turn. It is for the chat template to say whether the model sees its earlier thought."""
+    return {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
+def answer_of(result: Json) -> Json | None:
+    return None if result["error"] else as_message(result["text"], result.get("reasoning"))
+
+
+def write_lines(path: Path, rows: list[Json]) -> None:
+    files.write_atomically(path, "".join(map(files.as_line, rows)))
+
+
 class RunWriter:
     """Starts a run or takes it up again. It changes nothing before its first result.
 
     The caller holds the folder's lock.
     """
 
-    def __init__(self, folder: Path, inputs: dict, environment: dict, prompts: list[dict]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        inputs: dict,
+        environment: dict,
+        prompts: list[dict],
+        checkpoints: Iterable[object] = (),
+    ) -> None:
+        self._checkpoints = checkpoints
         self.folder, self._prompts, self._has_begun = folder, prompts, False
         version = {"format_version": 2 if inputs["swept"] else 1}  # the oldest that can hold it
         self._inputs, self._environment, self.key = inputs | version, environment, key_fields(inputs)
 
-    def claim(self) -> list[tuple[tuple, str | None]]:
-        """Gives each finished request's key, and its text, which its next turn needs. A failure has None."""
-        self._manifest = FORMAT.claim(self.folder, self._inputs, self._environment)
+    def claim(self) -> list[tuple[tuple, Json | None]]:
+        """Each finished request's key, and its answer, which its next turn needs. A failure has None."""
+        if (self.folder / MANIFEST).exists() and FORMAT.read(self.folder).get("shared"):
+            raise SpecjaxError(
+                f"{str(self.folder)!r} is a copy for sharing; resume the run that it was made from"
+            )
+        self._manifest = FORMAT.claim(self.folder, self._inputs, self._environment, self._checkpoints)
         rows = read_rows(self.folder / RESULTS, [*self.key, "error", "text"])
-        return [
-            (tuple(row[field] for field in self.key), None if row["error"] else row["text"]) for row in rows
-        ]
+        return [(tuple(row[field] for field in self.key), answer_of(row)) for row in rows]
 
     def _begin(self) -> None:
         if changed := changes_since_start(self._manifest):
@@ -70,7 +98,7 @@ class RunWriter:
             for name in (SCORES, VERDICT):  # someone deleted results that they rested on
                 (self.folder / name).unlink(missing_ok=True)
         files.write_json(self.folder / MANIFEST, {k: x for k, x in self._manifest.items() if k != "score"})
-        self._write_lines(PROMPTS, self._prompts)
+        write_lines(self.folder / PROMPTS, self._prompts)
         for name in (RESULTS, ROUNDS):
             files.mend_ending(self.folder / name)
         self._has_begun = True
@@ -84,9 +112,6 @@ class RunWriter:
 
     def set_scores(self, function: Json, scores: list[Json]) -> None:
         """In place of any that an earlier function gave."""
-        self._write_lines(PROMPTS, self._prompts)
-        self._write_lines(SCORES, scores)
+        write_lines(self.folder / PROMPTS, self._prompts)
+        write_lines(self.folder / SCORES, scores)
         files.write_json(self.folder / MANIFEST, FORMAT.read(self.folder) | {"score": function})
-
-    def _write_lines(self, name: str, rows: list[Json]) -> None:
-        files.write_atomically(self.folder / name, "".join(map(files.as_line, rows)))

@@ -49,7 +49,7 @@ def paired(requests: pd.DataFrame) -> pd.DataFrame:
     plain_speed = pairs.plain_new_tokens / pairs.plain_decode_seconds
     return pairs.assign(
         speedup=pairs.new_tokens / pairs.decode_seconds / plain_speed,
-        same_tokens=pairs.tokens == pairs.plain_tokens,
+        same_tokens=pairs.get("same_tokens", pairs.tokens == pairs.plain_tokens),
     )
 
 

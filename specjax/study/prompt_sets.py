@@ -35,13 +35,13 @@ class Conversation:
     def is_scored(self) -> bool:
         return self.answer is not None and self.is_whole
 
-    def prompt_after(self, answers: list[str]) -> Any:
-        """The prompt of the turn that follows these answers."""
+    def prompt_after(self, answers: list[Json]) -> Any:
+        """The prompt of the turn that follows these answers, which are messages."""
         if not answers:
             return self.turns[0]
         chat = list(messages_of(self.turns[0]))
         for answer, question in zip(answers, self.turns[1:], strict=False):
-            chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": question}]
+            chat += [answer, {"role": "user", "content": question}]
         return with_messages(self.turns[0], chat)
 
 

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from specjax.api.generation_configs import options_of
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.runs import parts
+from specjax.runs import dependencies, parts
 from specjax.study.bench import Bench
-from specjax.study.cells import PART_KEYS, PLAIN
+from specjax.study.cells import FOLLOWS, PART_KEYS, PLAIN
 from specjax.utils.files import Json, digest
 
 
@@ -15,14 +16,28 @@ def inputs(bench: Bench) -> Json:
     targets = {cell.labels(["target"]): bench.target(cell) for cell in experiment.cells}.values()
     hashes = [x.tokenizer and digest([x.tokenizer.get_vocab(), x.tokenizer.chat_template]) for x in targets]
     prompts = [each.identity for chosen in bench.prompt_sets.values() for each in chosen]
+    named = _named_parts(bench)
+    used = [*named.values(), *experiment.processors]
+    first_turns = [each.turns[0] for chosen in bench.prompt_sets.values() for each in chosen]
+    templates = [x.tokenizer and x.tokenizer.chat_template for x in targets]
+    # Where it makes no difference, a run from before there was this key is the same run.
+    follows = experiment[FOLLOWS] and any(
+        options_of(x.generation_config, x.end_tokens, False)["logit_bias"] for x in targets
+    )
     return {
-        "config": experiment.resolved,
+        "config": experiment.resolved | {FOLLOWS: follows},
         "swept": experiment.swept,
         "parts": {key: found for key in PART_KEYS if (found := _described(experiment.values[key]))},
-        "revisions": _revisions(bench),
+        "revisions": _revisions(named),
+        "dependencies": digest([dependencies.of_part(x, experiment.score) for x in used]),
         "tokenizer_hash": hashes if hashes[1:] else hashes[0],
         "prompts_hash": digest(prompts),
+        "fields_hash": digest(dependencies.rendered_fields(first_turns, templates)),
     }
+
+
+def checkpoints(bench: Bench) -> list[Checkpoint]:
+    return [part for part in _named_parts(bench).values() if isinstance(part, Checkpoint)]
 
 
 def _described(named: dict[Any, Any]) -> Json:
@@ -34,8 +49,8 @@ def _described(named: dict[Any, Any]) -> Json:
     }
 
 
-def _revisions(bench: Bench) -> dict[str, str]:
-    """Of each checkpoint and each part of the user's, by name."""
+def _named_parts(bench: Bench) -> dict[tuple[str, Any], Any]:
+    """Each checkpoint and each part of the user's, by key and name."""
     values, found = bench.experiment.values, dict[tuple[str, Any], Any]()
     for cell in bench.experiment.cells:
         names = {"target": next(iter(values["target"])), "policy": PLAIN} | cell.columns
@@ -48,8 +63,12 @@ def _revisions(bench: Bench) -> dict[str, str]:
                     found[key, f"inside {names[key]}"] = opened[key]
             elif key in opened and part != "lookup":
                 found[key, names[key]] = opened[key]
+    return found
+
+
+def _revisions(named: dict[tuple[str, Any], Any]) -> dict[str, str]:
     revisions: dict[str, str] = {}
-    for (key, name), part in found.items():
+    for (key, name), part in named.items():
         revision = parts.revision(part)
         revisions[name if revisions.get(name, revision) == revision else f"{key} {name}"] = revision
     return revisions

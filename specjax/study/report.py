@@ -75,7 +75,7 @@ def _about(run: Run, name: str) -> Json:
         "verdict": tables.verdict(run),
         "warnings": tables.warnings(run),
         "manifest": json.dumps(manifest, indent=1, ensure_ascii=False),
-        "examples": list(_examples(run)),
+        "examples": [] if manifest.get("shared") else list(_examples(run)),
     }
 
 
@@ -95,6 +95,7 @@ def _examples(run: Run) -> Iterator[Json]:
         yield {
             "title": f"{row.speedup:.2f} times: {which} ({row.label})",
             "prompt": prompt[:PROMPT_CHARACTERS] + " …" * (len(prompt) > PROMPT_CHARACTERS),
+            "reasoning": row.reasoning,
             "pieces": [
                 (row.text[start:end], _ORIGINS.get(origin, "plain"))
                 for (start, end), origin in zip(cuts, row.piece_origins, strict=False)

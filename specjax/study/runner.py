@@ -46,7 +46,9 @@ def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) ->
         backend = bench.setup(bench.experiment.cells[0].baseline).backend
         bench.date = date_of(folder / MANIFEST)
         inputs["date"] = bench.date
-        writer = folders.RunWriter(folder, inputs, environment(backend), list(_prompt_records(bench)))
+        writer = folders.RunWriter(
+            folder, inputs, environment(backend), list(_prompt_records(bench)), provenance.checkpoints(bench)
+        )
         steps = _Steps(bench, writer)
         steps.finish()
         finished = None

@@ -26,7 +26,7 @@ _COUNTS = [
     "reached",
 ]
 _SECONDS = ["queue", "first_token", "latency", "prefill", "decode", "busy", "compile"]
-_MEASURED = [
+MEASURED = [
     *_COUNTS,
     "overlap",
     *(f"{name}_seconds" for name in _SECONDS),
@@ -36,9 +36,9 @@ _MEASURED = [
 _ALWAYS = ["category", "split", "error", "text"]
 _ANSWER = ["finish_reason", "tokens", "piece_lengths", "piece_origins"]
 _TYPES = dict.fromkeys(["gamma", "batch_size", "concurrency", "seed", "prompt_id", "turn"], "int64")
-_TYPES |= dict.fromkeys(["temperature", "rate", *_MEASURED], "float64")
+_TYPES |= dict.fromkeys(["temperature", "rate", *MEASURED], "float64")
 _TYPES |= dict.fromkeys(["draft", "verifier", "category", "split", "text"], "str")
-_PER_ROUND = ["tokens", "proposed", "accepted", "scored", "width", "rows", "seconds", "overlap"]
+PER_ROUND = ["tokens", "proposed", "accepted", "scored", "width", "rows", "seconds", "overlap"]
 
 
 def load_run(folder: str | os.PathLike[str]) -> "Run":
@@ -84,15 +84,18 @@ class Run:
     def _read_requests(self) -> pd.DataFrame:
         rows = list(folders.read_rows(self.folder / folders.RESULTS, self._key + _ALWAYS))
         try:
-            frame = pd.DataFrame(rows, columns=[*self._key, *_ALWAYS, *_MEASURED, *_ANSWER]).astype(
+            frame = pd.DataFrame(rows, columns=[*self._key, *_ALWAYS, *MEASURED, *_ANSWER]).astype(
                 self._types
             )
             frame["cached_tokens"] = pd.Series([row.get("cached_tokens", 0) for row in rows], dtype="float64")
+            frame["reasoning"] = pd.Series([row.get("reasoning") or "" for row in rows], dtype="str")
+            if self.manifest.get("shared"):  # it has no tokens to compare
+                frame["same_tokens"] = pd.Series([row.get("same_tokens") for row in rows], dtype="bool")
         except (ValueError, TypeError, OverflowError) as error:
             raise self._damaged(folders.RESULTS, brief(error)) from None
         # A run with fixed gammas may lack this, and the rounds' widths.
         frame["plain_rounds"] = frame.plain_rounds.fillna(frame.rounds * (frame.gamma == 0))
-        if frame[frame.error.isna()][[*_MEASURED, *_ANSWER]].isna().any(axis=None):
+        if frame[frame.error.isna()][[*MEASURED, *_ANSWER]].isna().any(axis=None):
             raise self._damaged(folders.RESULTS, "a request lacks some of its figures")
         names = [
             "draft",
@@ -132,26 +135,26 @@ class Run:
                 count = len(row.get("tokens") or ())
                 row.setdefault("width", [row["gamma"]] * count)
                 row |= {own[name]: row.get("metrics", {}).get(name, [math.nan] * count) for name in own}
-            columns = [*_PER_ROUND, *own.values()]
+            columns = [*PER_ROUND, *own.values()]
             frame = pd.DataFrame(rows, columns=[*self._key, *columns])
             frame = frame.astype({name: self._types[name] for name in self._key})
             # A kill can leave the rounds of a request that has no result, and that then ran again.
             frame = frame.drop_duplicates(self._key, keep="last").dropna(subset="tokens")
             frame = self.requests[[*self._key, "category", "split"]].merge(frame).explode(columns)
             numbers = dict.fromkeys(["seconds", *own.values()], "float64")
-            frame = frame.astype(dict.fromkeys(_PER_ROUND[:6], "int64") | numbers)
+            frame = frame.astype(dict.fromkeys(PER_ROUND[:6], "int64") | numbers)
         except (ValueError, TypeError, OverflowError) as error:
             raise self._damaged(folders.ROUNDS, brief(error)) from None
         frame.insert(len(self._key), "round", frame.groupby(level=0).cumcount() + 1)
         return frame.reset_index(drop=True)
 
     def _metric_column(self, name: str) -> str:
-        taken = *self._key, *OTHER_KEYS, *_PER_ROUND, "category", "split", "round", "run", "metrics"
+        taken = *self._key, *OTHER_KEYS, *PER_ROUND, "category", "split", "round", "run", "metrics"
         return f"metrics.{name}" if name in taken else name
 
     @functools.cached_property
     def prompts(self) -> pd.DataFrame:
-        """Empty if prompts.jsonl was left out when the run was shared."""
+        """Empty in a copy that `specjax share` made."""
         fields = ["prompt_id", "category", "split", "turns"]
         rows = list(folders.read_rows(self.folder / folders.PROMPTS, fields))
         frame = pd.DataFrame(rows, columns=fields)

@@ -9,7 +9,6 @@ from specjax.runs.figures import distinct_names
 from specjax.runs.intervals import Estimate
 from specjax.runs.manifests import changes_since_start
 from specjax.study.cells import (
-    AUTO,
     CHOICE,
     CONTROLLED,
     DRAFT_KEYS,
@@ -21,6 +20,7 @@ from specjax.study.cells import (
     in_words,
     label_of,
 )
+from specjax.study.folders import FORMAT
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
 from specjax.utils.files import Json
@@ -39,7 +39,6 @@ _WORDS = {
 }
 _LOADS = "concurrency", "rate"  # of which one is 0
 MOST_SETTINGS = 3  # of a part, in a label
-_SINCE_ADDED = {"draft_weights": AUTO, "target_weights": "full"}  # the earliest runs lack these keys
 
 
 def run_names(runs: Sequence[Run]) -> list[str]:
@@ -53,7 +52,7 @@ def stacked(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame]) -> pd.
     for run, frame in zip(runs, frames, strict=True):
         for key in swept:
             if key not in frame:
-                value = PLAIN if key == "policy" else run.manifest["config"].get(key, _SINCE_ADDED.get(key))
+                value = PLAIN if key == "policy" else run.manifest["config"].get(key, FORMAT.implied.get(key))
                 frame[key] = [
                     label_of(key, value) if x or key not in DRAFT_KEYS else DRAFT_KEYS[key]
                     for x in frame.gamma

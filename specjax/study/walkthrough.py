@@ -16,7 +16,8 @@ from specjax.core.sampling import value_at
 from specjax.inputs.config_files import ConfigSource
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED
-from specjax.study.config import read_experiment
+from specjax.study.config import Experiment, read_experiment
+from specjax.utils.errors import SpecjaxError
 
 CANDIDATES, GAMMA = 3, 4
 
@@ -31,6 +32,7 @@ class Walk:
     accept: pd.DataFrame
     resample: pd.DataFrame
     repeat: pd.DataFrame
+    reasoning: str | None = None  # the thought before `text`, if there was one
 
 
 def _notes(draft: Draft, logp: Float32[Array, "B N V"]) -> dict[str, Any]:
@@ -46,11 +48,29 @@ def _notes(draft: Draft, logp: Float32[Array, "B N V"]) -> dict[str, Any]:
     }
 
 
+def _one_cell(config: ConfigSource, changes: dict[str, Any]) -> Experiment:
+    asked = read_experiment(config, changes)
+    asked.leave_out("a walk-through", "prompts", "categories", "rename", "per_category", "column", "on_error")
+    usual = {"gamma": GAMMA, "verifier": "token"}
+    changes = changes | {key: x for key, x in usual.items() if key not in asked.changed | asked.typed}
+    experiment = read_experiment(config, changes | {"concurrency": None, "rate": None})
+    if any(cell.gamma == CONTROLLED or cell.verifier != "token" for cell in experiment.cells):
+        raise SpecjaxError(
+            "a walk-through shows a chain of drafts under the token verifier; "
+            "give verifier='token' and a number as gamma, or set neither"
+        )
+    if len(cells := experiment.cells) > 1:
+        key = next(key for key, label in cells[0].columns.items() if label != cells[1].columns[key])
+        raise SpecjaxError(
+            f"a walk-through shows one way of decoding, and {key} has several values; give one"
+        )
+    return experiment
+
+
 def walk_through(prompt: Prompt, config: ConfigSource = None, **changes: Any) -> Walk:
-    """Decodes with a config's first cell, under the token verifier, whose rule can be followed by hand."""
-    bench = Bench(read_experiment(config, changes | {"verifier": "token"}))
-    cell = bench.experiment.cells[0]
-    cell = cell._replace(gamma=GAMMA) if cell.gamma == CONTROLLED else cell
+    """Decodes a chain of drafts under the token verifier, whose rule can be followed by hand."""
+    bench = Bench(_one_cell(config, changes))
+    (cell,) = bench.experiment.cells
     target, options = bench.target(cell), bench.decoding(cell) | {"seed": bench.experiment["seed"][0]}
     (output,) = bench.answer(cell, requests_for(target, [prompt], **options), _notes)
     tokenizer = target.tokenizer
@@ -82,6 +102,7 @@ def walk_through(prompt: Prompt, config: ConfigSource = None, **changes: Any) ->
     table = frame(drafts, "position", "token", "q", "p", "target's favourites", "chance", "fate")
     return Walk(
         text=output.result().text,
+        reasoning=output.reasoning,
         draft=table[["position", "token", "q"]],
         verify=table[["position", "token", "p", "target's favourites"]],
         accept=table[["position", "token", "p", "q", "chance", "fate"]],

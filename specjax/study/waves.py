@@ -79,7 +79,7 @@ def plan(bench: Bench, cells: list[Cell], split: str) -> list[Wave]:
 class Player:
     def __init__(self, bench: Bench, writer: folders.RunWriter) -> None:
         self.bench, self.writer = bench, writer
-        self._answers = {tuple(key): text for key, text in hosts.on_first(writer.claim)}
+        self._answers = {tuple(key): answer for key, answer in hosts.on_first(writer.claim)}
         self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
         self._too_large: dict[Cell, str] = {}  # with the error
 
@@ -165,10 +165,7 @@ class Player:
         if key not in self._answers:
             about = dict(zip(self.writer.key, key, strict=True), category=each.category, split=each.split)
             hosts.on_first(functools.partial(self.writer.add, about | result, rounds))
-            self._answers[key], self._left = (
-                None if result["error"] else result["text"],
-                max(self._left - 1, 0),
-            )
+            self._answers[key], self._left = (folders.answer_of(result), max(self._left - 1, 0))
 
     def _show_progress(self, batch: Batch) -> None:
         now = batch.engine.clock()
@@ -214,6 +211,8 @@ def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple
         "piece_lengths": [len(piece.text) for piece in pieces],
         "piece_origins": "".join(piece.origin[0] for piece in pieces),
     }
+    if result.reasoning is not None:
+        row["reasoning"] = result.reasoning
     rounds: Json = {
         name: [getattr(r, name) for r in records]
         for name in ("tokens", "proposed", "accepted", "scored", "width", "rows")

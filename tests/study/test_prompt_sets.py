@@ -25,7 +25,7 @@ def test_a_later_turn_keeps_the_system_message_and_the_tools(tmp_path):
     row = {"turns": [SYSTEM, HI, "More"], "tools": [{"name": "f"}]}
     experiment = read_experiment(None, {"prompts": write_lines(tmp_path / "p.jsonl", [row])})
     (each,) = choose_conversations(experiment, experiment.cells[0])
-    assert each.prompt_after(["Hello"])["messages"] == [SYSTEM, HI, ANSWER, turn("user", "More")]
+    assert each.prompt_after([ANSWER])["messages"] == [SYSTEM, HI, ANSWER, turn("user", "More")]
     assert each.prompt_after([]) == {"messages": [SYSTEM, HI], "tools": row["tools"]}
 
 

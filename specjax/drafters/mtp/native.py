@@ -34,9 +34,6 @@ def _no_head(target: Checkpoint, remedy: str) -> SpecjaxError:
 class _Renamed(NamedTuple):
     stored: StoredWeights
 
-    def sample(self) -> list[bytes]:
-        return self.stored.sample()
-
     def read(self, name: str) -> np.ndarray:
         return self.stored.read(_in_target(name))
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.paths import cache_folder
+from specjax.utils.paths import cache_folder, trim
 
 log = logging.getLogger(__name__)
 
 SETTLING_SECONDS = 2  # on the coarsest file systems, a second write so soon leaves a file's times alone
-_READ_BYTES = 2**22
+_READ_BYTES, _CACHE_BYTES = 2**22, 2**22
 
 
 def version_of(path: Path) -> tuple[object, ...]:
@@ -44,4 +44,5 @@ def fingerprint(config: object, paths: Sequence[Path]) -> str:
     if has_settled:
         with contextlib.suppress(OSError, SpecjaxError):  # it is only a cache
             files.write_json(cache_folder("fingerprints") / name, {"fingerprint": found})
+            trim(cache_folder("fingerprints"), _CACHE_BYTES)
     return found

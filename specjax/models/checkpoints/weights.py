@@ -134,11 +134,6 @@ class StoredWeights:
         blocks = (slice(first, first + firsts.step) for first in firsts)
         return not all(np.array_equal(self._read(OUTPUT)[x], self._read(EMBEDDING)[x]) for x in blocks)
 
-    def sample(self) -> list[bytes]:
-        """A little of some weights: enough to tell a model from its fine-tuned copy."""
-        names = sorted(name for name, tensor in self._tensors.items() if tensor.dtype in FLOATS)
-        return [self._tensors[name].mapped().flat[:64].tobytes() for name in names[:: len(names) // 32 + 1]]
-
     def read(self, name: str) -> np.ndarray:
         """A view of the file where one will do: then only the parts that are touched take memory.
 

@@ -34,6 +34,7 @@ def test_a_run_from_before_these_keys_resumes_only_without_them(tmp_path):
     run = shutil.copytree(STORED, tmp_path / "run")
     config = json.loads((run / "manifest.json").read_text())["config"]
     defaults = {key: read_experiment(SMOKE, {})[key] for key in folders.FORMAT.implied}
+    defaults["use_generation_config"] = False  # as a run records it, where it makes no difference
     assert folders.FORMAT.claim(run, {"config": config | defaults}, {})["resumed"]
     with pytest.raises(SpecjaxError, match="system = None, not 'Hi'"):
         folders.FORMAT.claim(run, {"config": config | {"system": "Hi"}}, {})

@@ -10,6 +10,7 @@ from specjax.utils.files import Json
 
 # Each record after its place in the file. One that cannot be read comes as its error.
 Records = Iterator[tuple[str, Any]]
+Row = tuple[str, list[str] | SpecjaxError]  # of a table: its place, and its cells
 
 # These always hold the prompt. The others may be something else, such as the name of a list of records.
 SURE_KEYS = ("turns", "messages", "conversations", "prompt", "question", "instruction")

@@ -16,16 +16,20 @@ from pathlib import Path
 from typing import IO, Any
 
 from specjax.inputs import json_records, tables
-from specjax.inputs.fields import Reading, Records, undecodable
+from specjax.inputs.fields import PROMPT_KEYS, Reading, Records, folded, undecodable
 from specjax.utils.errors import SpecjaxError, brief
 
 MAX_FILE_BYTES = 2**30  # once unpacked. The whole ShareGPT dump is about two thirds of this.
 
 _PACKED = {".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip"}
 _OTHER_FORMATS = {".arrow", ".feather", ".xls", ".ods", ".numbers", ".yaml", ".yml", ".toml", ".xml", ".tar"}
+_JSON, _PLAIN = (".json", ".jsonl", ".ndjson"), (".txt", ".text", ".md")
+# A whole line: an object or its start, an opening bracket, or a list of texts or of token ids.
+_JSON_LINE = re.compile(r"""(?=[{[])[\[\s]*+(\{\s*["'][^"']*["']\s*:.*[][{},]|\{|".*"\]|\d[][\d, ]*\]|)""")
+_NAME = re.compile(r'"?([\w#()/-]++ ?){0,3}+"?')  # of a column: at most three words
 _MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 _DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile
-_HEAD = 2**16  # characters that tell a text's format
+_HEAD = 2**16  # characters that are looked at first
 
 
 def read_records(path: Path, reading: Reading) -> Records:
@@ -88,7 +92,8 @@ def _records(file: IO[bytes], name: str, reading: Reading, may_be_archive: bool 
         _check_size(sum(member.file_size for member in archive.infolist()))
         names = [x for x in archive.namelist() if not x.endswith("/") and not x.startswith("__MACOSX/")]
         if "xl/workbook.xml" in names:
-            return tables.from_workbook(whole, reading)
+            is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
+            return tables.from_workbook(whole, is_stale, reading)
         if len(names) != 1 or not may_be_archive:
             raise SpecjaxError(f"it is an archive of {len(names)} file(s); unpack it, and give one of them")
         try:
@@ -107,17 +112,49 @@ def _records(file: IO[bytes], name: str, reading: Reading, may_be_archive: bool 
 def _text_records(text: IO[str], suffix: str, reading: Reading) -> Records:
     if "\0" in (head := text.read(_HEAD)):
         raise SpecjaxError("it has a NUL, as binary data and unmarked UTF-16 do; save it as UTF-8 text")
-    first = [line for line in head.lstrip("\ufeff").split("\n") if line.strip()][: tables.HEADER_ROWS]
-    is_table = suffix in tables.DELIMITERS
-    if first and not is_table and json_records.is_json(suffix, [line.strip() for line in first]):
-        return json_records.from_json(head, text, reading)
+    first = [*filter(None, map(str.strip, head.lstrip("\ufeff").split("\n")))][: tables.HEADER_ROWS]
+    if suffix not in (*_JSON, *tables.DELIMITERS):
+        suffix = _format_of(first, suffix in _PLAIN, reading)
+    if suffix in _JSON and not _is_json_lines(first, suffix != ".json" and len(head) == _HEAD):
+        return json_records.from_document(head, text, reading)
     # Joining files with cat leaves byte-order marks at the start of inner lines too.
     lines = (line.lstrip("\ufeff") for line in itertools.chain(io.StringIO(head + text.readline()), text))
-    if is_table or reading.column or tables.has_header(first):
+    if suffix in _JSON:
+        return json_records.from_lines(lines)
+    if suffix in tables.DELIMITERS:
         return tables.from_delimited(lines, suffix, reading)
-    if len(first) > 1 and all("\t" in line.strip() for line in first):
-        reading.notes.append("each line is read whole, with its tabs; if it is a table, name its column")
     return _plain_lines(lines)
+
+
+def _format_of(first: list[str], is_named_plain: bool, reading: Reading) -> str:
+    """A pipe has no suffix, so its first lines must tell. Under a plain name they can only refuse a file."""
+    if any(_JSON_LINE.fullmatch(x) for at, x in enumerate(first[:2]) if at == 0 or x.startswith('{"')):
+        if is_named_plain:
+            raise SpecjaxError("it looks like JSON; name it .json or .jsonl")
+        return ".json"
+    if reading.column:
+        return ".tsv"
+    for line, sign in itertools.product(first, tables.DELIMITERS[".tsv"]):
+        names = [folded(cell.strip(' "')) for cell in line.split(sign)]
+        # Prose has a space after its commas, and can hold a word such as "text" between two.
+        cells = [cell.strip() if "prompt" in names else cell for cell in line.split(sign)]
+        is_header = all(map(_NAME.fullmatch, cells)) and not {*names}.isdisjoint(PROMPT_KEYS)
+        if is_header and (cells[1:] or folded(first[0]) == "prompt"):
+            if is_named_plain:
+                raise SpecjaxError(
+                    f"{line!r:.80} looks like a table's header; name the file .csv, or give `column`"
+                )
+            return ".tsv"
+    if len(first) > 1 and all("\t" in line for line in first):
+        reading.notes.append("each line is read whole, with its tabs; if it is a table, name its column")
+    return ".txt"
+
+
+def _is_json_lines(first: list[str], may_be_long: bool) -> bool:
+    """`datasets` saves JSON Lines as .json, and jq spreads a record of a .jsonl over lines."""
+    if len(first) < 2:
+        return may_be_long and not "".join(first).startswith("[")
+    return first[0][-1] not in "[{," and first[1][0] not in "]},"
 
 
 def _plain_lines(lines: Iterator[str]) -> Records:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from specjax.inputs.fields import ANSWER_KEYS, PROMPT_KEYS, SURE_KEYS, Fields, Reading, folded, is_turn
+from specjax.inputs.material import material_for
 from specjax.inputs.messages import chat_of, checked_text, is_ids, messages_of, optional_text, parsed
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -100,7 +101,7 @@ def _asked(fields: Fields, reading: Reading, keep_answers: bool) -> tuple[Conten
     else:
         value = _bare(value, keep_answers, repr(key)[:80])
     if isinstance(value, str) and not reading.column:
-        value = "\n\n".join([value, *_inputs(value, key, fields)])
+        value = "\n\n".join([value, *material_for(value, key, fields)])
     return value, follow_ups
 
 
@@ -114,19 +115,6 @@ def _turns(turns: list[Any]) -> tuple[Content, tuple[str, ...]]:
     first = [message["role"] for message in chat].index("user")
     later = tuple(message["content"] for message in chat[first + 1 :] if message["role"] == "user")
     return chat[: first + 1] if first else chat[0]["content"], later
-
-
-def _inputs(text: str, key: str, fields: Fields) -> list[str]:
-    """What a prompt is about. A data set may also keep, beside a finished prompt, what it was made from."""
-    parts = []
-    for name in ("input", "context", *["instance_input"] * (key == "instruction")):
-        items = value if isinstance(value := fields.get(name), list) else [value]
-        if name != key and all(type(item) in (str, int, float) for item in items):
-            part = "\n\n".join(optional_text(item, name) for item in items)
-            is_source = key != "instruction" and part in text and (len(part) > 30 or "instruction" in fields)
-            parts += [part] if part and not is_source else []
-            fields.take(name)
-    return parts
 
 
 def _in_setting(prompt: Content, fields: Fields) -> Content:

@@ -3,34 +3,15 @@
 import contextlib
 import csv
 import itertools
-import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
 
-from specjax.inputs.fields import PROMPT_KEYS, Reading, Records, folded, undecodable
+from specjax.inputs.fields import Reading, Records, Row, folded, undecodable
 from specjax.utils.errors import SpecjaxError, brief
 
 HEADER_ROWS = 20  # the header is among so many rows that are not empty
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}  # the likeliest first
-_NAME = re.compile(r'[ "]*([\w#()/-]+ ?){0,3}+[ "]*')  # of a column: at most three words
-
-Row = tuple[str, list[str] | SpecjaxError]  # its place, and its cells
-
-
-def has_header(lines: list[str]) -> bool:
-    """Is a text with any other name a table? Spreadsheets save one with tabs as .txt."""
-    for (at, line), sign in itertools.product(enumerate(lines), DELIMITERS[".tsv"]):
-        cells = line.split(sign)
-        if len(cells) < 2 or {folded(cell.strip(' "')) for cell in cells}.isdisjoint(PROMPT_KEYS):
-            continue
-        if at == 0 and (sign == "\t" or re.fullmatch(r'[\w",;]+', line.strip())):
-            return True
-        # Prose can hold such a word between commas too, so the lines below must bear it out.
-        below = [len(row) == len(cells) for row in csv.reader(lines[at + 1 :], delimiter=sign)]
-        if 2 * sum(below) > len(below) and (sign == "\t" or all(map(_NAME.fullmatch, cells))):
-            return True
-    return [*map(folded, lines[:1])] == ["prompt"]
 
 
 def from_delimited(lines: Iterator[str], suffix: str, reading: Reading) -> Records:
@@ -41,17 +22,19 @@ def from_delimited(lines: Iterator[str], suffix: str, reading: Reading) -> Recor
         filled += bool(line.strip(",;| \t\n"))
     if not filled:
         return iter(())
-    signs, widths = DELIMITERS.get(suffix, DELIMITERS[".tsv"]), {}
+    signs, widths = DELIMITERS[suffix], {}
     for sign, is_spaced in itertools.product(signs, (False, True)):
         rows = [row for row in csv.reader(head, delimiter=sign, skipinitialspace=is_spaced) if _filled(row)]
         if (at := _header_at(rows, reading)) is not None:
             widths[sign, is_spaced] = _filled(rows[at]), not any(x.startswith(" ") for x in rows[at][1:])
     sign, is_spaced = max(widths, key=widths.__getitem__, default=(signs[0], False))
-    return _under_header(_delimited(itertools.chain(head, lines), sign, is_spaced), reading)
+    return _under_header(_delimited(itertools.chain(head, lines), sign, is_spaced, reading), reading)
 
 
-def _delimited(lines: Iterator[str], sign: str, is_spaced: bool) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=sign, skipinitialspace=is_spaced, strict=True)
+def _delimited(lines: Iterator[str], sign: str, is_spaced: bool, reading: Reading) -> Iterator[Row]:
+    lines, as_written = itertools.tee(lines)
+    reader, is_noted = csv.reader(lines, delimiter=sign, skipinitialspace=is_spaced, strict=True), False
+    remedy = 'put the cell in quotes, and write a quote inside it as ""'
     while True:
         line = reader.line_num + 1
         try:
@@ -59,13 +42,22 @@ def _delimited(lines: Iterator[str], sign: str, is_spaced: bool) -> Iterator[Row
         except StopIteration:
             return
         except csv.Error as error:
-            remedy = 'put the cell in quotes, and write a quote inside it as ""'
             problem = SpecjaxError(f"its quotes do not pair up ({brief(error)}); {remedy}")
             if reader.line_num > line:  # the next row's start is unknown
                 raise SpecjaxError(f"line {line}: {problem}") from None
+            next(as_written)
             yield f"line {line}", problem
-        else:
-            yield f"line {line}", undecodable("".join(cells)) or cells
+            continue
+        written = [x for x in itertools.islice(as_written, reader.line_num + 1 - line) if x.strip()]
+        if written[1:] and all(x.count(sign) == len(cells) - 1 for x in written) and written[-1][0] != sign:
+            doubt = f"line {line}: a quote joins {len(written)} lines that each look like a row"
+            # Many a TSV is written with no quoting at all, and its cells seldom hold tabs.
+            if sign == "\t" and len(cells) > 1:
+                raise SpecjaxError(f"{doubt}; if they are, {remedy}, and if not, save the file as CSV")
+            if not is_noted and (sign == "\t" or min(len(cells), len(written) - 1) > 1):
+                reading.notes.append(f"{doubt}; if they are, {remedy}")
+                is_noted = True
+        yield f"line {line}", undecodable("".join(cells)) or cells
 
 
 def _filled(cells: list[str]) -> int:
@@ -127,19 +119,11 @@ def _explained(kind: str) -> Iterator[None]:
         raise SpecjaxError(f"it cannot be read as {kind} ({brief(error)}); save it again") from None
 
 
-def from_workbook(file: IO[bytes], reading: Reading) -> Records:
+def from_workbook(file: IO[bytes], is_stale: bool, reading: Reading) -> Records:
     """The first sheet that has a header. Cells are text, as in CSV, and a formula is its saved value."""
     import openpyxl
-    from openpyxl.utils.escape import unescape
 
-    def rows(sheet: Any) -> Iterator[Row]:
-        sheet.reset_dimensions()  # some writers state them wrongly
-        for number, cells in enumerate(sheet.iter_rows(), 1):
-            if failed := [cell.value for cell in cells if cell.data_type == "e"]:
-                yield f"row {number}", SpecjaxError(f"a cell shows {failed[0]!r:.20}; mend its formula")
-            else:
-                texts = ("" if cell.value is None else unescape(str(cell.value)) for cell in cells)
-                yield f"row {number}", [re.sub("\r\n?", "\n", text) for text in texts]
+    from specjax.inputs.sheets import rows_of
 
     errors = []
     with _explained("xlsx"):
@@ -147,7 +131,8 @@ def from_workbook(file: IO[bytes], reading: Reading) -> Records:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
             try:
-                first = next(records := _under_header(rows(sheet), reading, may_end_early=True), None)
+                records = _under_header(rows_of(sheet, reading, is_stale), reading, may_end_early=True)
+                first = next(records, None)
             except _NoHeader as error:
                 errors.append(error)
                 continue

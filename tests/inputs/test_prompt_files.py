@@ -46,7 +46,7 @@ def prompts_of(found):
         ({"Prompt": " Hi\n"}, " Hi\n"),
         ({"prompt": [HI]}, [HI]),
         ({"prompt": [1, 2]}, [1, 2]),
-        ({"prompt": None, "question": "Hi", "choices": ["a", "b"]}, "Hi"),
+        ({"prompt": None, "question": "Hi", "tags": ["a", "b"]}, "Hi"),
         ({"messages": [HI, ANSWER, HI, ANSWER, turn("assistant", None)]}, [HI, ANSWER, HI]),
         ({"messages": [turn("user", [{"type": "text", "text": "a"}, "b"])]}, [turn("user", "a\nb")]),
         ({"custom_id": "1", "body": {"messages": [turn("developer", "Be brief"), HI]}}, [SYSTEM, HI]),
@@ -58,9 +58,9 @@ def prompts_of(found):
         ({"instruction": "Add", "instances": [{"input": "1 2"}, {"input": "3"}]}, "Add\n\n1 2"),
     ],
 )
-@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p.txt"])
+@pytest.mark.parametrize("name", ["p.jsonl", "p.json", "p"])
 def test_each_record_shape_reads_in_each_container(read, record, expected, name):
-    name = name.removesuffix(".txt") if isinstance(record, str) else name  # there, quotes are text
+    name = "p.json" if isinstance(record, str) else name  # with no suffix, quotes are text
     line = json.dumps(record)
     assert read(f"{line}\n\n{line}\n", name) == [
         FilePrompt(expected, "line 1"),
@@ -109,12 +109,13 @@ def test_joined_files_keep_no_byte_order_mark(read):
         (b"PAR1\0\0", "p", "cannot be read as Parquet"),
         (b"ELF\0\0", "p", "binary"),
         (b"fine\ncaf\xe9", "p.txt", "line 2: not UTF-8"),
-        ('{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "p.txt", "line 2: invalid JSON"),
-        ('{"prompt": "a\n', "p.txt", "line 1: invalid JSON"),
-        ("{'prompt': 'a'}", "p.txt", "line 1: invalid JSON"),
-        ('# title\n{"prompt": "a"}', "p.txt", "line 1: invalid JSON"),
-        ('[\n"a"\n"b"\n]', "p.txt", "invalid JSON .*line 3"),
+        ('{"prompt": "a"}\n{"prompt": "b"\n{"prompt": "c"}', "p", "line 2: invalid JSON"),
+        ('{"prompt": "a\n', "p.jsonl", "invalid JSON .*line 1"),
+        ("{'prompt': 'a'}", "p.txt", "looks like JSON; name it .json"),
+        ('# title\n{"prompt": "a"}', "p.txt", "looks like JSON; name it .json"),
+        ('[\n"a"\n"b"\n]', "p", "invalid JSON .*line 3"),
         ('{"prompt": "a", "Prompt": "b"}', "p.json", "appears twice"),
+        ('{"data": ["a"], "prompt": "b"}', "p.json", "both in 'data' and beside it"),
         ('["a", " "]', "p.json", "item 2: the prompt is empty"),
         ('{"words": "a", "tags": ["b"]}', "p.json", "no prompt in the fields"),
         ('{"prompt": 3}', "p.json", "not text"),
@@ -125,9 +126,9 @@ def test_joined_files_keep_no_byte_order_mark(read):
         (json.dumps([ANSWER]), "p.json", "no user turn"),
         (json.dumps([turn("narrator", "a")]), "p.json", "unknown role 'narrator'"),
         (json.dumps([turn("user", [{"type": "image_url"}])]), "p.json", "part of message 1 is not text"),
-        pytest.param("[" * 100_000, "p.txt", "nested over", id="far too deep"),
+        pytest.param("[" * 100_000, "p.json", "nested over", id="far too deep"),
         pytest.param(
-            "[" * (MAX_NESTING + 1) + "]" * (MAX_NESTING + 1), "p.json", "nested over", id="too deep"
+            "[" * (MAX_NESTING + 2) + "]" * (MAX_NESTING + 2), "p.json", "nested over", id="too deep"
         ),
     ],
 )
@@ -155,7 +156,7 @@ def test_size_limit(read, monkeypatch):
     texts=st.lists(st.text().filter(str.strip), min_size=1, max_size=4),
     encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
     newline=st.sampled_from(["\n", "\r\n", "\r", "\n \n"]),
-    name=st.sampled_from(["p.jsonl", "p.json", "p.txt"]),
+    name=st.sampled_from(["p.jsonl", "p.json", "p"]),
     as_array=st.booleans(),
 )
 def test_text_survives_any_way_of_saving(read, texts, encoding, newline, name, as_array):

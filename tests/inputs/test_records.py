@@ -77,7 +77,7 @@ RECORDS = [dict(zip(TABLE[0], row, strict=True)) for row in TABLE[1:]]
 FORMATS = {
     "p.csv": delimited(TABLE),
     "p.tsv": delimited(TABLE, "\t"),
-    "p.txt": delimited(TABLE, "\t").decode().encode("utf-16"),  # a spreadsheet's "Unicode text"
+    "p.tab": delimited(TABLE, "\t").decode().encode("utf-16"),  # a spreadsheet's "Unicode text"
     "p": delimited(TABLE),
     "p.xlsx": workbook([["Notes"], ["None"]], TABLE),
     "p.parquet": parquet(RECORDS),
@@ -135,6 +135,21 @@ def test_a_chat_in_parquet_or_in_a_cell_is_the_chat(write):
         ({"question": "Who?", "context": "Al did."}, "Who?\n\nAl did.", ()),
         ({"query": "Who?", "context": ["Al.", "Bo."], "input": float("nan")}, "Who?\n\nAl.\n\nBo.", ()),
         ({"prompt": "Add: 1 2", "input": "1 2"}, "Add: 1 2\n\n1 2", ()),
+        ({"question": "Who?", "passage": "Al.", "choices": ["Al", 2]}, "Who?\n\nAl.\n\nA. Al\nB. 2", ()),
+        ({"question": "Who?", "context": {"title": ["É"]}}, 'Who?\n\n{"title": ["É"]}', ()),
+        *(
+            ({"question": "Al or Bo?"} | choices, f"Al or Bo?\n\n{lines}", ())
+            for choices, lines in [
+                ({"choices": "['Al', 'Bo']"}, "A. Al\nB. Bo"),
+                ({"choices": {"text": ["Al", "Bo"], "label": ["1", "2"]}}, "1. Al\n2. Bo"),
+                ({"options": {"a": "Al", "b": "Bo"}}, "a. Al\nb. Bo"),
+                ({"options": ["A)Al", "B)Bo"]}, "A)Al\nB)Bo"),
+                ({"Options": "Al; Bo"}, "Al; Bo"),
+                ({"A": "Al", "B": "Bo", "C": None, "D": None}, "A. Al\nB. Bo"),
+                ({"Option A": "Al", "Option B": "Bo"}, "A. Al\nB. Bo"),
+            ]
+        ),
+        ({"prompt": "Who?\n(a) Al\n(b) Bo", "choices": ["Al", "Bo"]}, "Who?\n(a) Al\n(b) Bo", ()),
         ({"input": "Who?", "context": "Al."}, "Who?\n\nAl.", ()),
         ({"instruction": "Hi", "system": "Be brief"}, [SYSTEM, HI], ()),
         ({"question": "Hi", "System Prompt": "Be brief"}, [SYSTEM, HI], ()),
@@ -171,10 +186,10 @@ def test_tool_calls_reach_the_template_in_one_form(write):
 
 
 def test_a_field_that_is_left_out_is_named_once(write, caplog):
-    rows = [{"question": "Hi", "Choices": ["a"], "context": {"title": "b"}, "answer": 0, "empty": None}] * 3
+    rows = [{"question": "Hi", "Tags": ["a"], "options": {"seed": 1}, "answer": 0, "empty": None}] * 3
     assert prompts_of(read_prompts(write(json.dumps({"version": 2, "data": rows})))) == ["Hi"] * 3
     (message,) = caplog.messages
-    assert "left out the field(s) 'version', 'Choices', 'context';" in message
+    assert "left out the field(s) 'Tags', 'options', 'version';" in message
 
 
 @pytest.mark.parametrize(
@@ -206,10 +221,13 @@ def test_plain_text_is_as_typed(write, name):
 
 @pytest.mark.parametrize("sign", ["\t", ";", ",", ", ", "|"])
 @pytest.mark.parametrize("title", ["", "My prompts\n\n"])
-def test_a_table_saved_as_txt_is_a_table(write, sign, title):
+def test_a_table_saved_as_txt_is_one_once_its_column_is_named(write, sign, title):
     rows = [["Question ID", "Prompt"], ["1", "Why?"], ["2", "How?"]]
     path = write(title + "\n".join(map(sign.join, rows)), "p.txt")
-    assert prompts_of(read_prompts(path)) == ["Why?", "How?"]
+    with pytest.raises(SpecjaxError, match="looks like a table's header; name the file"):
+        read_prompts(path)
+    assert prompts_of(read_prompts(path, "prompt")) == ["Why?", "How?"]
+    assert prompts_of(read_prompts(write(path.read_text(), "stdin"))) == ["Why?", "How?"]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +237,7 @@ def test_a_table_saved_as_txt_is_a_table(write, sign, title):
         ["Why?", "Rename this column:\ttext"],
         ["Use these in a poem: cat, problem, dog", "Say one, two, three"],
         ["cat, problem, dog", "Why?", "Well, how?"],
+        ["Translate this word, text, into French", "Name red, green, blue", "Count one, two, three"],
     ],
 )
 def test_prose_with_a_columns_name_in_it_is_no_table(write, lines):
@@ -245,6 +264,13 @@ def test_tabs_under_no_known_header_are_pointed_out(write, caplog):
     assert prompts_of(read_prompts(path, "frage")) == ["Hi"]
 
 
+@pytest.mark.parametrize(("name", "lead"), [("p.csv", "1,"), ("p.tsv", "")])
+def test_a_quote_that_may_have_swallowed_rows_is_pointed_out(write, caplog, name, lead):
+    path = write(f'{"id," * bool(lead)}prompt\n{lead}"a\n{lead}b\n{lead}5"', name)
+    assert prompts_of(read_prompts(path)) == [f"a\n{lead}b\n{lead}5"]
+    assert "line 2: a quote joins 3 lines" in caplog.text
+
+
 def between(bad):
     return b'{"prompt": "a"}\n' + bad + b'\n{"prompt": "b"}'
 
@@ -263,7 +289,13 @@ def between(bad):
         ("prompt\na\nHi, you\nb", "p.csv", r"line 3: it has 2 cell\(s\), and the header 1"),
         ("prompt\tid\na\t1\nHalf\nb\t2", "p.tsv", r"line 3: it has 1 cell\(s\), and the header 2"),
         ('prompt\na\n"Hi" he said\nb', "p.tsv", "line 3: its quotes do not pair up"),
-        (workbook([["prompt"], ["a"], ["#N/A"], ["b"]]), "p.xlsx", "row 3: a cell shows '#N/A'"),
+        (
+            workbook([["prompt"], ["a"], ["=A2"], ["b"]]),
+            "p.xlsx",
+            "row 3: cell A3 has a formula with no saved",
+        ),
+        (between(b'{"prompt": "c", "input":'), "p.json", "line 2: invalid JSON"),
+        (workbook([["prompt"], ["a"], ["#N/A"], ["b"]]), "p.xlsx", "row 3: cell A3 shows '#N/A'"),
     ],
     ids=lambda value: "" if len(value) > 12 else None,
 )
@@ -280,6 +312,7 @@ def test_one_bad_record_is_named_and_can_be_skipped(write, caplog, content, name
         ("Frage,Art\nHi,question\n", "p.csv", None, r"no header names .* \['Frage', 'Art'\]"),
         ("prompt,Prompt\na,b\n", "p.csv", None, "'prompt' appears twice"),
         ('prompt\n"a\nb\nc', "p.csv", None, "line 2: its quotes do not pair up"),
+        ('id\tprompt\n1\ta\n2\t"b\n3\tc\n4\t5"', "p.tsv", None, "line 3: a quote joins 3 lines"),
         ('[\n{"prompt": "a"}\n{"prompt": "b"}\n]', "p.json", None, "invalid JSON"),
         ('{"frage": "a"}', "p.jsonl", "{farge}", "no column 'farge'; did you mean 'frage'"),
         ('{"a": {"b": 1}}', "p.jsonl", "{a}", "'a' is not text; name a part"),
@@ -318,7 +351,9 @@ CONTAINERS = {
     window=st.integers(1, 200),
 )
 def test_where_the_window_ends_makes_no_difference(write, texts, container, window):
-    path = write(CONTAINERS[container]([{"n": -1.5e10, "ok": True, "prompt": text} for text in texts]))
+    path = write(
+        CONTAINERS[container]([{"n": -1.5e10, "ok": True, "prompt": text} for text in texts]), "p.json"
+    )
     whole = read_prompts(path)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_records, "WINDOW", window)
@@ -330,7 +365,7 @@ def test_where_the_window_ends_makes_no_difference(write, texts, container, wind
 def test_conversations_take_less_than_twice_their_size(write, monkeypatch, container):
     monkeypatch.setattr(json_records, "WINDOW", 2**14)
     chat = [turn("user", "Why? " * 20), turn("assistant", "So. " * 100 + "🙂")]
-    path = write(CONTAINERS[container]([{"messages": chat}] * 2000))
+    path = write(CONTAINERS[container]([{"messages": chat}] * 2000), "p.json")
     tracemalloc.start()
     try:
         found, peak = read_documents(path), tracemalloc.get_traced_memory()[1]

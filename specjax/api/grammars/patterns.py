@@ -28,9 +28,8 @@ def _atoms(pattern: str) -> list[str]:
     if min(accumulate(x.count("(") - x.count(")") for x in atoms if x[0] in "()"), default=0) < 0:
         raise SpecjaxError(f"the regex {pattern!r:.80} closes a group that it has not opened; mend it")
     if found := next(filter(_UNSUPPORTED.match, atoms), None):
-        raise SpecjaxError(
-            f"the regex {pattern!r:.80} has {found}, which is not supported; use no look-around, backreference or \\b"
-        )
+        remedy = "use no look-around, backreference or \\b"
+        raise SpecjaxError(f"the regex {pattern!r:.80} has {found}, which is not supported; {remedy}")
     if _has_inner(_STARTS, atoms, "(") or _has_inner(_ENDS, atoms[::-1], ")"):
         raise SpecjaxError(
             f"the regex {pattern!r:.80} has an anchor within its text; put ^ and $ at its ends"

@@ -1,0 +1,79 @@
+"""The cells of an xlsx sheet as it shows them."""
+
+import datetime
+import re
+from collections.abc import Iterator
+from typing import Any
+from xml.etree.ElementTree import iterparse
+
+from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.utils.datetime import to_excel
+from openpyxl.utils.escape import unescape
+from xlfmt import format_value
+
+from specjax.inputs.fields import Reading, Row, folded
+from specjax.utils.errors import SpecjaxError
+
+# These two stand for the reader's own way of writing dates, which the file does not tell.
+_LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
+
+
+def rows_of(sheet: Any, reading: Reading, is_stale: bool) -> Iterator[Row]:
+    """A cell that is merged over rows is in each. `is_stale`: a formula's 0 may only hold the place."""
+    last_rows, unsaved, hidden = _survey(sheet, is_stale)
+    if hidden:
+        reading.notes.append(
+            f"read {hidden} hidden row(s) of {sheet.title!r} too; delete any that are unwanted"
+        )
+    sheet.reset_dimensions()  # some writers state them wrongly
+    merged: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        texts, faults = dict(enumerate(map(_shown, cells), 1)), []
+        is_empty = not any(texts.values())
+        for column, cell in enumerate(cells, 1):
+            if cell.data_type == "e":
+                faults.append(f"cell {cell.coordinate} shows {cell.value!r:.20}; mend its formula")
+            if (number, column) in last_rows and folded(texts[column]) not in reading.wanted:
+                merged[column] = last_rows[number, column], texts[column]
+        if number in unsaved:
+            remedy = "have a spreadsheet program recalculate the file, and save it"
+            faults.append(f"cell {unsaved[number]} has a formula with no saved value; {remedy}")
+        if not is_empty:
+            texts |= {column: text for column, (last, text) in merged.items() if number <= last}
+        row = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
+        yield f"row {number}", SpecjaxError(faults[0]) if faults else row
+
+
+def _survey(sheet: Any, is_stale: bool) -> tuple[dict[tuple[int, int], int], dict[int, str], int]:
+    """What openpyxl does not tell of a sheet that it streams.
+
+    The last row of each merged cell, by its first row and column; a formula with no value, by its row; and
+    the count of hidden rows.
+    """
+    last_rows, unsaved, hidden, row = {}, {}, 0, 0
+    with sheet._get_source() as source:
+        for _, element in iterparse(source):
+            if element.tag.endswith("}mergeCell"):
+                left, top, _, bottom = range_boundaries(element.attrib["ref"])
+                last_rows[top, left] = bottom
+            elif element.tag.endswith("}row"):
+                row = int(element.get("r", row + 1))
+                hidden += element.get("hidden") in ("1", "true") and len(element) > 0
+                for column, cell in enumerate(element, 1):
+                    if cell.find("{*}f") is None:
+                        continue
+                    value = cell.findtext("{*}v")
+                    is_text = value is not None and cell.get("t") == "str"
+                    if not is_text and (not value or (is_stale and value == "0")):
+                        unsaved.setdefault(row, cell.get("r", f"{get_column_letter(column)}{row}"))
+                element.clear()
+    return last_rows, unsaved, hidden
+
+
+def _shown(cell: Any) -> str:
+    if isinstance(value := cell.value, str | None):
+        return re.sub("\r\n?", "\n", unescape(value or ""))
+    if type(value) in (int, float) and cell.number_format in ("General", "@"):
+        return f"{value:.15g}" if type(value) is float else str(value)  # whatever the column's width
+    value = to_excel(value) if isinstance(value, datetime.timedelta) else value
+    return str(format_value(value, _LOCAL_DATES.get(cell.number_format, cell.number_format))).strip()

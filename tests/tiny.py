@@ -30,7 +30,7 @@ FAMILIES = ("llama", "llama3", "qwen2", "qwen3", "mistral", "gpt2")
 # tests/record_families.py made these. The first four are one of each kind.
 LATER_FAMILIES = ("qwen3_5_moe_text", "gemma4", "gpt_oss-mxfp4", "granitemoehybrid", "qwen3_5", "qwen3_moe")
 LATER_FAMILIES += ("qwen3_moe-fp8", "gpt_oss", "gemma3", "gemma3_text", "gemma4_text", "granite", "smollm3")
-LATER_FAMILIES += ("ministral",)
+LATER_FAMILIES += ("ministral", "gemma4_unified")
 LLAMA, QWEN = REFERENCE / "llama", REFERENCE / "qwen3"
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARROT_SAYS = "Hi 🙂\x1b[é!"  # no byte comes twice

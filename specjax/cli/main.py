@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from specjax.cli import audit, bench, chat, check, distill, generate, plan, report, run
+from specjax.cli import audit, bench, chat, check, distill, generate, plan, report, run, share
 from specjax.cli.terminal import Terminal
 from specjax.inputs import config_files
 from specjax.utils import termination
@@ -20,7 +20,7 @@ from specjax.utils.errors import SpecjaxError, brief
 
 COMMANDS = {
     command.__name__.rpartition(".")[2]: command
-    for command in (generate, chat, check, audit, run, report, distill, plan, bench)
+    for command in (generate, chat, check, audit, run, report, share, distill, plan, bench)
 }
 FAILED, USER_ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 

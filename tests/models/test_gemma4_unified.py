@@ -7,15 +7,10 @@ import pytest
 from specjax import SpecjaxError
 from specjax.models.checkpoints.configs import read_config
 from tests import tiny
-from tests.models.test_families import assert_matches_transformers, model_of
 
 
 def raw_of(name):
     return json.loads((tiny.REFERENCE / name / "config.json").read_text())
-
-
-def test_it_has_the_logits_of_transformers():
-    assert_matches_transformers("gemma4_unified", model_of("gemma4_unified"))
 
 
 @pytest.mark.parametrize("key", ["enable_moe_block", "hidden_size_per_layer_input"])

@@ -7,12 +7,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from specjax.distill.folders import written_whole
 from specjax.distill.results import DRAFT, FLAT_DRAFT, Distillation
 from specjax.distill.students.base import Arrays, Card, Trainable
 from specjax.distill.students.protocol import signature
 from specjax.distill.students.registry import FROM_SCRATCH
 from specjax.models.checkpoints.hub import public_name
+from specjax.runs.folders import written_whole
 from specjax.utils import files
 from specjax.utils.text import harmless
 

@@ -19,10 +19,11 @@ import jax
 from specjax.inputs.messages import essence, is_ids, messages_of
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs import parts
+from specjax.runs.provenance import PACKAGE
 from specjax.utils.files import digest
 
 _LIBRARIES = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-_LIBRARY_FOLDERS = [Path(folder).resolve() for folder in (*_LIBRARIES, Path(__file__).parents[1])]
+_LIBRARY_FOLDERS = [Path(folder).resolve() for folder in _LIBRARIES] + [PACKAGE.resolve()]
 _WRAPPED = "params", "inner", "model", "__wrapped__"  # all that counts of a library's object
 
 

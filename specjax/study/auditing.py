@@ -192,7 +192,7 @@ class Auditor:
         self._plain_answers: dict[tuple, list[list[int]]] = {}
 
     def length(self, cell: Cell) -> int:
-        return min(self._longest_answer, self.bench.experiment.value(cell, "max_new_tokens"))
+        return int(min(self._longest_answer, self.bench.experiment.value(cell, "max_new_tokens")))
 
     def _first_turns(self, cell: Cell, seed: int | None = None, **changes: object) -> Iterator[Request]:
         changes |= {"max_new_tokens": self.length(cell), FOLLOWS: False}  # the `Reader` has plain logits

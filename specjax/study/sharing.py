@@ -52,7 +52,8 @@ class _Copy:
         self._run, self.key = run, folders.key_fields(run.manifest)
         self._aliases: dict[str, dict[Label, str]] = defaultdict(dict)
         revisions = run.manifest.get("revisions", {})
-        self._commits = {name: x for name, x in revisions.items() if re.fullmatch("[0-9a-f]{40}", str(x))}
+        # A name with a space is no hub id, but a part's, which may hold a path.
+        self._commits = {k: x for k, x in revisions.items() if re.fullmatch(r"\S+ [0-9a-f]{40}", f"{k} {x}")}
 
     def _name(self, name: str, given_as: str) -> str:
         """A hub id stays whole, and a path keeps its last part."""

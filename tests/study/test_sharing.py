@@ -73,12 +73,24 @@ def test_no_file_of_the_copy_has_a_prompt_an_answer_or_a_path(tmp_path):
 @pytest.mark.parametrize("name", ["run-v1", "run-v2", "run-v3"])
 def test_a_run_of_any_format_is_shared_and_reported(name, tmp_path):
     run = specjax.load_run(tiny.REFERENCE / name)
-    assert_same_figures(study.share(run.folder, tmp_path / "copy"), run)
+    assert main(["share", str(run.folder), "--out", str(tmp_path / "copy")]) == 0
+    assert_same_figures(specjax.load_run(tmp_path / "copy"), run)
     assert main(["report", str(tmp_path / "copy"), str(run.folder), "--out", str(tmp_path / "r.html")]) == 0
 
 
 def test_format_3_opens_whole():
     assert_same_figures(*(specjax.load_run(tiny.REFERENCE / name) for name in ("run-v3", "run-v2")))
+
+
+def test_a_hub_id_is_kept_and_the_path_of_a_part_that_wraps_it_is_not(tmp_path):
+    folder = shutil.copytree(tiny.REFERENCE / "run-v1", tmp_path / "run")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["config"]["target"] = "org/model"
+    manifest["revisions"] = dict.fromkeys(["org/model", f"inside /{SECRET}/mine.py:Mine"], "a" * 40)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    copy = study.share(folder, tmp_path / "copy")
+    assert copy.manifest["revisions"] == {"org/model": "a" * 40} and SECRET not in all_text(copy.folder)
+    assert copy.manifest["config"]["target"] == "org/model"
 
 
 def test_nothing_is_overwritten(tmp_path):

@@ -1,6 +1,5 @@
 """A process holds a bounded number of programs and of mappings, however many it has compiled."""
 
-import gc
 import itertools
 import weakref
 
@@ -23,13 +22,15 @@ def allow(monkeypatch):
     """Allows so many more mappings, and spares the programs that other tests share."""
     monkeypatch.setattr(program_cache, "COUNTING_SECONDS", 0)
     monkeypatch.setattr(program_cache._CACHE, "shelves", weakref.WeakSet())
+    monkeypatch.setattr(program_cache._CACHE, "_unreleased", 0)
+    count = machine.mappings
 
     def allow(more):
-        gc.collect()
-        before, count = machine.mappings(), machine.mappings
+        before = count()
         monkeypatch.setattr(machine, "mappings", lambda: count() - before)
         monkeypatch.setattr(program_cache, "MOST_MAPPINGS", more)
 
+    allow(program_cache.MOST_MAPPINGS)  # whatever earlier tests have left
     return allow
 
 
@@ -49,7 +50,6 @@ def test_the_least_recently_used_program_of_any_loop_goes(allow, monkeypatch):
 def test_mappings_that_are_not_ours_do_not_cost_every_program_each_time(allow, monkeypatch):
     monkeypatch.setattr(machine, "mappings", lambda: 40_000)
     monkeypatch.setattr(machine, "most_mappings", lambda: 65_530)
-    monkeypatch.setattr(program_cache._CACHE, "_unreleased", 0)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
     shelf = Shelf()
     for number in range(3):
@@ -116,5 +116,4 @@ def test_one_decoder_goes_through_120_loops_in_bounded_memory(allow, tmp_path):
     engine = decoder._engine
     shelves = [programs._compiled for programs in (engine._decoding, *engine._with_extras.values())]
     assert sum(key[0] == "decode" for shelf in shelves for key in shelf.last_used) == 120
-    print(mappings, [x >> 20 for x in memory])
     assert max(mappings) < 4000 + 1600 and max(memory[80:]) < max(memory[:40]) + 2**28

@@ -1,6 +1,7 @@
 """What is kept on disk for the next process gives the same answers, and is made again if it is damaged."""
 
 import os
+import subprocess
 import sys
 import sysconfig
 import threading
@@ -122,6 +123,23 @@ def test_only_our_command_with_no_file_of_the_users_can_name_its_code(tmp_path, 
         assert not is_named("-m", "specjax")
     user_code.import_object("json:loads", tmp_path)
     assert not is_named("-m", "specjax")
+
+
+@tiny.on_cpu_only
+@pytest.mark.exhaustive
+def test_the_real_command_keeps_its_trace_and_a_script_that_calls_it_does_not(tmp_path):
+    folder = tiny.write_model(tmp_path / "model", tokenizer=True, intermediate_size=2**17)
+    (tmp_path / "kernels").symlink_to(paths.cache_folder("kernels"))
+    arguments = ["generate", "a", "--target", str(folder), "--draft", "none", "--dtype", "float32"]
+    script = ["-c", "from specjax.cli.main import main; raise SystemExit(main())"]
+
+    def traces_after(*start):
+        command = [sys.executable, *start, *arguments, "--max-new-tokens", "2"]
+        subprocess.run(command, env=os.environ | {"SPECJAX_CACHE": str(tmp_path)}, check=True)
+        return [(path, path.stat().st_mtime_ns) for path in tmp_path.glob("traced/*")]
+
+    assert not traces_after(*script)
+    assert len(first := traces_after("-m", "specjax")) == 1 and traces_after("-m", "specjax") == first
 
 
 def test_the_files_that_were_used_longest_ago_go(tmp_path):

@@ -28,7 +28,7 @@ def along(
 
     def add(index: Array, found: Logprobs) -> Logprobs:
         own = trees.pick(logits, path[:, index, None])[:, 0]
-        total, (best, ids) = jax.nn.logsumexp(own, -1), jax.lax.top_k(own, top)
+        total, (best, ids) = jax.nn.logsumexp(own, -1), sampling.top(own, top)
         new = Logprobs(sampling.value_at(own, tokens[:, index]) - total, ids, best - total[:, None])
         return jax.tree.map(lambda old, x: old.at[:, index].set(x), found, new)
 

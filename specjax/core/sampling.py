@@ -2,7 +2,7 @@
 
 A distribution is float32 log-probabilities up to a constant, so `softmax` gives its probabilities. Leaving
 the constant out keeps a long sum, whose rounding could depend on the batch, out of every draw.
-Everything here is elementwise or a reduction: the vocabulary is never sorted, nor gathered from a mesh.
+Each device reduces its own part of the vocabulary, which is never gathered from a mesh.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
+
+DIGIT_BITS = 5  # that top-k and top-p settle in each pass over the vocabulary
 
 
 @struct.dataclass
@@ -43,21 +46,78 @@ def argmax(scores: Float[Array, "*batch V"]) -> Int[Array, "*batch"]:
     return jnp.where(best, jnp.arange(size, dtype=jnp.int32), size - 1).min(-1)
 
 
+def by_device(values: Shaped[Array, "*batch V"], padding: float) -> Shaped[Array, "*batch devices part"]:
+    """The vocabulary in the parts that a mesh would split it into. Work along `part` needs no collective."""
+    devices = jax.typeof(values).sharding.mesh.shape.get("model", 1)
+    missing = [(0, 0)] * (values.ndim - 1) + [(0, -values.shape[-1] % devices)]
+    return jnp.pad(values, missing, constant_values=padding).reshape(*values.shape[:-1], devices, -1)
+
+
+def unsplit(values: Shaped[Array, "B *rest"]) -> Shaped[Array, "B *rest"]:
+    """Stops the target's split of the vocabulary from spreading to a draft that every device holds whole."""
+    mesh = jax.typeof(values).sharding.mesh
+    if mesh.size <= 1 or mesh.manual_axes:
+        return values
+    return lax.with_sharding_constraint(
+        values, NamedSharding(mesh, PartitionSpec(PartitionSpec.UNCONSTRAINED))
+    )
+
+
+def top(
+    scores: Float[Array, "B *nodes V"], count: int
+) -> tuple[Float[Array, "B *nodes K"], Int[Array, "B *nodes K"]]:
+    """As `lax.top_k`. Each device offers its own best, and only those are gathered."""
+    mesh = jax.typeof(scores).sharding.mesh
+    if mesh.size <= 1:
+        best, tokens = lax.top_k(scores, count)
+        return best, tokens
+    parts = by_device(scores, -jnp.inf)
+    devices, size = parts.shape[-2:]
+    rows = "data" if len(scores) % mesh.shape["data"] == 0 else None
+    spec = PartitionSpec(rows, *[None] * (scores.ndim - 2), "model")
+    # Left to the partitioner, `top_k` gathers every axis.
+    own_best = jax.shard_map(
+        lambda x: lax.top_k(x, min(count, size)), mesh=mesh, in_specs=spec, out_specs=spec
+    )
+    best, places = own_best(parts)
+    tokens = (places + size * jnp.arange(devices)[:, None]).reshape(*scores.shape[:-1], -1)
+    best, chosen = lax.top_k(best.reshape(tokens.shape), count)
+    return best, jnp.take_along_axis(tokens, chosen, -1)
+
+
 def _keep_best(
-    scores: Float32[Array, "B N V"], weights: Int[Array, "B N V"], needed: Float32[Array, "B #N"]
+    scores: Float32[Array, "B N V"], weights: Int[Array, "B N V"], needed: Callable[[Array], Array]
 ) -> Float32[Array, "B N V"]:
-    """Keeps the fewest top scores whose weights reach `needed`, and any that tie with the last.
+    """Keeps the fewest top scores whose weights reach `needed(total)`, and any that tie with the last.
 
-    Scores are at most 0, so their magnitudes order like their bits: the cut is found bit by bit.
+    Scores are at most 0, so their magnitudes order like their bits, and the cut is found digit by digit.
+    30 bits span the magnitudes from 2^-118 to 2^10. Any greater one has no probability in float32.
     """
-    depth = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+    bits = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
+    depth = 2 * jnp.clip(bits - (9 << 23), 0, 2**30 - 1)  # even, so that the last middle lies between two
+    parts, part_weights = by_device(depth, 0), by_device(weights, 0)
 
-    def settle_bit(step: Array, cut: Array) -> Array:
-        trial = cut | (jnp.int32(1 << 30) >> step).astype(jnp.int32)
-        return jnp.where(jnp.where(depth < trial[..., None], weights, 0).sum(-1) < needed, trial, cut)
+    def settle_digit(_: Array, middle: Int[Array, "B N"]) -> Int[Array, "B N"]:
+        """The lowest set bit of a range's middle is half its width, so one array names the range."""
+        half = middle & -middle
+        start, step = middle - half, half >> (DIGIT_BITS - 1)
+        trials = (start + digit * step for digit in range(1, 2**DIGIT_BITS))
+        below = [jnp.where(parts < trial[..., None, None], part_weights, 0) for trial in trials]
+        *masses, total = _sums([*below, part_weights])
+        digit = sum((mass < needed(total)).astype(jnp.int32) for mass in masses)
+        return start + digit * step + (step >> 1)
 
-    cut = lax.fori_loop(0, 31, settle_bit, jnp.zeros(scores.shape[:-1], jnp.int32))
-    return jnp.where(depth <= cut[..., None], scores, -jnp.inf)
+    whole = jnp.full(scores.shape[:-1], 2**30, jnp.int32)
+    cut = lax.fori_loop(0, 30 // DIGIT_BITS, settle_digit, whole)
+    return jnp.where(depth < cut[..., None], scores, -jnp.inf)
+
+
+def _sums(terms: list[Int[Array, "B N devices part"]]) -> list[Int[Array, "B N"]]:
+    """In one pass and one collective. A CPU is many times slower at separate sums."""
+    sums = lax.reduce(terms, [jnp.int32(0)] * len(terms), lambda x, y: list(map(lax.add, x, y)), (3,))
+    if terms[0].shape[2] == 1:
+        return [each[..., 0] for each in sums]
+    return list(jnp.stack(sums).sum(-1, dtype=jnp.int32))
 
 
 def _as_integers(weights: Float32[Array, "B N V"]) -> Int[Array, "B N V"]:
@@ -68,9 +128,17 @@ def _as_integers(weights: Float32[Array, "B N V"]) -> Int[Array, "B N V"]:
     return jnp.round(weights * scale).astype(jnp.int32)
 
 
-def _if_any(rows: Bool[Array, " B"], change: Callable[[Array], Array], scores: Array) -> Array:
+def if_any(chosen: Bool[Array, "..."], then: Callable, otherwise: Callable, x: Array) -> Array:
+    """As `lax.cond` on `chosen.any()`.
+
+    The GPU's compiler gathers whatever a branch on a truth value gives. A branch on a count stays split.
+    """
+    return lax.switch(chosen.sum(dtype=jnp.int32), (otherwise, then), x)
+
+
+def _in_rows(rows: Bool[Array, " B"], change: Callable[[Array], Array], scores: Array) -> Array:
     """Changes the chosen rows, and costs nothing when there are none."""
-    return lax.cond(rows.any(), lambda x: jnp.where(rows[:, None, None], change(x), x), lambda x: x, scores)
+    return if_any(rows, lambda x: jnp.where(rows[:, None, None], change(x), x), lambda x: x, scores)
 
 
 def distribution(
@@ -85,28 +153,27 @@ def distribution(
 
     def penalise(x: Array) -> Array:
         penalty = settings.repetition_penalty[:, None, None]
-        repeated = seen[:, None] | one_hot(recent, vocabulary).any(2)
+        repeated = unsplit(seen)[:, None] | one_hot(recent, vocabulary).any(2)
         return jnp.where(repeated, x * jnp.where(x < 0, penalty, 1 / penalty), x)
 
     def top_k(x: Array) -> Array:
-        return _keep_best(x, jnp.ones_like(x, jnp.int32), settings.top_k[:, None].astype(jnp.float32))
+        return _keep_best(x, jnp.ones_like(x, jnp.int32), lambda total: settings.top_k[:, None])
 
     def top_p(x: Array) -> Array:
-        weights = _as_integers(jnp.exp(x))
-        return _keep_best(x, weights, settings.top_p[:, None] * weights.sum(-1))
+        return _keep_best(x, _as_integers(jnp.exp(x)), lambda total: settings.top_p[:, None] * total)
 
     def greedy(x: Array) -> Array:
         return certain(argmax(x), vocabulary)
 
     def filtered(x: Array) -> Array:
         x = (x - x.max(-1, keepdims=True)) * (1 / jnp.where(sampled, settings.temperature, 1))[:, None, None]
-        x = _if_any(sampled & (settings.top_k > 0), top_k, x)
-        x = _if_any(sampled & (settings.top_p < 1), top_p, x)
+        x = _in_rows(sampled & (settings.top_k > 0), top_k, x)
+        x = _in_rows(sampled & (settings.top_p < 1), top_p, x)
         x = jnp.where(x >= jnp.log(settings.min_p)[:, None, None], x, -jnp.inf)
-        return _if_any(~sampled, greedy, x)
+        return _in_rows(~sampled, greedy, x)
 
-    scores = _if_any(settings.repetition_penalty != 1, penalise, logits.astype(jnp.float32))
-    return lax.cond(sampled.any(), filtered, greedy, scores)
+    scores = _in_rows(settings.repetition_penalty != 1, penalise, logits.astype(jnp.float32))
+    return if_any(sampled, filtered, greedy, scores)
 
 
 def _gumbel(key: Key[Array, ""], size: int) -> Float32[Array, " V"]:
@@ -126,4 +193,4 @@ def draw(logp: Float32[Array, "*batch V"], keys: Key[Array, "*batch"]) -> Int[Ar
         return argmax(x + noise(keys, x.shape[-1]))
 
     has_choice = (logp > -jnp.inf).sum(-1) > 1
-    return lax.cond(has_choice.any(), with_noise, argmax, logp)
+    return if_any(has_choice, with_noise, argmax, logp)

@@ -46,13 +46,15 @@ Advance = Callable[[Span, PyTree, PyTree], Step]  # from the span, what its pare
 def likeliest(
     scores: Float32[Array, "B K V"], count: int
 ) -> tuple[Int[Array, "B K C"], Float32[Array, "B K C"]]:
-    """The best few tokens and their chances. Of ids that are equal modulo CLASSES only the best competes,
-    so that the vocabulary is neither sorted nor gathered from a mesh."""
-    classes = min(CLASSES, scores.shape[-1])
-    scores = jnp.pad(scores, ((0, 0), (0, 0), (0, -scores.shape[-1] % classes)), constant_values=-jnp.inf)
-    folded = scores.reshape(*scores.shape[:2], -1, classes)
-    best, ids = folded.max(2), jnp.arange(scores.shape[-1]).reshape(-1, classes)
-    tokens = jnp.where(folded == best[:, :, None], ids, scores.shape[-1]).min(2)
+    """The best few tokens and their chances. Of tokens whose places on their devices are equal modulo
+    CLASSES only the best competes, so that the vocabulary is neither sorted nor gathered from a mesh."""
+    classes, parts = min(CLASSES, scores.shape[-1]), sampling.by_device(scores, -jnp.inf)
+    devices, size = parts.shape[2:]
+    parts = jnp.pad(parts, [(0, 0)] * 3 + [(0, -size % classes)], constant_values=-jnp.inf)
+    folded = parts.reshape(*parts.shape[:3], -1, classes)
+    ids = (size * jnp.arange(devices)[:, None] + jnp.arange(parts.shape[3])).reshape(folded.shape[2:])
+    best = folded.max((2, 3))
+    tokens = jnp.where(folded == best[:, :, None, None], ids, scores.shape[-1]).min((2, 3))
     chances, chosen = jax.lax.top_k(jax.nn.softmax(best / SPREAD), min(count, classes))
     return jnp.take_along_axis(tokens, chosen, -1), chances
 

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
+from specjax.core import sampling
 from specjax.core.protocols import CausalModel, Context, Draft, PyTree, Span
 from specjax.core.protocols.drafter import DeferringDrafter
 from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
+from specjax.drafters.wrapped import ParamsOf
 
 BACKLOG_CHUNK = 16  # tokens read at once under a controller, which may have drafted nothing for long
 
@@ -27,9 +29,10 @@ class ModelDrafter(DeferringDrafter):
     whatever drafting left in the cache is simply written over."""
 
     offset = 0  # token t has the slot t - offset
+    params: PyTree = ParamsOf("model")
 
     def __init__(self, model: CausalModel) -> None:
-        self.model, self.params = model, model.params
+        self.model = model
 
     def init(self, rows: int, capacity: int) -> DraftState:
         return DraftState(self.model.init_cache(rows, capacity), jnp.zeros(rows, jnp.int32))
@@ -90,11 +93,17 @@ class ModelDrafter(DeferringDrafter):
             params, state, context, BACKLOG_CHUNK if effort else width + 1
         )
 
+        def as_held(over_vocabulary: Array) -> Array:
+            return (
+                over_vocabulary if getattr(self.model, "split", True) else sampling.unsplit(over_vocabulary)
+            )
+
         def advance(span: Span, carried: PyTree, cache: PyTree) -> growth.Step:
             hidden, carried, cache = self._forward(params, span, carried, cache)
-            return growth.Step(self.model.unembed(params, hidden, span.live), carried, cache)
+            return growth.Step(as_held(self.model.unembed(params, hidden, span.live)), carried, cache)
 
-        root = growth.Step(self.model.unembed(params, hidden, ready[:, None]), carried, state.cache)
+        root = growth.Step(as_held(self.model.unembed(params, hidden, ready[:, None])), carried, state.cache)
         grow = growth.tree if effort and effort.branches and takes_trees(self.model) else growth.chain
         draft, cache = grow(advance, root, context.length - self.offset, context, width)
-        return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state._replace(cache=cache)
+        valid, logq = jnp.asarray(draft.valid) & ready[:, None], jax.tree.map(as_held, draft.logq)
+        return replace(draft, valid=valid, logq=logq), state._replace(cache=cache)

@@ -114,7 +114,7 @@ class Context:
             return (logq + noise[:, None]) * warm.temperature[:, None, None]
 
         is_changed = is_sampled | (self._settings.repetition_penalty != 1)
-        return jax.lax.cond(is_changed.any(), as_drawn, lambda x: x, logits[..., : self._vocabulary])
+        return sampling.if_any(is_changed, as_drawn, lambda x: x, logits[..., : self._vocabulary])
 
     def last(self, count: int) -> Int[Array, "B count"]:
         """Each row's last `count` tokens, with -1 before the start of the text."""

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
+from specjax.core import sampling
 from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
 from specjax.drafters import growth
 from specjax.drafters.block.network import BlockModel, Heads, Sight
@@ -112,7 +113,7 @@ class BlockDrafter(Drafter):
 
         logits = module.finished_logits(through(module.lm_head, hidden))
         if selector is not None:
-            logits, candidates = jax.lax.top_k(model.over_target(params, logits), model.config.selector_top_k)
+            logits, candidates = sampling.top(model.over_target(params, logits), model.config.selector_top_k)
             projected = through(selector.hidden_projection, hidden)
 
         def step_at(index: Int[Array, ""], before: Int[Array, "B K"]) -> growth.Step:

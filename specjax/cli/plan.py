@@ -1,7 +1,7 @@
 """Compiles for GPUs or TPUs without having them: does it fit, and what does a round cost at the least?"""
 
 import argparse
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -72,13 +72,10 @@ def _lines(plan: "Plan", topology: str) -> Iterator[str]:
 
 
 def _compiled_lines(loop: "CompiledLoop") -> Iterator[str]:
-    groups = defaultdict(list)
-    for each in loop.collectives:
-        groups[each.nested, each.operation].append(each.size)
-    yield "\nCollectives in a round" + ("" if groups else ": none")
-    for (nested, operation), sizes in sorted(groups.items()):
-        where = ", in branches or inner loops" if nested else ""
-        yield f"  {len(sizes):4} {operation}, the largest {max(sizes):,} bytes{where}"
+    groups = Counter((-each.size, each.operation, each.nested) for each in loop.collectives)
+    yield "\nCollectives in the loop" + (", with the bytes that each gives a chip" if groups else ": none")
+    for (size, operation, nested), count in sorted(groups.items()):
+        yield f"  {count:4} {operation:18} {-size:13,} bytes" + ", in branches or inner loops" * nested
 
     counts = (f"{count:,} at width {width}" for width, count in loop.kernels.items())
     yield f"\nKernels in a round: {', '.join(counts)}"

@@ -15,7 +15,8 @@ _HEADER = re.compile(r"(?:ENTRY )?%([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%[\w.\-]+ = (.*?) ([a-z][a-z\-]*)\((.*)")
 _ARRAY = re.compile(r"\b([a-z]+\d*)\[([\d,]*)\]")
 _WRITES = {"dynamic-update-slice", "scatter"}
-_COLLECTIVE = re.compile("(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?")
+# Of one that runs beside other work, the start lists operands too, and the end only results.
+_COLLECTIVE = re.compile("(all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-done)?")
 _CONTROL = {"while", "conditional", "call"}
 _FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "opt-barrier", "constant"}
 _PASSES_ON = {"custom-call", *_FREE, *_CONTROL}
@@ -32,7 +33,7 @@ class Instruction:
 @dataclass(frozen=True)
 class Collective:
     operation: str
-    size: int  # bytes of its largest result, on one device
+    size: int  # bytes of its results, on one device
     nested: bool  # in an inner loop or a branch, and so not run exactly once a round
 
 
@@ -119,7 +120,7 @@ def collectives(program: jax.stages.Compiled) -> list[Collective]:
     def inside(caller: Instruction, nested: bool) -> Iterator[Collective]:
         for each in (each for name in caller.mentions for each in computations.get(name, ())):
             if kind := _COLLECTIVE.fullmatch(each.operation):
-                yield Collective(kind[1], max(_size(*result) for result in each.results), nested)
+                yield Collective(kind[1], sum(_size(*result) for result in each.results), nested)
             elif each.operation in {"fusion", "async-start", *_CONTROL}:
                 yield from inside(each, nested or each.operation in ("while", "conditional"))
 

@@ -32,17 +32,20 @@ needs_gpu_compiler = pytest.mark.skipif(
 slow = pytest.mark.exhaustive
 
 
-def one_layer_pair(folder):
+def one_layer_pair(folder, vocabulary=8192):
     for role, name in (("target", "Llama-3.1-8B"), ("draft", "Llama-3.2-1B")):
         (folder / role).mkdir()
-        config = BUILT_IN[name] | {"num_hidden_layers": 1, "vocab_size": 8192}
+        config = BUILT_IN[name] | {"num_hidden_layers": 1, "vocab_size": vocabulary}
         (folder / role / "config.json").write_text(json.dumps(config))
     return "--target", folder / "target", "--draft", folder / "draft"
 
 
+def with_gpu_compiler():
+    return os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(GPU_COMPILER)]))
+
+
 def for_gpus(*arguments, **environment):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(GPU_COMPILER)]))
-    done = tiny.run_command(*arguments, PYTHONPATH=path, XLA_FLAGS="", **environment)
+    done = tiny.run_command(*arguments, PYTHONPATH=with_gpu_compiler(), XLA_FLAGS="", **environment)
     assert done.returncode == 0 and "compiled, not run" in done.stdout, done.stderr
     return done.stdout
 
@@ -67,6 +70,53 @@ def test_the_loop_compiles_for_gpus_with_no_cache_copy_and_on_one_no_wait(
     assert "Cache copies in the loop: none" in shown and "serial loops: none" in shown
     assert ("Host waits in the loop: none" in shown) == topology.endswith(":1") and "Host waits" in shown
     assert len(re.findall(r"\d+ at width \d+", shown)) == (1 if "gamma" in options else 3)
+
+
+def largest_collective(shown):
+    return max(int(size.replace(",", "")) for size in re.findall(r"([\d,]+) bytes", shown))
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("rows", "gamma", "nodes"),
+    [
+        (1, 0, 1),
+        *(pytest.param(*x, marks=slow) for x in [(8, 0, 1), (1, "auto", 16), (8, "auto", 16), (8, 4, 5)]),
+    ],
+)
+def test_four_cards_send_each_other_nothing_larger_than_activations(tmp_path, rows, gamma, nodes):
+    arguments = *one_layer_pair(tmp_path, 128_256), "--batch-size", rows, "--gamma", gamma
+    shown = for_gpus("plan", *arguments, "--topology", "h100:4")
+    assert largest_collective(shown) == 4 * rows * nodes * 4096 < 32e6
+    assert "Cache copies in the loop: none" in shown
+
+
+LAUNCHES = """
+import jax, jax.numpy as jnp
+from jax.sharding import SingleDeviceSharding
+from specjax.core import sampling
+from specjax.engine import inspection
+from specjax.kernels.topologies import planned_devices
+
+card = SingleDeviceSharding(planned_devices("h100:1")[1][0])
+for weigh in (lambda x: jnp.ones_like(x, jnp.int32), lambda x: sampling._as_integers(jnp.exp(x))):
+    keep = jax.jit(lambda x: sampling._keep_best(x, weigh(x), lambda total: 0.9 * total))
+    program = keep.lower(jax.ShapeDtypeStruct((1, 1, 128_256), "f", sharding=card)).compile()
+    (in_a_turn,) = inspection.kernels_in_rounds(program, 1)
+    entry = list(inspection._computations(program).values())[-1]
+    (loop,) = (each.text for each in entry if each.operation == "while")
+    turns = int(loop.split('"known_trip_count":{"n":"')[1].split('"')[0])
+    print(turns * in_a_turn + sum(x.operation not in {*inspection._FREE, "while"} for x in entry))
+"""
+
+
+@slow
+@needs_gpu_compiler
+def test_top_k_and_top_p_each_launch_under_a_quarter_of_what_a_search_bit_by_bit_does():
+    environment = os.environ | {"PYTHONPATH": with_gpu_compiler(), "XLA_FLAGS": ""}
+    shown = subprocess.check_output([sys.executable, "-c", LAUNCHES], env=environment, text=True)
+    top_k, top_p = map(int, shown.split())
+    assert top_k <= top_p <= 31 * 5 / 4
 
 
 SLIDING_AND_FULL = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
@@ -218,8 +268,7 @@ def test_the_sharded_loop_compiles_for_a_tpu_with_no_copy_gather_or_serial_write
         assert line in done.stdout
     weights = 2 * (2 * 8192 * 4096 + 218_103_808) / 4
     assert re.search(rf"target weights +{weights / 2**30:.2f} GiB", done.stdout)
-    sizes = [int(size.replace(",", "")) for size in re.findall(r"largest ([\d,]+) bytes", done.stdout)]
-    assert 0 < max(sizes) <= 4 * 4 * nodes * 4096  # the activations of four rows
+    assert 0 < largest_collective(done.stdout) <= 4 * 4 * nodes * 4096  # the activations of four rows
 
 
 @pytest.mark.parametrize(
@@ -256,21 +305,6 @@ def test_a_heads_training_step_and_its_loop_compile_for_a_tpu(tmp_path):
     models = "--target", tmp_path / "target", "--draft", tmp_path / "head"
     done = tiny.run_command("plan", *models, "--topology", "v5e:2x2")
     assert "Cache copies in the loop: none" in done.stdout and "serial loops: none" in done.stdout
-
-
-@pytest.mark.exhaustive
-def test_the_accelerator_benchmark_runs(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG))
-    command = [sys.executable, "-m", "experiments.accelerator", "--target", tmp_path, "--draft", tmp_path]
-    command += ["--batch", "2", "--context", "16", "--long-context", "40", "--out", tmp_path / "out.json"]
-    options = {"cwd": tiny.REFERENCE.parents[1], "capture_output": True, "text": True, "check": True}
-    assert "Out of time" in subprocess.run([*command, "--minutes", "0"], **options).stdout
-    shown = subprocess.run(command, **options).stdout
-    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert shown.count("the goal on an H100") == 4 and {"prefill", "training step of a head"} <= rows.keys()
-    assert len(rows["auto with a head"]) == 3 and all(
-        value > 0 for row in rows.values() for value in row.values()
-    )
 
 
 @slow

@@ -11,8 +11,7 @@ from specjax.engine import inspection
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
 from tests import tiny
 
-pytestmark = tiny.on_cpu_only
-slow = pytest.mark.exhaustive
+pytestmark = [tiny.on_cpu_only, pytest.mark.exhaustive]
 
 VOCABULARY, ROWS = 200_003, 2  # which no mesh divides
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 8, "num_attention_heads": 8}
@@ -34,11 +33,11 @@ def collectives(folder, extras=NO_EXTRAS, draft="model", **arguments):
     ("mesh", "arguments"),
     [
         ({"data": 2, "model": 4}, {"draft": None, "extras": ALL_EXTRAS}),
-        pytest.param({"model": 4}, {"shard_draft": True}, marks=slow),
-        pytest.param({"data": 2, "model": 4}, {"shard_draft": True, "extras": ALL_EXTRAS}, marks=slow),
-        pytest.param({"model": 8}, {"gamma": 2, "verifier": "token", "extras": ALL_EXTRAS}, marks=slow),
-        pytest.param({"model": 4}, {"gamma": 2, "verifier": "block", "shard_draft": True}, marks=slow),
-        pytest.param({"model": 4}, {"gamma": 2, "draft_vocabulary": 100_000}, marks=slow),
+        ({"model": 4}, {"shard_draft": True}),
+        ({"data": 2, "model": 4}, {"shard_draft": True, "extras": ALL_EXTRAS}),
+        ({"model": 8}, {"gamma": 2, "verifier": "token", "extras": ALL_EXTRAS}),
+        ({"model": 4}, {"gamma": 2, "verifier": "block", "shard_draft": True}),
+        ({"model": 4}, {"gamma": 2, "draft_vocabulary": 100_000}),
     ],
 )
 def test_no_round_sends_even_one_devices_part_of_a_row_of_logits(tmp_path, mesh, arguments):
@@ -46,7 +45,6 @@ def test_no_round_sends_even_one_devices_part_of_a_row_of_logits(tmp_path, mesh,
     assert largest < 4 * VOCABULARY / mesh["model"]
 
 
-@slow
 def test_a_draft_that_every_device_holds_adds_no_collective(tmp_path):
     options = {"mesh": {"model": 4}, "gamma": 2, "verifier": "block"}
     assert len(collectives(tmp_path, **options)) == len(collectives(tmp_path, draft="lookup", **options))

@@ -154,7 +154,7 @@ def _is_json_lines(first: list[str], may_be_long: bool) -> bool:
     """`datasets` saves JSON Lines as .json, and jq spreads a record of a .jsonl over lines."""
     if len(first) < 2:
         return may_be_long and not "".join(first).startswith("[")
-    return first[0][-1] not in "[{," and first[1][0] not in "]},"
+    return first[0][-1] not in "[{,:" and first[1][0] not in "]},"
 
 
 def _plain_lines(lines: Iterator[str]) -> Records:

@@ -50,7 +50,7 @@ def _survey(sheet: Any, is_stale: bool) -> tuple[dict[tuple[int, int], int], dic
     The last row of each merged cell, by its first row and column; a formula with no value, by its row; and
     the count of hidden rows.
     """
-    last_rows, unsaved, hidden, row = {}, {}, 0, 0
+    last_rows, unsaved, hidden, row = {}, dict[int, str](), 0, 0
     with sheet._get_source() as source:
         for _, element in iterparse(source):
             if element.tag.endswith("}mergeCell"):

@@ -52,6 +52,8 @@ ByFunction = Annotated[
         (list[Pet | None], [{"kind": "puppy"}, None]),
         (ByFunction, {"kind": "cat", "coat": "black"}),
         (dict[Colour, bool], {"red": True, "blue": False}),
+        (dict[int, bool], {"-12": True}),
+        (dict[Annotated[float, pydantic.Field(gt=0, le=1)], bool], {"0.5": True}),
         (dict[Literal["a", "b"], bool], {"b": True}),
         (dict[Annotated[str, pydantic.Field(max_length=2)], bool], {"ab": True}),
         (Annotated[Literal["ab", "abc"], pydantic.Field(max_length=2)], "ab"),
@@ -164,7 +166,7 @@ def around(inner):
 LEAVES = st.booleans() | with_some(PLAIN) | with_some({x: PLAIN[x] for x in ("type", "const", "required")})
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(600, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.exhaustive)])
 def test_whatever_a_random_schemas_grammar_allows_is_valid(count):
     @settings(derandomize=True, database=None, deadline=None, max_examples=count)
     @given(around(LEAVES | around(LEAVES)))

@@ -9,6 +9,7 @@ import re
 from typing import Any, NoReturn
 
 from outlines_core import json_schema as spelling
+from pydantic.json_schema import GenerateJsonSchema
 from referencing.exceptions import Unresolvable
 
 from specjax.api.grammars import numbers, patterns
@@ -43,10 +44,21 @@ _INVALID = (
 )
 
 
+class _WithNumberedKeys(GenerateJsonSchema):
+    """pydantic's own schema of `dict[int, ...]` allows any key, though the model does not."""
+
+    def dict_schema(self, schema: Any) -> Json:
+        found, keys = super().dict_schema(schema), schema.get("keys_schema", {})
+        if keys.get("type") in ("int", "float"):
+            found["propertyNames"] = {"pattern": regex_of(self.generate_inner(keys))}
+        return found
+
+
 def regex_of(schema: object) -> str:
     """`schema` is a dict, its JSON, or a pydantic model."""
     try:
-        schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
+        if hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema(schema_generator=_WithNumberedKeys)
         root = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise SpecjaxError(f"json_schema is not JSON ({brief(error)}); give a dict") from None

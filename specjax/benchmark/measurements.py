@@ -6,6 +6,7 @@ import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,6 @@ from specjax.engine.request import Request
 from specjax.engine.rows import rows_of
 from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.shapes import Shape
-from specjax.models.network import Network
 
 Figures = dict[str, float]  # by unit
 REPEATS = 3
@@ -55,7 +55,7 @@ class Bench:
             choose_backend(mesh),
         )
         self.dtype, self._rounds = ("float32", 2) if is_cut_down else ("bfloat16", 16)
-        self._models: dict[str, Network] = {}
+        self._models: dict[str, Any] = {}
         self._engines: dict[tuple, Engine] = {}
 
     @functools.cached_property
@@ -73,7 +73,8 @@ class Bench:
         options |= {"draft_weights": "int8"} if "int8" in role else {}
         return Setup.with_defaults(target=self.folders["target"], draft=draft, gamma=gamma, **options)
 
-    def _model(self, role: str) -> Network:
+    def _model(self, role: str) -> Any:
+        """A language model, or for "head" a head's network."""
         if role not in self._models:
             model = self._setup(role, "auto" if role == "head" else 1).abstract_models()[-1]
             memory.require_room(
@@ -137,8 +138,8 @@ class Bench:
     def model_pass(self, role: str, nodes: int, context: int, is_tree: bool = False) -> Figures:
         """One model alone, with its output layer, in a loop that is compiled as the real one is."""
         model, engine = self._model(role), self._engine(role, 1)
-        ones = np.ones(rows := engine.rows_for(1, 1), np.int32)
-        span = Span(np.zeros((rows, nodes), np.int32), ones * context, ones * nodes)
+        ones = jnp.ones(rows := engine.rows_for(1, 1), np.int32)
+        span = Span(jnp.zeros((rows, nodes), np.int32), ones * context, ones * nodes)
         if is_tree:
             ancestor_mask = trees.ancestry(ones[:, None] * (np.arange(nodes - 1) // 2))
             span = TreeSpan(
@@ -176,7 +177,7 @@ class Bench:
         }
         trainer, teacher, _ = abstract_step(read_recipe(None, changes), list(self.mesh.devices.flat))
 
-        def placed(weights: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+        def placed(weights: PyTree) -> dict[str, jax.Array]:
             return {
                 name: jax.device_put(np.array(random_weight(name, x.shape, self.dtype), x.dtype), x.sharding)
                 for name, x in weights.items()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -90,10 +91,10 @@ def write_shapes(folder: Path, workload: Workload, cut_down: bool) -> dict[str, 
     def config_of(name: str) -> dict:
         shape = Shape(name)
         layers, vocabulary = math.ceil(len(shape.config.layers) / 16), shape.config.vocabulary // 16
-        return shape.raw | ({"num_hidden_layers": layers, "vocab_size": vocabulary} if cut_down else {})
+        return (shape.raw or {}) | ({"num_hidden_layers": layers, "vocab_size": vocabulary} if cut_down else {})
 
     folders = {role: write(role, config_of(getattr(workload, role))) for role in ("target", "draft")}
-    target = Shape(folders["target"])
+    target: Any = Shape(folders["target"])
     layers = len(target.config.layers)
     taps = usual_taps(layers) if layers > 6 else (0, layers)
     return folders | {"head": write("head", new_head(target, taps, 32_000, None))}

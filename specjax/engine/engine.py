@@ -76,10 +76,7 @@ class Engine:
         self._decoding = Programs(loop, self.backend, self.clock, like=self._decoding)
         self._programs = Programs(loop, self.backend, self.clock, like=self._programs)
         self._reading = self._programs
-        self._with_extras = {
-            extras: Programs(replace(loop, extras=extras), self.backend, self.clock, like)
-            for extras, like in self._with_extras.items()
-        }
+        self._with_extras = {}
 
     @property
     def params(self) -> Params:
@@ -119,7 +116,7 @@ class Engine:
         other.loop = replace(self.loop, **changes)  # type: ignore[arg-type]
         other._costs, other.costs_expire = {}, {}
         other._cost_table = None if "policy" in changes else self._cost_table
-        other._decoding, other._with_extras = Programs(other.loop, self.backend, self.clock), {}
+        other._decoding = Programs(other.loop, self.backend, self.clock)
         parts = changes.keys() & Params._fields
         other.params = self.params._replace(**{part: getattr(other.loop.params, part) for part in parts})
         if not all(self._starts_alike(other, part) for part in parts):
@@ -138,7 +135,7 @@ class Engine:
             return other
         other._loop, other._without_extras = replace(self.loop, extras=extras), self._without_extras or self
         if extras not in self._with_extras:
-            self._with_extras[extras] = Programs(other.loop, self.backend, self.clock)
+            self._with_extras[extras] = Programs(other.loop, self.backend, self.clock, like=self._decoding)
         other._decoding = other._programs = self._with_extras[extras]
         return other
 

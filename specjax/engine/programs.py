@@ -35,7 +35,7 @@ class Programs:
     """Each is compiled for the shapes of the states that it takes, and kept as `program_cache` allows."""
 
     def __init__(self, loop: Loop, backend: Backend, clock: Clock, like: "Programs | None" = None) -> None:
-        """They share all that is compiled with `like`, whose loop must trace to the same programs."""
+        """They share all that is compiled with `like`, whose loop must trace alike but for its extras."""
         self._loop, self._backend, self._mesh, self._clock = loop, backend, backend.mesh, clock
         self.everywhere = sharding(self._mesh, ())
         self._compiled: Shelf = like._compiled if like else Shelf()
@@ -85,7 +85,7 @@ class Programs:
     def compiled(self, program: Program, *args: PyTree) -> jax.stages.Compiled:
         shapes = [shape_of(arg) for arg in args if isinstance(arg, State | Rows)]
         chunks = [arg.tokens.shape for arg in args if isinstance(arg, Span)]
-        key = program.__name__, *shapes, *chunks, trace_context()
+        key = program.__name__, *shapes, *chunks, self._loop.extras, trace_context()
 
         def compile_it() -> jax.stages.Compiled:
             log.info("Compiling %s for %d row(s) of %d tokens", program.__name__, *shapes[0])

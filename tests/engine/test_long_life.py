@@ -195,6 +195,12 @@ def test_calls_of_every_kind(talker, short_calls, monkeypatch, kind, overlaps, c
     Life(talker, decoder).run(calls)
 
 
+@pytest.mark.exhaustive
+def test_what_one_decoder_compiles_for_an_option_serves_its_siblings(talker):
+    first, second = (fresh(talker).generate("a", 2, presence_penalty=1.0, seed=0)[0] for _ in range(2))
+    assert first.tokens == second.tokens and second.stats.compile_seconds == 0
+
+
 def test_threads_take_turns(talker, short_calls):
     decoder, prompts = compiled(talker, "lookup").using(), PROMPTS[:-1]
     options = {"max_new_tokens": 7, "temperature": 1.0, "seed": 1, "raw": True}

@@ -113,7 +113,5 @@ def test_one_decoder_goes_through_120_loops_in_bounded_memory(allow, tmp_path):
         assert answers.setdefault(length, answer[0]) == answer[0]
         mappings.append(machine.mappings())
         memory.append(resident_bytes())
-    engine = decoder._engine
-    shelves = [programs._compiled for programs in (engine._decoding, *engine._with_extras.values())]
-    assert sum(key[0] == "decode" for shelf in shelves for key in shelf.last_used) == 120
+    assert sum(key[0] == "decode" for key in decoder._engine._decoding._compiled.last_used) == 120
     assert max(mappings) < 4000 + 1600 and max(memory[80:]) < max(memory[:40]) + 2**28

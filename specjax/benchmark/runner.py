@@ -1,9 +1,11 @@
 """Chooses the measurements, takes those that a result file lacks, and sets them beside the goals."""
 
 import math
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -14,8 +16,10 @@ from jax.sharding import Mesh
 
 from specjax.benchmark.exactness import inexact_modes
 from specjax.benchmark.measurements import Bench, Figures
+from specjax.core.protocols import PyTree
 from specjax.drafters.eagle.config import new_head, usual_taps
 from specjax.kernels.devices import shares_host_memory
+from specjax.kernels.protocols import Backend
 from specjax.models.checkpoints.shapes import Shape
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief
@@ -91,7 +95,9 @@ def write_shapes(folder: Path, workload: Workload, cut_down: bool) -> dict[str, 
     def config_of(name: str) -> dict:
         shape = Shape(name)
         layers, vocabulary = math.ceil(len(shape.config.layers) / 16), shape.config.vocabulary // 16
-        return (shape.raw or {}) | ({"num_hidden_layers": layers, "vocab_size": vocabulary} if cut_down else {})
+        return (shape.raw or {}) | (
+            {"num_hidden_layers": layers, "vocab_size": vocabulary} if cut_down else {}
+        )
 
     folders = {role: write(role, config_of(getattr(workload, role))) for role in ("target", "draft")}
     target: Any = Shape(folders["target"])
@@ -120,6 +126,41 @@ def _about(bench: Bench, workload: Workload) -> files.Json:
     }
 
 
+def _without_folders(found: PyTree) -> PyTree:
+    """A compiler's error quotes the source's paths, and may quote a whole program."""
+    return jax.tree.map(lambda x: re.sub(r"(?<!\w)/\S*/", "", x)[:4000] if isinstance(x, str) else x, found)
+
+
+class Results:
+    """One run's file, which is saved after each step, whether or not that works."""
+
+    def __init__(self, path: Path, about: files.Json, backend: Backend) -> None:
+        self._path, self._backend, self.stored = (
+            path,
+            backend,
+            about | {"rows": {}, "errors": {}, "checks": []},
+        )
+        if path.exists():
+            self.stored = {}
+            with suppress(SpecjaxError):
+                self.stored = files.read_json(path)
+        if any(self.stored.get(key) != value for key, value in about.items()):
+            raise SpecjaxError(f"{path} is not this run on this hardware; choose another --out")
+        self._save()  # so that a path that cannot be written is found at once
+
+    def attempt(self, name: str, work: Callable[[], object], into: files.Json) -> None:
+        try:
+            into[name] = work()
+            self.stored["errors"].pop(name, None)
+        except Exception as error:  # compilers and drivers raise errors of every kind
+            self.stored["errors"][name] = _without_folders(f"{type(error).__name__}: {error}")
+        self._save()
+
+    def _save(self) -> None:
+        checks = [*self.stored["checks"], *filter(None, [_without_folders(self._backend.findings())])]
+        files.write_json(self._path, self.stored | {"checks": checks})
+
+
 def run(
     workload: Workload,
     mesh: Mesh,
@@ -128,7 +169,7 @@ def run(
     minutes: float = math.inf,
     choose: Callable[[Bench, Workload], Measurements] = measurements,
 ) -> Iterator[str]:
-    """Gives lines to show, and keeps `out` up to date. A measurement that fails does not stop the others."""
+    """Gives lines to show. A measurement that fails does not stop the others."""
     if jax.process_count() > 1:
         raise SpecjaxError("the benchmark runs in one process; run it on one host's devices")
     deadline, cut_down = time.monotonic() + 60 * minutes, shares_host_memory(mesh)
@@ -137,49 +178,32 @@ def run(
         wanted = {name: work for name, work in choose(bench, workload).items() if only in name}
         if not wanted:
             raise SpecjaxError(f"no measurement has {only!r} in its name; try 'plain' or 'auto'")
-        about = _about(bench, workload)
-        stored = files.read_json(out) if out.exists() else about | {"rows": {}, "errors": {}, "checks": []}
-        if any(stored.get(key) != value for key, value in about.items()):
-            raise SpecjaxError(
-                f"{out} holds something else than this run on this hardware; choose another --out"
-            )
-        earlier_checks = stored["checks"]
+        results = Results(out, _about(bench, workload), bench.backend)
+        stored, note = results.stored, ", cut-down models" * cut_down
+        rows, errors = stored["rows"], stored["errors"]
+        yield f"{mesh.size} x {stored['devices']['kind']}, {bench.backend.name} kernels{note}"
 
-        def save() -> None:
-            files.write_json(
-                out, stored | {"checks": [*earlier_checks, *filter(None, [bench.backend.findings()])]}
-            )
-
-        save()  # so that a path that cannot be written is found at once
-        kind, note = about["devices"]["kind"], ", cut-down models" * cut_down
-        yield f"{mesh.size} x {kind}, {bench.backend.name} kernels{note}"
         if stored.get("inexact") != []:
-            stored["inexact"] = inexact_modes(
-                Path(folder) / "small", Shape(workload.target).config.head_dim, mesh
-            )
-            save()
-        if stored["inexact"]:
-            cause = f"speculation with {' and '.join(stored['inexact'])} differs from plain decoding here"
+            head_dim = Shape(bench.folders["target"]).config.head_dim
+            results.attempt("inexact", lambda: inexact_modes(Path(folder) / "small", head_dim, mesh), stored)
+        if "inexact" in errors or stored["inexact"]:
+            cause = errors.get("inexact") or f"{' and '.join(stored['inexact'])} differ from plain decoding"
             raise SpecjaxError(
-                f"{cause}; send us {out}, and try SPECJAX_CUDA_GRAPHS=0 or SPECJAX_KERNELS=xla"
+                f"the check of exactness failed ({brief(cause)}); "
+                f"send us {out}, and try SPECJAX_CUDA_GRAPHS=0 or SPECJAX_KERNELS=xla"
             )
-        yield f"Exact: chains and trees give plain decoding's tokens"
-        yield f"Each device reads {bench.bandwidth / 1e9:.0f} GB/s"
+        yield "Exact: chains and trees give plain decoding's tokens"
 
-        rows, errors, stored["bandwidth"] = stored["rows"], stored["errors"], bench.bandwidth
+        results.attempt("bandwidth", lambda: bench.bandwidth, stored)
+        yield f"Each device reads {stored.get('bandwidth', math.nan) / 1e9:.0f} GB/s"
         for name, work in wanted.items():
             if name not in rows:
                 if time.monotonic() > deadline:
                     yield "Out of time; the same command goes on from here"
                     break
-                try:
-                    rows[name] = work()
-                    errors.pop(name, None)
-                except (SpecjaxError, RuntimeError, FloatingPointError) as error:
-                    errors[name] = brief(error)
-                save()
+                results.attempt(name, work, rows)
             figures = "  ".join(f"{value:.4g} {unit}" for unit, value in rows.get(name, {}).items())
-            yield f"{name:38} {figures or 'failed: ' + errors[name]}"
+            yield f"{name:38} {figures or 'failed: ' + brief(errors[name])}"
     for name, (value, most) in goals(rows).items():
         yield f"{name:42}{value:6.2f}  (the goal on an H100 is at most {most})"
     yield f"Wrote {out}"

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--target",
         default="Llama-3.1-8B",
-        help="a built-in shape, or a folder with config.json (%(default)s)",
+        help="a built-in shape, or a model whose config is read (%(default)s)",
     )
     add("--draft", default="Llama-3.2-1B", help="likewise (%(default)s)")
     add("--mesh", type=options.mesh_sizes, help="such as data=2,model=4 (default: all devices, on model)")

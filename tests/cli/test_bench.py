@@ -52,7 +52,7 @@ def test_it_checks_exactness_measures_resumes_and_writes_no_path(bench, tmp_path
 def test_nothing_is_timed_where_speculation_is_not_exact_and_no_other_run_is_overwritten(bench, monkeypatch):
     monkeypatch.setattr(runner, "inexact_modes", lambda *_: ["trees"])
     status, shown, text = bench()
-    assert status == 2 and "speculation with trees differs" in shown
+    assert status == 2 and "trees differ from plain" in shown
     assert json.loads(text)["inexact"] == ["trees"] and not json.loads(text)["rows"]
     for arguments, message in [(("--batch", 3), "another --out"), (("--only", "?"), "no measurement")]:
         status, shown, later = bench(*arguments)
@@ -62,14 +62,17 @@ def test_nothing_is_timed_where_speculation_is_not_exact_and_no_other_run_is_ove
 def test_a_measurement_that_fails_is_recorded_and_the_others_go_on(bench, monkeypatch):
     def plain(self, rows, context):
         if rows > 1:
-            raise RuntimeError("out of memory")
+            raise ValueError("out of memory at /home/me/a.py:3")
         return {"ms": context}
 
     monkeypatch.setattr(runner, "inexact_modes", lambda *_: [])
     monkeypatch.setattr(runner.Bench, "plain", plain)
     monkeypatch.setattr(runner.Bench, "bandwidth", 1e9)
     stored = json.loads(bench("--only", "plain")[2])
-    assert stored["errors"] == {"plain step, batch": "out of memory"} and len(stored["rows"]) == 2
+    assert (
+        stored["errors"] == {"plain step, batch": "ValueError: out of memory at a.py:3"}
+        and len(stored["rows"]) == 2
+    )
 
 
 @pytest.mark.exhaustive

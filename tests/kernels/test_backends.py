@@ -97,7 +97,8 @@ def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, mo
         columns = weights.T.astype(F32), x.T.astype(F32)
         return jax.lax.scan(lambda total, pair: (total + jnp.outer(*pair), None), total, columns)[0]
 
-    monkeypatch.setattr("specjax.kernels.gpu.products._accumulate", in_order)
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr("specjax.kernels.gpu.products._accumulate", in_order)
     backend, x = tiny.backend(name), normal(1, 130, 384)
     weight = held(backend, normal(8200, 384).astype(dtype))  # so that the GPU's tiles differ
 

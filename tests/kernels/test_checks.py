@@ -16,7 +16,7 @@ from specjax.kernels import selection
 from specjax.kernels.devices import NamedDevice
 from specjax.kernels.gpu import attention, graphs, norm, packed_attention, products
 from specjax.kernels.gpu.backend import GpuBackend
-from specjax.kernels.pallas import checks, tuning
+from specjax.kernels.pallas import checks, trials, tuning
 from specjax.kernels.tpu import attention as tpu_attention
 from specjax.kernels.tpu import stock, store
 from specjax.kernels.xla.backend import XlaBackend
@@ -92,6 +92,12 @@ def test_so_does_the_kernel_for_training(chosen, monkeypatch, caplog, name, modu
     assert "training attention kernel does not work" in caplog.text
 
 
+def test_a_kernel_that_fails_in_another_process_is_given_up_here_too(monkeypatch, caplog):
+    monkeypatch.setattr(checks, "process_allgather", lambda failed: np.array([failed, True]))
+    known = checks.Checks(GpuBackend, jax.devices()[0], has_peers=True)
+    assert known.variant_for(trials.normalisation, (8, False), 1) is None and "another process" in caplog.text
+
+
 def trace_a_round(model, nodes=16):
     def verify(params):
         one, sees = jnp.ones(1, jnp.int32), jnp.tri(nodes, dtype=bool)[None]
@@ -161,9 +167,9 @@ def test_every_tiling_runs_when_a_chip_is_tuned(chosen, monkeypatch, tmp_path, c
     monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path))
     monkeypatch.setattr(type(backend := chosen(name)), "is_emulated", False)
     monkeypatch.setattr(tuning, "MOST_COPIES", 1)
-    checks.checks_of(type(backend), jax.devices()[0]).tuner.seconds_left = 1e9
+    backend._checks.tuner.seconds_left = 1e9
     caplog.set_level("INFO", tuning.__name__)
-    timings = loaded(backend, "qwen3_moe").backend.findings()["tilings"]
+    timings = loaded(backend, "qwen3_moe", "bfloat16").backend.findings()["tilings"]
     assert {len(each) for each in timings.values()} == set(backend.tilings.values()) and not caplog.messages
 
 

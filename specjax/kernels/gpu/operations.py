@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.kernels.devices import row_axis
 from specjax.kernels.gpu import norm, products, router, tiles
 from specjax.kernels.pallas import trials
-from specjax.kernels.pallas.backend import PallasBackend
+from specjax.kernels.pallas.backend import TRIAL_OUTPUTS, PallasBackend
 from specjax.kernels.protocols import Activation, Matrix
 from specjax.kernels.quantised import Quantised
 
@@ -37,7 +37,10 @@ class GpuOperations(PallasBackend):
         is_partial = inputs is not None and self.mesh.shape["model"] > 1
         weight, result = P(outputs, inputs), P(rows, None, outputs)
         specs = [Quantised(weight, P(outputs), 8) if isinstance(w, Quantised) else weight for w in weights]  # type: ignore[arg-type]
-        held, tokens = jax.tree.map(self.shards, weights, specs), math.prod(self.shards(x, P(rows)).shape[:2])
+        held = jax.tree.map(
+            lambda w, spec: self.shards(w, spec, TRIAL_OUTPUTS + len(w) % 128), weights, specs
+        )
+        tokens = math.prod(self.shards(x, P(rows)).shape[:2])
         # One check serves all counts of rows that get the same tiles. It leaves the last tile ragged.
         case = min(tiles.covering(tokens), MOST_TRIAL_ROWS) - 1, tuple(held), activation
         variant = self.variant_for(trials.product, *case, residual is not None and not is_partial)

@@ -25,7 +25,8 @@ from specjax.kernels.xla.attention import Tree, tree_of
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.kernels.xla.experts import GroupedProducts, expert_axes
 
-TRIAL_ROWS, TRIAL_SLOTS = 4, 4096  # more of either repeats the same tiles
+# More of any only repeats the same tiles, and a check may run when the weights have left little memory.
+TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS, TRIAL_OUTPUTS = 4, 4096, 16, 2**15
 Stored = tuple[Float[Array, "B *kv_heads S _"], ...]  # keys and values
 
 
@@ -82,20 +83,22 @@ class PallasBackend(XlaBackend, ABC):
         if self.variant == "best":
             jax.eval_shape(step)
 
+    @property
+    def _checks(self) -> checks.Checks:
+        return checks.checks_of(type(self), self.mesh.local_devices[0], self.mesh.is_multi_process)
+
     def findings(self) -> dict[str, object]:
         if self.variant != "best":
             return {}
-        known = checks.checks_of(type(self), self.mesh.local_devices[0])
+        known = self._checks
         return {"passed": len(known.variants), "failed": known.failures, "tilings": known.tuner.timings}
 
     def variant_for(self, trial: Callable[..., trials.Trial], *case: object) -> int | None:
         """None if the XLA form must serve."""
         if self.variant != "best":
             return None if self.variant == "xla" else self.variant
-        # Hosts must compile one program, and the interpreter's times say nothing.
-        may_tune = jax.process_count() == 1 and not self.is_emulated
-        choices = self.tilings.get(trial.__name__, 1) if may_tune else 1
-        return checks.checks_of(type(self), self.mesh.local_devices[0]).variant_for(trial, case, choices)
+        choices = 1 if self.is_emulated else self.tilings.get(trial.__name__, 1)
+        return self._checks.variant_for(trial, case, choices)
 
     def on_each_device(self, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
         """On one device too, as it tells Pallas which chip to lower for."""
@@ -185,7 +188,7 @@ class PallasBackend(XlaBackend, ABC):
         count: Int[Array, " B"],
     ) -> list[KeyValues]:
         if (
-            self.variant_for(trials.commit, self._trial_cache(caches[0], 1, 256), len(caches), path.shape[1])
+            self.variant_for(trials.commit, self._trial_cache(caches[0], 2, 256), len(caches), path.shape[1])
             is None
         ):
             return super()._move(caches, start, path, count)
@@ -196,8 +199,8 @@ class PallasBackend(XlaBackend, ABC):
 
     def _grouped_products(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedProducts:
         (rows, nodes, top), (over, inner) = chosen.shape, expert_axes(self.mesh, self.split, experts)
-        gate = self.shards(experts.gate.weight, P(over, inner))
-        down = self.shards(experts.down.weight, P(over, None, inner))
+        gate = self.shards(experts.gate.weight, P(over, inner), TRIAL_EXPERTS)
+        down = self.shards(experts.down.weight, P(over, None, inner), TRIAL_EXPERTS)
         tokens = nodes * rows // (self.mesh.shape["data"] if row_axis(self.mesh, rows) else 1)
         variant = self.variant_for(trials.experts, tokens, top, gate, down)
         if variant is None:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specjax.core.protocols import PyTree
@@ -30,6 +31,7 @@ class Checks:
 
     kind: Callable[..., Backend]  # takes a mesh and a `variant`
     device: jax.Device
+    has_peers: bool  # other processes, which trace the same programs and must compile the same too
     variants: dict[tuple, int] = field(default_factory=dict)  # by the kernel and the case that passed
     failures: dict[str, str] = field(default_factory=dict)  # by the kernel
     tuner: Tuner = field(default_factory=Tuner)
@@ -38,18 +40,24 @@ class Checks:
         """The best of `choices` tilings, or None. A kernel that fails at one shape is tried at no other."""
         dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(case) if hasattr(leaf, "dtype")}
         dtype = "bfloat16" if "bfloat16" in dtypes else "float32"
-        name = f"{dtype} {make.__name__.replace('_', ' ')}"
-        if name not in self.failures and (name, case) not in self.variants:
-            log.info("Checking the %s kernel", name)
-            try:
-                self.variants[name, case] = untraced(
-                    lambda: self._checked(make(*case), (name, case), choices, TOLERANCES[dtype])
-                )
-            except Exception as error:  # compilers and drivers raise errors of every kind
-                self.failures[name] = brief(error)
-                warning = "The %s kernel does not work on this %s (%s); using XLA, which is slower"
-                log.warning(warning, name, self.device.device_kind, self.failures[name])
-        return self.variants.get((name, case))
+        key = (name := f"{dtype} {make.__name__.replace('_', ' ')}"), case
+        if name in self.failures or key in self.variants:
+            return self.variants.get(key)
+        log.info("Checking the %s kernel", name)
+        # The time for tuning is not spent on float32, which is for testing exactness.
+        choices, failure = choices if dtype == "bfloat16" and not self.has_peers else 1, None
+        try:
+            variant = untraced(lambda: self._checked(make(*case), key, choices, TOLERANCES[dtype]))
+        except Exception as error:  # compilers and drivers raise errors of every kind
+            failure = str(error) or type(error).__name__
+        if self.has_peers and untraced(lambda: process_allgather(np.array(bool(failure))).any()):
+            failure = failure or "it failed in another process"
+        if failure:
+            self.failures[name] = failure
+            warning = "The %s kernel does not work on this %s (%s); using XLA, which is slower"
+            log.warning(warning, name, self.device.device_kind, brief(failure))
+            return None
+        return self.variants.setdefault(key, variant)
 
     def _checked(self, trial: Trial, key: tuple, choices: int, tolerance: float) -> int:
         mesh = alone(self.device)

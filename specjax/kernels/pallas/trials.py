@@ -55,13 +55,14 @@ def routing(experts: int, top: int, renormalise: bool) -> Trial:
 
 
 def experts(nodes: int, top: int, gate: Shape, down: Shape) -> Trial:
-    """Some experts stay asleep, and the first ones get more than their share."""
+    """Some experts stay asleep, and the first ones get more than their share. Then all stay asleep."""
     random, (count, _, width) = np.random.default_rng(0), gate.shape
     chosen = (count * random.random((1, nodes, top)) ** 2).astype(np.int32)
 
-    def run(backend: Backend, x: jax.Array, shares: jax.Array, *stacks: jax.Array) -> jax.Array:
+    def run(backend: Backend, x: jax.Array, shares: jax.Array, *stacks: jax.Array) -> PyTree:
         layers = Experts(*(Matrix(each, each.shape[1]) for each in stacks))  # type: ignore[arg-type]
-        return backend.experts("silu", x / width**0.5, layers, chosen, shares, jnp.ones((1, nodes), bool))
+        x, masks = x / width**0.5, (jnp.full((1, nodes), is_live) for is_live in (True, False))
+        return [backend.experts("silu", x, layers, chosen, shares, live) for live in masks]
 
     inputs = _floats(1, nodes, width), _floats(1, nodes, top), gate, gate, down
     return Trial(run, inputs, nodes <= 2 * WIDEST_ROUND)
@@ -82,7 +83,7 @@ def attention(
     earlier = max(tree_slots - nodes, 0)  # nodes of the tree that another pass has read
     last_start = 2 * capacity if cache.wraps else capacity - nodes
     seam = capacity if cache.wraps else last_start // SEAM * SEAM
-    count = jnp.maximum(nodes >> jnp.arange(rows), 1)
+    count = jnp.array([nodes, max(nodes // 2, 1), 0, 1][:rows])
     live = (np.arange(nodes) < count[:, None])[..., None, None]
     mask = np.random.default_rng(0).random((rows, nodes, tree_slots)) < 0.5
     mask = np.tril(mask, earlier) | np.eye(nodes, tree_slots, earlier, bool)
@@ -92,7 +93,7 @@ def attention(
     ) -> PyTree:
         results, (k, v) = [], new or (None, None)
         for first in (earlier + 2, max(seam - nodes // 2, earlier)):
-            start = jnp.full(rows, min(first, last_start), jnp.int32)
+            start = jnp.minimum(first + 3 * jnp.arange(rows), last_start)
             branches = (start - earlier, jnp.asarray(mask)) if tree_slots else None
             # A sharp softmax, so that a long text does not average a mistake away.
             how = window, branches, 2 * dim**-0.5, sinks, from_base
@@ -105,8 +106,10 @@ def attention(
 
 def commit(cache: KeyValues, layers: int, nodes: int) -> Trial:
     """A path that skips every other node, across a ring's end or up to the end of the cache."""
-    start = jnp.array([cache.keys.shape[-2] - (nodes // 2 if cache.wraps else nodes)])
-    path, count = jnp.minimum(2 * jnp.arange(nodes), nodes - 1)[None], jnp.array([nodes // 2])
+    row = jnp.arange(cache.keys.shape[0])
+    start = cache.keys.shape[-2] - (nodes // 2 if cache.wraps else nodes) - row
+    path = jnp.minimum(2 * jnp.arange(nodes), nodes - 1)[None].repeat(len(row), 0)
+    start, count = start.clip(0), nodes // 2 - row
     return Trial(lambda backend, caches: backend.commit(caches, start, path, count), ([cache] * layers,))
 
 

@@ -1,13 +1,14 @@
-"""The kernels that ship with JAX: megablox for experts, and splash for attention in training."""
+"""The kernels that ship with JAX: megablox for experts, and splash for attention in training.
+
+They are experimental, so each is imported where it is used. Should one move, its check fails and XLA serves.
+"""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.pallas.ops.tpu import megablox
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.kernels.tpu import tiles
 from specjax.kernels.xla.experts import Runs
@@ -21,6 +22,8 @@ def grouped_products(
     x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int, interpret: bool
 ) -> list[Float32[Array, "M O"]]:
     """It visits only the experts that have rows."""
+    from jax.experimental.pallas.ops.tpu import megablox
+
     (_, outputs, inputs), dtype = stacks[0].shape, stacks[0].dtype
     down = min(tiles.round_up(len(x), tiles.SUBLANES), tiles.LANES)
     deep = inputs if inputs <= LONGEST_SUM else LONGEST_SUM // 2
@@ -46,6 +49,8 @@ def attend_to_passes(
     interpret: bool,
 ) -> Float32[Array, "B N kv_heads G D"]:
     """The passes' keys lie end to end, under a static mask whose empty blocks are skipped."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
     (rows, length, kv_heads, group, dim), passes = queries.shape, len(texts.passes)
     block = min(tiles.round_up(length, tiles.LANES), 512 if dim <= 256 else 256)
     padding = (0, 0), (0, -length % block)
@@ -55,7 +60,7 @@ def attend_to_passes(
 
     keys, values = (jnp.concatenate(list(map(by_head, half)), 2) for half in zip(*texts.passes, strict=True))
     text = jnp.pad(jnp.arange(length) - texts.positions, padding, constant_values=-1)  # by its first place
-    mask = _mask(text.shape[1], passes, window, kv_heads * group)
+    mask = splash.MultiHeadMask([splash.NumpyMask(_mask(text.shape[1], passes, window))] * kv_heads * group)
     sizes = splash.BlockSizes(*[block] * 8)  # type: ignore[arg-type]
     attend = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
     segments = splash.SegmentIds(text, jnp.tile(text, passes))
@@ -64,10 +69,10 @@ def attend_to_passes(
     return mixed.swapaxes(1, 2)[:, :length].reshape(queries.shape).astype(jnp.float32)
 
 
-@functools.lru_cache(16)
-def _mask(length: int, passes: int, window: int, heads: int) -> splash.MultiHeadMask:
+@functools.lru_cache(8)
+def _mask(length: int, passes: int, window: int) -> Bool[np.ndarray, "N passes*N"]:
     """The first pass up to a node, and its own place in each later one. A window counts both."""
     age = np.arange(length)[:, None] - np.arange(length) + passes - 1
     seen = [(age >= passes - 1) & (age < (window or length + passes))]
     seen += [np.eye(length, dtype=bool) & (later < (window or passes)) for later in range(passes - 1)[::-1]]
-    return splash.MultiHeadMask([splash.NumpyMask(np.concatenate(seen, 1))] * heads)
+    return np.concatenate(seen, 1)

@@ -63,9 +63,10 @@ def attend_to_passes(
     mask = splash.MultiHeadMask([splash.NumpyMask(_mask(text.shape[1], passes, window))] * kv_heads * group)
     sizes = splash.BlockSizes(*[block] * 8)  # type: ignore[arg-type]
     attend = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
+    sinks = None if sinks is None else sinks.ravel().astype(texts.dtype)  # as their gradient will be
     segments = splash.SegmentIds(text, jnp.tile(text, passes))
     each_row = by_head(queries).astype(texts.dtype), keys, values, segments
-    mixed = jax.lax.map(lambda row: attend(*row, sinks=None if sinks is None else sinks.ravel()), each_row)
+    mixed = jax.lax.map(lambda row: attend(*row, sinks=sinks), each_row)
     return mixed.swapaxes(1, 2)[:, :length].reshape(queries.shape).astype(jnp.float32)
 
 

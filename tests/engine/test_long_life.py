@@ -5,17 +5,18 @@ import functools
 import itertools
 import linecache
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import specjax
 from specjax.engine import batch
 from specjax.engine.controller import TYPICAL
+from specjax.engine.programs import Programs
 
 STORY = "Once upon a time, in a land far away, there lived a fox who could count to three. "
 # They share starts of many lengths, and the last outgrows the smallest cache.
@@ -70,30 +71,28 @@ def source_line(frame):
     return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
 
 
-def calls(extras):
-    options = st.builds(
-        lambda sampling, extra, **rest: sampling | extra | rest | {"raw": True},
-        st.sampled_from(SAMPLING),
-        st.sampled_from(extras),
-        max_new_tokens=st.sampled_from([1, 7, 40]),
-        seed=st.integers(0, 2),
-    )
-    prompts = st.sampled_from(PROMPTS if extras == EXTRAS else PROMPTS[:-1])
-    several = st.lists(prompts, min_size=1, max_size=3 if extras == EXTRAS else 1)
-    kinds = [
-        st.tuples(st.just("generate"), several, options, st.integers(1, 2 if extras == EXTRAS else 1)),
-        st.tuples(st.just("open_stream"), prompts, options),
-        st.tuples(st.just("read_stream"), st.integers(0, 9), st.integers(1, 40)),
-        st.tuples(st.just("abandon_stream"), st.integers(0, 9)),
-        st.tuples(st.just("chat_on"), options),
-        st.tuples(st.just("score"), prompts),
-        st.tuples(st.just("features"), prompts),
-        st.tuples(st.just("using"), st.sampled_from(USING if extras == EXTRAS else USING[:2])),
-    ]
-    lines = st.none() | st.randoms(use_true_random=True).map(
-        lambda random: int(3000 ** random.random() + 150)
-    )
-    return st.lists(st.tuples(st.one_of(kinds), st.integers(0, 9), lines), min_size=12, max_size=20)
+def calls(seed, count, is_quick=False):
+    """Each with its decoder's number, and the line at which a third are interrupted.
+
+    Not from hypothesis, whose first examples are too plain to meet a kept text, and each takes seconds.
+    """
+    pick, quick = (random := Random(seed)).choice, slice(2 if is_quick else None)
+    prompts, most = (PROMPTS[:-1], 1) if is_quick else (PROMPTS, 3)
+    for _ in range(count):
+        options = pick(SAMPLING) | pick(EXTRAS[quick]) | {"max_new_tokens": pick([1, 7, 40])}
+        options |= {"seed": random.randrange(3), "raw": True}
+        generate = "generate", random.choices(prompts, k=random.randint(1, most)), options, pick([1, 1, most])
+        others = [
+            ("open_stream", pick(prompts), options),
+            ("read_stream", random.randrange(9), pick([1, 3, 40])),
+            ("abandon_stream", random.randrange(9)),
+            ("chat_on", options),
+            ("score", pick(prompts)),
+            ("features", pick(prompts)),
+            ("using", pick(USING[quick])),
+        ]
+        lines = pick([None, None, int(100 * 40 ** random.random())])
+        yield pick([generate] * 3 + others[:2] + others), pick([0, 0, random.randrange(9)]), lines
 
 
 class Life:
@@ -177,22 +176,19 @@ def short_calls(monkeypatch):
     monkeypatch.setattr(batch, "pace", lambda *_: 2)
 
 
-@settings(max_examples=4)
-@given(calls(EXTRAS[:2]))
-def test_calls_that_interleave_and_are_interrupted(talker, short_calls, calls):
-    Life(talker, compiled(talker, "lookup").using()).run(calls)
+def test_calls_that_interleave_and_are_interrupted(talker, short_calls):
+    Life(talker, compiled(talker, "lookup").using()).run(calls(0, 60, is_quick=True))
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", [1, 2])
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("kind", ["lookup", "auto"])
-@settings(max_examples=25)
-@given(calls(EXTRAS))
-def test_calls_of_every_kind(talker, short_calls, monkeypatch, kind, overlaps, calls):
+def test_calls_of_every_kind(talker, short_calls, monkeypatch, kind, overlaps, seed):
     monkeypatch.setattr("specjax.api.loading.cost_table", lambda *_: TYPICAL)
     decoder = compiled(talker, kind).using()
     decoder._engine.overlaps = overlaps
-    Life(talker, decoder).run(calls)
+    Life(talker, decoder).run(calls(seed + 10 * overlaps, 100))
 
 
 @pytest.mark.exhaustive
@@ -201,10 +197,20 @@ def test_what_one_decoder_compiles_for_an_option_serves_its_siblings(talker):
     assert first.tokens == second.tokens and second.stats.compile_seconds == 0
 
 
-def test_threads_take_turns(talker, short_calls):
+def test_threads_take_turns(talker, short_calls, monkeypatch):
     decoder, prompts = compiled(talker, "lookup").using(), PROMPTS[:-1]
     options = {"max_new_tokens": 7, "temperature": 1.0, "seed": 1, "raw": True}
     expected = [fresh(talker).generate([prompt], **options)[0].text for prompt in prompts]
+
+    inside, crowds, run = set(), set(), Programs.call
+
+    def watched(*arguments):
+        inside.add(threading.get_ident())
+        try:
+            return run(*arguments)
+        finally:
+            crowds.add(len(inside))
+            inside.remove(threading.get_ident())
 
     def call(number):
         prompt = prompts[number % len(prompts)]
@@ -214,10 +220,11 @@ def test_threads_take_turns(talker, short_calls):
             return decoder.generate([prompt], **options)[0].text
         return call(number + len(prompts))
 
+    monkeypatch.setattr(Programs, "call", watched)
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(3) as threads:
-            assert list(threads.map(call, range(100))) == expected * 20
+            assert list(threads.map(call, range(100))) == expected * 20 and crowds == {1}
     finally:
         sys.setswitchinterval(interval)

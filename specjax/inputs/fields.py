@@ -22,6 +22,10 @@ _SLOT = re.compile(r"\{\{|\}\}|\\n|\{([^{}]+)\}")
 _NO_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
+class Unreadable(str):
+    """Stands for a cell that has no value, and says why. It is a fault only if the cell is read."""
+
+
 @dataclass
 class Reading:
     """What is asked of one file, and what was found to be left out of it."""
@@ -29,6 +33,7 @@ class Reading:
     column: str | None = None  # a name or a template
     answer_column: str | None = None
     left_out: dict[str, None] = field(default_factory=dict)  # the names of fields, in order
+    joined: dict[str, None] = field(default_factory=dict)  # and of those that were joined to a question
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -84,14 +89,16 @@ class Fields:
         return iter(self._values)
 
     def get(self, key: str) -> Any:
-        return self._values.get(key)
+        if isinstance(value := self._values.get(key), Unreadable):
+            raise SpecjaxError(value)
+        return value
 
     def first(self, keys: Iterable[str]) -> str | None:
         return next((key for key in keys if self._values.get(key) is not None), None)
 
     def take(self, key: str | None) -> Any:
         self._unused.pop(key or "", None)
-        return self._values.get(key or "")
+        return self.get(key or "")
 
     @property
     def unused(self) -> dict[str, Any]:

@@ -119,6 +119,8 @@ def _read(
         log.warning(
             "%s: skipped %d of %d records. The first: %s", name, skipped, skipped + len(found), first_error
         )
+    if joined := ", ".join(reading.joined):
+        reading.notes.append(f"joined {joined} to the question; for that alone, give it as `column`")
     if reading.left_out:
         names = ", ".join(f"{field!r:.40}" for field in list(reading.left_out)[:20])
         more = f" and {len(reading.left_out) - 20} more" * (len(reading.left_out) > 20)

@@ -127,24 +127,20 @@ def _text_records(text: IO[str], suffix: str, reading: Reading) -> Records:
 
 
 def _format_of(first: list[str], is_named_plain: bool, reading: Reading) -> str:
-    """A pipe has no suffix, so its first lines must tell. Under a plain name they can only refuse a file."""
+    """A pipe has no suffix, so its first lines must tell. Prose can pass for a table, so none is guessed."""
     if any(_JSON_LINE.fullmatch(x) for at, x in enumerate(first[:2]) if at == 0 or x.startswith('{"')):
         if is_named_plain:
             raise SpecjaxError("it looks like JSON; name it .json or .jsonl")
         return ".json"
     if reading.column:
         return ".tsv"
-    for line, sign in itertools.product(first, tables.DELIMITERS[".tsv"]):
-        names = [folded(cell.strip(' "')) for cell in line.split(sign)]
-        # Prose has a space after its commas, and can hold a word such as "text" between two.
-        cells = [cell.strip() if "prompt" in names else cell for cell in line.split(sign)]
-        is_header = all(map(_NAME.fullmatch, cells)) and not {*names}.isdisjoint(PROMPT_KEYS)
-        if is_header and (cells[1:] or folded(first[0]) == "prompt"):
-            if is_named_plain:
-                raise SpecjaxError(
-                    f"{line!r:.80} looks like a table's header; name the file .csv, or give `column`"
-                )
-            return ".tsv"
+    for line, sign in itertools.product(first[:1], tables.DELIMITERS[".tsv"]):
+        cells = line.split(sign)  # prose has a space after its commas, and no name starts with one
+        names = {folded(cell.strip('"')) for cell in cells}
+        if all(map(_NAME.fullmatch, cells)) and names & ({*PROMPT_KEYS} if cells[1:] else {"prompt"}):
+            raise SpecjaxError(
+                f"{line!r:.80} looks like a table's header; name the file .csv, or give `column`"
+            )
     if len(first) > 1 and all("\t" in line for line in first):
         reading.notes.append("each line is read whole, with its tabs; if it is a table, name its column")
     return ".txt"

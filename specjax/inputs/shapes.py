@@ -101,7 +101,7 @@ def _asked(fields: Fields, reading: Reading, keep_answers: bool) -> tuple[Conten
     else:
         value = _bare(value, keep_answers, repr(key)[:80])
     if isinstance(value, str) and not reading.column:
-        value = "\n\n".join([value, *material_for(value, key, fields)])
+        value = "\n\n".join([value, *material_for(value, key, fields, reading)])
     return value, follow_ups
 
 

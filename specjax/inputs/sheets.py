@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree.ElementTree import iterparse
 
-from openpyxl.utils import get_column_letter, range_boundaries
+from openpyxl.utils import coordinate_to_tuple, get_column_letter, range_boundaries
 from openpyxl.utils.datetime import to_excel
 from openpyxl.utils.escape import unescape
 from xlfmt import format_value
 
-from specjax.inputs.fields import Reading, Row, folded
-from specjax.utils.errors import SpecjaxError
+from specjax.inputs.fields import Reading, Row, Unreadable, folded
 
 # These two stand for the reader's own way of writing dates, which the file does not tell.
 _LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
@@ -28,29 +27,28 @@ def rows_of(sheet: Any, reading: Reading, is_stale: bool) -> Iterator[Row]:
     sheet.reset_dimensions()  # some writers state them wrongly
     merged: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        texts, faults = dict(enumerate(map(_shown, cells), 1)), []
+        texts = dict(enumerate(map(_shown, cells), 1))
+        for column in unsaved.get(number, ()):
+            cause = f"cell {get_column_letter(column)}{number} has a formula with no saved value"
+            texts[column] = Unreadable(
+                f"{cause}; have a spreadsheet program recalculate the file, and save it"
+            )
         is_empty = not any(texts.values())
-        for column, cell in enumerate(cells, 1):
-            if cell.data_type == "e":
-                faults.append(f"cell {cell.coordinate} shows {cell.value!r:.20}; mend its formula")
-            if (number, column) in last_rows and folded(texts[column]) not in reading.wanted:
-                merged[column] = last_rows[number, column], texts[column]
-        if number in unsaved:
-            remedy = "have a spreadsheet program recalculate the file, and save it"
-            faults.append(f"cell {unsaved[number]} has a formula with no saved value; {remedy}")
+        for column, text in texts.items():
+            if (number, column) in last_rows and folded(text) not in reading.wanted:
+                merged[column] = last_rows[number, column], text
         if not is_empty:
             texts |= {column: text for column, (last, text) in merged.items() if number <= last}
-        row = [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
-        yield f"row {number}", SpecjaxError(faults[0]) if faults else row
+        yield f"row {number}", [texts.get(column, "") for column in range(1, max(texts, default=0) + 1)]
 
 
-def _survey(sheet: Any, is_stale: bool) -> tuple[dict[tuple[int, int], int], dict[int, str], int]:
+def _survey(sheet: Any, is_stale: bool) -> tuple[dict[tuple[int, int], int], dict[int, list[int]], int]:
     """What openpyxl does not tell of a sheet that it streams.
 
-    The last row of each merged cell, by its first row and column; a formula with no value, by its row; and
-    the count of hidden rows.
+    The last row of each merged cell, by its first row and column; the columns of formulas with no value, by
+    their row; and the count of hidden rows.
     """
-    last_rows, unsaved, hidden, row = {}, dict[int, str](), 0, 0
+    last_rows, unsaved, hidden, row = {}, dict[int, list[int]](), 0, 0
     with sheet._get_source() as source:
         for _, element in iterparse(source):
             if element.tag.endswith("}mergeCell"):
@@ -65,12 +63,15 @@ def _survey(sheet: Any, is_stale: bool) -> tuple[dict[tuple[int, int], int], dic
                     value = cell.findtext("{*}v")
                     is_text = value is not None and cell.get("t") == "str"
                     if not is_text and (not value or (is_stale and value == "0")):
-                        unsaved.setdefault(row, cell.get("r", f"{get_column_letter(column)}{row}"))
+                        place = cell.get("r")
+                        unsaved.setdefault(row, []).append(coordinate_to_tuple(place)[1] if place else column)
                 element.clear()
     return last_rows, unsaved, hidden
 
 
 def _shown(cell: Any) -> str:
+    if cell.data_type == "e":
+        return Unreadable(f"cell {cell.coordinate} shows {cell.value!r:.20}; mend its formula")
     if isinstance(value := cell.value, str | None):
         return re.sub("\r\n?", "\n", unescape(value or ""))
     if type(value) in (int, float) and cell.number_format in ("General", "@"):

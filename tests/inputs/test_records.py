@@ -78,7 +78,6 @@ FORMATS = {
     "p.csv": delimited(TABLE),
     "p.tsv": delimited(TABLE, "\t"),
     "p.tab": delimited(TABLE, "\t").decode().encode("utf-16"),  # a spreadsheet's "Unicode text"
-    "p": delimited(TABLE),
     "p.xlsx": workbook([["Notes"], ["None"]], TABLE),
     "p.parquet": parquet(RECORDS),
     "p.jsonl": "\n".join(map(json.dumps, RECORDS)).encode(),
@@ -144,12 +143,11 @@ def test_a_chat_in_parquet_or_in_a_cell_is_the_chat(write):
                 ({"choices": {"text": ["Al", "Bo"], "label": ["1", "2"]}}, "1. Al\n2. Bo"),
                 ({"options": {"a": "Al", "b": "Bo"}}, "a. Al\nb. Bo"),
                 ({"options": ["A)Al", "B)Bo"]}, "A)Al\nB)Bo"),
-                ({"Options": "Al; Bo"}, "Al; Bo"),
                 ({"A": "Al", "B": "Bo", "C": None, "D": None}, "A. Al\nB. Bo"),
                 ({"Option A": "Al", "Option B": "Bo"}, "A. Al\nB. Bo"),
             ]
         ),
-        ({"prompt": "Who?\n(a) Al\n(b) Bo", "choices": ["Al", "Bo"]}, "Who?\n(a) Al\n(b) Bo", ()),
+        ({"question": "Who?\n(a) Al\n(b) Bo", "choices": ["Al", "Bo"]}, "Who?\n(a) Al\n(b) Bo", ()),
         ({"input": "Who?", "context": "Al."}, "Who?\n\nAl.", ()),
         ({"instruction": "Hi", "system": "Be brief"}, [SYSTEM, HI], ()),
         ({"question": "Hi", "System Prompt": "Be brief"}, [SYSTEM, HI], ()),
@@ -171,7 +169,23 @@ def test_all_that_belongs_to_a_prompt_is_in_it(write, caplog, record, prompt, fo
     for copies in (1, 2):
         found = read_prompts(write([record] * copies))
         assert [(row.prompt, row.follow_ups) for row in found] == [(prompt, follow_ups)] * copies
-    assert not caplog.messages
+    is_joined = isinstance(prompt, str) and record.get("question", prompt) != prompt
+    assert ["joined" in message for message in caplog.messages] == [True, True] * is_joined
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "value"),
+    [
+        ("prompt", "article", "GOLD TEXT"),
+        ("prompt", "choices", ["a", "b"]),
+        ("prompt", "context", {"user_id": 7}),
+        ("question", "choices", ["model reply"]),
+        ("question", "options", "--fast"),
+    ],
+)
+def test_what_may_be_no_part_of_a_prompt_is_left_out(write, caplog, key, name, value):
+    assert prompts_of(read_prompts(write([{key: "Hi", name: value}] * 2))) == ["Hi"] * 2
+    assert f"left out the field(s) {name!r}" in caplog.text
 
 
 def test_tool_calls_reach_the_template_in_one_form(write):
@@ -219,15 +233,14 @@ def test_plain_text_is_as_typed(write, name):
     assert prompts_of(read_prompts(write(gzip.compress(lines[0].encode()), f"{name}.gz"))) == lines[:1]
 
 
-@pytest.mark.parametrize("sign", ["\t", ";", ",", ", ", "|"])
-@pytest.mark.parametrize("title", ["", "My prompts\n\n"])
-def test_a_table_saved_as_txt_is_one_once_its_column_is_named(write, sign, title):
+@pytest.mark.parametrize("sign", ["\t", ";", ",", "|"])
+@pytest.mark.parametrize("name", ["p.txt", "stdin"])
+def test_a_table_under_another_name_is_one_once_its_column_is_named(write, sign, name):
     rows = [["Question ID", "Prompt"], ["1", "Why?"], ["2", "How?"]]
-    path = write(title + "\n".join(map(sign.join, rows)), "p.txt")
+    path = write("\n".join(map(sign.join, rows)), name)
     with pytest.raises(SpecjaxError, match="looks like a table's header; name the file"):
         read_prompts(path)
     assert prompts_of(read_prompts(path, "prompt")) == ["Why?", "How?"]
-    assert prompts_of(read_prompts(write(path.read_text(), "stdin"))) == ["Why?", "How?"]
 
 
 @pytest.mark.parametrize(
@@ -238,10 +251,13 @@ def test_a_table_saved_as_txt_is_one_once_its_column_is_named(write, sign, title
         ["Use these in a poem: cat, problem, dog", "Say one, two, three"],
         ["cat, problem, dog", "Why?", "Well, how?"],
         ["Translate this word, text, into French", "Name red, green, blue", "Count one, two, three"],
+        ["Name three rivers", "Define token, prompt, and context", "Name red, green, blue"],
+        ["Define token, prompt, and context", "Name red, green, blue"],
     ],
 )
 def test_prose_with_a_columns_name_in_it_is_no_table(write, lines):
-    assert prompts_of(read_prompts(write("\n".join(lines), "p.txt"))) == lines
+    for name in ("p.txt", "p.prompts", "stdin"):
+        assert prompts_of(read_prompts(write("\n".join(lines), name))) == lines
 
 
 def test_lists_in_a_table_that_pandas_wrote(write):

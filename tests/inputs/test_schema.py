@@ -7,6 +7,7 @@ import pytest
 from specjax import SpecjaxError
 from specjax.inputs.schema import Config, Count, Flag, Listed, Maybe, Renaming, Share, Text, whole
 from specjax.utils.values import checked_number
+from tests import distilling
 
 
 class Section(Config):
@@ -75,3 +76,8 @@ def test_a_far_bound_is_named_only_to_a_value_past_it(value, limits, remedy):
     with pytest.raises(SpecjaxError) as error:
         checked_number("rate", value, limits)
     assert str(error.value) == f"rate is {value!r}; give {remedy}"
+
+
+def test_a_list_as_the_learning_rate_gets_plain_words():
+    with pytest.raises(SpecjaxError, match=r"learning_rate is \[0.1, 0.2\]; give a number from 0 up$"):
+        distilling.recipe({"train.learning_rate": [0.1, 0.2]})

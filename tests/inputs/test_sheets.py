@@ -72,6 +72,14 @@ def test_a_formula_is_its_saved_value_and_no_placeholder(saved):
     assert prompts_of(read_prompts(saved(sheet, [('r="A3"', 'r="A3" t="str"')]))) == ["a", "b"]
 
 
+@pytest.mark.parametrize("cell", ["=LEN(A2)", "#N/A"])
+def test_only_a_cell_that_is_read_can_be_a_fault(saved, cell):
+    path = saved(sheet_of(["prompt", "gap", "length"], ["a", None, cell], ["b", None, cell]))
+    assert prompts_of(read_prompts(path)) == prompts_of(read_prompts(path, "prompt")) == ["a", "b"]
+    with pytest.raises(SpecjaxError, match="row 2: cell C2"):
+        read_prompts(path, "{prompt} {length}")
+
+
 def test_hidden_rows_are_pointed_out(saved, caplog):
     sheet = sheet_of(["prompt"], ["a"], ["b"])
     sheet.row_dimensions[2].hidden = True

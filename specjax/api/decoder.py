@@ -182,7 +182,8 @@ def start(
     def progress() -> Iterator[None]:
         yield from serve(engine, outputs, batch_size, streaming)
         if count := sum(output.has_ended_in_thought for output in outputs):
-            log.warning("%d result(s) ran out of tokens before the answer began; raise max_new_tokens", count)
+            remedy = "if their finish_reason is 'length', raise max_new_tokens"
+            log.warning("%d result(s) ended in a thought, and so have an empty text; %s", count, remedy)
 
     return outputs, progress()
 

@@ -81,6 +81,10 @@ def _messages_and_variables(prompt: object) -> tuple[list[Any], Json]:
     return messages, chats.checked_variables(prompt.get("chat_template_kwargs")) | tools
 
 
+def awaits_assistant(chat: object) -> bool:
+    return bool(_messages_and_variables(chat)[0][-1]["role"] != "assistant")
+
+
 def _chat_text(prompt: object, model: Checkpoint, system: str | None, variables: Json) -> str:
     messages, own_variables = _messages_and_variables(prompt)
     if not messages:

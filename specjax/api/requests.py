@@ -10,7 +10,16 @@ import numpy as np
 
 from specjax.api import generation_configs
 from specjax.api.chats import checked_variables
-from specjax.api.prompts import Prompt, as_list, as_prompts, count_of, encode, is_chat, token_ids
+from specjax.api.prompts import (
+    Prompt,
+    as_list,
+    as_prompts,
+    awaits_assistant,
+    count_of,
+    encode,
+    is_chat,
+    token_ids,
+)
 from specjax.core.logprobs import MOST_TOP
 from specjax.engine import hosts
 from specjax.engine.request import Request
@@ -190,7 +199,10 @@ def make_requests(
                 raise type(error)(f"{failure} {_OFFER}" if len(items) > 1 else failure) from None
         settings = {name: column[index] for name, column in columns.items()}
         own = alike | {name: settings.pop(name) for name in _LIMITS}
-        own["thought_marks"] = marks_after(prompt, model.tokenizer) if may_think and prompt else None
+        if may_think and prompt:
+            own["thought_marks"] = marks_after(
+                prompt, model.tokenizer, chats[index] and awaits_assistant(item)
+            )
         budget = 0 if failure else min(budgets[index], model.config.context - len(prompt))
         seed, stream = seeds[index], index if has_one_seed else 0
         first = Request(

@@ -65,6 +65,8 @@ class RequestOutput:
 
     @property
     def has_ended_in_thought(self) -> bool:
+        if self._thought and self._thought.phase == "thought":
+            return True
         return self.finish_reason == "length" and self.reasoning is not None and not self.result().text
 
     def add_round(

@@ -22,6 +22,7 @@ _STYLES = HARMONY, ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel
 FIRST_LETTER = 0xF8
 _LETTERS = re.compile("[\udcf8-\udcff]")
 MOST_BREAKS = 2  # line breaks between a thought and an answer under a grammar
+_ROLE = re.compile(r"^\s*(assistant|model)(:|\n|$)", re.I)  # at the start of its turn
 _ENDING = 16  # tokens of a prompt that hold any opening
 
 
@@ -51,8 +52,13 @@ def _added_tokens(tokenizer: "PreTrainedTokenizerBase", size: int) -> tuple[dict
     return {token.content: i for i, token in added.items()}, every
 
 
-def marks_after(prompt: Sequence[int], tokenizer: "PreTrainedTokenizerBase") -> Marks | None:
-    """None if the model has no way to think, or the prompt has begun the answer itself."""
+def marks_after(
+    prompt: Sequence[int], tokenizer: "PreTrainedTokenizerBase", opens_turn: bool
+) -> Marks | None:
+    """None if the model has no way to think, or the prompt ends where no thought begins or goes on.
+
+    With `opens_turn` it is known to end in a chat template's opening of the assistant's turn.
+    """
 
     def text_from(start: int) -> str:
         return str(tokenizer.decode(list(prompt[start:]), clean_up_tokenization_spaces=False))
@@ -67,17 +73,22 @@ def marks_after(prompt: Sequence[int], tokenizer: "PreTrainedTokenizerBase") -> 
         if any(mark in added or mark in template for mark in known):
             # Only the last turn counts: a user may write of "<think>" too.
             others = {i for name, i in added.items() if not any(x.startswith(name) for x in marks.style)}
-            turn = text_from(next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in others), 0))
-            begun = _begun_message(turn) if marks.style == HARMONY else _begun_thought(turn, opening, closing)
+            start = next((at for at in range(len(prompt), 0, -1) if prompt[at - 1] in others), 0)
+            if marks.style == HARMONY:
+                begun = _begun_message(text_from(start))
+            else:
+                said, has_role = _ROLE.subn("", text_from(start))
+                # A role may be a special token, but the first token only starts the text.
+                begun = _begun_thought(said.strip(), opening, closing) if has_role or start > 1 else None
+                begun = begun or ("" if opens_turn and not ending.endswith(closing) else begun)
             return None if begun is None else marks._replace(begun=begun)
     return None
 
 
-def _begun_thought(turn: str, opening: str, closing: str) -> str | None:
-    _, closed, rest = turn.rpartition(closing)
-    if closed and not rest.strip():
-        return None
-    return opening if rest.startswith(opening) or f"\n{opening}" in rest else ""
+def _begun_thought(said: str, opening: str, closing: str) -> str | None:
+    if said.startswith(opening) and closing not in said:
+        return opening
+    return None if said else ""
 
 
 def _begun_message(turn: str) -> str | None:
@@ -86,7 +97,9 @@ def _begun_message(turn: str) -> str | None:
     if has_begun:
         return HARMONY[0] if _is_thought(header, "<|channel|>") else None
     begun = header[max(0, header.find("<|channel|>")) :]
-    return begun if begun.startswith(("<|start|>", "<|channel|>")) else ""
+    if begun.startswith(("<|start|>", "<|channel|>")):
+        return begun
+    return None if turn.rpartition("<|end|>")[2] else ""
 
 
 def _is_thought(header: str, channel: str) -> bool:

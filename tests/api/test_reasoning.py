@@ -54,6 +54,10 @@ def model(tmp_path_factory):
     return functools.cache(lambda kind: Checkpoint(write_thinker(tmp_path_factory.mktemp("thinker"), kind)))
 
 
+def prefilled(text):
+    return [{"role": "user", "content": "a"}, {"role": "assistant", "content": text}]
+
+
 def result_of(request, target, tokens):
     """As if the model wrote them. What is streamed must add up to the result."""
     output, text, thoughts = RequestOutput(replace(request, budget=len(tokens)), target.tokenizer), "", []
@@ -78,7 +82,23 @@ def result_of(request, target, tokens):
         ("opens", " <th is no <think><end>", {}, None, " <th is no <think>"),
         ("opens", "<th", {}, None, "<th"),
         ("opens", "Yes.<end>", {"prompts": "What is\n<think>?"}, None, "Yes."),
-        ("opens", "ve.</think>Yes.<end>", {"prompts": "a\n<think>Hal", "raw": True}, "ve.", "Yes."),
+        (
+            "opens",
+            "ve.</think>Yes.<end>",
+            {"prompts": "a<end>assistant\n<think>Hal", "raw": True},
+            "ve.",
+            "Yes.",
+        ),
+        ("opens", "ve.</think>Yes.<end>", {"prompts": prefilled("<think>Hal")}, "ve.", "Yes."),
+        (
+            "opens",
+            "So.<end>",
+            {"prompts": "The format is:\n<think> a\nExplain it.\n", "raw": True},
+            None,
+            "So.",
+        ),
+        ("opens", "So.<end>", {"prompts": "<think> is a tag.", "raw": True}, None, "So."),
+        ("opens", "<think>a</think>b", {"prompts": "a<end>assistant\n", "raw": True}, "a", "b"),
         ("closed", "Yes.<end>", {}, None, "Yes."),
         ("none", "<think>a</think>b<end>", {}, None, "<think>a</think>b"),
         ("opened", "Cut sho", {}, "Cut sho", ""),
@@ -103,6 +123,18 @@ def test_the_thought_and_the_answer(model, kind, written, options, reasoning, te
     (request,) = requests_for(target, options.pop("prompts", "a"), **options)
     result = result_of(request, target, target.tokenizer.encode(written))
     assert (result.reasoning, result.text) == (reasoning, text)
+
+
+@pytest.mark.parametrize("kind", ["opens", "harmony"])
+def test_a_raw_prompt_stops_at_the_first_stop_string(model, kind):
+    (request,) = requests_for(model(kind), "Q: a\nA:", raw=True, stop="\n")
+    assert result_of(request, model(kind), [*b"\nb"]).tokens == [*b"\n"]
+
+
+@pytest.mark.parametrize("begun", ["It is", "<think>a</think>It is"])
+def test_a_grammar_allows_no_thought_once_the_answer_has_begun(model, begun):
+    (request,) = requests_for(model("opens"), prefilled(begun), regex="Y|N")
+    assert np.flatnonzero(following(request.automaton, START) >= 0).tolist() == [*b"NY"]
 
 
 REGEX = r"<t?|\n?y"  # its starts are those of a mark, and of the gap after one
@@ -192,6 +224,9 @@ def test_a_stream_is_the_answer_and_a_cut_thought_is_warned_of(thinker, caplog):
     assert "".join(decoder.stream("a")) == "Ok" and not caplog.text
     (result,) = decoder.generate("a", 2)
     assert (result.reasoning, result.text) == ("H", "") and "raise max_new_tokens" in caplog.text
+    caplog.clear()
+    (result,) = decoder.generate("a", eos_token_ids=[ord("m")])
+    assert result.finish_reason == "eos" and "1 result(s) ended in a thought" in caplog.text
 
 
 def test_a_chat_shows_the_thought_on_stderr_and_keeps_the_answer_alone(thinker, capsys, monkeypatch):

@@ -73,9 +73,7 @@ class Scorer:
             logprobs = sampling.value_at(logits, following) - jax.nn.logsumexp(logits, -1)
             return jnp.concatenate([logprobs, sampling.argmax(logits) == following])
 
-        found = jax.lax.cond(
-            (following >= 0).any(), scored, lambda: jnp.zeros((2, following.size), jnp.float32)
-        )
+        found = sampling.if_any(following >= 0, scored, lambda: jnp.zeros((2, following.size), jnp.float32))
         return jax.lax.with_sharding_constraint(found, sharding(self._engine.mesh, ())), cache
 
     def __call__(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Scored]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int, Key, PyTree, Shaped
 
 DIGIT_BITS = 5  # that top-k and top-p settle in each pass over the vocabulary
 
@@ -128,12 +128,12 @@ def _as_integers(weights: Float32[Array, "B N V"]) -> Int[Array, "B N V"]:
     return jnp.round(weights * scale).astype(jnp.int32)
 
 
-def if_any(chosen: Bool[Array, "..."], then: Callable, otherwise: Callable, x: Array) -> Array:
+def if_any(chosen: Bool[Array, "..."], then: Callable, otherwise: Callable, *operands: PyTree) -> PyTree:
     """As `lax.cond` on `chosen.any()`.
 
     The GPU's compiler gathers whatever a branch on a truth value gives. A branch on a count stays split.
     """
-    return lax.switch(chosen.sum(dtype=jnp.int32), (otherwise, then), x)
+    return lax.switch(chosen.sum(dtype=jnp.int32), (otherwise, then), *operands)
 
 
 def _in_rows(rows: Bool[Array, " B"], change: Callable[[Array], Array], scores: Array) -> Array:

@@ -167,7 +167,7 @@ def compare(
             )
             return (jax.tree.map(jnp.add, sums, more), matrix + gradient.matrix), gradient.hidden
 
-        return jax.lax.cond(mask.any(), add, lambda *kept: (kept, jnp.zeros_like(hidden)), *carry)
+        return sampling.if_any(mask, add, lambda *kept: (kept, jnp.zeros_like(hidden)), *carry)
 
     nothing = Sums(*jnp.zeros((4, steps))), jnp.zeros(student.matrix.shape)
     parts = in_chunks(student.hidden), in_chunks(teacher.hidden[None]), in_chunks(trained[..., None])

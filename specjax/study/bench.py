@@ -38,6 +38,7 @@ from specjax.study.cells import (
     DRAFT_KEYS,
     FOLLOWS,
     REQUEST_KEYS,
+    SEPARATES,
     TARGET_KEYS,
     Cell,
     prompt_set,
@@ -115,7 +116,7 @@ class Bench:
     def decoding(self, cell: Cell) -> dict[str, Any]:
         """Arguments of `generate`."""
         options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS}
-        options |= {key: self.experiment[key] for key in (*REQUEST_KEYS, FOLLOWS)}
+        options |= {key: self.experiment[key] for key in (*REQUEST_KEYS, FOLLOWS, SEPARATES)}
         variables = chats.checked_variables(options["chat_template_kwargs"])
         options["chat_template_kwargs"] = chats.fixed_date(self.target(cell), self.date) | variables
         return options | {"temperature": cell.temperature}

@@ -40,7 +40,7 @@ OTHER_KEYS = [*TARGET_KEYS, *PROMPT_KEYS, *DECODING_KEYS, *DRAFT_KEYS]
 STEERING_KEYS: Json = dict.fromkeys(["json_schema", "regex", "logit_bias"])
 STEERING_KEYS |= dict.fromkeys(["presence_penalty", "frequency_penalty", "min_new_tokens"], 0)
 REQUEST_KEYS: Json = STEERING_KEYS | dict.fromkeys(["system", "chat_template_kwargs"])
-FOLLOWS = "use_generation_config"
+FOLLOWS, SEPARATES = "use_generation_config", "separate_reasoning"
 ZERO_IS_ALL = "draft_vocabulary", "per_category", "turns"
 PART_KEYS = "target", "draft", "verifier", "policy"
 

@@ -45,6 +45,7 @@ from specjax.study.cells import (
     OTHER_KEYS,
     PLAIN,
     REQUEST_KEYS,
+    SEPARATES,
     STEERING_KEYS,
     TARGET_KEYS,
     Cell,
@@ -132,6 +133,7 @@ class Keys(Config):
     frequency_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
     min_new_tokens: Annotated[int, whole(0)] = 0
     use_generation_config: Flag = True
+    separate_reasoning: Flag = True
     processors: list[Processor] = default(None)
     prefix_cache: Annotated[float, number(0, 1e6)] = 0.0
     column: Maybe[Text] = None
@@ -231,7 +233,7 @@ def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experim
 
     resolved: dict[str, Any] = {"hourly_price": keys.hourly_price, "verdict": keys.verdict.model_dump()}
     values: dict[str, dict[Label, Any]] = {}
-    single = [*REQUEST_KEYS, FOLLOWS, "prefix_cache", "column", "on_error"]
+    single = [*REQUEST_KEYS, FOLLOWS, SEPARATES, "prefix_cache", "column", "on_error"]
     for key, items in keys:
         if key in single:
             resolved[key] = items

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat, changes_since_start
-from specjax.study.cells import AUTO, FOLLOWS, REQUEST, REQUEST_KEYS, cell_columns
+from specjax.study.cells import AUTO, FOLLOWS, REQUEST, REQUEST_KEYS, SEPARATES, cell_columns
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -24,7 +24,7 @@ _CAUSES = {
     "fields_hash": "other fields in its prompts' messages",
 }
 _SINCE_ADDED: Json = {"processors": [], "prefix_cache": 0, "draft_vocabulary": None, FOLLOWS: False}
-_SINCE_ADDED |= {"draft_weights": AUTO, "target_weights": "full"}
+_SINCE_ADDED |= {"draft_weights": AUTO, "target_weights": "full", SEPARATES: False}
 FORMAT = RunFormat(
     "specjax-run",
     SHARED_VERSION,

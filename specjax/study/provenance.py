@@ -3,10 +3,11 @@
 from typing import Any
 
 from specjax.api.generation_configs import options_of
+from specjax.engine.thoughts import marks_after
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs import dependencies, parts
 from specjax.study.bench import Bench
-from specjax.study.cells import FOLLOWS, PART_KEYS, PLAIN
+from specjax.study.cells import FOLLOWS, PART_KEYS, PLAIN, SEPARATES
 from specjax.utils.files import Json, digest
 
 
@@ -20,12 +21,15 @@ def inputs(bench: Bench) -> Json:
     used = [*named.values(), *experiment.processors]
     first_turns = [each.turns[0] for chosen in bench.prompt_sets.values() for each in chosen]
     templates = [x.tokenizer and x.tokenizer.chat_template for x in targets]
-    # Where it makes no difference, a run from before there was this key is the same run.
+    # Where they make no difference, a run from before there were these keys is the same run.
     follows = experiment[FOLLOWS] and any(
         options_of(x.generation_config, x.end_tokens, False)["logit_bias"] for x in targets
     )
+    separates = experiment[SEPARATES] and any(
+        x.tokenizer and marks_after([], x.tokenizer, True) for x in targets
+    )
     return {
-        "config": experiment.resolved | {FOLLOWS: follows},
+        "config": experiment.resolved | {FOLLOWS: follows, SEPARATES: separates},
         "swept": experiment.swept,
         "parts": {key: found for key in PART_KEYS if (found := _described(experiment.values[key]))},
         "revisions": _revisions(named),

@@ -59,6 +59,7 @@ def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) ->
                 finally:  # a faulty score costs only the accuracy
                     log.info("Writing the report")
                     write_report([finished := load_run(folder)], folder / folders.REPORT)
+                _check_answers(finished.requests)
     return cast(Run, finished)
 
 
@@ -91,6 +92,12 @@ def _check_prompts(bench: Bench) -> None:
             warnings["verdict"] = f"Too few prompts will be judged to adopt: {needs}"
     for warning in warnings.values():
         log.warning("%s", warning)
+
+
+def _check_answers(requests: pd.DataFrame) -> None:
+    if count := ((requests.reasoning != "") & (requests.text == "")).sum():
+        cause = f"{count} of {len(requests)} requests ended in a thought, and so have an empty answer"
+        log.warning("%s; if their finish_reason is 'length', raise max_new_tokens", cause)
 
 
 class _Steps:

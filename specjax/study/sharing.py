@@ -9,7 +9,7 @@ from typing import Any
 from specjax.runs.folders import written_whole
 from specjax.runs.manifests import MANIFEST
 from specjax.study import folders, metrics
-from specjax.study.cells import FOLLOWS, PART_KEYS, Cell, Label, cell_columns, label_of
+from specjax.study.cells import FOLLOWS, PART_KEYS, SEPARATES, Cell, Label, cell_columns, label_of
 from specjax.study.report import write_report
 from specjax.study.runs import MEASURED, PER_ROUND, Run, load_run
 from specjax.utils import files
@@ -18,7 +18,7 @@ from specjax.utils.files import Json
 
 _SETTINGS = {"dtype", "mesh", "shard_draft", "draft_weights", "draft_vocabulary", "target_weights", "verdict"}
 _SETTINGS |= {"temperature", "batch_size", "seed", "concurrency", "rate", "per_category", "turns", "raw"}
-_SETTINGS |= {"max_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens"}
+_SETTINGS |= {"max_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens", SEPARATES}
 _SETTINGS |= {"presence_penalty", "frequency_penalty", "prefix_cache", "on_error", "hourly_price", FOLLOWS}
 _NAMES = {*PART_KEYS, "gamma"}
 _ENVIRONMENT = "date", "started", "code", "packages", "hardware", "resumed"

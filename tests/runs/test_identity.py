@@ -214,28 +214,31 @@ def test_what_a_part_imports_counts_but_for_the_score(edited, tmp_path, monkeypa
 
 
 NOTEBOOK = """
-import dataclasses, jax, numpy as np
-MARGIN, OPTIONS, TABLE, UNUSED = 1, {"depth": 2}, np.arange(3), 4
+import dataclasses, functools, jax, numpy as np
+CALLS = [4]
 @jax.jit
-def helper(x):
+def helper(x, by=1):
     return x + 5
 @dataclasses.dataclass
 class Inner:
     _weights: object
+    @property
+    def margin(self):
+        return 3
 class Mine:
     def __init__(self, inner, rule):
         self._inner, self.rule, self.me = inner, rule, self
     def propose(self):
-        return [helper(MARGIN) + OPTIONS["depth"] + x for x in TABLE]
-part = Mine(Inner(np.full(2, 6)), lambda x: x * 7)
+        CALLS.append(self)
+part = Mine(Inner(np.full(8, 6)), {"a": lambda x: x * 7, None: functools.partial(helper, 2)})
 """
 
 
 @pytest.mark.parametrize("digit", "1234567")
-def test_all_that_a_part_from_a_notebook_can_reach_counts(digit):
+def test_a_part_from_a_notebook_is_known_by_its_code_and_what_it_holds_but_not_by_globals(digit):
     def known_by(source):
         exec(source, names := {"__name__": "notebook"})
         return dependencies.of_part(names["part"])
 
-    assert known_by(NOTEBOOK) == known_by("\n\n" + NOTEBOOK)
+    assert known_by(NOTEBOOK) == known_by("\n\n" + NOTEBOOK + "part.propose()")
     assert (known_by(NOTEBOOK.replace(digit, "9")) == known_by(NOTEBOOK)) == (digit == "4")

@@ -34,7 +34,8 @@ def test_a_run_from_before_these_keys_resumes_only_without_them(tmp_path):
     run = shutil.copytree(STORED, tmp_path / "run")
     config = json.loads((run / "manifest.json").read_text())["config"]
     defaults = {key: read_experiment(SMOKE, {})[key] for key in folders.FORMAT.implied}
-    defaults["use_generation_config"] = False  # as a run records it, where it makes no difference
+    # As a run records them, where they make no difference.
+    defaults |= {"use_generation_config": False, "separate_reasoning": False}
     assert folders.FORMAT.claim(run, {"config": config | defaults}, {})["resumed"]
     with pytest.raises(SpecjaxError, match="system = None, not 'Hi'"):
         folders.FORMAT.claim(run, {"config": config | {"system": "Hi"}}, {})

@@ -14,6 +14,7 @@ from specjax.study.bench import Bench
 from specjax.study.config import read_experiment
 from tests import distilling, tiny
 from tests.api.test_reasoning import thinker  # noqa: F401 (a fixture)
+from tests.runs.test_identity import claim_experiment
 
 KEYS = {"draft": "lookup", "gamma": 2, "mesh": {}, "dtype": "float32", "max_new_tokens": 8}
 
@@ -39,6 +40,27 @@ def test_a_thought_is_stored_shown_and_passed_to_the_next_turn(thinker, tmp_path
     results.write_text(results.read_text().splitlines(keepends=True)[0])
     assert study.run(None, run.folder, **keys).requests.prompt_tokens.tolist() == [first, second] * 2
     assert not study.share(run.folder, tmp_path / "copy").requests.reasoning.any()
+
+
+@pytest.mark.exhaustive
+def test_requests_that_end_in_a_thought_are_counted(thinker, tmp_path, monkeypatch, caplog):  # noqa: F811
+    monkeypatch.setattr(report, "_images", lambda runs: [])
+    prompts = distilling.write_lines(tmp_path / "p.jsonl", [{"prompt": "a"}])
+    study.run(
+        None, tmp_path / "run", **KEYS | {"target": thinker, "prompts": prompts, "max_new_tokens": (2, 8)}
+    )
+    assert "2 of 4 requests ended in a thought" in caplog.text
+
+
+def test_a_run_that_kept_thoughts_in_its_text_resumes_only_so(thinker, tmp_path):  # noqa: F811
+    manifest = claim_experiment(tmp_path, target=thinker)
+    del manifest["config"]["separate_reasoning"]
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(SpecjaxError, match="separate_reasoning = False, not True"):
+        claim_experiment(tmp_path, target=thinker)
+    assert claim_experiment(tmp_path, target=thinker, separate_reasoning=False)["resumed"]
+    bench = Bench(read_experiment(None, KEYS | {"target": thinker, "separate_reasoning": False}))
+    assert next(bench.first_turns(bench.experiment.cells[0])).thought_marks is None
 
 
 def test_experiments_follow_the_generation_config_and_audits_and_distillations_do_not(tmp_path):

@@ -15,8 +15,10 @@ from specjax.api import parts
 from specjax.api.features import FeatureReader
 from specjax.api.prompts import Prompt, as_list
 from specjax.api.requests import make_requests
+from specjax.api.sampler import Sample, make_sampler, rows_described
 from specjax.api.scoring import Scored, Scorer, continuation_ids
 from specjax.core.protocols import Drafter
+from specjax.core.state import Params
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
@@ -51,6 +53,21 @@ class Decoder:
     def drafter(self) -> Drafter:
         """With its weights loaded, to be wrapped or given to `using`."""
         return self._engine.loop.drafter
+
+    @property
+    def params(self) -> Params:
+        """Every weight as the programs read it, for a `sampler`. The layout is the backend's."""
+        with self._engine.turn:
+            return self._engine.for_call([]).params
+
+    def sampler(self, **options: Any) -> Sample:
+        """Prefill and the whole loop as a pure function `(params, key, tokens, lengths)`, for your own `jit`.
+
+        It takes the sampling options of `generate`. `tokens` are [B, P], padded on the right. The result has
+        the new `tokens` and their `logprobs`, and each row's `lengths`, `rounds` and `failed`.
+        """
+        prompts = [[0]] * rows_described(options)
+        return make_sampler(self._engine, requests_for(self._target, prompts, seed=0, logprobs=0, **options))
 
     def using(self, **changes: object) -> "Decoder":
         """Another decoder on the same target's weights, with other arguments of `load`.

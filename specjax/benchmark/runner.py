@@ -135,11 +135,8 @@ class Results:
     """One run's file, which is saved after each step, whether or not that works."""
 
     def __init__(self, path: Path, about: files.Json, backend: Backend) -> None:
-        self._path, self._backend, self.stored = (
-            path,
-            backend,
-            about | {"rows": {}, "errors": {}, "checks": []},
-        )
+        self._path, self._backend = path, backend
+        self.stored: files.Json = about | {"rows": {}, "errors": {}, "checks": []}
         if path.exists():
             self.stored = {}
             with suppress(SpecjaxError):

@@ -158,9 +158,9 @@ class Engine:
             with self.clock.stopped():
                 table = self._cost_table(measured, rows)
                 self._costs[rows, self.sampling] = jax.tree.map(self._on_mesh, table)
-        self.learner.expect(rows, self._costs_for(rows), self.clock)
+        self.learner.expect(rows, self.costs_for(rows), self.clock)
 
-    def _costs_for(self, rows: int) -> PyTree:
+    def costs_for(self, rows: int) -> PyTree:
         return self._costs.get((rows, self.sampling), self.params.policy)
 
     def for_call(self, requests: Sequence[Request]) -> "Engine":
@@ -326,7 +326,7 @@ class Engine:
     # Decoding.
 
     def _decode_args(self, state: State, max_rounds: int = 1, live: int = 0, costs: PyTree = None) -> tuple:
-        costs = self._costs_for(shape_of(state).rows) if costs is None else jax.tree.map(self._on_mesh, costs)
+        costs = self.costs_for(shape_of(state).rows) if costs is None else jax.tree.map(self._on_mesh, costs)
         return state, self._weights, costs, np.array([max_rounds, live], np.int32)
 
     def _launch(self, args: tuple, in_background: bool) -> tuple[State, Future[Report]]:

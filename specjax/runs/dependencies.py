@@ -31,7 +31,7 @@ _HELD = "cell_contents", "__func__", "__self__", "fget", "func", "args", "keywor
 def of_part(part: object, score: object = None) -> str:
     """A checkpoint's tokenizer and generation config, or a part's code and the values that it holds.
 
-    Globals do not count, as a setting there cannot be told from a tally. Nor does importing the `score`.
+    Importing the `score` does not count.
     """
     if isinstance(part, Checkpoint):
         return digest(part.companion_files())
@@ -59,7 +59,7 @@ def rendered_fields(prompts: Iterable[Any], template: object) -> list[tuple[int,
 
 
 def _held(value: Any, seen: dict[int, object]) -> Iterator[object]:
-    """Itself, its classes, and all that is in its attributes, defaults and closure."""
+    """Itself, its classes, and all that is in its attributes, defaults, closure and notebook's globals."""
     if isinstance(value, jax.core.Tracer) or id(value) in seen:  # a tracer is left behind by debugging
         return
     yield value
@@ -73,7 +73,7 @@ def _held(value: Any, seen: dict[int, object]) -> Iterator[object]:
         members = {name: x for name, x in vars(value).items() if callable(x) or not name.startswith("__")}
         inside += value.__bases__, members
     elif _is_own(value):
-        inside += value.__defaults__, value.__kwdefaults__, value.__closure__
+        inside += value.__defaults__, value.__kwdefaults__, value.__closure__, _settings_read_by(value)
     elif _is_own(type(value)):
         inside += [object.__getstate__(value)]
     elif isinstance(value, _HOLDERS):
@@ -83,6 +83,18 @@ def _held(value: Any, seen: dict[int, object]) -> Iterator[object]:
         inside += [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, parts.Leaf)]
     for each in inside:
         yield from _held(each, seen)
+
+
+def _settings_read_by(function: Any) -> dict[str, object]:
+    """The globals that it names, if it is a notebook's. A list there is taken for a tally, and left out."""
+    if _file_of(function):
+        return {}
+    codes, names = [function.__code__], set[str]()
+    while codes:
+        names.update((code := codes.pop()).co_names)
+        codes += [each for each in code.co_consts if inspect.iscode(each)]
+    found = {name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())}
+    return {name: value for name, value in found.items() if not isinstance(value, list)}
 
 
 def _add_source(file: str | Path | None, sources: dict[Path, str], ignored: object) -> bool:

@@ -27,7 +27,7 @@ class Bench:
     def table(self, decoder, prompts=([1],), **options):
         engine = decoder._engine.for_call(requests_for(decoder._target, list(prompts), seed=0, **options))
         engine.prepare(1)
-        return int(engine._costs_for(1).base[0])
+        return int(engine.costs_for(1).base[0])
 
 
 @pytest.fixture

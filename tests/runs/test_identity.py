@@ -215,7 +215,9 @@ def test_what_a_part_imports_counts_but_for_the_score(edited, tmp_path, monkeypa
 
 NOTEBOOK = """
 import dataclasses, functools, jax, numpy as np
-CALLS = [4]
+CALLS, SETTINGS = [4], {"scale": 11}
+def scaled(x):
+    return x * SETTINGS["scale"] - 88
 @jax.jit
 def helper(x, by=1):
     return x + 5
@@ -229,13 +231,13 @@ class Mine:
     def __init__(self, inner, rule):
         self._inner, self.rule, self.me = inner, rule, self
     def propose(self):
-        CALLS.append(self)
+        CALLS.append([scaled(x) for x in ()])
 part = Mine(Inner(np.full(8, 6)), {"a": lambda x: x * 7, None: functools.partial(helper, 2)})
 """
 
 
-@pytest.mark.parametrize("digit", "1234567")
-def test_a_part_from_a_notebook_is_known_by_its_code_and_what_it_holds_but_not_by_globals(digit):
+@pytest.mark.parametrize("digit", [*"1234567", "11", "88"])
+def test_a_part_from_a_notebook_is_known_by_its_code_and_what_it_holds_and_reads_but_not_by_a_tally(digit):
     def known_by(source):
         exec(source, names := {"__name__": "notebook"})
         return dependencies.of_part(names["part"])

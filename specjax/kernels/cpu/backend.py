@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.core.protocols import Branches
 from specjax.kernels.cache import SLOT_BLOCK, KeyValues, Pending, Recurrent
 from specjax.kernels.cpu import panels
+from specjax.kernels.cpu.panels import NONE
 from specjax.kernels.cpu.training import CpuTraining
 from specjax.kernels.protocols import (
     Activation,
@@ -30,7 +31,6 @@ from specjax.kernels.protocols import (
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.kernels.xla.delta import parents_of
 
-_NONE = np.zeros(0, np.float32)
 _CHAIN = np.zeros(0, np.int32), np.zeros(0, bool)
 
 
@@ -94,6 +94,16 @@ class CpuBackend(XlaBackend):
     ) -> Sequence[Float32[Array, "B N _"]]:
         return panels.linear(x, matrices, live)
 
+    def add_linear(
+        self,
+        residual: Float32[Array, "B N O"],
+        x: Float32[Array, "B N K"],
+        matrix: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N O"]:
+        """Or XLA would compile a kernel of its own for each layer's sum."""
+        return panels.linear(x, [matrix], live, jnp.broadcast_to(residual, (*x.shape[:2], matrix.outputs)))[0]
+
     def normalise(
         self,
         x: Float32[Array, "*rows K"],
@@ -103,12 +113,12 @@ class CpuBackend(XlaBackend):
         feeds: Matrix | None = None,
     ) -> Float32[Array, "*rows K"]:
         call = panels.kernel("normalise", _like(x))
-        return call(x, scale, _NONE if bias is None else bias, epsilon=np.float32(epsilon))[0]
+        return call(x, scale, NONE if bias is None else bias, epsilon=np.float32(epsilon))[0]
 
     def activate(
         self, activation: Activation, x: Float32[Array, "*rows K"], gain: ArrayLike | None
     ) -> Float32[Array, "*rows K"]:
-        gain = _NONE if gain is None else jnp.asarray(gain, jnp.float32)
+        gain = NONE if gain is None else jnp.asarray(gain, jnp.float32)
         if gain.size and gain.ndim:
             x, gain = jnp.broadcast_arrays(x, gain)
         return panels.kernel("activate", _like(x))(x, gain, kind=_kind(activation))[0]
@@ -131,7 +141,7 @@ class CpuBackend(XlaBackend):
         shares: Float32[Array, "B N top"],
         live: Bool[Array, "B N"],
     ) -> Float32[Array, "B N H"]:
-        weights, biases = [matrix.weight for matrix in experts[:3]], experts.biases or [_NONE] * 3
+        weights, biases = [matrix.weight for matrix in experts[:3]], experts.biases or [NONE] * 3
         call, inner = panels.kernel("experts", _like(x)), np.int64(experts.gate.outputs)
         return call(x, chosen, shares, live, *weights, *biases, inner=inner, kind=_kind(activation))[0]
 
@@ -152,12 +162,12 @@ class CpuBackend(XlaBackend):
     ) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
         assert cache.keys.shape[2] % SLOT_BLOCK == 0
         cache.require_room(q.shape[1], window, branches)
-        stored, new = (cache.keys, cache.values), (_NONE, _NONE) if k is None else (k, v)
-        arguments = q, *new, *(rotation or (_NONE, _NONE)), start, count, *stored, *(branches or _CHAIN)
+        stored, new = (cache.keys, cache.values), (NONE, NONE) if k is None else (k, v)
+        arguments = q, *new, *(rotation or (NONE, NONE)), start, count, *stored, *(branches or _CHAIN)
         results, aliases = (_like(q), {}) if k is None else (_like(q, *stored), {7: 1, 8: 2})
         out, *updated = panels.kernel("attend", results, aliases)(
             *arguments,
-            _NONE if sinks is None else sinks,
+            NONE if sinks is None else sinks,
             window=np.int64(window),
             scale=np.float32(scale or 1 / np.sqrt(np.float32(q.shape[3]))),
             wraps=cache.wraps,

@@ -33,7 +33,8 @@ template <class F> static ffi::Error with_format(const ffi::AnyBuffer& panels, c
   return ffi::Error::Success();
 }
 
-static ffi::Error Linear(Floats x, Flags live, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
+// Any `residual` is added to the first result.
+static ffi::Error Linear(Floats x, Flags live, Floats residual, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
   return with_format(*weights.get<ffi::AnyBuffer>(0), [&](auto element) {
     using T = decltype(element);
     std::vector<Product<T>> products;
@@ -43,6 +44,13 @@ static ffi::Error Linear(Floats x, Flags live, ffi::RemainingArgs weights, ffi::
       products.push_back({static_cast<const T*>(panels), out->typed_data(), out->dimensions().back()});
     }
     linear(*team, x.typed_data(), live.typed_data(), live.element_count(), x.dimensions().back(), products);
+    if (const float* added = optional(residual)) {
+      float* out = products[0].out;
+      const int64_t width = products[0].columns;
+      each_row(*team, live.element_count(), width, [&](int64_t row) {
+        for (int64_t i = row * width; i < (row + 1) * width; i++) out[i] += added[i];
+      });
+    }
   });
 }
 
@@ -153,7 +161,7 @@ extern "C" void specjax_quantise(const float* matrix, int64_t outputs, int64_t w
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, Linear,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Flags>().RemainingArgs().RemainingRets());
+    ffi::Ffi::Bind().Arg<Floats>().Arg<Flags>().Arg<Floats>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attend, Attend,
     ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
         .Arg<Integers>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Flags>()

@@ -16,6 +16,7 @@ from specjax.kernels.cpu import build
 from specjax.kernels.cpu.stored_panels import Block
 from specjax.kernels.protocols import Matrix
 
+NONE = np.zeros(0, np.float32)  # an argument that is left out
 _GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
 _ARRANGED_AT_ONCE = 2**22  # bytes
 
@@ -93,7 +94,12 @@ def arranged(matrix: Float[Array, "O K"]) -> Float[Array, "panels lanes panel pa
 
 
 def linear(
-    x: Float32[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+    x: Float32[Array, "B N K"],
+    matrices: Sequence[Matrix],
+    live: Bool[Array, "B N"],
+    residual: Float32[Array, "B N O"] | None = None,
 ) -> Sequence[Float32[Array, "B N _"]]:
     shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], each.outputs), jnp.float32) for each in matrices]
-    return kernel("linear", shapes)(x, live, *(each.weight for each in matrices))
+    return kernel("linear", shapes)(
+        x, live, NONE if residual is None else residual, *(each.weight for each in matrices)
+    )

@@ -5,6 +5,7 @@ the constant out keeps a long sum, whose rounding could depend on the batch, out
 Each device reduces its own part of the vocabulary, which is never gathered from a mesh.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -12,9 +13,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, PyTree, Shaped
 
-DIGIT_BITS = 5  # that top-k and top-p settle in each pass over the vocabulary
+# That top-k and top-p settle in each pass over the vocabulary. It does not change the result. An accelerator
+# pays for each pass, and a CPU for each sum in a pass.
+DIGIT_BITS = {"cpu": 2, "default": 5}
 
 
 @struct.dataclass
@@ -86,30 +90,43 @@ def top(
 
 
 def _keep_best(
-    scores: Float32[Array, "B N V"], weights: Int[Array, "B N V"], needed: Callable[[Array], Array]
+    scores: Float32[Array, "B N V"],
+    weights: Int[Array, "B N V"],
+    share: ArrayLike | None = None,
+    count: ArrayLike | None = None,
 ) -> Float32[Array, "B N V"]:
-    """Keeps the fewest top scores whose weights reach `needed(total)`, and any that tie with the last.
+    """Keeps the fewest top scores whose weights reach `count` or a `share` of all, and any ties.
 
     Scores are at most 0, so their magnitudes order like their bits, and the cut is found digit by digit.
     30 bits span the magnitudes from 2^-118 to 2^10. Any greater one has no probability in float32.
     """
     bits = lax.bitcast_convert_type(jnp.abs(scores), jnp.int32)
     depth = 2 * jnp.clip(bits - (9 << 23), 0, 2**30 - 1)  # even, so that the last middle lies between two
-    parts, part_weights = by_device(depth, 0), by_device(weights, 0)
+    searches = {chip: functools.partial(_cut, digit_bits=size) for chip, size in DIGIT_BITS.items()}
+    cut = lax.platform_dependent(by_device(depth, 0), by_device(weights, 0), share, count, **searches)
+    return jnp.where(depth < cut[..., None], scores, -jnp.inf)
 
+
+@functools.partial(jax.jit, static_argnames="digit_bits", inline=True)  # so that it is traced once
+def _cut(
+    depth: Int[Array, "B N devices part"],
+    weights: Int[Array, "B N devices part"],
+    share: ArrayLike | None,
+    count: ArrayLike | None,
+    digit_bits: int,
+) -> Int[Array, "B N"]:
     def settle_digit(_: Array, middle: Int[Array, "B N"]) -> Int[Array, "B N"]:
         """The lowest set bit of a range's middle is half its width, so one array names the range."""
         half = middle & -middle
-        start, step = middle - half, half >> (DIGIT_BITS - 1)
-        trials = (start + digit * step for digit in range(1, 2**DIGIT_BITS))
-        below = [jnp.where(parts < trial[..., None, None], part_weights, 0) for trial in trials]
-        *masses, total = _sums([*below, part_weights])
-        digit = sum((mass < needed(total)).astype(jnp.int32) for mass in masses)
+        start, step = middle - half, half >> (digit_bits - 1)
+        trials = (start + digit * step for digit in range(1, 2**digit_bits))
+        below = [jnp.where(depth < trial[..., None, None], weights, 0) for trial in trials]
+        *masses, total = _sums([*below, weights])
+        needed = count if share is None else share * total
+        digit = sum((mass < needed).astype(jnp.int32) for mass in masses)
         return start + digit * step + (step >> 1)
 
-    whole = jnp.full(scores.shape[:-1], 2**30, jnp.int32)
-    cut = lax.fori_loop(0, 30 // DIGIT_BITS, settle_digit, whole)
-    return jnp.where(depth < cut[..., None], scores, -jnp.inf)
+    return lax.fori_loop(0, 30 // digit_bits, settle_digit, jnp.full(depth.shape[:2], 2**30, jnp.int32))
 
 
 def _sums(terms: list[Int[Array, "B N devices part"]]) -> list[Int[Array, "B N"]]:
@@ -157,10 +174,10 @@ def distribution(
         return jnp.where(repeated, x * jnp.where(x < 0, penalty, 1 / penalty), x)
 
     def top_k(x: Array) -> Array:
-        return _keep_best(x, jnp.ones_like(x, jnp.int32), lambda total: settings.top_k[:, None])
+        return _keep_best(x, jnp.ones_like(x, jnp.int32), count=settings.top_k[:, None])
 
     def top_p(x: Array) -> Array:
-        return _keep_best(x, _as_integers(jnp.exp(x)), lambda total: settings.top_p[:, None] * total)
+        return _keep_best(x, _as_integers(jnp.exp(x)), share=settings.top_p[:, None])
 
     def greedy(x: Array) -> Array:
         return certain(argmax(x), vocabulary)

@@ -1,4 +1,6 @@
+import functools
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -51,9 +53,10 @@ def kept_by_sorting(scores, weights, needed):
     return scores >= scores[order[last]]
 
 
-@jax.jit
-def kept(scores, weights, needed):
-    return sampling._keep_best(scores[None, None], weights[None, None], lambda total: needed)[0, 0] > -np.inf
+@functools.partial(jax.jit, static_argnums=3)
+def kept(scores, weights, needed, digit_bits):
+    with mock.patch.dict(sampling.DIGIT_BITS, cpu=digit_bits):
+        return sampling._keep_best(scores[None, None], weights[None, None], count=needed)[0, 0] > -np.inf
 
 
 @given(
@@ -79,7 +82,8 @@ def test_the_cut_is_that_of_sorting_with_ties_and_to_the_last_bit(
     on_a_cut = random.choice(np.cumsum(weights[np.argsort(-scores)]))
     for needed in (on_a_cut, on_a_cut + 1, max(int(share * weights.sum()), 1)):
         expected = kept_by_sorting(scores, weights, needed) & (scores > -np.inf)
-        np.testing.assert_array_equal(kept(scores, weights, np.int32(needed)), expected)
+        for digit_bits in sampling.DIGIT_BITS.values():
+            np.testing.assert_array_equal(kept(scores, weights, np.int32(needed), digit_bits), expected)
 
 
 @pytest.mark.parametrize("temperature", [1e-6, 1e-3, 1e6])

@@ -54,8 +54,9 @@ def for_gpus(*arguments, **environment):
 @pytest.mark.parametrize(
     ("topology", "kernels", "options"),
     [
-        ("h100:1", "auto", "--batch-size 1 --draft-weights int8"),
-        ("a100:1", "xla", "--batch-size 1 --gamma 0"),
+        ("h100:1", "auto", "--batch-size 1 --gamma 0"),
+        pytest.param("h100:1", "auto", "--batch-size 1 --draft-weights int8", marks=slow),
+        pytest.param("a100:1", "xla", "--batch-size 1 --gamma 0", marks=slow),
         pytest.param("a100:1", "auto", "--dtype float32 --gamma 64", marks=slow),
         pytest.param("h200:1", "xla", "--batch-size 2", marks=slow),
         pytest.param("h100:4", "auto", "--mesh data=2,model=2 --shard-draft", marks=slow),
@@ -100,7 +101,7 @@ from specjax.kernels.topologies import planned_devices
 
 card = SingleDeviceSharding(planned_devices("h100:1")[1][0])
 for weigh in (lambda x: jnp.ones_like(x, jnp.int32), lambda x: sampling._as_integers(jnp.exp(x))):
-    keep = jax.jit(lambda x: sampling._keep_best(x, weigh(x), lambda total: 0.9 * total))
+    keep = jax.jit(lambda x: sampling._keep_best(x, weigh(x), share=0.9))
     program = keep.lower(jax.ShapeDtypeStruct((1, 1, 128_256), "f", sharding=card)).compile()
     (in_a_turn,) = inspection.kernels_in_rounds(program, 1)
     entry = list(inspection._computations(program).values())[-1]

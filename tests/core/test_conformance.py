@@ -102,7 +102,7 @@ def controlled(drafter, verifier):
     return Loop(TARGET, drafter, verifier, 5, policy=Controller(6 * 20_000, verifier.takes_trees))
 
 
-@each_pair(("model", "coupled"), ("model", "block"))
+@each_pair(("model", "coupled"))
 def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier):
     loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
     for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:

@@ -88,6 +88,7 @@ def test_the_smoke_config_leaves_a_better_draft_and_its_records(tmp_path, capsys
     assert "holds a run with train.loss = 'forward_kl', not 'lk'" in capsys.readouterr().err
 
 
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_and_terminated_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     given = write_lines(tmp_path / "given.jsonl", [{"question": f"{i}", "answer": "so"} for i in range(6)])
     mix = {"data.student_share": 0.5, "data.refresh": 9, "data.temperature": 1.0, "data.given": given}

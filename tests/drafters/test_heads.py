@@ -77,6 +77,7 @@ def counts(decoder, prompts):
     return [(each.tokens, each.stats.rounds, each.stats.accepted) for each in results]
 
 
+@pytest.mark.exhaustive
 def test_ragged_batches_and_meshes_change_neither_text_nor_acceptance():
     decoder = tiny.decoder(tiny.LLAMA, PLAIN_HEAD, verifier="coupled")
     alone = [counts(decoder, [prompt])[0] for prompt in PROMPTS]

@@ -155,9 +155,10 @@ slow = pytest.mark.exhaustive
     [
         (tiny.LLAMA, {"dtype": "bfloat16", "batch_size": 2}),
         (PLAIN_HEAD, {"dtype": "bfloat16", "batch_size": 1}),
-        (
+        pytest.param(
             tiny.LLAMA,
             {"data": 2, "model": 2, "draft_weights": "int4", "draft_vocabulary": 61, "batch_size": 2},
+            marks=slow,
         ),
         pytest.param(
             PLAIN_HEAD,

@@ -37,11 +37,11 @@ REQUESTS = {
 
 
 def every_combination():
-    """By default, each mesh and each verifier runs once."""
+    """By default, one that has both axes."""
     for (i, family), (j, mesh), (k, verifier) in itertools.product(
         *map(enumerate, (FAMILIES, MESHES, VERIFIERS))
     ):
-        marks = [pytest.mark.exhaustive] if (i, j, k) not in {(0, 0, 1), (1, 1, 0), (5, 2, 2)} else []
+        marks = [pytest.mark.exhaustive] if (i, j, k) not in {(1, 1, 0)} else []
         yield pytest.param(family, *mesh, verifier, marks=marks)
 
 

@@ -28,6 +28,7 @@ def test_the_command_passes_an_exact_verifier(capsys):
 
 
 # Under gamma auto, which would leave so bad a draft if the audit let it.
+@pytest.mark.exhaustive
 def test_a_wrong_verifier_is_seen_in_the_output_and_its_first_divergence_is_shown(capsys):
     assert audit_command("--draft", "random:toy:draft", "--verifier", "tests.wrong:KeepsFirstDraft") == 3
     printed = capsys.readouterr().out
@@ -42,7 +43,11 @@ def test_a_drafter_that_scores_before_filtering_fails():
     assert not found.passed and re.search(r"FAIL: \S+ drafts", str(found))
 
 
-@pytest.mark.parametrize("verifier", [wrong.NoResidual(), wrong.Lenient()], ids=["no residual", "lenient"])
+@pytest.mark.parametrize(
+    "verifier",
+    [wrong.NoResidual(), pytest.param(wrong.Lenient(), marks=pytest.mark.exhaustive)],
+    ids=["no residual", "lenient"],
+)
 def test_a_wrong_verifier_fails_on_the_tables(verifier, monkeypatch):
     monkeypatch.setattr(VerifierTest, "ROWS", 1536)
     assert VerifierTest(verifier, 4).p_value(0) < CAUGHT

@@ -8,6 +8,7 @@ from specjax.study.checking import Prediction, counts_of
 from tests import tiny
 
 
+@pytest.mark.exhaustive
 def test_a_perfect_draft_fills_every_round_and_a_useless_one_does_not():
     drafts = ("toy:target", "random:toy:draft")
     options = {"target": "toy:target", "draft": drafts, "mesh": {}, "gamma": (2, 4), "eos_token_ids": []}

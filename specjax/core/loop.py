@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int, Key
 
-from specjax.core import grammars, logprobs, policies, processors, stages, trees, validation
+from specjax.core import grammars, logprobs, policies, processors, sampling, stages, trees, validation
 from specjax.core.extras import NO_EXTRAS, Extras
 from specjax.core.policies import FIXED
 from specjax.core.protocols import (
@@ -175,7 +175,8 @@ class Loop:
         steering: Steering | None = None,
     ) -> Context:
         if steering is not None:
-            steering = replace(steering, bound=self._bound(params.processors))
+            rules = jax.tree.map(sampling.unsplit, steering.rules)  # a draft reads them too
+            steering = replace(steering, rules=rules, bound=self._bound(params.processors))
         context = rows.context(keys, self.target.vocabulary, choice.effort)
         target = BoundModel(self.target, params.target, cache)
         return replace(context, max_drafts=choice.max_drafts, _target=target, _steering=steering)

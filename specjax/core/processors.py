@@ -42,6 +42,7 @@ class Adjuster(Processor):
         return state + sampling.one_hot(token, self.vocabulary)
 
     def process(self, params: Adjustments, state: Array, logits: Array) -> Float32[Array, "B V"]:
+        state = sampling.unsplit(state)  # a draft reads it too
         penalty = jnp.where(state > 0, params.presence[:, None] + params.frequency[:, None] * state, 0)
         is_early = state.sum(1) < params.min_new_tokens
         # Finite, so that an answer still ends where a grammar leaves nothing else.

@@ -122,7 +122,7 @@ def _cut(
         trials = (start + digit * step for digit in range(1, 2**digit_bits))
         below = [jnp.where(depth < trial[..., None, None], weights, 0) for trial in trials]
         *masses, total = _sums([*below, weights])
-        needed = count if share is None else share * total
+        needed = jnp.asarray(count if share is None else share * total)
         digit = sum((mass < needed).astype(jnp.int32) for mass in masses)
         return start + digit * step + (step >> 1)
 

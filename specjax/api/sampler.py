@@ -1,7 +1,6 @@
 """`Decoder.sampler`: turns sampling options into a pure function of weights, a key and prompts."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jax
@@ -18,6 +17,7 @@ from specjax.engine.request import Request
 from specjax.engine.rows import rows_of, rules_of
 from specjax.kernels.cache import SLOT_BLOCK
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.tracing import untraced
 
 Sample = Callable[[Params, PRNGKeyArray, Int[Array, "B P"], Int[Array, " B"]], sampler.Samples]
 _ONLY_FOR_GENERATE = {
@@ -58,8 +58,7 @@ def make_sampler(engine: Engine, requests: Sequence[Request]) -> Sample:
         (count, longest), params = tokens.shape, jax.lax.stop_gradient(params)
         capacity = -(-(longest + most_tokens + loop.widest + 1) // SLOT_BLOCK) * SLOT_BLOCK
         if isinstance(loop.policy, Controller):
-            with ThreadPoolExecutor(1) as thread:  # measuring runs programs, and this thread may be tracing
-                params = params._replace(policy=thread.submit(_measured_costs, engine, count).result())
+            params = params._replace(policy=untraced(lambda: _measured_costs(engine, count)))
 
         def for_each_row(array: Array) -> Array:
             return jnp.broadcast_to(array, (count, *array.shape[1:]))

@@ -13,6 +13,7 @@ from specjax.kernels.protocols import Backend, Matrix
 from specjax.kernels.topologies import compile_with_host_waits
 from specjax.kernels.xla.backend import ONE_GRAPH
 from specjax.utils.errors import brief
+from specjax.utils.tracing import untraced
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ def _compare(backend: Backend) -> None:
 @functools.cache
 def runs_loops_as_graphs(kind: Callable[..., Backend], device: jax.Device) -> bool:
     try:
-        checks.untraced(lambda: _compare(kind(checks.alone(device))))
+        untraced(lambda: _compare(kind(checks.alone(device))))
     except Exception as error:  # compilers and drivers raise errors of every kind
         log.warning("The loop cannot be one CUDA graph here (%s), and is slower", brief(error))
         return False

@@ -10,13 +10,12 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.core.protocols import PyTree
-from specjax.kernels.pallas.backend import dot
+from specjax.kernels.pallas.backend import LOWEST, dot
 
 SMALLEST = 16  # side of a tile that a tensor core multiplies
 SHARED_BYTES = 96 * 2**10  # of shared memory, which every card from Ampere on gives a program
 Ref = jax.Ref | Array  # a PyTree of arrays reaches a kernel as the same PyTree of references
 Index = Sequence[ArrayLike | pl.Slice | slice]
-LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so has no weight
 
 
 def covering(size: int) -> int:

@@ -27,6 +27,7 @@ from specjax.kernels.xla.experts import GroupedProducts, expert_axes
 
 # More of any only repeats the same tiles, and a check may run when the weights have left little memory.
 TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS, TRIAL_OUTPUTS = 4, 4096, 16, 2**15
+LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so has no weight
 Stored = tuple[Float[Array, "B *kv_heads S _"], ...]  # keys and values
 
 

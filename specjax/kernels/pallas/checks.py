@@ -3,9 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +16,10 @@ from specjax.kernels.pallas.trials import Trial
 from specjax.kernels.pallas.tuning import Tuner
 from specjax.kernels.protocols import Backend
 from specjax.utils.errors import brief
+from specjax.utils.tracing import untraced
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.03}  # as shares of each result's largest value
 
 
@@ -78,12 +76,6 @@ checks_of = functools.cache(Checks)
 
 def alone(device: jax.Device) -> Mesh:
     return Mesh(np.array([[device]]), ("data", "model"))
-
-
-def untraced(work: Callable[[], T]) -> T:
-    """On a thread of its own, because this one may be in the midst of tracing."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
 
 
 def random_like(shapes: PyTree, mesh: Mesh) -> PyTree:

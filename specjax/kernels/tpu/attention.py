@@ -16,14 +16,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.kernels.pallas.backend import Nodes, Reading, Stored, dot
+from specjax.kernels.pallas.backend import LOWEST, Nodes, Reading, Stored, dot
 from specjax.kernels.tpu import tiles
 from specjax.kernels.xla.operations import rotate
 
 CHUNK = 256  # slots
 QUERIES = 512  # in a tile, at most
 BLOCK_BYTES = (2**20, 2**19, 2**21, 2**22)  # of keys, for each variant. A smaller read is not at full speed
-LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so has no weight
 
 
 class Tiling(NamedTuple):

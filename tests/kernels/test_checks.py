@@ -14,7 +14,7 @@ from specjax import SpecjaxError
 from specjax.core.protocols import TreeSpan
 from specjax.kernels import selection
 from specjax.kernels.devices import NamedDevice
-from specjax.kernels.gpu import attention, graphs, norm, packed_attention, products
+from specjax.kernels.gpu import attention, graphs, matmul, packed_attention, rowwise
 from specjax.kernels.gpu.backend import GpuBackend
 from specjax.kernels.pallas import checks, trials, tuning
 from specjax.kernels.tpu import attention as tpu_attention
@@ -57,11 +57,11 @@ def assert_right_logits(model):
 
 
 def test_kernels_that_fail_or_disagree_give_way_at_load_with_one_warning_each(chosen, monkeypatch, caplog):
-    monkeypatch.setattr(norm, "normalise", lambda x, *_, **__: x)
-    monkeypatch.setattr(products, "products", refuse)
+    monkeypatch.setattr(rowwise, "normalise", lambda x, *_, **__: x)
+    monkeypatch.setattr(matmul, "matmul", refuse)
     monkeypatch.setattr(attention, "store_and_attend", refuse)
     model = loaded(chosen("gpu"))
-    assert [message.split()[2] for message in caplog.messages] == ["normalisation", "product", "attention"]
+    assert [message.split()[2] for message in caplog.messages] == ["normalisation", "matmul", "attention"]
     assert "it is off by" in caplog.messages[0] and "out of on-chip memory" in caplog.messages[1]
     assert_right_logits(model)
     assert len(caplog.messages) == 3 and len(model.backend.findings()["failed"]) == 3
@@ -131,7 +131,7 @@ def drops_later_tiles(nodes, new, stored, how, kernel=attention.store_and_attend
     ("name", "part", "wrong", "kernel"),
     [
         ("tpu", "specjax.kernels.pallas.backend.tree_of", lambda *_: None, "attention"),
-        ("tpu", f"{store.__name__}.commit", lambda stored, *_: stored, "commit"),
+        ("tpu", f"{store.__name__}.commit", lambda stored, *_, **__: stored, "commit"),
         ("gpu", f"{attention.__name__}.store_and_attend", drops_later_tiles, "attention"),
     ],
 )

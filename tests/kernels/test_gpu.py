@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specjax.kernels.gpu import attention, products, tiles
+from specjax.kernels.gpu import attention, matmul, tiles
 from specjax.kernels.quantised import Quantised
 from tests import tiny
 from tests.kernels.test_backends import BF16, F32
@@ -64,7 +64,7 @@ def test_in_bfloat16_a_chain_gives_the_very_tokens_of_plain_decoding(talker, gam
 )
 def test_the_rules_tiling_is_pipelined_and_fits_any_card(sizes, dtype, is_quantised, matrices):
     weight = Quantised(np.int8(0), np.zeros((), dtype), 8) if is_quantised else np.zeros((), dtype)
-    tile = products.tiling(*sizes, [weight] * matrices)
+    tile = matmul.tiling(*sizes, [weight] * matrices)
     stage = (
         tile.rows * dtype.itemsize + matrices * tile.outputs * (is_quantised or dtype.itemsize)
     ) * tile.depth
@@ -74,7 +74,7 @@ def test_the_rules_tiling_is_pipelined_and_fits_any_card(sizes, dtype, is_quanti
 
 def test_a_steps_tile_reads_as_many_bytes_of_int8_as_of_bfloat16():
     weights = np.zeros((), BF16), Quantised(np.int8(0), np.zeros((), BF16), 8)
-    assert [products.tiling(1, 4096, 4096, [each]).depth for each in weights] == [128, 256]
+    assert [matmul.tiling(1, 4096, 4096, [each]).depth for each in weights] == [128, 256]
 
 
 def test_stretches_cover_every_slot_once_and_a_short_text_has_many():

@@ -15,11 +15,10 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import NamedSharding, PartitionSpec
 
 from specjax.core.protocols import Span, TreeSpan
+from specjax.kernels.chips import TPUS
 from specjax.kernels.devices import NamedDevice
 from specjax.kernels.selection import choose_backend
 from specjax.kernels.tpu import attention, tiles
-from specjax.kernels.tpu.backend import described
-from specjax.kernels.tpu.topology import CHIPS
 from specjax.models.checkpoints.shapes import Shape
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
@@ -112,14 +111,14 @@ def test_a_walk_visits_each_live_block_once_and_no_other(start, count, window, s
     capacity = 1536 if window else 9216
     nodes = attention.Nodes(np.zeros((1, 65)), None, np.int32([start]), np.int32([count]), None, None)
     sight = attention._sight(nodes, window, 1, 80, F32)
-    walk = attention._walk(nodes, sight, 1, attention.Tiling(80, 1, size), capacity, window > 0)
+    walk = attention._walk(nodes, sight, 1, attention.AttentionTiling(80, 1, size), capacity, window > 0)
     live = range(max(start - window + 1, 0) if window else 0, start + count if count else 0)
     visited = walk.block(0, np.arange(64))[: walk.blocks[0]].tolist()
     assert visited == sorted({slot % capacity // size for slot in live})
 
 
 def mesh_of(chip, devices=1):
-    named = [NamedDevice(index, "tpu", CHIPS[chip].kind, CHIPS[chip].cores) for index in range(devices)]
+    named = [NamedDevice(index, "tpu", TPUS[chip].kind, TPUS[chip].cores) for index in range(devices)]
     return make_mesh(None, named).abstract_mesh
 
 
@@ -206,4 +205,4 @@ def test_each_kernel_lowers_within_vmem(name, chip, devices, variant):
     assert "ragged_dot" not in text and "tpu_custom_call" in text
     for launch in launches(traced.jaxpr.jaxpr):
         limit = launch["compiler_params"].vmem_limit_bytes or 16 * 2**20
-        assert 0 < vmem_of(launch) <= 0.75 * limit <= 0.75 * described(mesh).vmem_capacity_bytes
+        assert 0 < vmem_of(launch) <= 0.75 * limit <= 0.75 * tiles.chip(mesh).vmem_capacity_bytes

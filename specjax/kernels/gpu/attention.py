@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.gpu import tiles
-from specjax.kernels.pallas.backend import Nodes, Reading, Stored
+from specjax.kernels.pallas.backend import AttentionOptions, Entries, Nodes, Stored
 from specjax.kernels.protocols import Rotation
 
 # The slots in a stretch. Those at a text's start are short, or a short text would leave the card idle.
@@ -54,12 +54,11 @@ def _visible_slots(nodes: Nodes, row: Array, window: int) -> tuple[Array, Array]
     """The first that any of a row's nodes sees, and one past the last."""
     start, count = nodes.start[row], nodes.count[row]
     root = start if nodes.tree is None else nodes.tree.base[row] - 1  # a node's mask may be empty
-    return jnp.maximum(root - window + 1, 0) if window else jnp.int32(0), jnp.where(
-        count > 0, start + count, 0
-    )
+    first = jnp.maximum(root - window + 1, 0) if window else jnp.int32(0)
+    return first, jnp.where(count > 0, start + count, 0)
 
 
-def _stretch(index: Array, first: Array, stretches: int, how: Reading) -> Array:
+def _stretch(index: Array, first: Array, stretches: int, how: AttentionOptions) -> Array:
     """The one that falls to a program, when `first` is the first visible slot."""
     if not how.wraps:
         return index
@@ -76,7 +75,7 @@ def _queries(
 
 
 def _read(
-    nodes: Nodes, stored: Stored, how: Reading, at: tuple[Array, ...], first: Array, end: Array
+    nodes: Nodes, stored: Stored, how: AttentionOptions, at: tuple[Array, ...], first: Array, end: Array
 ) -> tiles.Softmax:
     """One tile of queries, over the slots from `first` to `end`."""
     (row, kv_head, node, head), (*_, capacity, dim), tree = at, stored[0].shape, nodes.tree
@@ -106,7 +105,7 @@ def _read(
     return tiles.online_softmax(q.shape, jax.lax.div(first, size), pl.cdiv(end, size), block)
 
 
-def attend_to_prompt(nodes: Nodes, stored: Stored, how: Reading) -> Float[Array, "B N heads D"]:
+def attend_to_prompt(nodes: Nodes, stored: Stored, how: AttentionOptions) -> Float[Array, "B N heads D"]:
     """For a long chain whose entries are stored already. Its tiles fill the card with no stretches."""
     (rows, length, heads, dim), kv_heads, dtype = nodes.q.shape, stored[0].shape[1], stored[0].dtype
     group = heads // kv_heads
@@ -125,14 +124,11 @@ def attend_to_prompt(nodes: Nodes, stored: Stored, how: Reading) -> Float[Array,
         tiles.store(out, (row, node, head, lane), mixed, (node < length) & (lane < dim))
 
     grid, result = (pl.cdiv(length * group, size), kv_heads, rows), jax.ShapeDtypeStruct(nodes.q.shape, dtype)
-    return tiles.launch(kernel, "attend_to_prompt", result, grid, how.interpret, stages=stages)(nodes, stored)
+    return tiles.launch(kernel, "attend_to_prompt", result, grid, stages=stages)(nodes, stored)
 
 
 def store_and_attend(
-    nodes: Nodes,
-    new: tuple[Float32[Array, "B N kv_heads D"], ...],
-    stored: Stored,
-    how: Reading,
+    nodes: Nodes, new: Entries, stored: Stored, how: AttentionOptions
 ) -> tuple[Float[Array, "B N heads D"], Stored]:
     """With no `new` keys and values it only reads, and gives no caches back."""
     (rows, length, heads, dim), (_, kv_heads, capacity, _) = nodes.q.shape, stored[0].shape
@@ -143,11 +139,8 @@ def store_and_attend(
 
     def kernel(given: Stored, nodes: Nodes, new: Stored, updated: Stored, sums: tuple[jax.Ref, ...]) -> None:
         (tile, kv_head, index, row), stored = map(pl.program_id, range(4)), updated or given
-        start, count, (first, end) = (
-            nodes.start[row],
-            nodes.count[row],
-            _visible_slots(nodes, row, how.window),
-        )
+        start, count = nodes.start[row], nodes.count[row]
+        first, end = _visible_slots(nodes, row, how.window)
         stretch = _stretch(index, first, each[3], how)
         first = jnp.maximum(first, _first_slot(stretch))
         end = jnp.minimum(end if how.wraps else jnp.minimum(end, capacity), _first_slot(stretch + 1))
@@ -165,7 +158,7 @@ def store_and_attend(
         def write_and_read() -> None:
             if new:  # every tile of queries writes the same entries, so none depends on another's having run
                 jax.lax.fori_loop(0, pl.cdiv(jnp.maximum(end - start, 0), size), write, None)
-                tiles.barrier(how.interpret)
+                tiles.barrier()
             node, head = _queries(size, group, kv_head, tile)
             peak, total, mixed = _read(nodes, stored, how, (row, kv_head, node, head), first, end)
             place, live = (row, node, head, index), node < count
@@ -177,19 +170,15 @@ def store_and_attend(
         tuple(jax.ShapeDtypeStruct(half.shape, dtype) for half in new and stored),
         tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (each, each, (*each, dim))),
     )
-    grid, stages = (
-        (pl.cdiv(length * group, size), kv_heads, each[3], rows),
-        tiles.block_and_stages(dim, dtype)[1] + EXTRA_STAGES[how.variant],
-    )
-    call = tiles.launch(
-        kernel, "attend", results, grid, how.interpret, stages=stages, aliases={0: 0, 1: 1} if new else {}
-    )
+    grid = pl.cdiv(length * group, size), kv_heads, each[3], rows
+    stages = tiles.block_and_stages(dim, dtype)[1] + EXTRA_STAGES[how.variant]
+    call = tiles.launch(kernel, "attend", results, grid, stages=stages, aliases={0: 0, 1: 1} if new else {})
     stored, sums = call(stored, nodes, new)
     return _merged(sums, replace(nodes, q=None, rotation=None), how, dtype), stored  # type: ignore[arg-type]
 
 
 def _merged(
-    sums: tuple[Array, ...], nodes: Nodes, how: Reading, dtype: jnp.dtype
+    sums: tuple[Array, ...], nodes: Nodes, how: AttentionOptions, dtype: jnp.dtype
 ) -> Float[Array, "B N heads D"]:
     """Reads only the stretches that were written. A node that is not live gets zeros."""
     rows, length, heads, stretches, dim = sums[2].shape
@@ -210,11 +199,8 @@ def _merged(
             (peak, total, mixed), peaks = merged, jnp.where(written, peaks, tiles.LOWEST)
             higher = jnp.maximum(peak, peaks.max())
             weights, fade = jnp.exp(peaks - higher), jnp.exp(peak - higher)
-            return (
-                higher,
-                total * fade + (weights * totals).sum(),
-                mixed * fade + (weights[:, None] * parts).sum(0),
-            )
+            total = total * fade + (weights * totals).sum()
+            return higher, total, mixed * fade + (weights[:, None] * parts).sum(0)
 
         nothing = jnp.float32(tiles.LOWEST), jnp.float32(0), jnp.zeros(len(lane), jnp.float32)
         if nodes.sinks is not None:
@@ -224,4 +210,4 @@ def _merged(
         tiles.store(out, (row, node, head, lane), mixed / jnp.maximum(total, 1e-9), lane < dim)
 
     result = jax.ShapeDtypeStruct((rows, length, heads, dim), dtype)
-    return tiles.launch(kernel, "merge_stretches", result, (heads, length, rows), how.interpret)(sums, nodes)
+    return tiles.launch(kernel, "merge_stretches", result, (heads, length, rows))(sums, nodes)

@@ -1,39 +1,48 @@
 """Decoding with the GPU kernels. Each device runs them on its own rows, heads and weights."""
 
 import functools
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols import Branches, PyTree
+from specjax.core.protocols import Branches
 from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
-from specjax.kernels.gpu import attention, commit, delta, packed_attention, products
-from specjax.kernels.gpu.operations import GpuOperations
-from specjax.kernels.pallas import backend, trials
-from specjax.kernels.protocols import DeltaWeights
+from specjax.kernels.devices import row_axis
+from specjax.kernels.gpu import attention, commit, delta, matmul, packed_attention, rowwise, tiles
+from specjax.kernels.pallas import trials
+from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, Nodes, PallasBackend, Stored
+from specjax.kernels.protocols import Activation, DeltaWeights, Matrix
+from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla import training
-from specjax.kernels.xla.delta import Nodes, parents_of
+from specjax.kernels.xla.delta import parents_of
 from specjax.kernels.xla.operations import rotate
+
+MOST_TRIAL_ROWS, TRIAL_OUTPUTS = 1024, 2**15  # more of either only repeats the same tiles
 
 
 @dataclass(frozen=True)
-class GpuBackend(GpuOperations):
+class GpuBackend(PallasBackend):
     name = "gpu"
     tilings: ClassVar = {
-        "product": len(products.VARIANTS),
-        "experts": len(products.VARIANTS),
+        "matmul": len(matmul.VARIANTS),
+        "experts": len(matmul.VARIANTS),
         "attention": len(attention.EXTRA_STAGES),
     }
 
+    @property
+    def kernels(self) -> Kernels:
+        train = functools.partial(training.attend_to_passes, attend_to_first=packed_attention.attend_to_texts)
+        return Kernels(self._store_and_attend, commit.commit, matmul.grouped_matmul, train)
+
     def _store_and_attend(
-        self,
-        nodes: backend.Nodes,
-        new: tuple[Float32[Array, "B N kv_heads D"], ...],
-        stored: backend.Stored,
-        how: backend.Reading,
-    ) -> tuple[Float[Array, "B N heads D"], backend.Stored]:
+        self, nodes: Nodes, new: Entries, stored: Stored, how: AttentionOptions
+    ) -> tuple[Float[Array, "B N heads D"], Stored]:
         if nodes.q.shape[1] <= WIDEST_ROUND or nodes.tree is not None:
             return attention.store_and_attend(nodes, new, stored, how)
         if new:
@@ -42,17 +51,90 @@ class GpuBackend(GpuOperations):
             stored = cache.keys, cache.values
         return attention.attend_to_prompt(nodes, stored, how), new and stored
 
-    def _commit_paths(
-        self, stored: list[Array], start: Array, path: Array, count: Array, wraps: bool
-    ) -> list[Array]:
-        return commit.commit(stored, start, path, count, wraps, self.on_cpu)
+    def _matmul(
+        self,
+        x: Float[Array, "B N K"],
+        matrices: Sequence[Matrix],
+        residual: Float32[Array, "B N O"] | None = None,
+        activation: Activation | None = None,
+    ) -> list[Float[Array, "B N _"]] | None:
+        """None if the XLA form must serve."""
+        weights, rows = [matrix.weight for matrix in matrices], row_axis(self.mesh, len(x))
+        if isinstance(weights[0], Quantised) and weights[0].bits == 4:
+            return None
+        outputs, inputs = (self._model_axis if matrices[0].model_axis == axis else None for axis in (0, 1))
+        is_partial = inputs is not None and self.mesh.shape["model"] > 1
+        weight, result = P(outputs, inputs), P(rows, None, outputs)
+        specs = [Quantised(weight, P(outputs), 8) if isinstance(w, Quantised) else weight for w in weights]  # type: ignore[arg-type]
+        held = jax.tree.map(
+            lambda w, spec: self.shards(w, spec, TRIAL_OUTPUTS + len(w) % 128), weights, specs
+        )
+        tokens = math.prod(self.shards(x, P(rows)).shape[:2])
+        # One check serves all counts of rows that get the same tiles. It leaves the last tile ragged.
+        case = min(tiles.covering(tokens), MOST_TRIAL_ROWS) - 1, tuple(held), activation
+        variant = self.variant_for(trials.matmul, *case, residual is not None and not is_partial)
+        if variant is None:
+            return None
 
-    def _multiply_runs(self, *arrays: PyTree, variant: int) -> list[Float32[Array, "M O"]]:
-        return products.grouped_products(*arrays, variant=variant, interpret=self.on_cpu)  # type: ignore[misc]
+        def kernel(x: Array, weights: list[matmul.Weight], residual: Array | None) -> list[Array]:
+            own = None if is_partial else residual
+            results = matmul.matmul(x, weights, own, activation, variant)
+            if not is_partial:
+                return results
+            return [jax.lax.psum(each, inputs) + (0 if residual is None else residual) for each in results]
 
-    def attend_to_passes(self, *arguments: PyTree) -> Float32[Array, "B N kv_heads G D"]:
-        kernel = functools.partial(packed_attention.attend_to_texts, interpret=self.on_cpu)
-        return training.attend_to_passes(*arguments, attend_to_first=kernel)  # type: ignore[misc]
+        call = self.on_each_device(kernel, (P(rows, None, inputs), specs, result), result)
+        return call(x, weights, residual)
+
+    def linear(
+        self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+    ) -> Sequence[Float32[Array, "B N _"]]:
+        return self._matmul(x, matrices) or super().linear(x, matrices, live)
+
+    def add_linear(
+        self,
+        residual: Float32[Array, "B N O"],
+        x: Float[Array, "B N K"],
+        matrix: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N O"]:
+        found = self._matmul(x, [matrix], residual)
+        return found[0] if found else super().add_linear(residual, x, matrix, live)
+
+    def gated_linear(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N K"],
+        gate: Matrix,
+        up: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float[Array, "B N O"]:
+        found = self._matmul(x, [gate, up], activation=activation)
+        return found[0] if found else super().gated_linear(activation, x, gate, up, live)
+
+    def normalise(
+        self,
+        x: Float32[Array, "*rows K"],
+        scale: Float32[Array, " K"],
+        bias: Float32[Array, " K"] | None,
+        epsilon: float,
+        feeds: Matrix | None = None,
+    ) -> Float[Array, "*rows K"]:
+        if self.variant_for(trials.normalisation, x.shape[-1], bias is not None) is None:
+            return super().normalise(x, scale, bias, epsilon)
+        dtype = jnp.dtype(jnp.float32) if feeds is None else matmul.input_dtype(feeds.weight)
+        rows, by_head, _ = self._specs(len(x))
+        spec = by_head if x.ndim == 4 else rows
+        call = self.on_each_device(rowwise.normalise, (spec, P(), P()), spec, epsilon=epsilon, dtype=dtype)
+        return call(x, scale, bias)
+
+    def route(
+        self, logits: Float32[Array, "B N E"], top: int, renormalise: bool
+    ) -> tuple[Int[Array, "B N top"], Float32[Array, "B N top"]]:
+        if self.variant_for(trials.routing, logits.shape[2], top, renormalise) is None:
+            return super().route(logits, top, renormalise)
+        rows = self._specs(len(logits))[0]
+        return self.on_each_device(rowwise.route, (rows,), rows, top=top, renormalise=renormalise)(logits)
 
     def delta_rule(
         self,
@@ -66,36 +148,27 @@ class GpuBackend(GpuOperations):
         count: Int[Array, " B"],
         branches: Branches | None = None,
     ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
-        """A prompt takes the XLA form, whose chunks are products."""
+        """A prompt takes the XLA form, whose chunks are matmuls."""
         rows, new, stored = self._specs(len(q))
         (*_, key_heads, key_dim), (*_, heads, dim) = (x.shape for x in self.shards((q, v), new))
         case = key_heads, heads, key_dim, dim, weights.taps[0].shape[1], max(q.shape[1], 2)
         if q.shape[1] > WIDEST_ROUND or self.variant_for(trials.delta_rule, *case) is None:
             return super().delta_rule(q, k, v, a, b, weights, cache, count, branches)
 
-        def kernels(
-            raw: Nodes,
-            weights: DeltaWeights,
-            cache: Recurrent,
-            count: Array,
-            parents: Array,
-            sees: Array | None,
-        ) -> tuple[Array, Nodes]:
-            nodes = delta.prepare(raw, weights, cache.recent, parents, self.on_cpu)
-            return delta.read(nodes, cache.state, count, parents, sees, self.on_cpu), nodes
+        def kernel(raw: delta.Nodes, weights: DeltaWeights, cache: Recurrent, *tree: Array) -> tuple:
+            count, parents, sees = tree
+            nodes = delta.prepare(raw, weights, cache.recent, parents)
+            return delta.read(nodes, cache.state, count, parents, sees), nodes
 
-        call = self.on_each_device(kernels, (new, P(self._model_axis), stored, rows, rows, rows), new)
+        call = self.on_each_device(kernel, (new, P(self._model_axis), stored, rows, rows, rows), new)
         tree = parents_of(branches, *q.shape[:2]), branches[1] if branches else None
-        outputs, nodes = call(Nodes(q, k, v, a, b), weights, cache, count, *tree)
+        outputs, nodes = call(delta.Nodes(q, k, v, a, b), weights, cache, count, *tree)
         return outputs, replace(cache, pending=delta.Prepared((q, k, v), nodes))
 
     def _commit_state(self, cache: Recurrent, path: Int[Array, "B N"], count: Int[Array, " B"]) -> Recurrent:
         if not isinstance(cache.pending, delta.Prepared):
             return super()._commit_state(cache, path, count)
-        (rows, new, stored), kernel = (
-            self._specs(len(path)),
-            functools.partial(delta.commit, interpret=self.on_cpu),
-        )
-        call = self.on_each_device(kernel, (stored, stored, new, rows, rows), stored)
+        rows, new, stored = self._specs(len(path))
+        call = self.on_each_device(delta.commit, (stored, stored, new, rows, rows), stored)
         state, recent = call(cache.state, cache.recent, cache.pending, path, count)
         return replace(cache, state=state, recent=recent, pending=None)

@@ -19,7 +19,6 @@ def commit(
     path: Int[Array, "B N"],
     count: Int[Array, " B"],
     wraps: bool,
-    interpret: bool,
 ) -> list[Float[Array, "B kv_heads S D"]]:
     rows, kv_heads, capacity, dim = stored[0].shape
 
@@ -33,7 +32,7 @@ def commit(
 
         def move(ref: jax.Ref) -> None:
             entries = tiles.load(ref, (row, head, old, lane), moves)
-            tiles.barrier(interpret)  # one node's old slot may be another's new one
+            tiles.barrier()  # one node's old slot may be another's new one
             tiles.store(ref, (row, head, new, lane), entries, moves)
 
         for number, ref in enumerate(stored):
@@ -42,12 +41,7 @@ def commit(
     moved = []
     for first in range(0, len(stored), AT_ONCE):
         some = list(stored[first : first + AT_ONCE])
-        results, aliases = (
-            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in some],
-            {i: i for i in range(len(some))},
-        )
-        call = tiles.launch(
-            kernel, "commit", results, (kv_heads, len(some), rows), interpret, aliases=aliases
-        )
+        in_place = {index: index for index in range(len(some))}
+        call = tiles.launch(kernel, "commit", some, (kv_heads, len(some), rows), aliases=in_place)
         moved += call(some, start, path, count)
     return moved

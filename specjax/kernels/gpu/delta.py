@@ -30,9 +30,7 @@ def _like(arrays: tuple) -> tuple:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float32), arrays)
 
 
-def prepare(
-    raw: Nodes, weights: DeltaWeights, recent: Inputs, parents: Int[Array, "B N"], interpret: bool
-) -> Nodes:
+def prepare(raw: Nodes, weights: DeltaWeights, recent: Inputs, parents: Int[Array, "B N"]) -> Nodes:
     """From the projections: q, k, v, a and b."""
     (rows, length, heads), lags = raw.strength.shape, recent[0].shape[2]
 
@@ -67,7 +65,7 @@ def prepare(
         out.log_decay[at] = -jnp.exp(weights.log_rate[head]) * softplus  # type: ignore[index]
         out.strength[at] = jax.nn.sigmoid(raw.strength[at])  # type: ignore[index]
 
-    call = tiles.launch(kernel, "delta_inputs", [_like(raw)], (heads, length, rows), interpret, warps=1)
+    call = tiles.launch(kernel, "delta_inputs", [_like(raw)], (heads, length, rows), warps=1)
     return call(raw, weights, recent, parents)[0]
 
 
@@ -103,7 +101,6 @@ def read(
     count: Int[Array, " B"],
     parents: Int[Array, "B N"],
     sees: Bool[Array, "B N N"] | None,
-    interpret: bool,
 ) -> Float32[Array, "B N heads Dv"]:
     """A node that is not live gets zeros."""
 
@@ -119,9 +116,8 @@ def read(
             def walk(other: Array, state: Array) -> Array:
                 if sees is None:
                     return own.step(other, state)
-                return jax.lax.cond(
-                    sees[own.row, node, other] > 0, lambda: own.step(other, state), lambda: state
-                )
+                is_ancestor = sees[own.row, node, other] > 0
+                return jax.lax.cond(is_ancestor, lambda: own.step(other, state), lambda: state)
 
             first, end = node * follows.astype(jnp.int32), (node + 1) * is_live.astype(jnp.int32)
             state = jax.lax.fori_loop(first, end, walk, jnp.where(follows, state, committed))
@@ -131,7 +127,7 @@ def read(
 
         jax.lax.fori_loop(0, out.shape[1], visit, committed)
 
-    call = tiles.launch(kernel, "delta_rule", _like((nodes.v,)), _grid(state), interpret)
+    call = tiles.launch(kernel, "delta_rule", _like((nodes.v,)), _grid(state))
     return call(nodes, state, count, parents, None if sees is None else sees.astype(jnp.int32))[0]
 
 
@@ -141,7 +137,6 @@ def commit(
     pending: Prepared,
     path: Int[Array, "B N"],
     count: Int[Array, " B"],
-    interpret: bool,
 ) -> tuple[Float32[Array, "B heads Dk Dv"], Inputs]:
     lags = recent[0].shape[2]
 
@@ -155,22 +150,18 @@ def commit(
         tiles.store(state, own.place, after, own.inside)
 
         def shift(kept: Array, new: Array) -> None:
-            lag, lane = (
-                jnp.arange(tiles.covering(lags))[:, None],
-                jnp.arange(tiles.covering(kept.shape[3]))[None],
-            )
+            lag = jnp.arange(tiles.covering(lags))[:, None]
+            lane = jnp.arange(tiles.covering(kept.shape[3]))[None]
             turn, inside = accepted + lag - lags, (lag < lags) & (lane < kept.shape[3])
             node = tiles.load(path, (row, turn), (lag < lags) & (turn >= 0))
             entries = tiles.load(new, (row, node, head, lane), inside & (turn >= 0))
             entries += tiles.load(kept, (row, head, accepted + lag, lane), inside & (turn < 0))
-            tiles.barrier(interpret)  # one input's old place is another's new one
+            tiles.barrier()  # one input's old place is another's new one
             tiles.store(kept, (row, head, lag, lane), entries, inside)
 
         for kept, new in zip(recent, pending.inputs, strict=True):
             pl.when((pl.program_id(0) == 0) & (head < kept.shape[1]))(functools.partial(shift, kept, new))
 
     aliases = {index: index for index in range(1 + len(recent))}
-    call = tiles.launch(
-        kernel, "commit_state", _like((state, recent)), _grid(state), interpret, aliases=aliases
-    )
+    call = tiles.launch(kernel, "commit_state", _like((state, recent)), _grid(state), aliases=aliases)
     return call((state, recent), pending, path, count)

@@ -29,7 +29,7 @@ def _decode(backend: Backend, x: jax.Array, weight: jax.Array, cache: PyTree, en
         normed = backend.normalise(x, jnp.ones(HEADS * DIM), None, 1e-5) / (HEADS * DIM) ** 0.5
         heads = backend.linear(normed, [matrix], one[None] > 0)[0].reshape(1, 1, HEADS, DIM)
         mixed, cache = backend.attend(heads, heads, heads, None, cache, length * one, one, 0)
-        return x + mixed.reshape(x.shape) @ weight / len(weight), cache, length + 1  # XLA's own product too
+        return x + mixed.reshape(x.shape) @ weight / len(weight), cache, length + 1  # XLA's own matmul too
 
     def round_of(state: PyTree) -> PyTree:
         steps = functools.partial(jax.lax.fori_loop, 0, state[2] % 4 + 1, step)

@@ -1,10 +1,8 @@
-"""Attention over packed texts with its gradient, in memory that is linear in their length.
+"""Attention over packed sequences with its gradient, in memory that is linear in their length.
 
 As in FlashAttention-2 (Dao, 2023), the backward pass computes the scores again from the softmax's divisor.
 That divisor is a result too, with a gradient, because a head's later passes add to it. cuDNN's has none.
 """
-
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,7 @@ from specjax.kernels.gpu import tiles
 
 # Inside the kernels a key-value head's queries are one sequence, in which query i belongs to node i // G.
 Queries = Float[Array, "B kv_heads NG D"]
-Entries = Float[Array, "B kv_heads N D"]
+Keys = Float[Array, "B kv_heads N D"]
 PerQuery = Float32[Array, "B kv_heads NG"]
 
 
@@ -24,7 +22,6 @@ def attend_to_texts(
     keys: Float[Array, "B N kv_heads D"],
     values: Float[Array, "B N kv_heads D"],
     reach: Int[Array, "B N"],
-    interpret: bool,
 ) -> tuple[Float32[Array, "B N kv_heads G D"], Float32[Array, "B N kv_heads G 1"]]:
     """No node may reach further back than the one before it."""
     rows, length, kv_heads, group, dim = queries.shape
@@ -39,7 +36,7 @@ def attend_to_texts(
 
     reach = jnp.pad(reach, ((0, 0), (0, -length % size)))
     oldest = (jnp.arange(reach.shape[1]) + 1 - reach).repeat(group, 1).astype(jnp.int32)
-    mixed, log_total = _attend(interpret, by_head(queries), by_head(keys), by_head(values), oldest)
+    mixed, log_total = _attend(by_head(queries), by_head(keys), by_head(values), oldest)
     return by_node(mixed), by_node(log_total[..., None])
 
 
@@ -83,11 +80,8 @@ def _forward_kernel(
     queries = q[here]
 
     def block(keys: Array) -> tuple[Array, Array, Array]:
-        return (
-            tiles.dot(queries, k[program.at(keys)]),
-            program.visible(program.tile, keys),
-            v[program.at(keys)],
-        )
+        scores = tiles.dot(queries, k[program.at(keys)])
+        return scores, program.visible(program.tile, keys), v[program.at(keys)]
 
     peak, total, mixed = tiles.online_softmax(queries.shape, *program.key_tiles(), block)
     total = jnp.maximum(total, 1e-9)
@@ -109,13 +103,10 @@ def _by_entries_kernel(refs: tuple[jax.Ref, ...], oldest: jax.Ref, ends: jax.Ref
     program = _Program(refs[0], refs[1], oldest)
 
     def add(queries: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        (weights, by_scores), here = (
-            program.weights_and_gradient(refs, queries, program.tile),
-            program.at(queries),
-        )
-        return totals[0] + tiles.dot(by_scores.T, refs[0][here], 0), totals[1] + tiles.dot(
-            weights.T, refs[4][here], 0
-        )
+        weights, by_scores = program.weights_and_gradient(refs, queries, program.tile)
+        here = program.at(queries)
+        by_keys = totals[0] + tiles.dot(by_scores.T, refs[0][here], 0)
+        return by_keys, totals[1] + tiles.dot(weights.T, refs[4][here], 0)
 
     zeros = jnp.zeros((program.size, outs[0].shape[3]), jnp.float32)
     first, end = program.tile * program.group, ends[program.row, program.tile]
@@ -123,41 +114,34 @@ def _by_entries_kernel(refs: tuple[jax.Ref, ...], oldest: jax.Ref, ends: jax.Ref
         out[program.at(program.tile)] = total.astype(out.dtype)
 
 
-def _grid(tiled: Array, keys: Entries) -> tuple[int, int, int]:
+def _grid(tiled: Array, keys: Keys) -> tuple[int, int, int]:
     return tiled.shape[2] // tiles.block_and_stages(keys.shape[3], keys.dtype)[0], *keys.shape[1::-1]  # type: ignore[return-value]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(
-    interpret: bool, q: Queries, k: Entries, v: Entries, oldest: Int[Array, "B NG"]
-) -> tuple[Queries, PerQuery]:
+@jax.custom_vjp
+def _attend(q: Queries, k: Keys, v: Keys, oldest: Int[Array, "B NG"]) -> tuple[Queries, PerQuery]:
     results = jax.ShapeDtypeStruct(q.shape, jnp.float32), jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
-    call = tiles.launch(_forward_kernel, "attend_to_texts", results, _grid(q, k), interpret, stages=2)
+    call = tiles.launch(_forward_kernel, "attend_to_texts", results, _grid(q, k), stages=2)
     return call(q.astype(k.dtype), k, v, oldest)
 
 
-def _attend_and_keep(
-    interpret: bool, q: Queries, k: Entries, v: Entries, oldest: Array
-) -> tuple[tuple, tuple]:
-    results = _attend(interpret, q, k, v, oldest)
+def _attend_and_keep(q: Queries, k: Keys, v: Keys, oldest: Array) -> tuple[tuple, tuple]:
+    results = _attend(q, k, v, oldest)
     return results, (q.astype(k.dtype), k, v, oldest, *results)
 
 
-def _gradients(interpret: bool, kept: tuple, by_results: tuple[Queries, PerQuery]) -> tuple:
+def _gradients(kept: tuple, by_results: tuple[Queries, PerQuery]) -> tuple:
     (q, k, v, oldest, mixed, log_total), (by_mixed, by_log_total) = kept, by_results
     refs = q, k, v, log_total, by_mixed.astype(k.dtype), (by_mixed * mixed).sum(-1) - by_log_total
     result = jax.ShapeDtypeStruct(q.shape, jnp.float32)
-    by_q = tiles.launch(_by_queries_kernel, "by_queries", result, _grid(q, k), interpret, stages=2)(
-        refs, oldest
-    )
+    by_q = tiles.launch(_by_queries_kernel, "by_queries", result, _grid(q, k), stages=2)(refs, oldest)
 
     # For each tile of keys, one past the last tile of queries that sees it.
     size = k.shape[2] // _grid(k, k)[0]
-    ends = (oldest[:, None, ::size] < jnp.arange(size, k.shape[2] + 1, size)[:, None]).sum(
-        -1, dtype=jnp.int32
-    )
+    sees = oldest[:, None, ::size] < jnp.arange(size, k.shape[2] + 1, size)[:, None]
+    ends = sees.sum(-1, dtype=jnp.int32)
     results = [jax.ShapeDtypeStruct(k.shape, k.dtype)] * 2
-    call = tiles.launch(_by_entries_kernel, "by_entries", results, _grid(k, k), interpret, warps=8)
+    call = tiles.launch(_by_entries_kernel, "by_entries", results, _grid(k, k), warps=8)
     return by_q, *call(refs, oldest, ends), None
 
 

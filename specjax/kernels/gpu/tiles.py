@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.core.protocols import PyTree
-from specjax.kernels.pallas.backend import LOWEST, dot
+from specjax.kernels.pallas.backend import LOWEST, dot, is_interpreted
 
 SMALLEST = 16  # side of a tile that a tensor core multiplies
 SHARED_BYTES = 96 * 2**10  # of shared memory, which every card from Ampere on gives a program
@@ -28,7 +28,6 @@ def launch(
     name: str,
     results: PyTree,
     grid: tuple[int, ...],
-    interpret: bool,
     warps: int = 4,
     stages: int = 1,
     aliases: dict[int, int] | None = None,
@@ -38,7 +37,7 @@ def launch(
         results,
         grid=grid,
         name=name,
-        interpret=interpret,
+        interpret=is_interpreted(),
         input_output_aliases=aliases or {},
         compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
     )
@@ -56,15 +55,13 @@ def store(ref: Ref, index: Index, values: Array, mask: Bool[Array, "..."]) -> No
     triton.store(ref.at[tuple(index)], values.astype(ref.dtype), mask=mask)  # type: ignore[arg-type]
 
 
-def barrier(interpret: bool) -> None:
+def barrier() -> None:
     """What this program's threads have written, all of them can now read."""
-    if not interpret:
+    if not is_interpreted():
         triton.debug_barrier()
 
 
-Softmax = tuple[
-    Float32[Array, " Q"], Float32[Array, " Q"], Float32[Array, "Q D"]
-]  # peak, total, weighted sum
+Softmax = tuple[Float32[Array, " Q"], Float32[Array, " Q"], Float32[Array, "Q D"]]  # peak, total, output
 
 
 def online_softmax(

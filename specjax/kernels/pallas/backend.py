@@ -4,7 +4,7 @@ import functools
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple
 
 import jax
@@ -17,28 +17,29 @@ from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import KeyValues
-from specjax.kernels.devices import row_axis
+from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.pallas import checks, trials
-from specjax.kernels.pallas.training import PallasTraining
 from specjax.kernels.protocols import Experts, LayerStep, Rotation, TrainingOperations
 from specjax.kernels.xla.attention import Tree, tree_of
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.kernels.xla.experts import GroupedProducts, expert_axes
+from specjax.kernels.xla.training import Texts, XlaTraining
 
 # More of any only repeats the same tiles, and a check may run when the weights have left little memory.
-TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS, TRIAL_OUTPUTS = 4, 4096, 16, 2**15
+TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS = 4, 4096, 16
+TRIAL_LENGTH = 1024  # in training, where the XLA form takes memory for every pair of tokens
 LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so has no weight
 Stored = tuple[Float[Array, "B *kv_heads S _"], ...]  # keys and values
+Entries = tuple[Float32[Array, "B N kv_heads D"], ...]  # new keys and values, or none
 
 
-class Reading(NamedTuple):
+class AttentionOptions(NamedTuple):
     """What is fixed when the attention kernels are compiled."""
 
     window: int
     scale: float
     wraps: bool
     variant: int
-    interpret: bool
 
 
 @struct.dataclass
@@ -51,6 +52,21 @@ class Nodes:
     count: Int[Array, " B"]
     tree: Tree | None
     sinks: Float32[Array, " heads"] | None
+
+
+class Kernels(NamedTuple):
+    """What each kind of chip brings. They take one device's arrays."""
+
+    # With no new entries it only reads, and gives no caches back.
+    store_and_attend: Callable[[Nodes, Entries, Stored, AttentionOptions], tuple[Array, Stored]]
+    commit: Callable[..., list[Array]]  # as `_move`
+    grouped_matmul: Callable[..., list[Array]]  # for experts
+    attend_to_passes: Callable[..., Array]  # as `xla.training.attend_to_passes`, with its gradient
+
+
+def is_interpreted() -> bool:
+    """Inside `on_each_device`: is the device a CPU, which runs kernels in Pallas' interpreter?"""
+    return platform_of(jax.sharding.get_abstract_mesh()) == "cpu"
 
 
 def dot(left: Float[Array, "M K"], right: Float[Array, "_ _"], contracted: int = 1) -> Float32[Array, "M _"]:
@@ -68,6 +84,10 @@ class PallasBackend(XlaBackend, ABC):
     variant: int | Literal["best", "xla"] = "best"
     tilings: ClassVar[Mapping[str, int]]  # how many there are to choose from, by the name of a trial
     training_dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float32")  # that `attend_to_passes` takes
+
+    @property
+    @abstractmethod
+    def kernels(self) -> Kernels: ...
 
     @property
     def is_emulated(self) -> bool:
@@ -101,8 +121,11 @@ class PallasBackend(XlaBackend, ABC):
         choices = 1 if self.is_emulated else self.tilings.get(trial.__name__, 1)
         return self._checks.variant_for(trial, case, choices)
 
-    def on_each_device(self, kernel: Callable, arguments: tuple, results: PyTree) -> Callable:
+    def on_each_device(
+        self, kernel: Callable, arguments: tuple, results: PyTree, **static: object
+    ) -> Callable:
         """On one device too, as it tells Pallas which chip to lower for."""
+        kernel = functools.partial(kernel, **static)
         return jax.shard_map(kernel, mesh=self.mesh, in_specs=arguments, out_specs=results, check_vma=False)
 
     def shards(self, arrays: PyTree, spec: P, rows: int | None = None) -> PyTree:
@@ -174,10 +197,10 @@ class PallasBackend(XlaBackend, ABC):
             rest = window, branches, scale, sinks, from_base
             return super().attend(q, k, v, rotation, cache, start, count, *rest)
         nodes = Nodes(q, rotation, start, count, tree_of(branches, start, count, from_base), sinks)
-        how = Reading(window, scale or q.shape[3] ** -0.5, cache.wraps, variant, self.on_cpu)
+        how = AttentionOptions(window, scale or q.shape[3] ** -0.5, cache.wraps, variant)
         of_nodes = Nodes(by_head, *[rows] * 4, P(self._model_axis))  # type: ignore[arg-type, call-arg]
-        kernels = functools.partial(self._store_and_attend, how=how)
-        call = self.on_each_device(kernels, (of_nodes, by_head, stored), (by_head, stored))
+        specs = (of_nodes, by_head, stored), (by_head, stored)
+        call = self.on_each_device(self.kernels.store_and_attend, *specs, how=how)
         mixed, updated = call(nodes, new, (cache.keys, cache.values))
         return mixed, replace(cache, keys=updated[0], values=updated[1]) if updated else cache
 
@@ -188,14 +211,11 @@ class PallasBackend(XlaBackend, ABC):
         path: Int[Array, "B N"],
         count: Int[Array, " B"],
     ) -> list[KeyValues]:
-        if (
-            self.variant_for(trials.commit, self._trial_cache(caches[0], 2, 256), len(caches), path.shape[1])
-            is None
-        ):
+        trial_cache, wraps = self._trial_cache(caches[0], 2, 256), caches[0].wraps
+        if self.variant_for(trials.commit, trial_cache, len(caches), path.shape[1]) is None:
             return super()._move(caches, start, path, count)
         (rows, _, stored), (halves, structure) = self._specs(len(start)), jax.tree.flatten(caches)
-        kernel = functools.partial(self._commit_paths, wraps=caches[0].wraps)
-        call = self.on_each_device(kernel, (stored, rows, rows, rows), stored)
+        call = self.on_each_device(self.kernels.commit, (stored, rows, rows, rows), stored, wraps=wraps)
         return jax.tree.unflatten(structure, call(halves, start, path, count))
 
     def _grouped_products(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedProducts:
@@ -206,26 +226,40 @@ class PallasBackend(XlaBackend, ABC):
         variant = self.variant_for(trials.experts, tokens, top, gate, down)
         if variant is None:
             return super()._grouped_products(experts, chosen)
-        return functools.partial(self._multiply_runs, variant=variant)
+        return functools.partial(self.kernels.grouped_matmul, variant=variant)
 
-    # The kernels, on one device's arrays.
 
-    @abstractmethod
-    def _store_and_attend(
-        self, nodes: Nodes, new: tuple[Float32[Array, "B N kv_heads D"], ...], stored: Stored, how: Reading
-    ) -> tuple[Float[Array, "B N heads D"], Stored]:
-        """With no `new` keys and values it only reads, and gives no caches back."""
+@dataclass(frozen=True)
+class PallasTraining(XlaTraining):
+    """With a fused attention kernel. Matmuls stay with XLA: they are large, and need no fixed order."""
 
-    @abstractmethod
-    def _commit_paths(
-        self, stored: list[Array], start: Array, path: Array, count: Array, wraps: bool
-    ) -> list[Array]:
-        """As `_move`."""
+    backend: PallasBackend = field(kw_only=True)
 
-    @abstractmethod
-    def _multiply_runs(self, *arrays: PyTree, variant: int) -> list[Float32[Array, "M O"]]:
-        """A `GroupedProducts`."""
+    def _attend_to_passes(
+        self,
+        queries: Float32[Array, "B N kv_heads G D"],
+        texts: Texts,
+        window: int,
+        sinks: Float32[Array, "kv_heads G"] | None,
+    ) -> Float32[Array, "B N kv_heads G D"]:
+        rows, backend = row_axis(self.mesh, len(queries)), self.backend
+        by_head = P(rows, None, "model")
+        q, keys = backend.shards((queries, texts.passes[0][0]), by_head)
+        (_, length, kv_heads, group, dim), dtype = q.shape, keys.dtype
+        length = min(length, TRIAL_LENGTH)
+        case = (
+            q.update(shape=(1, length, kv_heads * group, dim)),
+            keys.update(shape=(1, length, kv_heads, dim)),
+            len(texts.passes),
+            window,
+            None if sinks is None else q.update(shape=(kv_heads * group,)),
+        )
+        is_taken = dtype in backend.training_dtypes
+        if not is_taken or backend.variant_for(trials.training_attention, *case) is None:
+            return super()._attend_to_passes(queries, texts, window, sinks)
+        specs = by_head, Texts(P(rows), texts.dtype, by_head), P("model")  # type: ignore[arg-type]
 
-    @abstractmethod
-    def attend_to_passes(self, *arguments: PyTree) -> Float32[Array, "B N kv_heads G D"]:
-        """As `xla.training.attend_to_passes`, with its gradient."""
+        def kernel(queries: Array, texts: Texts, sinks: Array | None) -> Array:
+            return backend.kernels.attend_to_passes(queries, texts, window, sinks)
+
+        return backend.on_each_device(kernel, specs, by_head)(queries, texts, sinks)

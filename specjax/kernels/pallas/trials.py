@@ -32,7 +32,7 @@ def normalisation(width: int, has_bias: bool) -> Trial:
     return Trial(lambda backend, *inputs: backend.normalise(*inputs, 1e-5), inputs)
 
 
-def product(
+def matmul(
     rows: int, weights: tuple[Shape | Quantised, ...], activation: Activation | None, adds: bool
 ) -> Trial:
     shapes = [(each.codes if isinstance(each, Quantised) else each).shape for each in weights]
@@ -55,7 +55,7 @@ def routing(experts: int, top: int, renormalise: bool) -> Trial:
 
 
 def experts(nodes: int, top: int, gate: Shape, down: Shape) -> Trial:
-    """Some experts stay asleep, and the first ones get more than their share. Then all stay asleep."""
+    """Some experts get no token, and the first ones get more than their share. Then none gets any."""
     random, (count, _, width) = np.random.default_rng(0), gate.shape
     chosen = (count * random.random((1, nodes, top)) ** 2).astype(np.int32)
 
@@ -115,10 +115,8 @@ def commit(cache: KeyValues, layers: int, nodes: int) -> Trial:
 
 def delta_rule(key_heads: int, heads: int, key_dim: int, dim: int, taps: int, nodes: int) -> Trial:
     """One tree after another, each with its last node's path committed."""
-    shapes, start = (
-        [(key_heads, key_dim), (key_heads, key_dim), (heads, dim), (heads,), (heads,)],
-        jnp.array([0]),
-    )
+    shapes = [(key_heads, key_dim), (key_heads, key_dim), (heads, dim), (heads,), (heads,)]
+    start = jnp.array([0])
 
     def run(backend: Backend, weights: DeltaWeights, *passes: tuple) -> PyTree:
         cache, results = backend.init_recurrent(1, key_heads, heads, key_dim, dim, taps), []
@@ -138,7 +136,7 @@ def delta_rule(key_heads: int, heads: int, key_dim: int, dim: int, taps: int, no
 
 
 def training_attention(q: Shape, keys: Shape, passes: int, window: int, sinks: Shape | None) -> Trial:
-    """Passes over two texts, and their gradients."""
+    """Passes over two packed sequences, and their gradients."""
     length = q.shape[1]
     positions = jnp.array([[*range(length - length // 3), *range(length // 3)]])
 

@@ -33,9 +33,7 @@ def seconds_for(call: Callable[[], PyTree]) -> float:
 @dataclass
 class Tuner:
     seconds_left: float = SECONDS
-    timings: dict[str, list[float]] = field(
-        default_factory=dict
-    )  # of each tiling, by the kernel and its case
+    timings: dict[str, list[float]] = field(default_factory=dict)  # of each tiling, by kernel and case
 
     def choose(
         self, key: tuple, device: jax.Device, program: Callable[[int], Callable], inputs: tuple, choices: int

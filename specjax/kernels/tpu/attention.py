@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.kernels.pallas.backend import LOWEST, Nodes, Reading, Stored, dot
+from specjax.kernels.pallas.backend import LOWEST, AttentionOptions, Nodes, Stored, dot
 from specjax.kernels.tpu import tiles
 from specjax.kernels.xla.operations import rotate
 
@@ -25,13 +25,13 @@ QUERIES = 512  # in a tile, at most
 BLOCK_BYTES = (2**20, 2**19, 2**21, 2**22)  # of keys, for each variant. A smaller read is not at full speed
 
 
-class Tiling(NamedTuple):
+class AttentionTiling(NamedTuple):
     queries: int
     bundles: int
     slots: int
 
 
-def tiling(q: jax.ShapeDtypeStruct, capacity: int, how: Reading, chip: pltpu.TpuInfo) -> Tiling:
+def tiling(q: jax.ShapeDtypeStruct, capacity: int, how: AttentionOptions) -> AttentionTiling:
     """For queries [B, bundles, Q, width]. Each of a chip's cores gets bundles of its own."""
     (_, bundles, queries, width), chunk = q.shape, min(CHUNK, capacity)
     queries = min(tiles.round_up(queries, tiles.SUBLANES), QUERIES * tiles.LANES // max(width, tiles.LANES))
@@ -41,17 +41,18 @@ def tiling(q: jax.ShapeDtypeStruct, capacity: int, how: Reading, chip: pltpu.Tpu
         moved = 4 * tiles.vmem_bytes((some, queries + slots, width), q.dtype)
         sums = tiles.vmem_bytes((some, queries, width + 4 * tiles.LANES), jnp.float32)  # with the sinks
         bounds = tiles.vmem_bytes((queries, 6 * tiles.LANES), jnp.float32)
-        return moved + sums + bounds <= tiles.budget(chip)
+        return moved + sums + bounds <= tiles.budget()
 
-    some = tiles.largest_part(bundles, lambda some: some * chip.num_cores <= bundles and fits(some, chunk))
+    cores = tiles.chip().num_cores
+    some = tiles.largest_part(bundles, lambda some: some * cores <= bundles and fits(some, chunk))
     wanted = min(
         BLOCK_BYTES[how.variant] // (some * width * q.dtype.itemsize), how.window or capacity, capacity
     )
     sizes = [slots for slots in range(chunk, wanted + 1, chunk) if fits(some, slots)]
-    return Tiling(queries, some, max(sizes, default=chunk))
+    return AttentionTiling(queries, some, max(sizes, default=chunk))
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     """What each query sees: the slots from `lowest` up to `below`, and those of the tree that `mask` has."""
 
     lowest: Int[Array, "B Q 1"]
@@ -75,7 +76,7 @@ class Walk(NamedTuple):
         return jnp.where(step < self.wrapped[tile], step, step + self.gap[tile])
 
 
-def _sight(nodes: Nodes, window: int, per_node: int, size: int, dtype: jnp.dtype) -> Sight:
+def _sight(nodes: Nodes, window: int, per_node: int, size: int, dtype: jnp.dtype) -> Visibility:
     node, tree, mask = jnp.arange(nodes.q.shape[1]), nodes.tree, None
     position = nodes.start[:, None] + node
     live, below = node < nodes.count[:, None], position + 1
@@ -89,17 +90,18 @@ def _sight(nodes: Nodes, window: int, per_node: int, size: int, dtype: jnp.dtype
         x = x.repeat(per_node, 1)
         return jnp.pad(x, ((0, 0), (0, -x.shape[1] % size), (0, 0)))
 
-    return jax.tree.map(by_query, Sight(lowest[..., None], jnp.where(live, below, 0)[..., None], mask))
+    return jax.tree.map(by_query, Visibility(lowest[..., None], jnp.where(live, below, 0)[..., None], mask))
 
 
-def _walk(nodes: Nodes, sight: Sight, per_node: int, tile: Tiling, capacity: int, wraps: bool) -> Walk:
+def _walk(
+    nodes: Nodes, sight: Visibility, per_node: int, tile: AttentionTiling, capacity: int, wraps: bool
+) -> Walk:
     lowest, below = (x.reshape(len(x), -1, tile.queries) for x in sight[:2])  # type: ignore[union-attr]
     live = jnp.arange(lowest[0].size).reshape(lowest.shape[1:]) < per_node * nodes.count[:, None, None]
-    end = (
-        below.max(2)
-        if nodes.tree is None
-        else jnp.where(live.any(2), (nodes.start + nodes.count)[:, None], 0)
-    )
+    if nodes.tree is None:
+        end = below.max(2)
+    else:
+        end = jnp.where(live.any(2), (nodes.start + nodes.count)[:, None], 0)
     end = end if wraps else jnp.minimum(end, capacity)
     first = jnp.minimum(jnp.where(live, lowest, end[..., None]).min(2), end)
     oldest, newest = first % capacity // tile.slots, (end - 1) % capacity // tile.slots
@@ -111,7 +113,7 @@ def _walk(nodes: Nodes, sight: Sight, per_node: int, tile: Tiling, capacity: int
     return Walk(*(x.ravel().astype(jnp.int32) for x in (first, end, base, blocks, wrapped, gap)))
 
 
-def attend(nodes: Nodes, stored: Stored, how: Reading, chip: pltpu.TpuInfo) -> Float[Array, "B N heads D"]:
+def attend(nodes: Nodes, stored: Stored, how: AttentionOptions) -> Float[Array, "B N heads D"]:
     """The nodes' own entries are stored already."""
     (rows, length, heads, dim), (_, capacity, width), dtype = nodes.q.shape, stored[0].shape, stored[0].dtype
     kv_heads, aligned = width // dim, tiles.LANES // math.gcd(dim, tiles.LANES)
@@ -121,14 +123,14 @@ def attend(nodes: Nodes, stored: Stored, how: Reading, chip: pltpu.TpuInfo) -> F
 
     q = rotate(nodes.q, nodes.rotation).astype(dtype).reshape(rows, length, bundles, together, -1, 1, dim)
     q = jnp.where(is_own, q, 0).swapaxes(1, 2).reshape(rows, bundles, length * per_node, together * dim)
-    tile = tiling(jax.ShapeDtypeStruct(q.shape, dtype), capacity, how, chip)
+    tile = tiling(jax.ShapeDtypeStruct(q.shape, dtype), capacity, how)
     padding = (0, 0), (0, -q.shape[2] % tile.queries), (0, 0)
     sinks = None
     if nodes.sinks is not None:
         sinks = jnp.pad(jnp.tile(nodes.sinks.reshape(bundles, per_node, 1), (1, length, 1)), padding)
     sight = _sight(nodes, how.window, per_node, tile.queries, dtype)
     walk = _walk(nodes, sight, per_node, tile, capacity, how.wraps)
-    mixed = _read(jnp.pad(q, ((0, 0), *padding)), stored, sight, sinks, walk, tile, how, chip)
+    mixed = _read(jnp.pad(q, ((0, 0), *padding)), stored, sight, sinks, walk, tile, how)
     mixed = mixed[:, :, : q.shape[2]].reshape(rows, bundles, length, together, -1, together, dim)
     return jnp.where(is_own, mixed, 0).sum(5).swapaxes(1, 2).reshape(nodes.q.shape)
 
@@ -136,18 +138,17 @@ def attend(nodes: Nodes, stored: Stored, how: Reading, chip: pltpu.TpuInfo) -> F
 def _read(
     q: Float[Array, "B bundles Q width"],
     stored: Stored,
-    sight: Sight,
+    sight: Visibility,
     sinks: Float32[Array, "bundles Q 1"] | None,
     walk: Walk,
-    tile: Tiling,
-    how: Reading,
-    chip: pltpu.TpuInfo,
+    tile: AttentionTiling,
+    how: AttentionOptions,
 ) -> Float[Array, "B bundles Q width"]:
     (rows, bundles, queries, width), capacity = q.shape, stored[0].shape[1]
     tiles_in_row, chunk = queries // tile.queries, min(CHUNK, capacity)
 
     def kernel(
-        walk: Walk, q: jax.Ref, stored: Stored, sight: Sight, sinks: jax.Ref | None, *refs: jax.Ref
+        walk: Walk, q: jax.Ref, stored: Stored, sight: Visibility, sinks: jax.Ref | None, *refs: jax.Ref
     ) -> None:
         (out, peak, total, mixed), step = refs, pl.program_id(3)
         at = pl.program_id(0) * tiles_in_row + pl.program_id(1)
@@ -162,9 +163,8 @@ def _read(
         def read_chunk(index: Array, _: None) -> None:
             def slots(shape: tuple[int, int], axis: int) -> Array:
                 """In a ring, a place holds the latest slot that falls on it. -1 is past the cache's end."""
-                place = slot = (
-                    block * tile.slots + index * chunk + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
-                )
+                offset = block * tile.slots + index * chunk
+                place = slot = offset + jax.lax.broadcasted_iota(jnp.int32, shape, axis)
                 if how.wraps:
                     slot += jax.lax.div(end - 1, capacity) * capacity
                     slot = jnp.where(slot < end, slot, slot - capacity)
@@ -172,7 +172,7 @@ def _read(
 
             slot = slots((tile.queries, chunk), 1)
             visible = (slot >= sight.lowest[...]) & (slot < sight.below[...])
-            if sight.mask is not None:  # a product shifts it along the lanes, by a number that is not static
+            if sight.mask is not None:  # a matmul shifts it along the lanes, by a number that is not static
                 shape = sight.mask.shape[1], chunk
                 is_node = slots(shape, 1) - walk.base[at] == jax.lax.broadcasted_iota(jnp.int32, shape, 0)
                 visible |= dot(sight.mask[...], jnp.where(is_node, 1.0, 0.0).astype(q.dtype), 0) > 0.5
@@ -198,9 +198,7 @@ def _read(
         def finish() -> None:
             out[...] = (mixed[...] / jnp.maximum(total[...], 1e-9)).astype(out.dtype)
 
-    def block_at(
-        row: Array, index: Array, part: Array, step: Array, walk: Walk
-    ) -> tuple[Array, Array, Array]:
+    def block_at(row: Array, index: Array, part: Array, step: Array, walk: Walk) -> tuple[Array, ...]:
         return row, walk.block(row * tiles_in_row + index, step), part
 
     def of_queries(x: Array) -> pl.BlockSpec:
@@ -215,7 +213,6 @@ def _read(
     return tiles.launch(
         kernel,
         "attend",
-        chip,
         grid=(rows, tiles_in_row, bundles // tile.bundles, jnp.maximum(walk.blocks.max(), 1)),
         scalars=walk,
         inputs=(
@@ -224,5 +221,4 @@ def _read(
         ),
         results=(jax.ShapeDtypeStruct(q.shape, q.dtype), in_q),
         scratch=[pltpu.VMEM((*sums, lanes), jnp.float32) for lanes in (1, 1, width)],
-        interpret=how.interpret,
     )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32
 
+from specjax.kernels.pallas.backend import is_interpreted
 from specjax.kernels.tpu import tiles
 from specjax.kernels.xla.experts import Runs
 from specjax.kernels.xla.training import Texts
@@ -18,8 +19,8 @@ WEIGHT_BYTES = (2**21, 2**20, 2**22)  # in a block, for each variant
 LONGEST_SUM = 4096  # inputs in a block. It is the same in every variant, and so is the order of the sums
 
 
-def grouped_products(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int, interpret: bool
+def grouped_matmul(
+    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int
 ) -> list[Float32[Array, "M O"]]:
     """It visits only the experts that have rows."""
     from jax.experimental.pallas.ops.tpu import megablox
@@ -36,7 +37,7 @@ def grouped_products(
     sizes = filter(fits, [*range(tiles.LANES, outputs, tiles.LANES), outputs])
     tiling = down, deep, max(sizes, default=min(outputs, tiles.LANES))
     padded = jnp.pad(x.astype(dtype), ((0, -len(x) % down), (0, 0)))
-    multiply = functools.partial(megablox.gmm, tiling=tiling, transpose_rhs=True, interpret=interpret)
+    multiply = functools.partial(megablox.gmm, tiling=tiling, transpose_rhs=True, interpret=is_interpreted())
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
         return [multiply(padded, each, runs.sizes)[: len(x)] for each in stacks]
 
@@ -46,7 +47,6 @@ def attend_to_passes(
     texts: Texts,
     window: int,
     sinks: Float32[Array, "kv_heads G"] | None,
-    interpret: bool,
 ) -> Float32[Array, "B N kv_heads G D"]:
     """The passes' keys lie end to end, under a static mask whose empty blocks are skipped."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
@@ -62,7 +62,7 @@ def attend_to_passes(
     text = jnp.pad(jnp.arange(length) - texts.positions, padding, constant_values=-1)  # by its first place
     mask = splash.MultiHeadMask([splash.NumpyMask(_mask(text.shape[1], passes, window))] * kv_heads * group)
     sizes = splash.BlockSizes(*[block] * 8)  # type: ignore[arg-type]
-    attend = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=interpret)
+    attend = splash.make_splash_mha_single_device(mask, block_sizes=sizes, interpret=is_interpreted())
     sinks = None if sinks is None else sinks.ravel().astype(texts.dtype)  # as their gradient will be
     segments = splash.SegmentIds(text, jnp.tile(text, passes))
     each_row = by_head(queries).astype(texts.dtype), keys, values, segments

@@ -1,7 +1,7 @@
 """Writes a few slots of caches in place: a pass's new entries, or a tree's accepted path.
 
 Memory is written in whole tiles, so each tile is read, changed and put back. Entries reach their slots
-through a product with a matrix of zeros and ones, which is exact, and needs no unaligned copy.
+through a matmul with a matrix of zeros and ones, which is exact, and needs no unaligned copy.
 """
 
 from collections.abc import Sequence
@@ -33,30 +33,22 @@ def store(
     start: Int[Array, " B"],
     count: Int[Array, " B"],
     wraps: bool,
-    chip: pltpu.TpuInfo,
-    interpret: bool,
 ) -> list[Float[Array, "B S W"]]:
     nodes = new[0].shape[1]
     node = _nodes_by_place(start, nodes, stored[0].shape[1], wraps)
     live, padding = (jnp.arange(nodes) < count[:, None])[..., None], (0, -nodes % tiles.SUBLANES)
     new = [jnp.pad(jnp.where(live, x, 0).astype(stored[0].dtype), ((0, 0), padding, (0, 0))) for x in new]
-    return _rewrite("store", stored, new, start, jnp.where(node < count[:, None], node, -1), chip, interpret)
+    return _rewrite("store", stored, new, start, jnp.where(node < count[:, None], node, -1))
 
 
 def commit(
-    stored: Halves,
-    start: Int[Array, " B"],
-    path: Int[Array, "B N"],
-    count: Int[Array, " B"],
-    wraps: bool,
-    chip: pltpu.TpuInfo,
-    interpret: bool,
+    stored: Halves, start: Int[Array, " B"], path: Int[Array, "B N"], count: Int[Array, " B"], wraps: bool
 ) -> list[Float[Array, "B S W"]]:
     node = _nodes_by_place(start, path.shape[1], stored[0].shape[1], wraps)
     source = jnp.take_along_axis(path, node, 1, mode="clip") + start[:, None] % TILE
     source = jnp.where((node >= 0) & (node < count[:, None]), source, -1)
     groups = (stored[first : first + AT_ONCE] for first in range(0, len(stored), AT_ONCE))
-    return [x for some in groups for x in _rewrite("commit", some, [], start, source, chip, interpret)]
+    return [x for some in groups for x in _rewrite("commit", some, [], start, source)]
 
 
 def _rewrite(
@@ -65,8 +57,6 @@ def _rewrite(
     new: Sequence[Float[Array, "B N W"]],
     start: Int[Array, " B"],
     source: Int[Array, "B P"],
-    chip: pltpu.TpuInfo,
-    interpret: bool,
 ) -> list[Float[Array, "B S W"]]:
     """Each place takes the row of `new` that `source` names, unless that is negative.
 
@@ -77,7 +67,7 @@ def _rewrite(
 
     def fits(registers: int) -> bool:
         each = tiles.vmem_bytes((4 * TILE + 2 * entries, registers * tiles.LANES), dtype)
-        return len(stored) * each <= tiles.budget(chip)
+        return len(stored) * each <= tiles.budget()
 
     lanes = width if width % tiles.LANES else tiles.largest_part(width // tiles.LANES, fits) * tiles.LANES
 
@@ -107,12 +97,10 @@ def _rewrite(
     return tiles.launch(
         kernel,
         name,
-        chip,
         grid=(rows, width // lanes, steps),
         scalars=start % capacity // TILE,
         inputs=((list(stored), list(new), source[..., None]), (in_cache, in_new, in_source)),
         results=(([jax.ShapeDtypeStruct(x.shape, dtype) for x in stored],), (in_cache,)),
         scratch=([] if new else [pltpu.VMEM((entries, lanes), dtype)] * len(stored),),
-        interpret=interpret,
         in_place=len(stored),
     )[0]

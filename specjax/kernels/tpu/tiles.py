@@ -7,21 +7,41 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from specjax.core.protocols import PyTree
+from specjax.kernels.chips import TPUS
+from specjax.kernels.devices import chip_of
+from specjax.kernels.pallas.backend import is_interpreted
 
 LANES, SUBLANES = 128, 16  # a register of bfloat16. A block's last two sides are multiples of these, or whole
 STOCK_BUDGET = 10 * 2**20  # for the blocks of JAX's own kernels, which cannot ask for more than 16 MiB in all
+
+
+def described(mesh: Mesh) -> pltpu.TpuInfo | None:
+    """One core of the mesh's chip, if the kernels are for it. The interpreter stands for a v5p."""
+    if (device := chip_of(mesh)).platform == "cpu":
+        return pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V5P, 2)
+    for name, tpu in TPUS.items():
+        if device.device_kind in (tpu.kind, f"TPU {name}"):
+            return pltpu.get_tpu_info_for_chip(pltpu.ChipVersion[tpu.version], device.num_cores or 1)
+    return None
+
+
+def chip(mesh: Mesh | None = None) -> pltpu.TpuInfo:
+    """By default, the one that a kernel is being traced for. An unknown one is taken for a v4."""
+    known = described(mesh or jax.sharding.get_abstract_mesh())
+    return known or pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V4, 1)
 
 
 def round_up(size: int, multiple: int) -> int:
     return pl.cdiv(size, multiple) * multiple
 
 
-def budget(chip: pltpu.TpuInfo) -> int:
+def budget() -> int:
     """VMEM for a kernel's blocks and scratch. The rest is for registers that spill, and for XLA."""
-    return chip.vmem_capacity_bytes // 2
+    return chip().vmem_capacity_bytes // 2
 
 
 def vmem_bytes(shape: Sequence[int | None], dtype: DTypeLike) -> int:
@@ -37,13 +57,11 @@ def largest_part(whole: int, fits: Callable[[int], bool]) -> int:
 def launch(
     kernel: Callable[..., None],
     name: str,
-    chip: pltpu.TpuInfo,
     grid: tuple,
     scalars: PyTree,
     inputs: PyTree,
     results: PyTree,
     scratch: PyTree,
-    interpret: bool,
     in_place: int = 0,
 ) -> PyTree:
     """The grid's last axis runs in order, and a chip's cores share out the others.
@@ -63,8 +81,8 @@ def launch(
         input_output_aliases={first + index: index for index in range(in_place)},
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=(*["parallel"] * (len(grid) - 1), "arbitrary"),  # type: ignore[arg-type]
-            vmem_limit_bytes=min(held + 16 * 2**20, chip.vmem_capacity_bytes * 7 // 8),
+            vmem_limit_bytes=min(held + 16 * 2**20, chip().vmem_capacity_bytes * 7 // 8),
         ),
         name=name,
-        interpret=interpret,
+        interpret=is_interpreted(),
     )(scalars, *arrays)

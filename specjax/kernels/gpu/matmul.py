@@ -40,11 +40,8 @@ VARIANTS = ((1, 1, 1), (0.5, 1, 1), (2, 1, 1), (1, 2, 1), (0.5, 2, 0.5), (1, 1, 
 
 def tiling(rows: int, outputs: int, inputs: int, weights: Sequence[Weight], variant: int = 0) -> Tiling:
     """The largest tiles that still fill the card. A program multiplies a tile of each of `weights`."""
-    itemsize, stored, matrices = (
-        input_dtype(weights[0]).itemsize,
-        _codes(weights[0]).dtype.itemsize,
-        len(weights),
-    )
+    itemsize, stored = input_dtype(weights[0]).itemsize, _codes(weights[0]).dtype.itemsize
+    matrices = len(weights)
     (wider, deeper, busier), down = VARIANTS[variant], min(tiles.covering(rows), 256 // itemsize)
     filling = pl.next_power_of_2(outputs * pl.cdiv(rows, down) // PROGRAMS + 1) // 2
     across = max(tiles.SMALLEST, int(wider * min(filling, max(down, 64) // matrices)))
@@ -111,22 +108,18 @@ def _tile(
     result, *gain = map(scaled, sums, weights)
     if activation:
         result = activated(activation, result, gain[0])
-    place, inside = (
-        (row[None], output[:, None]),
-        (row < end)[None] & (output < outputs)[:, None],
-    )
+    place, inside = ((row[None], output[:, None]), (row < end)[None] & (output < outputs)[:, None])
     if residual is not None:
         result += tiles.load(residual, place, inside)
     tiles.store(out, place, result, inside)
 
 
-def products(
+def matmul(
     x: Float[Array, "B N K"],
     weights: Sequence[Weight],
     residual: Float32[Array, "B N O"] | None,
     activation: Activation | None,
     variant: int,
-    interpret: bool,
 ) -> list[Float[Array, "B N _"]]:
     """A result for each matrix. With an activation, the two are a gate and its gain, and give one result."""
     dtype, rows = input_dtype(weights[0]), x.shape[0] * x.shape[1]
@@ -138,26 +131,24 @@ def products(
     def kernel(x: jax.Ref, groups: list[list[Weight]], residual: jax.Ref | None, *outs: jax.Ref) -> None:
         first_row, index = pl.program_id(0) * tile.rows, pl.program_id(1)
         for group, out, count in zip(groups, outs, counts, strict=True):
-            work = functools.partial(
-                _tile, tile, activation, x, group, residual, out, first_row, index * tile.outputs
-            )
+            first = index * tile.outputs
+            work = functools.partial(_tile, tile, activation, x, group, residual, out, first_row, first)
             pl.when((index >= 0) & (index < count))(work)
             index -= count
 
     results = [jax.ShapeDtypeStruct((rows, width), dtype if activation else jnp.float32) for width in widths]
     # Neighbouring programs share a tile of weights, which the second then finds in the L2 cache.
     grid = pl.cdiv(rows, tile.rows), sum(counts)
-    call = tiles.launch(kernel, "products", results, grid, interpret, tile.warps, tile.stages)
-    flat = call(
-        x.astype(dtype).reshape(rows, -1), groups, None if residual is None else residual.reshape(rows, -1)
-    )
+    call = tiles.launch(kernel, "matmul", results, grid, tile.warps, tile.stages)
+    residual = None if residual is None else residual.reshape(rows, -1)
+    flat = call(x.astype(dtype).reshape(rows, -1), groups, residual)
     return [each.reshape(*x.shape[:2], -1) for each in flat]
 
 
-def grouped_products(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int, interpret: bool
+def grouped_matmul(
+    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int
 ) -> list[Float32[Array, "M O"]]:
-    """As `xla.experts.ragged_products`, which a GPU's compiler would run through every expert.
+    """As `jax.lax.ragged_dot`, which a GPU's compiler would run through every expert.
 
     A program takes one tile of one expert's rows, so an expert that has none is not read.
     """
@@ -181,5 +172,5 @@ def grouped_products(
 
     results = [jax.ShapeDtypeStruct((len(x), outputs), jnp.float32)] * len(stacks)
     grid = most_tiles(len(x), experts, tile.rows), pl.cdiv(outputs, tile.outputs), len(stacks)
-    call = tiles.launch(kernel, "grouped_products", results, grid, interpret, tile.warps, tile.stages)
+    call = tiles.launch(kernel, "grouped_matmul", results, grid, tile.warps, tile.stages)
     return list(call(x.astype(dtype), [each.reshape(-1, inputs) for each in stacks], runs.sizes))

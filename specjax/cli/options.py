@@ -148,6 +148,9 @@ def join_hosts(args: argparse.Namespace, terminal: Terminal) -> None:
 def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
     """Only now is JAX imported, so that a mistake on the command line shows at once."""
     terminal.progress("Starting")
+    from specjax.kernels.cpu import build
+
+    build.start_in_background()
     from specjax.api.loading import Setup
 
     if "distributed" in args:

@@ -59,6 +59,13 @@ class Recurrent(LayerCache):
     recent: tuple[Float32[Array, "B _ lags _"], ...]  # the last inputs of q, k and v, oldest first
     pending: PyTree = None  # between a pass and its commit: a `Pending`, or the backend's own
 
+    def with_room_for(self, nodes: int) -> Self:
+        """Of a stack, [rows, layers, ...]: a blank `pending`, which a loop over its layers fills in."""
+        rows, layers, heads = self.state.shape[:3]
+        q, k, v = (jnp.zeros((rows, layers, nodes, x.shape[2], x.shape[4]), x.dtype) for x in self.recent)
+        log_decays = jnp.zeros((rows, layers, nodes, heads), jnp.float32)
+        return replace(self, pending=Pending((q, k, v), k, v, log_decays))
+
     def cleared(self) -> Self:
         return jax.tree.map(jnp.zeros_like, replace(self, pending=None))
 

@@ -22,7 +22,22 @@ Activation = Literal["silu", "gelu", "clamped", "sigmoid", "tanh", "identity"]
 # RoPE's cosines and sines. They turn a head's first 2 * half channels, and pair i with i + half.
 Rotation = tuple[Float32[Array, "B N half"], Float32[Array, "B N half"]]
 LayerStep = Callable[[Array, PyTree], tuple[Array, PyTree]]
-Packer = Callable[[Float[np.ndarray, "*E O K"]], Array]  # of experts, it asks for one at a time
+Packer = Callable[[Float[np.ndarray, "*E O K"]], Array]  # it asks for one layer or expert at a time
+
+
+class InStack(NamedTuple):
+    """One layer's weight or cache, among those of like layers. For operations that have `stacks_layers`.
+
+    An operation that takes a cache this way gives back the whole stack.
+    """
+
+    stack: PyTree  # a weight is [layers, ...], and the arrays of a cache are [rows, layers, ...]
+    layer: Int[Array, ""] | int
+
+
+def unstacked(weight: Array | InStack) -> Array:
+    """For XLA's own arithmetic, which fuses the slice."""
+    return weight.stack[weight.layer] if isinstance(weight, InStack) else weight
 
 
 class Matrix(NamedTuple):
@@ -51,6 +66,10 @@ class Operations(Protocol):
 
     @property
     def mesh(self) -> Mesh: ...
+
+    @property
+    def stacks_layers(self) -> bool:
+        """Can a weight or a cache be given as an `InStack`, at no cost? Then layers run in a loop."""
 
     def through_layers(
         self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]

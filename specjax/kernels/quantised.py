@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-GROUP = 32  # 4-bit weights that share a scale. A whole row of 8-bit ones does, which then follows the product
+GROUP = 32  # 4-bit weights that share a scale. A whole row of 8-bit ones does, which then follows the matmul
 
 
 @struct.dataclass
@@ -23,15 +23,15 @@ class Quantised:
         return codes.astype(self.scales.dtype)
 
 
-def quantise(matrix: Float[Array, "O K"], bits: int) -> Quantised:
+def quantise(matrix: Float[Array, "*layers O K"], bits: int) -> Quantised:
     """A group's extreme weight takes the lowest code, which has no positive twin."""
-    outputs, width = matrix.shape
-    groups = matrix.astype(jnp.float32).reshape(outputs, -1, width if bits == 8 else math.gcd(width, GROUP))
+    *outputs, width = matrix.shape
+    groups = matrix.astype(jnp.float32).reshape(*outputs, -1, width if bits == 8 else math.gcd(width, GROUP))
     least, most, lowest = groups.min(-1), groups.max(-1), -(2 ** (bits - 1))
     scales = (jnp.where(most > -least, most, least) / lowest).astype(matrix.dtype)
     codes = jnp.round(groups / jnp.where(scales == 0, 1, scales)[..., None]).clip(lowest, -lowest - 1)
     codes = codes.reshape(matrix.shape).astype(jnp.int8)
     if bits == 4:
-        pairs = jnp.pad(codes, ((0, 0), (0, width % 2))).reshape(outputs, -1, 2)
+        pairs = jnp.pad(codes, [(0, 0)] * len(outputs) + [(0, width % 2)]).reshape(*outputs, -1, 2)
         codes = pairs[..., 0] & 15 | pairs[..., 1] << 4
     return Quantised(codes, scales, bits)

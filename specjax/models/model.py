@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols import LayerCache, Metrics, PyTree, Span
 from specjax.kernels.cache import Recurrent
-from specjax.kernels.protocols import Backend
+from specjax.kernels.protocols import Backend, InStack
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.layers.linear import Sizes, project
 from specjax.models.network import AS_STORED, Network, WeightFormat, Weights
+from specjax.models.stacks import Stacks
 from specjax.models.transformer import Transformer
 
 
@@ -32,6 +33,10 @@ def has_output(read: Callable[[str], np.ndarray]) -> bool:
     except KeyError:
         return False
     return True
+
+
+def _repeated(cache: PyTree, layers: int) -> PyTree:
+    return jax.tree.map(lambda x: x[:, None].repeat(layers, 1), cache)
 
 
 class LanguageModel(Network[Transformer]):
@@ -73,21 +78,41 @@ class LanguageModel(Network[Transformer]):
     def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)
 
+    def _stacked_names(self) -> dict[str, list[str]]:
+        if not self.backend.stacks_layers:
+            return {}
+        return {
+            f"stacks.{stack}.{part}": [f"layers.{layer}.{part}" for layer in members]
+            for stack, members in enumerate(Stacks.of(self.config.layers).members)
+            for name in self._described
+            if (part := name.removeprefix(f"layers.{members[0]}.")) != name
+        }
+
     @property
     def is_sparse(self) -> bool:
         return any(layer.is_sparse for layer in self.config.layers)
 
     def init_cache(self, rows: int, capacity: int) -> list[PyTree]:
+        """One for each layer, or for each stack of like layers if the backend stacks them."""
         caches: list[PyTree] = super().init_cache(rows, capacity)
+        if self.stacked:
+            stacks = Stacks.of(self.config.layers).members
+            caches = [_repeated(caches[members[0]], len(members)) for members in stacks]
         return [*caches, Routing(jnp.zeros(rows, jnp.float32))] if self.is_sparse else caches
+
+    def layer_caches(self, cache: list[PyTree]) -> list[PyTree]:
+        """Each layer's, as the backend's `attend` takes it."""
+        if not self.stacked:
+            return cache
+        return [InStack(cache[stack], index) for stack, index in Stacks.of(self.config.layers).places]
 
     def forward(
         self, params: Weights, cache: list[PyTree], span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[PyTree]]:
-        done = self.module(params).run(self.backend, cache[: len(self.config.layers)], span, taps)
-        if not done.chosen or not self.config.experts:
+        done = self.module(params).run(self.backend, cache[: len(cache) - self.is_sparse], span, taps)
+        if done.chosen is None or not self.config.experts:
             return done.hidden, done.features, done.caches
-        chosen = jnp.where(span.live[..., None], jnp.stack(done.chosen), -1)
+        chosen = jnp.where(span.live[..., None], done.chosen, -1)
         is_read = (chosen[..., None] == jnp.arange(self.config.experts.count)).any((1, 2, 3))
         read = jnp.full(len(span.count), is_read.sum(dtype=jnp.float32) / len(chosen))
         return done.hidden, done.features, [*done.caches, Routing(read)]
@@ -99,7 +124,7 @@ class LanguageModel(Network[Transformer]):
     def commit(
         self, cache: list[PyTree], span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]
     ) -> list[PyTree]:
-        depth, is_chain = len(self.config.layers), span.branches is None
+        depth, is_chain = len(cache) - self.is_sparse, span.branches is None
         return [*self.backend.commit(cache[:depth], span.start, path, count, is_chain), *cache[depth:]]
 
     def reset(self, cache: list[PyTree]) -> list[PyTree]:

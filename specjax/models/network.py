@@ -62,7 +62,7 @@ class Network(ABC, Generic[Module]):
             ".".join(map(str, path)): weight.get_value() for path, weight in nnx.to_flat_state(state)
         }
         self._places = {
-            name: placement.Place(
+            name: placement.Placement(
                 [sources[axis] for axis in weight.axes],
                 jnp.dtype(jnp.float32) if weight.role == "vector" else self.dtype,
                 sharding(self.mesh, weight.axes if split else ()),
@@ -71,7 +71,12 @@ class Network(ABC, Generic[Module]):
             )
             for name, weight in self._described.items()
         }
-        self.params: dict = {name: place.held for name, place in self._places.items()}
+        self.stacked = self._stacked_names()
+        self.params: dict = placement.shapes(self._places, self.stacked)
+
+    def _stacked_names(self) -> dict[str, list[str]]:
+        """Those of `params` that are stacks, [layers, ...], each with the names of its layers' weights."""
+        return {}
 
     @abstractmethod
     def _build(self, sizes: Sizes) -> Module: ...
@@ -101,7 +106,7 @@ class Network(ABC, Generic[Module]):
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
         self.backend.check_kernels(self._plain_step)  # while the device's memory is still free
-        self.params = placement.load(self._places, read, self.backend, self.identity)
+        self.params = placement.load(self._places, self.stacked, read, self.backend, self.identity)
 
     def _plain_step(self) -> object:
         """To be traced. A small network needs none."""
@@ -109,6 +114,9 @@ class Network(ABC, Generic[Module]):
 
     def module(self, params: Weights) -> Module:
         """Weights that its caller will not use may be left out."""
+        params = params | {
+            names[0]: params[stack] for stack, names in self.stacked.items() if stack in params
+        }
         leaves = [params.get(name) for name in self._described]
         return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import cast
@@ -56,13 +56,13 @@ def _aligned_empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where one weight goes."""
 
     sources: list[Int[np.ndarray, " size"]]  # for each axis, as `sharding.axis_sources` gives them
     dtype: np.dtype
     sharding: NamedSharding
-    enters_products: bool
+    is_matrix: bool
     bits: int
 
     @property
@@ -106,18 +106,53 @@ class Place:
         return _quantise(out_shardings=jax.tree.map(lambda part: part.sharding, self.held))(weight, self.bits)
 
 
+class _Layers:
+    """A stack of matrices, of which each is read when it is asked for."""
+
+    def __init__(self, names: Sequence[str], read: Callable[[str], np.ndarray]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, index: int) -> Streamed:
+        return Streamed(self._read(self._names[index]))
+
+
+def _with_stacks(
+    places: Mapping[str, Placement], stacked: Mapping[str, Sequence[str]]
+) -> dict[str, Placement]:
+    """Only a single device holds stacks."""
+    in_stacks = {name for names in stacked.values() for name in names}
+    held = {name: place for name, place in places.items() if name not in in_stacks}
+    for stack, names in stacked.items():
+        place = places[names[0]]
+        whole = NamedSharding(place.sharding.mesh, PartitionSpec())
+        held[stack] = replace(place, sources=[np.arange(len(names)), *place.sources], sharding=whole)
+    return held
+
+
+def shapes(places: Mapping[str, Placement], stacked: Mapping[str, Sequence[str]]) -> dict:
+    return {name: place.held for name, place in _with_stacks(places, stacked).items()}
+
+
 def load(
-    places: Mapping[str, Place], read: Callable[[str], np.ndarray], backend: Backend, identity: object = None
+    places: Mapping[str, Placement],
+    stacked: Mapping[str, Sequence[str]],
+    read: Callable[[str], np.ndarray],
+    backend: Backend,
+    identity: object = None,
 ) -> dict:
-    matrices = {name: place.abstract for name, place in places.items() if place.enters_products}
+    places = _with_stacks(places, stacked)
+    matrices = {name: place.abstract for name, place in places.items() if place.is_matrix}
     packers = backend.packers(matrices, {name: places[name].bits for name in matrices}, identity)
     unquantised = {name for name, place in places.items() if place.bits and name not in packers}
 
     def place(name: str) -> Array:
-        if name in packers:
-            streamed = Streamed(read(name)[: matrices[name].shape[0]])
-            return packers[name](cast(np.ndarray, streamed))  # a packer only takes slices
-        return places[name].read(read(name))
+        if name not in packers:
+            return places[name].read(
+                np.stack(list(map(read, stacked[name]))) if name in stacked else read(name)
+            )
+        rows = matrices[name].shape[0]
+        lazy = _Layers(stacked[name], read) if name in stacked else Streamed(read(name)[:rows])
+        return packers[name](cast(np.ndarray, lazy))  # a packer only takes slices
 
     names, params = list(places), dict[str, Array | Quantised]()
     at_once = QUANTISED_AT_ONCE if unquantised else len(names)

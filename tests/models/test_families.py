@@ -181,7 +181,8 @@ def test_it_teaches_and_it_learns(tmp_path, target, student):
 def test_a_sliding_layer_holds_its_window_and_a_shared_cache_is_held_once():
     model = model_of("gemma4")
     caches = jax.eval_shape(lambda: model.init_cache(1, 4096))
-    assert [each and each.keys.shape[2] for each in caches] == [192, 4096, 192, None, None]
+    held = [each.stack if model.stacked else each for each in model.layer_caches(caches)]
+    assert [each and each.keys.shape[-2] for each in held] == [192, 4096, 192, None, None]
 
 
 @pytest.mark.parametrize(

@@ -22,11 +22,12 @@ template <class T> struct Attention {
   const float *queries, *new_keys, *new_values;  // [rows, nodes, heads or kv_heads, dim]; null stores nothing
   const float *cos, *sin;                        // [rows, nodes, half], or null for no rotation
   const int32_t *start, *count;                  // [rows]: the first node's slot; how many nodes are live
-  T *keys, *values;                              // [rows, kv_heads, slots, dim]; a head's keys are in panels
+  T *keys, *values;                              // [rows, layers, kv_heads, slots, dim]; a head's keys are in panels
   float* out;                                    // like queries
   const int32_t* base;                           // [rows]: a tree's first slot
   const bool* ancestor_mask;                     // [rows, nodes, region]: its slots on the way to each node
   const float* sinks;                            // [heads], or null
+  int64_t layers, layer;                         // in the cache, and the one that attends
   int64_t rows, nodes, heads, kv_heads, slots, dim, half, window, region;  // a chain has no region
   float scale;
   bool wraps, from_base;  // the cache is a ring; every node's window ends at `base`
@@ -49,6 +50,10 @@ template <class T> struct Attention {
     return start[row] < 0 ? 0 : std::min<int64_t>({count[row], nodes, wraps ? nodes : slots - start[row]});
   }
 
+  int64_t head_at(int64_t row, int64_t kv_head) const {
+    return ((row * layers + layer) * kv_heads + kv_head) * slots * dim;
+  }
+
   int64_t oldest(int64_t end) const { return window ? std::max<int64_t>(0, end - window) : 0; }
 
   const float* rotated(const float* head, int64_t node) const {
@@ -64,7 +69,7 @@ template <class T> struct Attention {
   void write(int64_t row, int64_t kv_head) const {
     for (int64_t n = 0; n < live(row); n++) {
       const int64_t node = row * nodes + n, from = (node * kv_heads + kv_head) * dim;
-      const int64_t head = (row * kv_heads + kv_head) * slots * dim, slot = (start[row] + n) % slots;
+      const int64_t head = head_at(row, kv_head), slot = (start[row] + n) % slots;
       const float* key = rotated(new_keys + from, node);
       T* column = keys + head + key_at<T>(slot, dim);
       for (int64_t i = 0; i < dim; i++) column[(i - i % kParts<T>) * kPanel + i % kParts<T>] = narrow<T>(key[i]);
@@ -79,7 +84,7 @@ template <class T> struct Attention {
     auto end_of = [&](int r) { return start[row] + (first + r) / sharing + 1; };
     const int64_t begin = oldest(region ? base[row] : end_of(0)) / kPanel * kPanel;
     const int64_t span = (region ? start[row] + live(row) : end_of(size - 1)) - begin;
-    const int64_t head = (row * kv_heads + kv_head) * slots * dim;
+    const int64_t head = head_at(row, kv_head);
 
     uint32_t* packed = scratch<uint32_t, 3>(size * packed_size<T>(dim));
     float* memory = scratch<float, 3>(size * (span + kLanes));

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols import Branches
+from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import SLOT_BLOCK, KeyValues, Pending, Recurrent
 from specjax.kernels.cpu import panels
 from specjax.kernels.cpu.panels import NONE
@@ -23,6 +23,7 @@ from specjax.kernels.protocols import (
     Backend,
     DeltaWeights,
     Experts,
+    InStack,
     Matrix,
     Packer,
     Rotation,
@@ -38,6 +39,11 @@ def _like(*arrays: Array) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
 
 
+def _opened(cache: PyTree) -> InStack:
+    """To the kernels, a lone layer's cache is a stack of one."""
+    return cache if isinstance(cache, InStack) else InStack(cache, 0)
+
+
 def _kind(activation: Activation) -> np.int64:
     return np.int64(get_args(Activation).index(activation))  # as in rowwise.h
 
@@ -46,6 +52,7 @@ def _kind(activation: Activation) -> np.int64:
 class CpuBackend(XlaBackend):
     name = "cpu"
     draft_weights = "int8"
+    stacks_layers = True
 
     @property
     def is_bit_exact(self) -> bool:
@@ -151,7 +158,7 @@ class CpuBackend(XlaBackend):
         k: Float32[Array, "B N kv_heads D"] | None,
         v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
-        cache: KeyValues,
+        cache: KeyValues | InStack,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
@@ -160,9 +167,10 @@ class CpuBackend(XlaBackend):
         sinks: Float32[Array, " heads"] | None = None,
         from_base: bool = False,
     ) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
-        assert cache.keys.shape[2] % SLOT_BLOCK == 0
-        cache.require_room(q.shape[1], window, branches)
-        stored, new = (cache.keys, cache.values), (NONE, NONE) if k is None else (k, v)
+        held, layer = _opened(cache)
+        assert held.keys.shape[-2] % SLOT_BLOCK == 0
+        held.require_room(q.shape[1], window, branches)
+        stored, new = (held.keys, held.values), (NONE, NONE) if k is None else (k, v)
         arguments = q, *new, *(rotation or (NONE, NONE)), start, count, *stored, *(branches or _CHAIN)
         results, aliases = (_like(q), {}) if k is None else (_like(q, *stored), {7: 1, 8: 2})
         out, *updated = panels.kernel("attend", results, aliases)(
@@ -170,10 +178,11 @@ class CpuBackend(XlaBackend):
             NONE if sinks is None else sinks,
             window=np.int64(window),
             scale=np.float32(scale or 1 / np.sqrt(np.float32(q.shape[3]))),
-            wraps=cache.wraps,
-            from_base=from_base,
+            wraps=held.wraps,
+            from_base=bool(from_base),
+            layer=layer,
         )
-        return out, replace(cache, keys=updated[0], values=updated[1]) if updated else cache
+        return out, replace(held, keys=updated[0], values=updated[1]) if updated else held
 
     def delta_rule(
         self,
@@ -183,14 +192,20 @@ class CpuBackend(XlaBackend):
         a: Float32[Array, "B N heads"],
         b: Float32[Array, "B N heads"],
         weights: DeltaWeights,
-        cache: Recurrent,
+        cache: Recurrent | InStack,
         count: Int[Array, " B"],
         branches: Branches | None = None,
     ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
         call, parents = panels.kernel("delta_rule", _like(v, k, v, a)), parents_of(branches, *a.shape[:2])
-        rates = weights.log_rate, weights.bias
-        out, *kept = call(count, parents, q, k, v, *cache.recent, *weights.taps, a, b, *rates, cache.state)
-        return out, replace(cache, pending=Pending((q, k, v), *kept))
+        held, layer = _opened(cache)
+        gates = a, b, weights.log_rate, weights.bias
+        out, *kept = call(
+            count, parents, q, k, v, *held.recent, *weights.taps, *gates, held.state, layer=layer
+        )
+        pending = Pending((q, k, v), *kept)
+        if isinstance(cache, InStack):
+            pending = jax.tree.map(lambda stack, new: stack.at[:, layer].set(new), held.pending, pending)
+        return out, replace(held, pending=pending)
 
     def _commit_state(self, cache: Recurrent, path: Int[Array, "B N"], count: Int[Array, " B"]) -> Recurrent:
         held, aliases = (*cache.recent, cache.state), {index: index for index in range(4)}

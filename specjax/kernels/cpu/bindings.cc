@@ -1,154 +1,129 @@
-// The kernels as XLA custom calls. Their callers are in this folder, and an empty buffer stands for "none".
+// The kernels as XLA custom calls. Their callers are in this folder, and pass arguments in the order named here.
 #include "attention.h"
+#include "call.h"
 #include "delta.h"
 #include "experts.h"
-#include "xla/ffi/api/ffi.h"
-
-namespace ffi = xla::ffi;
-using Floats = ffi::Buffer<ffi::F32>;
-using Integers = ffi::Buffer<ffi::S32>;
-using Flags = ffi::Buffer<ffi::PRED>;
-using Output = ffi::Result<Floats>;
 
 static Team* team;  // never freed: its threads outlive static destructors
 
-static const float* optional(const Floats& buffer) {
-  return buffer.element_count() ? buffer.typed_data() : nullptr;
+static bool is_bf16(const Buffer& buffer) {
+  require(buffer.type == XLA_FFI_DataType_BF16 || buffer.type == XLA_FFI_DataType_F32,
+          "the CPU kernels take bfloat16 or float32");
+  return buffer.type == XLA_FFI_DataType_BF16;
 }
 
 // Calls f with a value of the buffer's element type.
-template <class F> static ffi::Error with_type(const ffi::AnyBuffer& buffer, const F& f) {
-  if (buffer.element_type() == ffi::BF16) f(Bf16());
-  else if (buffer.element_type() == ffi::F32) f(float());
-  else return ffi::Error::InvalidArgument("the CPU kernels take bfloat16 or float32");
-  return ffi::Error::Success();
+template <class F> static void with_type(const Buffer& buffer, const F& f) { is_bf16(buffer) ? f(Bf16()) : f(float()); }
+
+static Format format_of(const Buffer& panels) {
+  if (panels.type != XLA_FFI_DataType_U32) return is_bf16(panels) ? kFormat<Bf16> : kFormat<float>;
+  return panels.dim(-2) == 1 + Codes<8>::kWords ? kFormat<Codes<8>> : kFormat<Codes<4>>;
 }
 
-// As `with_type`, for panels, which may hold codes.
-template <class F> static ffi::Error with_format(const ffi::AnyBuffer& panels, const F& f) {
-  if (panels.element_type() != ffi::U32) return with_type(panels, f);
-  const auto shape = panels.dimensions();
-  if (shape[shape.size() - 2] == 1 + Codes<8>::kWords) f(Codes<8>());
-  else f(Codes<4>());
-  return ffi::Error::Success();
-}
+// A cache is [rows, layers, heads, _, _], or lacks the axis of layers.
+static int64_t layers_of(const Buffer& cache) { return cache.rank == 5 ? cache.dim(1) : 1; }
 
-// Any `residual` is added to the first result.
-static ffi::Error Linear(Floats x, Flags live, Floats residual, ffi::RemainingArgs weights, ffi::RemainingRets outs) {
-  return with_format(*weights.get<ffi::AnyBuffer>(0), [&](auto element) {
-    using T = decltype(element);
-    std::vector<Product<T>> products;
-    for (size_t i = 0; i < weights.size(); i++) {
-      Output out = *outs.get<Floats>(i);
-      const void* panels = weights.get<ffi::AnyBuffer>(i)->untyped_data();
-      products.push_back({static_cast<const T*>(panels), out->typed_data(), out->dimensions().back()});
-    }
-    linear(*team, x.typed_data(), live.typed_data(), live.element_count(), x.dimensions().back(), products);
-    if (const float* added = optional(residual)) {
-      float* out = products[0].out;
-      const int64_t width = products[0].columns;
-      each_row(*team, live.element_count(), width, [&](int64_t row) {
-        for (int64_t i = row * width; i < (row + 1) * width; i++) out[i] += added[i];
-      });
-    }
-  });
+// x, live, a residual to add to the first result, and a matrix for each result.
+KERNEL(linear) {
+  const Buffer x = call[0], live = call[1];
+  std::vector<Matmul> matmuls(call.results());
+  for (int i = 0; i < call.results(); i++) matmuls[i] = {call[3 + i].data, call.result(i), call.result(i).dim(-1)};
+  linear(*team, format_of(call[3]), x, live, live.size(), x.dim(-1), matmuls);
+  if (const float* residual = call[2]) {
+    float* out = matmuls[0].out;
+    const int64_t width = matmuls[0].columns;
+    each_row(*team, live.size(), width, [&](int64_t row) {
+      for (int64_t i = row * width; i < (row + 1) * width; i++) out[i] += residual[i];
+    });
+  }
 }
 
 // Any results after the first are the caches again, in the same memory.
-static ffi::Error Attend(Floats q, Floats k, Floats v, Floats cos, Floats sin, Integers start, Integers count,
-                         ffi::AnyBuffer keys, ffi::AnyBuffer values, Integers base, Flags ancestor_mask, Floats sinks,
-                         int64_t window, float scale, bool wraps, bool from_base, Output out, ffi::RemainingRets) {
-  return with_type(keys, [&](auto element) {
+KERNEL(attend) {
+  const Buffer q = call[0], k = call[1], v = call[2], cos = call[3], sin = call[4], start = call[5], count = call[6],
+               keys = call[7], values = call[8], base = call[9], ancestor_mask = call[10], sinks = call[11];
+  with_type(keys, [&](auto element) {
     using T = decltype(element);
-    auto shape = q.dimensions(), cache = keys.dimensions();
-    Attention<T>{q.typed_data(), optional(k), optional(v), optional(cos), optional(sin),
-                 start.typed_data(), count.typed_data(), static_cast<T*>(keys.untyped_data()),
-                 static_cast<T*>(values.untyped_data()), out->typed_data(), base.typed_data(), ancestor_mask.typed_data(),
-                 optional(sinks), shape[0], shape[1], shape[2], cache[1], cache[2], shape[3], cos.dimensions().back(),
-                 window, ancestor_mask.dimensions().back(), scale, wraps, from_base}.run(*team);
+    Attention<T>{q, k, v, cos, sin, start, count, static_cast<T*>(keys.data), static_cast<T*>(values.data),
+                 call.result(0), base, ancestor_mask, sinks, layers_of(keys), call.layer(layers_of(keys)),
+                 q.dim(0), q.dim(1), q.dim(2), keys.dim(-3), keys.dim(-2), q.dim(3), cos.dim(-1),
+                 call.attribute<int64_t>("window"), ancestor_mask.dim(-1), call.attribute<float>("scale"),
+                 call.attribute<bool>("wraps"), call.attribute<bool>("from_base")}.run(*team);
   });
 }
 
-static ffi::Error Commit(Integers start, Integers path, Integers count, ffi::AnyBuffer, ffi::AnyBuffer, bool wraps,
-                         ffi::Result<ffi::AnyBuffer> keys, ffi::Result<ffi::AnyBuffer> values) {
-  return with_type(*keys, [&](auto element) {
+// In every layer. The caches are the last two arguments, and the results.
+KERNEL(commit) {
+  const int32_t *start = call[0], *path = call[1], *count = call[2];
+  const Buffer keys = call.result(0), values = call.result(1);
+  const int64_t heads = layers_of(keys) * keys.dim(-3), slots = keys.dim(-2), dim = keys.dim(-1), nodes = call[1].dim(-1);
+  const bool wraps = call.attribute<bool>("wraps");
+  with_type(keys, [&](auto element) {
     using T = decltype(element);
-    const auto shape = keys->dimensions();
-    const int64_t heads = shape[1], slots = shape[2], dim = shape[3], nodes = path.dimensions().back();
-    for (int64_t head = 0; head < shape[0] * heads; head++)
-      for (int64_t row = head / heads, i = 0; i < std::min<int64_t>(count.typed_data()[row], nodes); i++) {
-        const int64_t first = start.typed_data()[row], from = first + path.typed_data()[row * nodes + i];
+    for (int64_t head = 0; head < keys.dim(0) * heads; head++)
+      for (int64_t row = head / heads, i = 0; i < std::min<int64_t>(count[row], nodes); i++) {
+        const int64_t first = start[row], from = first + path[row * nodes + i];
         if (first >= 0 && from > first + i && (wraps || from < slots))
-          move_slot(static_cast<T*>(keys->untyped_data()) + head * slots * dim,
-                    static_cast<T*>(values->untyped_data()) + head * slots * dim, dim, from % slots, (first + i) % slots);
+          move_slot(static_cast<T*>(keys.data) + head * slots * dim, static_cast<T*>(values.data) + head * slots * dim,
+                    dim, from % slots, (first + i) % slots);
       }
   });
 }
 
 // From q, v and any of the convolution's recent inputs.
-static DeltaShape delta_shape(ffi::RemainingArgs& all, size_t q, size_t v, size_t recent) {
-  const auto keys = all.get<Floats>(q)->dimensions(), values = all.get<Floats>(v)->dimensions();
-  return {keys[0], keys[1], keys[2], values[2], keys[3], values[3], all.get<Floats>(recent)->dimensions()[2]};
+static DeltaShape delta_shape(const Buffer& q, const Buffer& v, const Buffer& recent) {
+  return {q.dim(0), layers_of(recent), q.dim(-3), q.dim(-2), v.dim(-2), q.dim(-1), v.dim(-1), recent.dim(-2)};
 }
 
 // The arguments of both come in the order of their structs' fields.
-static ffi::Error Delta(Integers count, Integers parents, ffi::RemainingArgs rest, Output out, Output keys,
-                        Output updates, Output log_decays) {
-  auto at = [&](size_t i) { return rest.get<Floats>(i)->typed_data(); };
-  DeltaRule{delta_shape(rest, 0, 2, 3), count.typed_data(), parents.typed_data(), {at(0), at(1), at(2)},
-            {at(3), at(4), at(5)}, {at(6), at(7), at(8)}, at(9), at(10), at(11), at(12), at(13),
-            out->typed_data(), keys->typed_data(), updates->typed_data(), log_decays->typed_data()}.run(*team);
-  return ffi::Error::Success();
+KERNEL(delta_rule) {
+  const DeltaShape shape = delta_shape(call[2], call[4], call[5]);
+  DeltaRule{shape, call.layer(shape.layers), call[0], call[1], {call[2], call[3], call[4]}, {call[5], call[6], call[7]},
+            {call[8], call[9], call[10]}, call[11], call[12], call[13], call[14], call[15],
+            call.result(0), call.result(1), call.result(2), call.result(3)}.run(*team);
 }
 
-static ffi::Error CommitState(ffi::RemainingArgs all, ffi::RemainingRets) {
-  auto at = [&](size_t i) { return all.get<Floats>(i)->typed_data(); };
-  const Integers path = *all.get<Integers>(10), count = *all.get<Integers>(11);
-  DeltaCommit{delta_shape(all, 4, 6, 0), {at(0), at(1), at(2)}, at(3), {at(4), at(5), at(6)}, at(7), at(8), at(9),
-              path.typed_data(), count.typed_data(), path.dimensions().back()}.run(*team);
-  return ffi::Error::Success();
+KERNEL(commit_state) {
+  DeltaCommit{delta_shape(call[4], call[6], call[0]), {call[0], call[1], call[2]}, call[3], {call[4], call[5], call[6]},
+              call[7], call[8], call[9], call[10], call[11], call[10].dim(-1)}.run(*team);
 }
 
-static ffi::Error Route(Floats logits, bool renormalise, ffi::Result<Integers> chosen, Output shares) {
-  const int64_t experts = logits.dimensions().back(), top = shares->dimensions().back();
-  if (top < 1 || top > experts) return ffi::Error::InvalidArgument("a token must choose from one to all of the experts");
-  each_row(*team, logits.element_count() / experts, experts * top, [&](int64_t row) {
-    route(logits.typed_data() + row * experts, experts, top, renormalise, chosen->typed_data() + row * top,
-          shares->typed_data() + row * top);
-  });
-  return ffi::Error::Success();
-}
-
-// `rest` has three weights and then their biases.
-static ffi::Error Experts(Floats x, Integers chosen, Floats shares, Flags live, ffi::RemainingArgs rest, int64_t inner,
-                          int64_t kind, Output out) {
-  auto weight = [&](size_t i) { return *rest.get<ffi::AnyBuffer>(i); };
-  auto bias = [&](size_t i) { return optional(*rest.get<Floats>(3 + i)); };
-  return with_format(weight(0), [&](auto element) {
-    Mixture<decltype(element)>{x.typed_data(), chosen.typed_data(), shares.typed_data(), live.typed_data(),
-                               {weight(0).untyped_data(), weight(1).untyped_data(), weight(2).untyped_data()},
-                               {bias(0), bias(1), bias(2)}, out->typed_data(), int64_t(live.element_count()),
-                               chosen.dimensions().back(), weight(0).dimensions()[0], x.dimensions().back(), inner,
-                               Activation(kind)}.run(*team);
+KERNEL(route) {
+  const float* logits = call[0];
+  int32_t* chosen = call.result(0);
+  float* shares = call.result(1);
+  const int64_t experts = call[0].dim(-1), top = call.result(1).dim(-1);
+  const bool renormalise = call.attribute<bool>("renormalise");
+  require(1 <= top && top <= experts, "a token must choose from one to all of the experts");
+  each_row(*team, call[0].size() / experts, experts * top, [&](int64_t row) {
+    route(logits + row * experts, experts, top, renormalise, chosen + row * top, shares + row * top);
   });
 }
 
-static ffi::Error Normalise(Floats x, Floats scale, Floats bias, float epsilon, Output out) {
-  const int64_t width = x.dimensions().back();
-  each_row(*team, x.element_count() / width, width, [&](int64_t row) {
-    normalise(x.typed_data() + row * width, scale.typed_data(), optional(bias), epsilon,
-              out->typed_data() + row * width, width);
-  });
-  return ffi::Error::Success();
+// After `live` come three weights, and then their biases.
+KERNEL(experts) {
+  const Buffer x = call[0], chosen = call[1], shares = call[2], live = call[3];
+  Mixture{format_of(call[4]), x, chosen, shares, live, {call[4].data, call[5].data, call[6].data},
+          {call[7], call[8], call[9]}, call.result(0), live.size(), chosen.dim(-1), call[4].dim(0), x.dim(-1),
+          call.attribute<int64_t>("inner"), Activation(call.attribute<int64_t>("kind"))}.run(*team);
 }
 
-static ffi::Error Activate(Floats x, Floats gain, int64_t kind, Output out) {
-  const int64_t width = x.dimensions().back(), stride = gain.element_count() > 1 ? width : 0;
-  each_row(*team, x.element_count() / width, width, [&](int64_t row) {
-    activate(Activation(kind), x.typed_data() + row * width, optional(gain) + row * stride, stride == 0,
-             out->typed_data() + row * width, width);
+KERNEL(normalise) {
+  const float *x = call[0], *scale = call[1], *bias = call[2], epsilon = call.attribute<float>("epsilon");
+  float* out = call.result(0);
+  const int64_t width = call[0].dim(-1);
+  each_row(*team, call[0].size() / width, width,
+           [&](int64_t row) { normalise(x + row * width, scale, bias, epsilon, out + row * width, width); });
+}
+
+KERNEL(activate) {
+  const float *x = call[0], *gain = call[1];
+  float* out = call.result(0);
+  const int64_t width = call[0].dim(-1), stride = call[1].size() > 1 ? width : 0;
+  const auto kind = Activation(call.attribute<int64_t>("kind"));
+  each_row(*team, call[0].size() / width, width, [&](int64_t row) {
+    activate(kind, x + row * width, gain + row * stride, stride == 0, out + row * width, width);
   });
-  return ffi::Error::Success();
 }
 
 extern "C" int specjax_panel() { return kPanel; }
@@ -159,27 +134,3 @@ extern "C" void specjax_quantise(const float* matrix, int64_t outputs, int64_t w
   (bits == 8 ? quantise<Codes<8>> : quantise<Codes<4>>)(matrix, outputs, width, panels);
 }
 extern "C" void specjax_start(int threads) { team = new Team(threads); }
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, Linear,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Flags>().Arg<Floats>().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_attend, Attend,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
-        .Arg<Integers>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<Integers>().Arg<Flags>()
-        .Arg<Floats>().Attr<int64_t>("window").Attr<float>("scale").Attr<bool>("wraps").Attr<bool>("from_base")
-        .Ret<Floats>().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_commit, Commit,
-    ffi::Ffi::Bind().Arg<Integers>().Arg<Integers>().Arg<Integers>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-        .Attr<bool>("wraps").Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_delta_rule, Delta,
-    ffi::Ffi::Bind().Arg<Integers>().Arg<Integers>().RemainingArgs()
-        .Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_commit_state, CommitState, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_route, Route,
-    ffi::Ffi::Bind().Arg<Floats>().Attr<bool>("renormalise").Ret<Integers>().Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_experts, Experts,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Integers>().Arg<Floats>().Arg<Flags>().RemainingArgs()
-        .Attr<int64_t>("inner").Attr<int64_t>("kind").Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_normalise, Normalise,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<float>("epsilon").Ret<Floats>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_activate, Activate,
-    ffi::Ffi::Bind().Arg<Floats>().Arg<Floats>().Attr<int64_t>("kind").Ret<Floats>());

@@ -1,9 +1,11 @@
-"""Compiles the C++ kernels on first use, and caches the library."""
+"""Compiles the C++ kernels on first use, and caches the library. It does without JAX, to start sooner."""
 
 import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib.metadata
+import importlib.util
 import logging
 import os
 import platform
@@ -11,10 +13,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
-import jax
-import jaxlib
 from filelock import FileLock
 
 from specjax.utils import machine
@@ -53,9 +54,10 @@ def _compile(flags: list[str], library: Path) -> None:
     if not compiler or not shutil.which(compiler[0]):
         raise OSError("no C++ compiler was found; install g++ or clang++, or set CXX")
     log.info("Compiling the CPU kernels (once)")
+    headers = Path(importlib.util.find_spec("jaxlib").origin).with_name("include")  # type: ignore[union-attr,arg-type]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
-        command = [*compiler, *flags, "-I", jax.ffi.include_dir(), SOURCES / "bindings.cc", "-o", built]
+        command = [*compiler, *flags, "-I", headers, SOURCES / "bindings.cc", "-o", built]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise OSError(f"{compiler[0]} failed: {done.stderr}")
@@ -67,7 +69,7 @@ def open_library() -> ctypes.CDLL:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = [*FLAGS, *shlex.split(os.environ.get("SPECJAX_CXXFLAGS", native))]
     sources = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])]
-    inputs = sources, flags, os.environ.get("CXX"), _processor(), jaxlib.__version__
+    inputs = sources, flags, os.environ.get("CXX"), _processor(), importlib.metadata.version("jaxlib")
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
     library = cache_folder("kernels") / f"{digest[:24]}.so"
     with FileLock(library.with_suffix(".lock")):
@@ -78,6 +80,18 @@ def open_library() -> ctypes.CDLL:
         seal(library)
         trim(library.parent, MOST_BYTES)
         return ctypes.CDLL(str(library))
+
+
+def start_in_background() -> None:
+    """If the kernels are likely to be wanted. `load` then waits for the build, and reports any failure."""
+
+    def build() -> None:
+        with contextlib.suppress(OSError, ValueError):
+            open_library()
+
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    if not has_accelerator and (os.environ.get("SPECJAX_KERNELS") or "auto") == "auto":
+        threading.Thread(target=build, name="specjax-kernels", daemon=True).start()
 
 
 @functools.cache

@@ -4,7 +4,7 @@
 #include "rowwise.h"
 
 struct DeltaShape {
-  int64_t rows, nodes, key_heads, heads, key_dim, dim, lags;
+  int64_t rows, layers, nodes, key_heads, heads, key_dim, dim, lags;
 
   // Parts 0, 1 and 2 are q, k and v.
   int64_t heads_of(int part) const { return part < 2 ? key_heads : heads; }
@@ -22,11 +22,12 @@ inline float decay_of(float log_decay) { return log_decay < -60.f ? 0 : std::exp
 INLINE Vec stepped(Vec state, float decay, float key, Vec update) { return fused(splat(key), update, state * decay); }
 
 struct DeltaRule : DeltaShape {
+  int64_t layer;                        // the one that steps, of those in the cache
   const int32_t *count, *parents;       // [rows]; [rows, nodes], with -1 for the root
-  const float *inputs[3], *recent[3];   // [rows, nodes, heads, dim]; [rows, heads, lags, dim]
+  const float *inputs[3], *recent[3];   // [rows, nodes, heads, dim]; [rows, layers, heads, lags, dim]
   const float* taps[3];                 // [heads, dim, lags + 1]
   const float *a, *b, *log_rate, *bias;  // two of [rows, nodes, heads], two of [heads]
-  const float* state;                   // [rows, heads, key_dim, dim]
+  const float* state;                   // [rows, layers, heads, key_dim, dim]
   float *out, *keys, *updates, *log_decays;
 
   void run(Team& team) const {
@@ -35,6 +36,7 @@ struct DeltaRule : DeltaShape {
 
  private:
   int64_t live(int64_t row) const { return std::clamp<int64_t>(count[row], 0, nodes); }
+  int64_t cache_row(int64_t row) const { return row * layers + layer; }
 
   // One head of every live node, as [nodes, dim].
   void convolve(int part, int64_t row, int64_t head, float* to) const {
@@ -47,7 +49,7 @@ struct DeltaRule : DeltaShape {
       std::fill_n(to, size, 0.f);
       for (int64_t lag = 0, place = n; lag <= lags; lag++) {  // places below 0 are in the cache
         const float* x = place >= 0 ? inputs[part] + at(part, row, place, head)
-                                    : recent[part] + recent_at(part, row, head) + (lags + place) * size;
+                                    : recent[part] + recent_at(part, cache_row(row), head) + (lags + place) * size;
         for (int64_t i = 0; i < size; i++) to[i] += x[i] * by_lag[lag * size + i];
         place = place >= 0 ? parents[row * nodes + place] : place - 1;
       }
@@ -87,7 +89,8 @@ struct DeltaRule : DeltaShape {
         }
         const float time = a[gate] + bias[head];
         log_decays[gate] = -std::exp(log_rate[head]) * (time > 20 ? time : std::log1p(std::exp(time)));
-        const float* before = parent[n] < 0 ? state + (row * heads + head) * area : working + memory[parent[n]] * area;
+        const float* before =
+            parent[n] < 0 ? state + (cache_row(row) * heads + head) * area : working + memory[parent[n]] * area;
         const Step step{q + n * key_dim, k + n * key_dim, v + n * dim, before, working + memory[n] * area, update,
                         output, decay_of(log_decays[gate]), 1 / (1 + std::exp(-b[gate]))};
         for (int64_t d = 0; d < dim; d += 4 * kLanes) dim - d >= 4 * kLanes ? take<true>(step, d) : take<false>(step, d);
@@ -124,6 +127,7 @@ struct DeltaRule : DeltaShape {
   }
 };
 
+// It commits every layer. Each row of each layer is a `row` below, and takes the path of its row of the batch.
 struct DeltaCommit : DeltaShape {
   float *recent[3], *state;
   const float *inputs[3], *keys, *updates, *log_decays;
@@ -131,9 +135,9 @@ struct DeltaCommit : DeltaShape {
   int64_t length;
 
   void run(Team& team) const {
-    team.run(rows * heads, [&](int64_t task) {
+    team.run(rows * layers * heads, [&](int64_t task) {
       const int64_t row = task / heads, head = task % heads, sharing = heads / key_heads;
-      const int64_t size = std::clamp<int64_t>(count[row], 0, length), width = dim;
+      const int64_t size = std::clamp<int64_t>(count[row / layers], 0, length), width = dim;
       for (int part = head % sharing ? 2 : 0; part < 3; part++) shift(part, row, part < 2 ? head / sharing : head, size);
       for (int64_t n = 0; n < size; n++) {
         const int64_t gate = (row * nodes + node(row, n)) * heads + head;
@@ -149,7 +153,9 @@ struct DeltaCommit : DeltaShape {
   }
 
  private:
-  int64_t node(int64_t row, int64_t n) const { return std::clamp<int64_t>(path[row * length + n], 0, nodes - 1); }
+  int64_t node(int64_t row, int64_t n) const {
+    return std::clamp<int64_t>(path[row / layers * length + n], 0, nodes - 1);
+  }
 
   void shift(int part, int64_t row, int64_t head, int64_t by) const {
     float* kept = recent[part] + recent_at(part, row, head);

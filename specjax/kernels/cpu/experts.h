@@ -18,7 +18,8 @@ inline void route(const float* logits, int64_t experts, int64_t top, bool renorm
   for (int64_t i = 0; i < top; i++) shares[i] = std::exp(logits[chosen[i]] - logits[chosen[0]]) / sum;
 }
 
-template <class T> struct Mixture {
+struct Mixture {
+  Format format;
   const float* x;          // [rows, hidden]
   const int32_t* chosen;   // [rows, top]
   const float* shares;     // [rows, top]
@@ -35,7 +36,7 @@ template <class T> struct Mixture {
     int64_t *sorted = scratch<int64_t, 4>(2 * pairs), *sources = sorted + pairs, count = 0;
     for (int64_t pair = 0; pair < pairs; pair++)
       if (is_wanted(pair)) sorted[count++] = pair;
-    std::stable_sort(sorted, sorted + count, [&](int64_t a, int64_t b) { return chosen[a] < chosen[b]; });
+    std::sort(sorted, sorted + count, [&](int64_t a, int64_t b) { return std::pair(chosen[a], a) < std::pair(chosen[b], b); });
     std::vector<Batch> batches;
     for (int64_t i = 0; i < count; i++) {
       if (i == 0 || chosen[sorted[i]] != chosen[sorted[i - 1]]) batches.push_back({sources + i, sorted + i, 0});
@@ -45,14 +46,14 @@ template <class T> struct Mixture {
     float* const results[3] = {gates, gates + pairs * inner, gates + 2 * pairs * inner};
 
     auto through = [&](const float* input, int64_t width, int64_t columns, std::initializer_list<int> matrices) {
-      const int64_t bytes = ceil_div(columns, kPanel) * panel_lines<T>(width) * kLine;
-      std::vector<Product<T>> products;
+      const int64_t bytes = ceil_div(columns, kPanel) * format.panel_lines(width) * kLine;
+      std::vector<Matmul> matmuls;
       for (const Batch& batch : batches)
         for (int m : matrices) {
           const char* panels = static_cast<const char*>(weights[m]) + chosen[batch.to[0]] * bytes;
-          products.push_back({reinterpret_cast<const T*>(panels), results[m], columns, &batch});
+          matmuls.push_back({panels, results[m], columns, &batch});
         }
-      multiply(team, input, width, batches, products);
+      format.multiply(team, input, width, batches, matmuls);
     };
     auto biased = [&](int m, int64_t pair, int64_t columns) {
       float* result = results[m] + pair * columns;

@@ -1,4 +1,4 @@
-// Products with weights that are stored in panels of kPanel outputs, [panels, width / kParts, kPanel, kParts],
+// Matmuls with weights that are stored in panels of kPanel outputs, [panels, width / kParts, kPanel, kParts],
 // so that each thread reads one unbroken stream and no sum crosses lanes.
 // Every output is summed in one order however many rows there are: that makes decoding bit-identical.
 #pragma once
@@ -10,7 +10,7 @@ template <class T> constexpr int kPasses = kPaired<T> ? 1 : kParts<T>;  // multi
 constexpr int abreast(int64_t rows) { return std::clamp<int64_t>(kRows / rows, 1, kAbreast); }
 
 // Per-thread working memory that only grows.
-template <class T, int Name = 0> T* scratch(size_t count) {
+template <class T, int Name = 0> __attribute__((noinline)) T* scratch(size_t count) {
   thread_local std::vector<T> memory;
   if (memory.size() < count) memory.resize(count);
   return memory.data();
@@ -33,7 +33,7 @@ template <class T> int64_t panel_lines(int64_t width) {
 }
 
 // Rounds a row to T, as the 32-bit words that `tile` broadcasts. They go `stride` apart, so that rows interleave.
-template <class T> void pack(const float* row, int64_t width, uint32_t* to, int stride) {
+template <class T> __attribute__((noinline)) void pack(const float* row, int64_t width, uint32_t* to, int stride) {
   T* rounded = scratch<T, 1>(width + 1);
   for (int64_t i = 0; i < width; i++) rounded[i] = narrow<T>(row[i]);
   rounded[width] = 0;
@@ -101,8 +101,8 @@ struct Batch {
   int64_t first_of(int64_t group) const { return count * group / groups(); }
 };
 
-template <class T> struct Product {
-  const T* panels;
+struct Matmul {
+  const void* panels;
   float* out;  // [rows, columns]
   int64_t columns;
   const Batch* batch;
@@ -120,10 +120,10 @@ void run_each(Team& team, const std::vector<Item>& items, const Count& tasks_of,
   });
 }
 
-// Each product's batch is one of `batches`, and none is empty.
+// Each matmul's batch is one of `batches`, and none is empty.
 template <class T>
 void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& batches,
-              const std::vector<Product<T>>& products) {
+              const std::vector<Matmul>& matmuls) {
   const int64_t words = packed_size<T>(width);
   int64_t rows = 0;
   for (const Batch& batch : batches) rows += batch.count;
@@ -140,27 +140,27 @@ void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& bat
 
   // A task is one panel. It stays in the core's cache while every group of rows passes over it,
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
-  // With few rows, a product's first `gap` tasks take several panels each.
+  // With few rows, a matmul's first `gap` tasks take several panels each.
   const int64_t panel_bytes = panel_lines<T>(width) * kPanel * 4;
-  auto wide_of = [](const Product<T>& product) { return kQuantised<T> ? 1 : abreast(product.batch->count); };
-  auto gap_of = [&](const Product<T>& product) {
-    return wide_of(product) > 1 ? product.columns / kPanel / wide_of(product) : 0;
+  auto wide_of = [](const Matmul& matmul) { return kQuantised<T> ? 1 : abreast(matmul.batch->count); };
+  auto gap_of = [&](const Matmul& matmul) {
+    return wide_of(matmul) > 1 ? matmul.columns / kPanel / wide_of(matmul) : 0;
   };
-  auto tasks_of = [&](const Product<T>& product) {
-    return ceil_div(product.columns, kPanel) - gap_of(product) * (wide_of(product) - 1);
+  auto tasks_of = [&](const Matmul& matmul) {
+    return ceil_div(matmul.columns, kPanel) - gap_of(matmul) * (wide_of(matmul) - 1);
   };
-  run_each(team, products, tasks_of, [&](const Product<T>& product, int64_t task) {
-    const Batch& batch = *product.batch;
+  run_each(team, matmuls, tasks_of, [&](const Matmul& matmul, int64_t task) {
+    const Batch& batch = *matmul.batch;
     const int64_t groups = batch.groups(), lead = groups > 1 ? panel_bytes : kPages > 1 ? kBlock : 6144;
-    const int64_t gap = gap_of(product), index = task < gap ? task : task + gap * (wide_of(product) - 1);
-    const char* bytes = reinterpret_cast<const char*>(product.panels) + index * panel_bytes;
+    const int64_t gap = gap_of(matmul), index = task < gap ? task : task + gap * (wide_of(matmul) - 1);
+    const char* bytes = reinterpret_cast<const char*>(matmul.panels) + index * panel_bytes;
     const T* panel = reinterpret_cast<const T*>(bytes);
     for (int64_t group = 0; group < groups; group++) {
       const int64_t first = batch.first_of(group), size = batch.first_of(group + 1) - first;
       const uint32_t* packed = batch.packed + first * words;
       float* out[kRows];
-      for (int r = 0; r < size; r++) out[r] = product.out + batch.to[first + r] * product.columns;
-      const int64_t column = index * kPanel, columns = product.columns;
+      for (int r = 0; r < size; r++) out[r] = matmul.out + batch.to[first + r] * matmul.columns;
+      const int64_t column = index * kPanel, columns = matmul.columns;
       const char* ahead = bytes + lead + panel_bytes * group / groups;
       const int pace = ceil_div(64, groups);
       if constexpr (kQuantised<T>)
@@ -175,18 +175,24 @@ void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& bat
   });
 }
 
-// Several products of one input. Rows that are not live cost nothing and come out as zeros.
-template <class T>
-void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t width,
-            std::vector<Product<T>>& products) {
+// All that depends on the type of the weights.
+struct Format {
+  decltype(&::multiply<float>) multiply;
+  decltype(&::panel_lines<float>) panel_lines;
+};
+template <class T> constexpr Format kFormat{multiply<T>, panel_lines<T>};
+
+// Several matmuls of one input. Rows that are not live cost nothing and come out as zeros.
+inline void linear(Team& team, Format format, const float* x, const bool* live, int64_t rows, int64_t width,
+                   std::vector<Matmul>& matmuls) {
   int64_t* live_rows = scratch<int64_t>(rows);
   int64_t count = 0;
   for (int64_t row = 0; row < rows; row++) {
     if (live[row]) live_rows[count++] = row;
-    else for (auto& product : products) std::fill_n(product.out + row * product.columns, product.columns, 0.f);
+    else for (auto& matmul : matmuls) std::fill_n(matmul.out + row * matmul.columns, matmul.columns, 0.f);
   }
   if (count == 0) return;
   std::vector<Batch> batches{{live_rows, live_rows, count}};
-  for (auto& product : products) product.batch = batches.data();
-  multiply(team, x, width, batches, products);
+  for (auto& matmul : matmuls) matmul.batch = batches.data();
+  format.multiply(team, x, width, batches, matmuls);
 }

@@ -1,4 +1,4 @@
-"""Matrices in the layout that the C++ product streams. `build.load()` must come first."""
+"""Matrices in the layout that the C++ matmul streams. `build.load()` must come first."""
 
 import functools
 import itertools
@@ -6,15 +6,17 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from ctypes import CDLL, c_int64
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.kernels.cpu import build
 from specjax.kernels.cpu.stored_panels import Block
-from specjax.kernels.protocols import Matrix
+from specjax.kernels.protocols import InStack, Matrix
 
 NONE = np.zeros(0, np.float32)  # an argument that is left out
 _GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
@@ -29,8 +31,8 @@ def _library() -> CDLL:
 
 @functools.cache
 def registered_kernels() -> list[str]:
-    names = re.findall(r"HANDLER_SYMBOL\((\w+)", (build.SOURCES / "bindings.cc").read_text())
-    for name in names:
+    found = re.findall(r"KERNEL\((\w+)", (build.SOURCES / "bindings.cc").read_text())
+    for name in (names := [f"specjax_{name}" for name in found]):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(_library(), name)), platform="cpu")
     return names
 
@@ -40,7 +42,17 @@ def kernel(
 ) -> Callable[..., Sequence[Array]]:
     """One of those in bindings.cc. `aliases` names the argument whose memory each result takes over."""
     registered_kernels()
-    return jax.ffi.ffi_call(f"specjax_{name}", results, input_output_aliases=aliases)
+
+    def call(*arguments: ArrayLike | InStack, layer: ArrayLike = 0, **attributes: Any) -> Sequence[Array]:
+        """`layer` is for a stack of caches. Stacks of weights bring their own."""
+        arrays, stacked = list(arguments), 0
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, InStack):
+                (arrays[index], layer), stacked = argument, stacked | 1 << index
+        target = jax.ffi.ffi_call(f"specjax_{name}", results, input_output_aliases=aliases)
+        return target(*arrays, jnp.asarray(layer, jnp.int32), stacked=np.int64(stacked), **attributes)
+
+    return call
 
 
 def allocate(
@@ -52,11 +64,11 @@ def allocate(
     """
     panel, shapes = _library().specjax_panel(), []
     for matrix, size in itertools.zip_longest(matrices, bits):
-        *experts, outputs, width = matrix.shape
+        *stacks, outputs, width = matrix.shape
         panels, parts = math.ceil(outputs / panel), 4 // matrix.dtype.itemsize
-        shape = *experts, panels, math.ceil(width / parts), panel, parts
+        shape = *stacks, panels, math.ceil(width / parts), panel, parts
         if size:
-            shape = *experts, panels, math.ceil(width / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
+            shape = *stacks, panels, math.ceil(width / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
         shapes.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
     sizes = [x.size * x.dtype.itemsize for x in shapes]  # multiples of 64, the alignment that JAX adopts
     block = Block(sum(sizes), identity and [identity, matrices, shapes, bits])
@@ -66,9 +78,9 @@ def allocate(
 
 def arrange(matrix: Float[np.ndarray, "*E O K"], room: np.ndarray, bits: int = 0) -> None:
     """It takes a few rows of one matrix at a time, so `matrix` need never be whole in memory."""
-    if room.ndim == 5:
-        for expert, part in enumerate(room):
-            arrange(matrix[expert], part, bits)
+    if room.ndim > 4:
+        for index, part in enumerate(room):
+            arrange(matrix[index], part, bits)
         return
     panel, step = _library().specjax_panel(), max(1, _ARRANGED_AT_ONCE // room[0].nbytes)
     for first in range(0, len(room), step):

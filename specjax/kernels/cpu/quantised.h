@@ -1,4 +1,4 @@
-// Products with 8- and 4-bit weights. Inputs are rounded to 16 bits, so that their outliers do no harm.
+// Matmuls with 8- and 4-bit weights. Inputs are rounded to 16 bits, so that their outliers do no harm.
 // For each group of inputs, a panel has a line of float scales and then lines of 32-bit words of codes.
 // Field f of a word's half h is input 2f + h, so that shifts alone give pairs of neighbours.
 #pragma once

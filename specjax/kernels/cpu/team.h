@@ -17,13 +17,18 @@ class Team {
 
   // Calls task(0), ..., task(count - 1). The caller works too, and never waits for a thread to wake.
   template <class Task> void run(int64_t count, const Task& task) {
+    run(count, &task, [](const void* erased, int64_t i) { (*static_cast<const Task*>(erased))(i); });
+  }
+
+ private:
+  // Not inlined, so that it and each task are compiled once.
+  __attribute__((noinline)) void run(int64_t count, const void* task, void (*call)(const void*, int64_t)) {
     std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
     if (count < 2 || !turn) {
-      for (int64_t i = 0; i < count; i++) task(i);
+      for (int64_t i = 0; i < count; i++) call(task, i);
       return;
     }
-    task_ = &task;
-    call_ = [](const void* erased, int64_t i) { (*static_cast<const Task*>(erased))(i); };
+    task_ = task, call_ = call;
     const int64_t size = shares_.size();
     for (int64_t member = 0; member < size; member++) {
       shares_[member].next = count * member / size;
@@ -40,7 +45,6 @@ class Team {
     for (int spins = 1; working_; spins++) relax(spins);
   }
 
- private:
   struct alignas(64) Share {
     std::atomic<int64_t> next;
     int64_t end;

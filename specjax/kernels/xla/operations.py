@@ -69,6 +69,8 @@ class XlaOperations:
     mesh: Mesh
     split: bool = True
 
+    stacks_layers = False  # XLA would copy each layer's slice for its matmul
+
     @property
     def on_cpu(self) -> bool:
         return platform_of(self.mesh) == "cpu"

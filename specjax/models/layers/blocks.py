@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import PyTree, Span
-from specjax.kernels.protocols import Operations, Rotation
+from specjax.kernels.protocols import Operations, Rotation, unstacked
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.delta import DeltaNet
@@ -40,7 +40,7 @@ class Block(nnx.Module):
     ) -> tuple[Hidden, PyTree, Chosen | None]:
         """Gives its output, its cache, and any experts that each node chose."""
         mixer = self.linear_attn if self.is_recurrent else self.self_attn
-        adds = self.scale == 1  # then a sublayer's last product adds to x itself
+        adds = self.scale == 1  # then a sublayer's last matmul adds to x itself
         normed = self.input_layernorm(ops, x, mixer.q_proj)
         y, cache = mixer(ops, x if adds else None, normed, cache, span, rotation)
         x = y if adds else x + scaled(ops, y, self.scale)
@@ -58,7 +58,7 @@ class _Router(nnx.Module):
         self.scale, self.per_expert_scale = vector("hidden"), vector("routes")
 
     def __call__(self, ops: Operations, x: Hidden, live: Bool[Array, "B N"]) -> Float32[Array, "B N E"]:
-        normed = ops.normalise(x, self.scale.get_value() * x.shape[2] ** -0.5, None, self.epsilon)
+        normed = ops.normalise(x, unstacked(self.scale.get_value()) * x.shape[2] ** -0.5, None, self.epsilon)
         return project(ops, normed, live, self.proj)[0]
 
 
@@ -95,7 +95,7 @@ class SandwichBlock(nnx.Module):
         x, live, chosen = x + self.post_attention_layernorm(ops, y), span.live, None
         y = self.mlp(ops, None, self.pre_feedforward_layernorm(ops, x, self.mlp.up_proj), live)
         if self.is_sparse:
-            logits, gains = self.router(ops, x, live), self.router.per_expert_scale.get_value()
+            logits, gains = self.router(ops, x, live), unstacked(self.router.per_expert_scale.get_value())
             mixed, chosen = self.experts(ops, self.pre_feedforward_layernorm_2(ops, x), logits, live, gains)
             y = self.post_feedforward_layernorm_1(ops, y) + self.post_feedforward_layernorm_2(ops, mixed)
         x += self.post_feedforward_layernorm(ops, y)
@@ -105,5 +105,5 @@ class SandwichBlock(nnx.Module):
             )
             x += self.post_per_layer_input_norm(ops, project(ops, y, live, self.per_layer_projection)[0])
         if self.layer_scalar is not None:
-            x = ops.activate("identity", x, self.layer_scalar.get_value())
+            x = ops.activate("identity", x, unstacked(self.layer_scalar.get_value()))
         return x, cache, chosen

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels.protocols import Matrix, Operations
+from specjax.kernels.protocols import Matrix, Operations, unstacked
 from specjax.models.sharding import mesh_axis
 
 Sizes = Mapping[str, int]  # the length of each named axis
@@ -23,7 +23,7 @@ class AbstractWeight:
 
 
 def vector(*axes: str) -> nnx.Param:
-    """A weight that enters no product."""
+    """A weight that enters no matmul."""
     return nnx.Param(AbstractWeight(axes))
 
 
@@ -41,7 +41,7 @@ class Linear(nnx.Module):
         return Matrix(self.weight.get_value(), self.outputs, self.model_axis)
 
     def biased(self, y: Float32[Array, "B N O"]) -> Float32[Array, "B N O"]:
-        return y if self.bias is None else y + self.bias.get_value()
+        return y if self.bias is None else y + unstacked(self.bias.get_value())
 
     def add_to(
         self,

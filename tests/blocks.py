@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import Span
-from specjax.drafters.block.config import parse_block
+from specjax.drafters.block.config import BlockConfig
 from specjax.drafters.block.drafter import BlockDrafter
 from specjax.drafters.block.network import BlockModel
 from tests import tiny
@@ -29,7 +29,7 @@ def random_block(kind, vocabulary=3, **settings):
     raw |= {"block_size": 4, "mask_token_id": 0, "draft_vocab_size": vocabulary, "markov_rank": 2}
     raw |= {"conv_group_size": 1, "selector_rank": 2, "selector_top_k": 2}
     model, random = (
-        BlockModel(parse_block(raw | settings), "float32", tiny.backend()),
+        BlockModel(BlockConfig.read(raw | settings), "float32", tiny.backend()),
         np.random.default_rng(0),
     )
     weights = {name: random.normal(0.2, 0.7, shape) for name, shape in model.stored_shapes().items()}

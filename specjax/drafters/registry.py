@@ -1,4 +1,4 @@
-"""The kinds of draft network: a language model, and the `METHOD` in each folder's `method.py`."""
+"""The kinds of draft network: a language model, and the `METHOD` in each folder's `__init__.py`."""
 
 import importlib
 import pkgutil
@@ -8,36 +8,28 @@ from specjax.core.protocols import Drafter
 from specjax.drafters.method import Method
 from specjax.drafters.recurrent import model_drafter
 from specjax.kernels.protocols import Backend
-from specjax.models.checkpoints import configs
-from specjax.models.config import ModelConfig
-from specjax.models.families import parse_config
+from specjax.models.checkpoints.checkpoint import READERS
+from specjax.models.config import ModelConfig, explained_config
 from specjax.models.model import LanguageModel
 from specjax.models.network import AS_STORED, Network, WeightFormat
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
 LANGUAGE_MODEL = Method(
-    "model",
-    "a language model",
-    lambda raw: True,
-    parse_config,
-    ModelConfig,
-    LanguageModel,
-    model_drafter,
-    stands_alone=True,
-    may_be_cut=True,
+    "model", "a language model", ModelConfig, LanguageModel, model_drafter, stands_alone=True, may_be_cut=True
 )
 METHODS: list[Method] = [
-    importlib.import_module(f"{drafters.__name__}.{folder.name}.method").METHOD
+    importlib.import_module(f"{drafters.__name__}.{folder.name}").METHOD
     for folder in pkgutil.iter_modules(drafters.__path__)
     if folder.ispkg
 ]
 
 
+@explained_config()
 def _read_draft_config(raw: Json) -> ModelConfig | None:
     for method in METHODS:
-        if method.recognises(raw):
-            return method.parse(raw)
+        if config := method.config.read(raw):
+            return config
     if raw.get("format") == "specjax-student":
         remedy = "give YourStudent().load(folder), or FILE.py:NAME of a function that returns that"
         raise SpecjaxError(f"it holds a student of your own, whose code is not in it; {remedy}")
@@ -48,7 +40,7 @@ def _read_draft_config(raw: Json) -> ModelConfig | None:
     return None
 
 
-configs.READERS.append(_read_draft_config)
+READERS.append(_read_draft_config)
 
 
 def method_of(config: ModelConfig) -> Method:

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32
 
-from specjax.kernels.protocols import Backend
 from specjax.models.config import ModelConfig
-from specjax.models.network import AS_STORED, Module, Network, WeightFormat, Weights
+from specjax.models.network import Module, Network, Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
 
@@ -17,15 +16,8 @@ from specjax.utils.errors import SpecjaxError
 class ReducedNetwork(Network[Module]):
     """Beside the weights, `params` has `columns`: each target token's place among the draft's, or -1."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        dtype: str,
-        backend: Backend,
-        split: bool = True,
-        weight_format: WeightFormat = AS_STORED,
-    ) -> None:
-        super().__init__(config, dtype, backend, split, weight_format)
+    def _lay_out(self, config: ModelConfig) -> None:
+        super()._lay_out(config)
         everywhere = sharding(self.mesh, ())
         self.params["columns"] = jax.ShapeDtypeStruct((self.vocabulary,), jnp.int32, sharding=everywhere)
         self._covered = config.extra_axes["draft_vocabulary"]
@@ -46,9 +38,8 @@ class ReducedNetwork(Network[Module]):
         columns = np.full(self.vocabulary, -1, np.int32)
         columns[ids] = own
         super().load_weights(read)
-        self.params["columns"] = jax.make_array_from_callback(
-            columns.shape, sharding(self.mesh, ()), columns.__getitem__
-        )
+        everywhere = sharding(self.mesh, ())
+        self.params["columns"] = jax.make_array_from_callback(columns.shape, everywhere, columns.__getitem__)
 
     def over_target(self, params: Weights, logits: Float32[Array, "*rows D"]) -> Float32[Array, "*rows V"]:
         """Tokens that the draft lacks have no probability."""

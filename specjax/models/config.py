@@ -1,16 +1,14 @@
-"""A model's architecture, and what a family must say to get there from a Hugging Face checkpoint."""
+"""A model's architecture, and helpers to read it from a config.json."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-import numpy as np
-
 from specjax.kernels.protocols import Activation
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
-View = Callable[[np.ndarray], np.ndarray]
 EMBEDDING, OUTPUT = "embed_tokens.weight", "lm_head.weight"
 
 
@@ -57,7 +55,7 @@ class ExpertsConfig:
             raise ValueError(f"each token is to choose {self.top} of {self.count} experts")
 
     def expected(self, tokens: float) -> float:
-        """How many of a layer's experts so many tokens wake, if they choose evenly and independently."""
+        """How many of a layer's experts so many tokens activate, if they choose evenly and independently."""
         return self.count * (1 - (1 - self.top / self.count) ** tokens)
 
 
@@ -115,34 +113,16 @@ class ModelConfig:
         return {}
 
 
-def as_llama_names(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {"model." * (name != OUTPUT) + name: value for name, value in weights.items()}
-
-
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    architecture: str
-    describe: Callable[[Json], ModelConfig]  # from config.json, with transformers' defaults filled in
-    # Our weights in one stored tensor, by name and in [out, in] order. The tensor's name has no prefix.
-    views: Callable[[str, ModelConfig], Mapping[str, View]] = lambda name, config: {name: np.asarray}
-    # The other way: our weights as transformers expects them.
-    published: Callable[[Mapping[str, np.ndarray]], dict[str, np.ndarray]] = as_llama_names
-    depth_key: str = "num_hidden_layers"
-    # Keys that `describe` does not read, with the values that are right for it, or None if any is.
-    settings: Mapping[str, tuple[object, ...] | None] = field(default_factory=dict)
-    text_type: str | None = None  # of a multimodal family, the model_type of its `text_config`
-
-    def with_multimodal(self, **settings: tuple[object, ...]) -> list["Family"]:
-        """This text model, and the multimodal one that holds it."""
-        multimodal = replace(
-            self,
-            model_type=self.model_type.removesuffix("_text"),
-            architecture=self.architecture.replace("CausalLM", "ConditionalGeneration"),
-            settings={**self.settings, **settings},
-            text_type=self.model_type,
-        )
-        return [self, multimodal]
+@contextlib.contextmanager
+def explained_config() -> Iterator[None]:
+    """For a reader of config.json, which may then take every key and type for granted."""
+    try:
+        yield
+    except SpecjaxError:
+        raise
+    except Exception as error:  # transformers' validation raises many kinds
+        cause = f"{error} is missing" if isinstance(error, KeyError) else brief(error)
+        raise SpecjaxError(f"the config is not valid ({cause}); mend config.json") from None
 
 
 def require_setting(key: str, value: object, allowed: tuple[object, ...]) -> None:
@@ -156,3 +136,13 @@ def read_size(given: Json, key: str, default: int | None = None) -> int:
     if type(value) is not int or value < 1:
         raise ValueError(f"{key} is {value!r}, not a positive integer")
     return value
+
+
+def read_optional_size(given: Json, key: str) -> int:
+    return read_size(given, key) if given.get(key) else 0
+
+
+def read_flag(given: Json, key: str, default: bool = False) -> bool:
+    if (value := given.get(key)) and type(value) is not bool:
+        raise ValueError(f"{key} is {value!r:.40}, not true or false")
+    return default if value is None else bool(value)

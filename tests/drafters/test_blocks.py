@@ -18,7 +18,7 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import Choice, Effort
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters import growth
-from specjax.drafters.block.config import parse_block
+from specjax.drafters.block.config import BlockConfig
 from specjax.drafters.lookup import LookupDrafter
 from specjax.engine import costs
 from specjax.engine.controller import Controller, Costs, Record
@@ -218,7 +218,7 @@ def test_a_draft_that_names_no_taps_gets_those_of_dflash():
         "num_target_layers": 36,
         "auto_map": {"AutoModel": "x"},
     }
-    assert parse_block(raw | {"dflash_config": {"mask_token_id": 1}}).taps == (2, 10, 18, 26, 34)
+    assert BlockConfig.read(raw | {"dflash_config": {"mask_token_id": 1}}).taps == (2, 10, 18, 26, 34)
 
 
 @pytest.mark.parametrize(

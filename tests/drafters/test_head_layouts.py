@@ -13,7 +13,7 @@ from specjax.distill.export import write_draft
 from specjax.distill.results import load as load_distillation
 from specjax.distill.students.registry import choose_student
 from specjax.drafters.eagle import layouts
-from specjax.drafters.eagle.config import new_head, parse_head, speculators_config
+from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config
 from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAPS
 from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import public_name
@@ -124,11 +124,11 @@ def test_what_the_engines_honour_and_we_do_not_is_refused_by_name(changes):
 )
 def test_a_head_means_the_same_in_both_exports(taps, flags, layer):
     raw = FLAT | {TAPS: taps} | flags | layer
-    head = parse_head(raw)
+    head = HeadConfig.read(raw)
     ours = speculators_config(raw, head, Shape("Qwen3-32B")) | {"dtype": "bfloat16"}
     flat = layouts.flat_config(ours)
     as_sglang_sees_it = {key: value for key, value in flat.items() if key != TAPS}
-    assert parse_head(ours) == parse_head(flat) == parse_head(as_sglang_sees_it) == head
+    assert HeadConfig.read(ours) == HeadConfig.read(flat) == HeadConfig.read(as_sglang_sees_it) == head
     assert ours[LAYER].keys() >= LAYER_KEYS and ours[LAYER]["num_aux_hidden_states"] == len(taps)
     assert layouts.beyond_sglang(ours) == ("norm_before_residual" if head.norm_before_residual else None)
 
@@ -137,7 +137,7 @@ def test_a_new_head_has_the_targets_rope_and_names_it_as_other_libraries_can():
     target = tiny.Checkpoint(tiny.REFERENCE / "llama3")
     target.name = "org/model@v2"
     raw = new_head(target, (0, 1), 20, None)
-    assert parse_head(raw).layers[0].frequencies == target.config.layers[0].frequencies
+    assert HeadConfig.read(raw).layers[0].frequencies == target.config.layers[0].frequencies
     assert raw["speculators_config"]["verifier"]["name_or_path"] == "org/model"
 
 
@@ -145,7 +145,7 @@ def test_a_new_head_has_the_targets_rope_and_names_it_as_other_libraries_can():
 def test_every_family_gets_a_head_of_its_width_with_a_rope_that_the_engines_have(family):
     target = tiny.Checkpoint(tiny.REFERENCE / family)
     raw = new_head(target, (0, 1), 20, None)
-    assert parse_head(raw).fitted_to(target.config, "head").hidden == target.config.hidden
+    assert HeadConfig.read(raw).fitted_to(target.config, "head").hidden == target.config.hidden
     rope = raw[LAYER]["rope_parameters"]
     assert rope["rope_type"] in ("default", "linear", "llama3", "yarn")
     assert not any(key.startswith(("mrope", "partial")) for key in rope)

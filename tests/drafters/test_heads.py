@@ -160,10 +160,10 @@ def test_a_head_that_names_no_taps_gets_the_usual_ones(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"target_hidden_size": 40}, "features 40 wide, and the target's are 36"),
+        ({"target_hidden_size": 40}, "target_hidden_size=40, and the target has 36"),
         ({"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}, "the target has 2"),
         ({"eagle_aux_hidden_state_layer_ids": [0, 1]}, r"fc.weight has shape \(36, 108\)"),
-        ({"eagle_aux_hidden_state_layer_ids": "all"}, "must be whole numbers"),
+        ({"eagle_aux_hidden_state_layer_ids": "all"}, "not a list of whole numbers"),
         ({"draft_vocab_size": 30}, "lm_head.weight has shape"),
         ({"speculators_model_type": "medusa"}, "speculators_model_type='medusa' is not supported"),
         ({"norm_after_fc": True}, "norm_after_fc=True is not supported"),
@@ -178,7 +178,7 @@ def test_a_head_that_does_not_fit_is_refused(tmp_path, changes, message):
 def test_other_misuses_of_a_head(tmp_path):
     with pytest.raises(SpecjaxError, match="give it as the draft"):
         specjax.load(PLAIN_HEAD)
-    with pytest.raises(SpecjaxError, match="vocabulary of 67, and the target's is 70"):
+    with pytest.raises(SpecjaxError, match="vocab_size=67, and the target has 70"):
         specjax.load(
             tiny.write_model(tmp_path / "target", hidden_size=36, head_dim=8, vocab_size=70), PLAIN_HEAD
         )

@@ -174,7 +174,7 @@ def test_whole_answers_follow_the_target(name, verifier):
         ("gemma4", "mtp", "no prediction head .* its assistant"),
         ("qwen3_5", "mtp", "no prediction head .* fine-tunes often drop it"),
         ("llama", REFERENCE / DENSE, "is for a Qwen3.5 of width 20"),
-        ("qwen3_5", REFERENCE / PLAIN, "is for a Gemma 4 of width 20"),
+        ("qwen3_5", REFERENCE / PLAIN, "model_type=gemma4_text, and the target has qwen3_5_text"),
         ("gemma4", REFERENCE / PLAIN, "other windows or heads"),
         (PLAIN, None, "is a Gemma 4 assistant; give it as the draft"),
     ],
@@ -187,7 +187,7 @@ def test_a_draft_that_does_not_belong_is_refused(target, draft, pattern):
 def test_so_is_one_that_is_incomplete_or_unsupported(pairs, tmp_path):
     target = tiny.change_weights(copy_of(pairs[MOE][0], tmp_path / "a"), lambda x: x.pop("mtp.fc.weight"))
     cases = {
-        "'mtp.fc.weight' is missing": (target, "mtp"),
+        "mtp.fc.weight is missing": (target, "mtp"),
         "mtp_num_hidden_layers=2": (copy_of(target, tmp_path / "b", mtp_num_hidden_layers=2), "mtp"),
         "must divide": (pairs[CLUSTERS][0], copy_of(REFERENCE / CLUSTERS, tmp_path / "c", num_centroids=5)),
     }

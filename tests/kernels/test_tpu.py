@@ -109,9 +109,9 @@ def test_every_size_of_block_gives_the_same_bits_and_reads_no_dead_slot(window, 
 @given(st.integers(0, 9000), st.integers(0, 65), st.sampled_from([0, 128, 1000]), st.sampled_from([256, 512]))
 def test_a_walk_visits_each_live_block_once_and_no_other(start, count, window, size):
     capacity = 1536 if window else 9216
-    nodes = attention.Nodes(np.zeros((1, 65)), None, np.int32([start]), np.int32([count]), None, None)
+    nodes = attention.Queries(np.zeros((1, 65)), None, np.int32([start]), np.int32([count]), None, None)
     sight = attention._sight(nodes, window, 1, 80, F32)
-    walk = attention._walk(nodes, sight, 1, attention.AttentionTiling(80, 1, size), capacity, window > 0)
+    walk = attention._schedule(nodes, sight, 1, attention.AttentionTiling(80, 1, size), capacity, window > 0)
     live = range(max(start - window + 1, 0) if window else 0, start + count if count else 0)
     visited = walk.block(0, np.arange(64))[: walk.blocks[0]].tolist()
     assert visited == sorted({slot % capacity // size for slot in live})

@@ -17,9 +17,8 @@ from specjax import SpecjaxError
 from specjax.engine import memory
 from specjax.models.checkpoints import toy
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.formats import sources_of
+from specjax.models.checkpoints.formats import sources_of, tensors_in
 from specjax.models.checkpoints.shapes import Shape
-from specjax.models.checkpoints.tensors import tensors_in
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.families import FAMILIES, parse_config, with_layers
 from specjax.models.model import LanguageModel

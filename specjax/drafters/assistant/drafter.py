@@ -31,12 +31,13 @@ class AssistantDrafter(Drafter):
         bound, anchor = context._target, jnp.maximum(context.length - 1, 0)
         assert bound is not None and bound.cache is not None
         target, ready = cast(LanguageModel, bound.model), context.active & (anchor > 0)
+        caches = target.layer_caches(bound.cache)
 
         def advance(nodes: Span, before: Array, cache: None = None) -> growth.Step:
             tokens, unseen = nodes.tokens, jnp.zeros((*nodes.tokens.shape, 1), bool)
             span = TreeSpan(tokens, anchor, nodes.count, anchor, unseen, jnp.zeros_like(tokens))
             pair = jnp.concatenate([target.module(bound.params).embed(target.backend, tokens), before], -1)
-            return growth.Step(*self.model.module(params)(self.model.backend, pair, bound.cache, span), None)
+            return growth.Step(*self.model.module(params)(self.model.backend, pair, caches, span), None)
 
         last = Span(jnp.maximum(context.last(1), 0), anchor, ready.astype(jnp.int32))
         root = advance(last, context.final_norm(state))

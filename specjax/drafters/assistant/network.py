@@ -16,7 +16,7 @@ from specjax.models.layers.blocks import Hidden, SandwichBlock
 from specjax.models.layers.linear import AbstractWeight, Embedding, FullLinear, Linear, Sizes, project
 from specjax.models.layers.norm import Norm
 from specjax.models.layers.rope import rotation_at
-from specjax.models.network import AS_STORED, Network, WeightFormat
+from specjax.models.network import Network, WeightFormat
 from specjax.utils.errors import SpecjaxError
 
 ORDERING = "masked_embedding.token_ordering"
@@ -75,12 +75,7 @@ class AssistantModel(Network[Assistant]):
     config: AssistantConfig
 
     def __init__(
-        self,
-        config: AssistantConfig,
-        dtype: str,
-        backend: Backend,
-        split: bool = True,
-        weight_format: WeightFormat = AS_STORED,
+        self, config: AssistantConfig, dtype: str, backend: Backend, split: bool, weight_format: WeightFormat
     ) -> None:
         super().__init__(config, dtype, backend, True, weight_format)
 

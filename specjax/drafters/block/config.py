@@ -3,15 +3,18 @@
 z-lab's `dflash`, SpecForge and ModelOpt keep its settings in `dflash_config`, and DeepSpec at the top.
 """
 
+import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from transformers import AutoConfig
 
-from specjax.drafters.eagle.config import FIXED
-from specjax.models.config import ModelConfig, read_size, require_setting
+from specjax.drafters.eagle.config import FIXED, read_taps
+from specjax.drafters.eagle.layouts import layer_like, speculators_section
+from specjax.drafters.method import require_same, wrong_target
+from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.config import ModelConfig, read_flag, read_optional_size, read_size, require_setting
 from specjax.models.families import parse_config, text_settings
-from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
 LONGEST_BLOCK = 64
@@ -25,6 +28,7 @@ _SPECULATORS: dict[str, Json] = {
 }
 _SCALES = "input_embedding_scale", "output_multiplier", "final_logit_softcapping"
 _ARCHITECTURES = "DFlashDraftModel", "DFlash2DraftModel", "DSparkDraftModel", "Qwen3DSparkModel"
+_BY_NAME = re.compile("DSpark|DFlash")
 _FIXED = FIXED | {
     "projector_type": ("dflash", "dflash2", "dspark"),
     "attention_mode": ("gqa", "mha"),  # num_key_value_heads says the same
@@ -70,6 +74,10 @@ class BlockConfig(ModelConfig):
         return bool(self.markov_rank or self.selector_rank)
 
     @property
+    def taps_key(self) -> str:
+        return "aux_hidden_state_layer_ids" if self.layout == "speculators" else "target_layer_ids"
+
+    @property
     def extra_axes(self) -> dict[str, int]:
         return {
             "draft_vocabulary": self.draft_vocabulary,
@@ -84,33 +92,30 @@ class BlockConfig(ModelConfig):
 
     def fitted_to(self, target: ModelConfig, name: str) -> "BlockConfig":
         layers, shift = len(target.layers), self.layout != "speculators"
-        pairs = {
-            "hidden_size": (self.hidden, target.hidden),
-            "vocab_size": (self.vocabulary, target.vocabulary),
-            "num_target_layers": (self.target_layers or layers, layers),
-        }
-        causes = [f"{key}={own}, and the target has {its}" for key, (own, its) in pairs.items() if own != its]
+        require_same(
+            name,
+            hidden_size=(self.hidden, target.hidden),
+            vocab_size=(self.vocabulary, target.vocabulary),
+            num_target_layers=(self.target_layers or layers, layers),
+        )
         # Where ids are transformers', the last would mean the final norm's output, which is not tapped.
         if not 0 <= min(self.taps) <= max(self.taps) <= layers - shift:
-            key = "target_layer_ids" if shift else "aux_hidden_state_layer_ids"
             ids = [tap - shift for tap in self.taps]
-            causes += [f"{key}={ids}, and this target offers {-shift} to {layers - 2 * shift}"]
-        if causes:
-            raise SpecjaxError(
-                f"the block draft {name!r} has {causes[0]}; use it with the target that it was trained for"
-            )
+            offered = f"{-shift} to {layers - 2 * shift}"
+            raise wrong_target(name, f"has {self.taps_key}={ids}, and this target offers {offered}")
         return self
 
-
-def is_block(raw: Json) -> bool:
-    if "speculators_model_type" in raw:
-        return raw["speculators_model_type"] in list(_SPECULATORS)
-    return "dflash_config" in raw or any(x in str(raw.get("architectures")) for x in ("DSpark", "DFlash"))
-
-
-def parse_block(raw: Json) -> BlockConfig:
-    try:
-        config = _speculators(raw) if "speculators_model_type" in raw else _flat(raw)
+    @staticmethod
+    def read(raw: Json) -> "BlockConfig | None":
+        is_nested = "speculators_model_type" in raw
+        if is_nested and raw["speculators_model_type"] in list(_SPECULATORS):
+            config = _speculators(raw)
+        elif not is_nested and ("dflash_config" in raw or _BY_NAME.search(str(raw.get("architectures")))):
+            config = _flat(raw)
+        else:
+            return None
+        if not config.taps:
+            raise ValueError(f"{config.taps_key} is empty, not a list of whole numbers")
         if not config.drafts or config.size > LONGEST_BLOCK:
             raise ValueError(f"block_size is {config.size}, not from 2 to {LONGEST_BLOCK}")
         if type(config.mask_token) is not int or not 0 <= config.mask_token < config.vocabulary:
@@ -118,14 +123,6 @@ def parse_block(raw: Json) -> BlockConfig:
         if any(0 < layer.window < config.size for layer in config.layers):
             raise ValueError("sliding_window is less than block_size")
         return config
-    except SpecjaxError:
-        raise
-    except KeyError as error:
-        raise SpecjaxError(
-            f"the draft's config is not valid ({error} is missing); mend config.json"
-        ) from None
-    except Exception as error:  # transformers' validation raises many kinds
-        raise SpecjaxError(f"the draft's config is not valid ({brief(error)}); mend config.json") from None
 
 
 def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
@@ -135,25 +132,13 @@ def spread_taps(target_layers: int, count: int) -> tuple[int, ...]:
     return tuple(round(1 + i * (target_layers - 4) / (count - 1)) + 1 for i in range(count))
 
 
-def _flag(given: Json, key: str) -> bool:
-    if type(value := given.get(key) or False) is not bool:
-        raise ValueError(f"{key} is {value!r:.40}, not true or false")
-    return value
-
-
-def _taps(given: Json, key: str, shift: int) -> tuple[int, ...]:
-    if not isinstance(ids := given.get(key), list) or not ids or any(type(each) is not int for each in ids):
-        raise ValueError(f"{key} is {ids!r:.40}, not a list of whole numbers")
-    return tuple(each + shift for each in ids)
-
-
 def _qwen3(layer: Json) -> Json:
     """Whatever model a config names, each package builds Qwen3 layers from it."""
     kept = {key: value for key, value in layer.items() if key not in _NOT_OF_THE_LAYERS}
     return kept | {"model_type": "qwen3", "architectures": None, "tie_word_embeddings": False}
 
 
-def _backbone(layer: Json, given: Json, **fields: object) -> BlockConfig:
+def _backbone(layer: Json, given: Json, **fields: Any) -> BlockConfig:
     for key, allowed in _FIXED.items():
         require_setting(key, (layer | given).get(key), allowed)
     plain = parse_config(_qwen3(layer))
@@ -163,17 +148,16 @@ def _backbone(layer: Json, given: Json, **fields: object) -> BlockConfig:
         "mask_token": given.get("mask_token_id"),
         "draft_vocabulary": read_size(given, "draft_vocab_size", plain.vocabulary),
         "causal": (False,) * len(plain.layers),
-        "target_layers": read_size(given, "num_target_layers") if given.get("num_target_layers") else 0,
+        "target_layers": read_optional_size(given, "num_target_layers"),
     }
-    found.update(fields)
-    return BlockConfig(**vars(plain), **found)
+    return BlockConfig(**vars(plain), **found | fields)
 
 
 def _with_heads(config: BlockConfig, given: Json) -> BlockConfig:
-    rank = read_size(given, "markov_rank") if given.get("markov_rank") else 0
+    rank = read_optional_size(given, "markov_rank")
     require_setting("markov_head_type", given.get("markov_head_type") if rank else None, ("vanilla",))
-    has_confidence = _flag(given, "enable_confidence_head")
-    with_markov = has_confidence and _flag(given, "confidence_head_with_markov")
+    has_confidence = read_flag(given, "enable_confidence_head")
+    with_markov = has_confidence and read_flag(given, "confidence_head_with_markov")
     if with_markov and not rank:
         raise ValueError("confidence_head_with_markov needs a markov_rank")
     return replace(
@@ -199,7 +183,7 @@ def _flat_kind(given: Json) -> str:
 
 def _with_windows(raw: Json, given: Json) -> Json:
     """`use_swa` gives every layer a window, unless `layer_types` gives some of them one."""
-    if not _flag(given, "use_swa") and not given.get("swa_window_size"):
+    if not read_flag(given, "use_swa") and not given.get("swa_window_size"):
         return raw
     kinds = raw.get("layer_types") or ["full_attention"] * read_size(raw, "num_hidden_layers")
     if given.get("use_swa") and "sliding_attention" not in kinds:
@@ -212,7 +196,7 @@ def _causal(raw: Json, given: Json, layers: int) -> tuple[bool, ...]:
     """As in vLLM. With neither key, the layers whose type is sliding are, even if their window is off."""
     for key in ("is_causal", "causal"):
         if given.get(key) is not None:
-            return (_flag(given, key),) * layers
+            return (read_flag(given, key),) * layers
     if raw.get("layer_types") is None and given.get("use_swa"):
         return (False,) * layers
     return tuple(kind == "sliding_attention" for kind in text_settings(_qwen3(raw))["layer_types"])
@@ -225,35 +209,28 @@ def _flat(raw: Json) -> BlockConfig:
     is_deepspec = kind == "dspark" and "dflash_config" not in raw
     for layer_type in (raw.get("layer_types") or ()) if is_deepspec else ():
         require_setting("layer_types", layer_type, ("full_attention",))
-    config = _backbone(
-        _with_windows(raw, given), given, layout="DeepSpec" if is_deepspec else "z-lab", taps=()
-    )
+    layout = "DeepSpec" if is_deepspec else "z-lab"
+    config = _backbone(_with_windows(raw, given), given, layout=layout, taps=())
     for key in sorted(own.keys() - _SETTINGS):
         require_setting(f"dflash_config.{key}", own[key] or None, ())
     if given.get("target_layer_ids") is None:
         taps = spread_taps(read_size(given, "num_target_layers"), len(config.layers))
     else:
-        taps = _taps(given, "target_layer_ids", 1)
-    stated = given.get("sample_from_anchor") is not None
-    anchor_predicts = _flag(given, "sample_from_anchor") if stated else kind == "dspark"
+        taps = read_taps(given, "target_layer_ids", 1)
+    anchor_predicts = read_flag(given, "sample_from_anchor", kind == "dspark")
     require_setting("shift_label", given.get("shift_label"), (anchor_predicts,))
     require_setting("dspark_bonus_anchor", given.get("dspark_bonus_anchor"), (not anchor_predicts,))
     scale, multiplier, cap = (float(given.get(key) or 0) for key in _SCALES)
-    config = replace(
-        config, taps=taps, causal=_causal(raw, given, len(config.layers)), input_scale=scale or 1
-    )
-    config = replace(
-        config, anchor_predicts=anchor_predicts, output_scale=multiplier or 1, output_cap=max(cap, 0)
-    )
+    causal = _causal(raw, given, len(config.layers))
+    config = replace(config, taps=taps, causal=causal, anchor_predicts=anchor_predicts)
+    config = replace(config, input_scale=scale or 1, output_scale=multiplier or 1, output_cap=max(cap, 0))
     if kind != "dspark":
         return _as_dflash2(config, given) if kind == "dflash2" else config
     # SpecForge has a confidence head if it is trained, and ModelOpt's always reads the Markov head.
-    implied = {
-        "enable_confidence_head": bool(given.get("confidence_head_alpha") or given.get("use_confidence_head"))
-    }
-    return _with_heads(
-        config, implied | {"confidence_head_with_markov": given.get("use_confidence_head")} | given
-    )
+    is_modelopt = given.get("use_confidence_head")
+    has_confidence = bool(given.get("confidence_head_alpha") or is_modelopt)
+    implied = {"enable_confidence_head": has_confidence, "confidence_head_with_markov": is_modelopt}
+    return _with_heads(config, implied | given)
 
 
 def _speculators(raw: Json) -> BlockConfig:
@@ -268,12 +245,49 @@ def _speculators(raw: Json) -> BlockConfig:
         layer,
         given,
         layout="speculators",
-        taps=_taps(given, "aux_hidden_state_layer_ids", 0),
+        taps=read_taps(given, "aux_hidden_state_layer_ids"),
         draft_vocabulary=read_size(given, "draft_vocab_size", 32_000),
-        anchor_predicts=_flag(given, "sample_from_anchor"),
+        anchor_predicts=read_flag(given, "sample_from_anchor"),
     )
-    both_ways = _flag(given, "sliding_window_non_causal")
+    both_ways = read_flag(given, "sliding_window_non_causal")
     config = replace(config, causal=tuple(bool(each.window) and not both_ways for each in config.layers))
     if kind == "dflash":
         return config
     return _with_heads(config, given) if kind == "dspark" else _as_dflash2(config, given)
+
+
+def new_config(
+    target: Checkpoint,
+    *,
+    taps: list[int],
+    layers: int,
+    mlp: int,
+    kv_heads: int | None,
+    size: int,
+    mask_token: int,
+    vocabulary: int,
+    markov_rank: int,
+) -> Json:
+    """A new draft's, in the layout of `speculators`. If z-lab's can hold it, its keys are there too."""
+    layer = {key: value for key, value in layer_like(target, kv_heads).items() if key != "mlp_bias"}
+    layer |= {"model_type": "qwen3", "num_hidden_layers": layers, "intermediate_size": mlp}
+    layer |= {"layer_types": ["full_attention"] * layers, "attention_bias": True}  # to start attending nearby
+    kind, is_dspark = "dspark" if markov_rank else "dflash", bool(markov_rank)
+    block = {"block_size": size, "mask_token_id": mask_token}
+    config = block | {
+        "speculators_model_type": kind,
+        "architectures": ["DSparkDraftModel" if is_dspark else "DFlashDraftModel"],
+        "transformer_layer_config": layer,
+        "draft_vocab_size": vocabulary,
+        "aux_hidden_state_layer_ids": taps,
+        "sample_from_anchor": is_dspark,
+        "speculators_config": speculators_section(target, kind, size - 1 + is_dspark),
+    }
+    if is_dspark:
+        heads = {"markov_rank": markov_rank, "markov_head_type": "vanilla"}
+        return config | heads | {"enable_confidence_head": True, "confidence_head_with_markov": True}
+    depth = len(target.config.layers)
+    if vocabulary < target.config.vocabulary or taps[-1] == depth:
+        return config
+    own = block | {"target_layer_ids": [tap - 1 for tap in taps]}
+    return layer | config | {"num_target_layers": depth, "dflash_config": own}

@@ -96,15 +96,10 @@ class BlockDrafter(Drafter):
         depth: int,
     ) -> tuple[StepAt, PyTree]:
         """The whole block is read, as its length affects every slot. The first `depth` drafts get logits."""
-        model, module, ops, size = (
-            self.model,
-            self.model.module(params),
-            self.model.backend,
-            self.model.config.size,
-        )
-        hidden, state = module(
-            ops, _attend, state, Span(module.block_of(anchors), positions, active * jnp.int32(size))
-        )
+        model, size = self.model, self.model.config.size
+        module, ops = model.module(params), model.backend
+        block = Span(module.block_of(anchors), positions, active * jnp.int32(size))
+        hidden, state = module(ops, _attend, state, block)
         hidden = hidden[:, size - model.config.drafts :][:, :depth]
         markov, selector, confidence = module.markov_head, module.candidate_selector, module.confidence_head
 
@@ -117,14 +112,14 @@ class BlockDrafter(Drafter):
             projected = through(selector.hidden_projection, hidden)
 
         def step_at(index: Int[Array, ""], before: Int[Array, "B K"]) -> growth.Step:
-            scores, embedded, chance = logits[:, index, None], None, None
+            scores, embedded, acceptance = logits[:, index, None], None, None
             if markov is not None:
                 embedded = markov.markov_w1.rows(ops, before)
                 scores = scores + through(markov.markov_w2, embedded)
             if confidence is not None:
-                chance = jax.nn.sigmoid(confidence(hidden[:, index, None], embedded))
+                acceptance = jax.nn.sigmoid(confidence(hidden[:, index, None], embedded))
             if selector is None:
-                return growth.Step(model.over_target(params, scores), None, index + 1, chance)
+                return growth.Step(model.over_target(params, scores), None, index + 1, acceptance)
             scores = scores + selector(ops, projected[:, index, None], before, candidates[:, index])
             nothing = jnp.full((*before.shape, model.vocabulary), -jnp.inf)
             ids = jnp.broadcast_to(candidates[:, index, None], scores.shape)

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 
 from specjax.drafters.eagle import layouts
 from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAP_COUNT, TAPS, TARGET_LAYERS
+from specjax.drafters.method import require_same, wrong_target
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.config import ModelConfig, read_size, require_setting
+from specjax.models.config import ModelConfig, read_flag, read_optional_size, read_size, require_setting
 from specjax.models.families import parse_config
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -19,6 +20,7 @@ from specjax.utils.files import Json
 log = logging.getLogger(__name__)
 
 _QWEN3 = ["Eagle3Qwen3ForCausalLM"], ["Qwen3Eagle3Model"]
+_ROPE_KEYS = "rope_parameters", "rope_scaling"
 _FLAT_ARCHITECTURES = re.compile("ForCausalLM|Eagle3DraftModel|Qwen3Eagle3Model")
 # Settings that the engines honour in a draft, and the only values of them that we do.
 FIXED: dict[str, tuple[object, ...]] = {
@@ -28,34 +30,20 @@ FIXED: dict[str, tuple[object, ...]] = {
     "use_aux_hidden_state": (True,),
     "parallel_drafting": (False,),
 }
-# The same for `eagle_config`, where any other key that is switched on is refused. Most are ModelOpt's.
-_FIXED_IN_SECTION: dict[str, tuple[object, ...]] = {
+# The same for `eagle_config`, with None where any value will do. Most of its keys are ModelOpt's.
+_IN_SECTION: dict[str, tuple[object, ...] | None] = {
     "use_aux_hidden_state": (True,),
     "use_input_layernorm_in_first_layer": (True,),
     "use_last_layernorm": (True,),
     "parallel_draft_step": (1,),
-}
-_FREE_IN_SECTION = {
-    TAPS,
-    "layer_ids",
-    "norm_before_fc",
-    "next_layer_regular",
-    "parallel_draft_heads_num_layers",
+    **dict.fromkeys((TAPS, "layer_ids", "norm_before_fc")),
+    **dict.fromkeys(("next_layer_regular", "parallel_draft_heads_num_layers")),
 }
 # These are about the head, or are read here, and not by the layer's family.
-_OWN_KEYS = {
-    *FLAGS,
-    *FIXED,
-    TAPS,
-    TAP_COUNT,
-    TARGET_LAYERS,
-    "draft_num_hidden_layers",
-    "architectures",
-    "auto_map",
-    "eagle_config",
-    "target_layer_ids",
-}
-_OWN_KEYS |= {"layer_types", "sliding_window", "use_sliding_window", "max_window_layers"}
+_OF_THE_TAPS = TAPS, TAP_COUNT, TARGET_LAYERS, "target_layer_ids", "eagle_config"
+_OF_THE_WINDOW = "layer_types", "sliding_window", "use_sliding_window", "max_window_layers"
+_OF_THE_MODEL = "architectures", "auto_map", "draft_num_hidden_layers"
+_OWN_KEYS = {*FLAGS, *FIXED, *_OF_THE_TAPS, *_OF_THE_WINDOW, *_OF_THE_MODEL}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,56 +71,48 @@ class HeadConfig(ModelConfig):
     def fitted_to(self, target: ModelConfig, name: str) -> "HeadConfig":
         layers = len(target.layers)
         taps = self.taps or usual_taps(layers)
-        if self.target_hidden != target.hidden:
-            cause = f"reads features {self.target_hidden} wide, and the target's are {target.hidden}"
-        elif self.vocabulary != target.vocabulary:
-            cause = f"is for a vocabulary of {self.vocabulary:,}, and the target's is {target.vocabulary:,}"
-        elif self.target_layers not in (0, layers):
-            cause = f"has {TARGET_LAYERS}={self.target_layers}, and the target has {layers}"
-        elif not 0 <= min(taps) <= max(taps) <= layers:
-            cause = f"taps layers {list(taps)}, and the target has {layers}"
-        else:
-            return replace(self, taps=taps)
-        raise SpecjaxError(f"the head {name!r} {cause}; use it with the target that it was trained for")
+        require_same(
+            name,
+            target_hidden_size=(self.target_hidden, target.hidden),
+            vocab_size=(self.vocabulary, target.vocabulary),
+            num_target_layers=(self.target_layers or layers, layers),
+        )
+        if not 0 <= min(taps) <= max(taps) <= layers:
+            raise wrong_target(name, f"taps layers {list(taps)}, and the target has {layers}")
+        return replace(self, taps=taps)
+
+    @staticmethod
+    def read(raw: Json) -> "HeadConfig | None":
+        if "speculators_model_type" in raw:
+            return _from_nested(raw) if raw["speculators_model_type"] == "eagle3" else None
+        is_head = "draft_vocab_size" in raw or "Eagle3" in str(raw.get("architectures"))
+        return _from_flat(raw) if is_head else None
 
 
 def usual_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
-def is_head(raw: Json) -> bool:
-    if "speculators_model_type" in raw:
-        return raw["speculators_model_type"] == "eagle3"
-    return "draft_vocab_size" in raw or "Eagle3" in str(raw.get("architectures"))
-
-
-def parse_head(raw: Json) -> HeadConfig:
-    try:
-        return _from_nested(raw) if "speculators_model_type" in raw else _from_flat(raw)
-    except (ValueError, TypeError, AttributeError, LookupError) as error:
-        raise SpecjaxError(f"the head's config is not valid ({error!r:.120}); mend config.json") from None
-
-
 def _from_nested(raw: Json) -> HeadConfig:
     for key in sorted(raw.keys() - set(FLAGS)):
         if "norm" in key and raw[key]:
             require_setting(key, raw[key], ())
-    return _head({"draft_vocab_size": 32_000} | raw, raw[LAYER], _taps(raw.get(TAPS)))
+    return _head({"draft_vocab_size": 32_000} | raw, raw[LAYER], read_taps(raw, TAPS))
 
 
 def _from_flat(raw: Json) -> HeadConfig:
     section = raw.get("eagle_config") or {}
     if not _FLAT_ARCHITECTURES.search(str(raw.get("architectures") or "ForCausalLM")):
         require_setting("architectures", raw["architectures"], ([layouts.FLAT_ARCHITECTURE], *_QWEN3))
-    for key in sorted(section.keys() - _FREE_IN_SECTION):
-        if section[key] or key in _FIXED_IN_SECTION:
-            require_setting(f"eagle_config.{key}", section[key], _FIXED_IN_SECTION.get(key, ()))
+    for key, value in sorted(section.items()):
+        if (allowed := _IN_SECTION.get(key, ())) is not None and (value or allowed):
+            require_setting(f"eagle_config.{key}", value, allowed)
     # A list names each tap by the layer that it enters, or (adding 1) by the one that it leaves.
     lists = {
-        TAPS: _taps(raw.get(TAPS)),
-        f"eagle_config.{TAPS}": _taps(section.get(TAPS), 1),
-        "target_layer_ids": _taps(raw.get("target_layer_ids"), 1),
-        "eagle_config.layer_ids": _taps(section.get("layer_ids")),
+        TAPS: read_taps(raw, TAPS),
+        f"eagle_config.{TAPS}": read_taps(section, TAPS, 1),
+        "target_layer_ids": read_taps(raw, "target_layer_ids", 1),
+        "eagle_config.layer_ids": read_taps(section, "layer_ids"),
     }
     stated = {key: tuple(sorted(taps)) for key, taps in lists.items() if taps}  # engines gather them in order
     if len(set(stated.values())) > 1:
@@ -141,10 +121,10 @@ def _from_flat(raw: Json) -> HeadConfig:
     return _head(raw | inner, raw, next(iter(stated.values()), ()))
 
 
-def _taps(given: list[int] | None, shift: int = 0) -> tuple[int, ...]:
-    if not all(type(tap) is int for tap in given or ()):
-        raise ValueError("the layers to tap must be whole numbers")
-    return tuple(tap + shift for tap in given or ())
+def read_taps(given: Json, key: str, shift: int = 0) -> tuple[int, ...]:
+    if not isinstance(ids := given.get(key) or [], list) or any(type(each) is not int for each in ids):
+        raise ValueError(f"{key} is {ids!r:.40}, not a list of whole numbers")
+    return tuple(each + shift for each in ids)
 
 
 def _plain_layer(raw: Json) -> Json:
@@ -154,9 +134,7 @@ def _plain_layer(raw: Json) -> Json:
     else:
         layer = raw | {"model_type": "qwen3" if raw.get("architectures") in _QWEN3 else "llama"}
     require_setting("model_type", layer["model_type"], ("llama", "qwen3"))
-    ropes = {
-        key: layouts.for_text(layer[key]) for key in ("rope_parameters", "rope_scaling") if layer.get(key)
-    }
+    ropes = {key: layouts.for_text(layer[key]) for key in _ROPE_KEYS if layer.get(key)}
     kept = {key: value for key, value in layer.items() if key not in _OWN_KEYS}
     return kept | ropes | {"tie_word_embeddings": False}
 
@@ -170,15 +148,13 @@ def _head(raw: Json, layer: Json, taps: tuple[int, ...]) -> HeadConfig:
     require_setting("layer_types", kind, ("full_attention", "sliding_attention"))
     slides = kind == "sliding_attention" and layer.get("sliding_window") is not None
     window = read_size(layer, "sliding_window") if slides else 0
-    flags: Json = {flag: False if raw.get(flag) is None else raw[flag] for flag in FLAGS}
-    if not all(type(flag) is bool for flag in flags.values()):
-        raise ValueError("each norm flag must be true or false")
+    flags: Json = {flag: read_flag(raw, flag) for flag in FLAGS}
     return HeadConfig(
         **vars(replace(config, layers=(replace(config.layers[0], window=window),))),
         draft_vocabulary=read_size(raw, "draft_vocab_size", config.vocabulary),
         target_hidden=read_size(raw, "target_hidden_size", config.hidden),
         taps=taps,
-        target_layers=read_size(raw, TARGET_LAYERS) if raw.get(TARGET_LAYERS) else 0,
+        target_layers=read_optional_size(raw, TARGET_LAYERS),
         **flags,
     )
 
@@ -196,3 +172,6 @@ def speculators_config(raw: Json, head: HeadConfig, target: Checkpoint) -> Json:
     layer = layouts.complete_layer(_plain_layer(raw), head.layers[0].window)
     flags = {flag: getattr(head, flag) for flag in FLAGS}
     return layouts.nested_config(target, layer, head.taps, head.draft_vocabulary, flags)
+
+
+parse_head = HeadConfig.read

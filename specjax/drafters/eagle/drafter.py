@@ -42,6 +42,5 @@ class HeadDrafter(ModelDrafter):
         skip = (text.start == 0).astype(jnp.int32)  # nothing comes before a text's first token
         tokens = jax.vmap(lambda row, by: jnp.where(by, jnp.roll(row, -1), row))(text.tokens, skip)
         pairs = Span(tokens, text.start - 1 + skip, jnp.maximum(text.count - skip, 0))
-        return self._forward(
-            params, pairs, pick(state.features, pairs.positions).astype(jnp.float32), state.cache
-        )
+        before = pick(state.features, pairs.positions).astype(jnp.float32)
+        return self._forward(params, pairs, before, state.cache)

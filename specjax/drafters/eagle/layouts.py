@@ -6,12 +6,8 @@ from specjax.models.families import FAMILIES, text_settings
 from specjax.utils.files import Json
 
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-TAPS, TAP_COUNT, LAYER = (
-    "eagle_aux_hidden_state_layer_ids",
-    "num_aux_hidden_states",
-    "transformer_layer_config",
-)
-TARGET_LAYERS = "num_target_layers"
+TAPS, TAP_COUNT = "eagle_aux_hidden_state_layer_ids", "num_aux_hidden_states"
+LAYER, TARGET_LAYERS = "transformer_layer_config", "num_target_layers"
 FLAT_ARCHITECTURE = "LlamaForCausalLMEagle3"
 _LAYER_KEYS = (
     "model_type",
@@ -37,18 +33,15 @@ def for_text(rope: Json) -> Json:
 
 
 def complete_layer(layer: Json, window: int = 0) -> Json:
-    """With transformers' defaults spelt out, as vLLM supplies none in the `speculators` layout."""
+    """With transformers' defaults written out, as vLLM supplies none in the `speculators` layout."""
     given = text_settings(layer)
     rope = given["rope_parameters"]
-    # RoPE in both spellings, for transformers before and since version 5.
-    older = {"rope_theta": rope["rope_theta"]} | (
-        {} if rope["rope_type"] == "default" else {"rope_scaling": rope}
-    )
+    stated = {key: given[key] for key in _LAYER_KEYS if key in given} | {"tie_word_embeddings": False}
+    # RoPE in both forms, for transformers before and since version 5.
+    stated |= {"rope_parameters": rope, "rope_theta": rope["rope_theta"]}
+    stated |= {} if rope["rope_type"] == "default" else {"rope_scaling": rope}
     sliding = {"layer_types": ["sliding_attention"], "sliding_window": window, "use_sliding_window": True}
-    stated = {key: given[key] for key in _LAYER_KEYS if key in given}
-    return (
-        stated | {"tie_word_embeddings": False, "rope_parameters": rope} | older | (sliding if window else {})
-    )
+    return stated | sliding if window else stated
 
 
 def layer_like(target: Checkpoint, kv_heads: int | None = None) -> Json:

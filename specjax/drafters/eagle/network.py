@@ -12,13 +12,12 @@ from specjax.drafters.eagle.config import HeadConfig
 from specjax.drafters.vocabulary import ReducedNetwork
 from specjax.kernels.protocols import Operations
 from specjax.models.layers.attention import Attention
+from specjax.models.layers.blocks import Hidden
 from specjax.models.layers.linear import Embedding, Linear, Sizes, project
 from specjax.models.layers.mlp import Mlp
 from specjax.models.layers.norm import Norm
 from specjax.models.layers.rope import rotation_at
 from specjax.models.network import Weights
-
-Hidden = Float32[Array, "B N H"]
 
 
 class HeadLayer(nnx.Module):
@@ -57,12 +56,11 @@ class Head(nnx.Module):
         """
         layer, config = self.layers[0], self.config
         normed = layer.hidden_norm(ops, before)
-        pair = jnp.concatenate(
-            [layer.input_layernorm(ops, self.embed_tokens.rows(ops, span.tokens)), normed], -1
-        )
+        embedded = layer.input_layernorm(ops, self.embed_tokens.rows(ops, span.tokens))
+        rotation = rotation_at(config.layers[0].frequencies, span)
         residual = normed if config.norm_before_residual else before
         x, cache = layer.self_attn(
-            ops, residual, pair, cache, span, rotation_at(config.layers[0].frequencies, span)
+            ops, residual, jnp.concatenate([embedded, normed], -1), cache, span, rotation
         )
         x = layer.mlp(ops, x, layer.post_attention_layernorm(ops, x, layer.mlp.up_proj), span.live)
         final = self.norm(ops, x)

@@ -1,1 +1,8 @@
-"""Qwen3.5's head for multi-token prediction."""
+"""Qwen3.5's head for multi-token prediction. It drafts just as an EAGLE-3 head does."""
+
+from specjax.drafters.eagle.drafter import HeadDrafter
+from specjax.drafters.method import Method
+from specjax.drafters.mtp.config import MtpConfig
+from specjax.drafters.mtp.network import MtpModel
+
+METHOD = Method("mtp", "a prediction head", MtpConfig, MtpModel, HeadDrafter, may_be_cut=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from specjax.drafters.eagle.layouts import LAYER
+from specjax.drafters.method import require_same, wrong_target
 from specjax.models.config import ModelConfig, require_setting
 from specjax.models.families import parse_config
-from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
 MTP = "mtp"
@@ -24,28 +24,22 @@ class MtpConfig(ModelConfig):
         return {"pair": 2 * self.hidden}
 
     def fitted_to(self, target: ModelConfig, name: str) -> Self:
-        if (target.hidden, target.vocabulary) != (
-            self.hidden,
-            self.vocabulary,
-        ) or target.family not in FAMILIES:
-            raise SpecjaxError(
-                f"{name!r} is for a Qwen3.5 of width {self.hidden} with {self.vocabulary} tokens; "
-                "give the target that it came from"
-            )
+        if target.family not in FAMILIES:
+            raise wrong_target(name, f"is for a Qwen3.5 of width {self.hidden}")
+        require_same(
+            name, hidden_size=(self.hidden, target.hidden), vocab_size=(self.vocabulary, target.vocabulary)
+        )
         return replace(self, taps=(len(target.layers),))
 
-
-def is_mtp(raw: Json) -> bool:
-    return raw.get("speculators_model_type") == MTP
-
-
-def parse_mtp(raw: Json) -> MtpConfig:
-    if not isinstance(raw.get(LAYER), dict):
-        raise SpecjaxError(f"the config is not valid ({LAYER} is missing); mend config.json")
-    require_setting("num_nextn_predict_layers", raw.get("num_nextn_predict_layers"), (1,))
-    require_setting(f"{LAYER}.model_type", raw[LAYER].get("model_type"), FAMILIES)
-    target = parse_config(raw[LAYER])
-    layers = tuple(layer for layer in target.layers if not layer.is_recurrent)[:1]
-    if not layers:
-        raise SpecjaxError("the config is not valid (layer_types has no full_attention); mend config.json")
-    return MtpConfig(**vars(replace(target, layers=layers, tied=False)), taps=(len(target.layers),))
+    @classmethod
+    def read(cls, raw: Json) -> Self | None:
+        if raw.get("speculators_model_type") != MTP:
+            return None
+        if not isinstance(raw.get(LAYER), dict):
+            raise KeyError(LAYER)
+        require_setting("num_nextn_predict_layers", raw.get("num_nextn_predict_layers"), (1,))
+        require_setting(f"{LAYER}.model_type", raw[LAYER].get("model_type"), FAMILIES)
+        target = parse_config(raw[LAYER])
+        if not (layers := tuple(layer for layer in target.layers if not layer.is_recurrent)):
+            raise ValueError("layer_types has no full_attention")
+        return cls(**vars(replace(target, layers=layers[:1], tied=False)), taps=(len(target.layers),))

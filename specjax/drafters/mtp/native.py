@@ -1,16 +1,13 @@
 """The head that a target keeps among its own weights, as a checkpoint of its own."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from types import SimpleNamespace
+from typing import Any
 
 from specjax.drafters.eagle.layouts import LAYER, speculators_section
-from specjax.drafters.mtp.config import FAMILIES, MTP, parse_mtp
+from specjax.drafters.mtp.config import FAMILIES, MTP, MtpConfig
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.toy import Untrained
-from specjax.models.checkpoints.weights import StoredWeights
-from specjax.models.config import require_setting
+from specjax.models.config import explained_config, require_setting
 from specjax.models.families import with_layers
 from specjax.utils.errors import SpecjaxError
 
@@ -31,16 +28,10 @@ def _no_head(target: Checkpoint, remedy: str) -> SpecjaxError:
     return SpecjaxError(f"{target.name!r} has no prediction head for {MTP!r} to name; {remedy}")
 
 
-class _Renamed(NamedTuple):
-    stored: StoredWeights
-
-    def read(self, name: str) -> np.ndarray:
-        return self.stored.read(_in_target(name))
-
-
 class NativeHead(Checkpoint):
     """Two of one target are equal, so that it is loaded once."""
 
+    @explained_config()
     def __init__(self, target: Checkpoint) -> None:
         raw = {
             "speculators_model_type": MTP,
@@ -49,7 +40,7 @@ class NativeHead(Checkpoint):
             "num_nextn_predict_layers": 1,
             "speculators_config": speculators_section(target, MTP, 3),
         }
-        vars(self).update(vars(target), name=MTP, raw=raw, config=parse_mtp(raw))
+        vars(self).update(vars(target), name=MTP, raw=raw, config=MtpConfig.read(raw))
         self._target = target
 
     def __eq__(self, other: object) -> bool:
@@ -58,24 +49,13 @@ class NativeHead(Checkpoint):
     def __hash__(self) -> int:
         return hash((MTP, self._target))
 
-    def weights(
-        self,
-        expected: dict[str, tuple[int, ...]],
-        fallback_weights: Callable[[], StoredWeights] | None = None,
-    ) -> Any:
-        assert fallback_weights is not None
-        stored = fallback_weights()
-        if not (found := stored.shapes("mtp.")):
+    def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: Any = None) -> Any:
+        """Those of the target, which `fallback_weights` gives, under the names of `speculators`."""
+        if not (stored := fallback_weights()).shapes("mtp."):
             raise _no_head(self._target, "fine-tunes often drop it, so use its base model, or another draft")
-        wanted = {_in_target(name): shape for name, shape in expected.items()}
-        for name in sorted(wanted.keys() | found.keys()):
-            if wanted.get(name) != found.get(name):
-                raise SpecjaxError(
-                    f"{self._target.name!r}: the weight {name!r} is {found.get(name, 'missing')}, "
-                    f"and the config has {wanted.get(name, 'no place for it')}; "
-                    "check that config.json and the weights belong together"
-                )
-        return _Renamed(stored)
+        with self._target._named_errors():
+            stored.check({_in_target(name): shape for name, shape in expected.items()}, of_head=True)
+        return SimpleNamespace(read=lambda name: stored.read(_in_target(name)))
 
 
 def head_of(target: Checkpoint) -> Checkpoint:

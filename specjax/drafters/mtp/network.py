@@ -49,10 +49,8 @@ class Mtp(nnx.Module):
     ) -> tuple[Hidden, Hidden, PyTree]:
         """Its output is both what `lm_head` takes and the next step's `before`."""
         layer, embedded = self.mtp_layers[0], self.embed_tokens.rows(ops, span.tokens)
-        pair = jnp.concatenate(
-            [layer.token_layernorm(ops, embedded), layer.hidden_layernorm(ops, before)], -1
-        )
-        x = project(ops, pair, span.live, layer.input_proj)[0]
+        pair = [layer.token_layernorm(ops, embedded), layer.hidden_layernorm(ops, before)]
+        x = project(ops, jnp.concatenate(pair, -1), span.live, layer.input_proj)[0]
         x, cache, _ = layer(ops, x, cache, span, rotation_at(self.frequencies, span))
         final = layer.final_layernorm(ops, x)
         return final, final, cache

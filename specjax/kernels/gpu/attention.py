@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.gpu import tiles
-from specjax.kernels.pallas.backend import AttentionOptions, Entries, Nodes, Stored
+from specjax.kernels.pallas.backend import AttentionOptions, Entries, Queries, Stored
 from specjax.kernels.protocols import Rotation
 
 # The slots in a stretch. Those at a text's start are short, or a short text would leave the card idle.
@@ -50,7 +50,7 @@ def _rotated(
     return turned if 2 * half == dim else jnp.where(turns, turned, x)
 
 
-def _visible_slots(nodes: Nodes, row: Array, window: int) -> tuple[Array, Array]:
+def _visible_slots(nodes: Queries, row: Array, window: int) -> tuple[Array, Array]:
     """The first that any of a row's nodes sees, and one past the last."""
     start, count = nodes.start[row], nodes.count[row]
     root = start if nodes.tree is None else nodes.tree.base[row] - 1  # a node's mask may be empty
@@ -75,7 +75,7 @@ def _queries(
 
 
 def _read(
-    nodes: Nodes, stored: Stored, how: AttentionOptions, at: tuple[Array, ...], first: Array, end: Array
+    nodes: Queries, stored: Stored, how: AttentionOptions, at: tuple[Array, ...], first: Array, end: Array
 ) -> tiles.Softmax:
     """One tile of queries, over the slots from `first` to `end`."""
     (row, kv_head, node, head), (*_, capacity, dim), tree = at, stored[0].shape, nodes.tree
@@ -105,13 +105,13 @@ def _read(
     return tiles.online_softmax(q.shape, jax.lax.div(first, size), pl.cdiv(end, size), block)
 
 
-def attend_to_prompt(nodes: Nodes, stored: Stored, how: AttentionOptions) -> Float[Array, "B N heads D"]:
+def attend_to_prompt(nodes: Queries, stored: Stored, how: AttentionOptions) -> Float[Array, "B N heads D"]:
     """For a long chain whose entries are stored already. Its tiles fill the card with no stretches."""
     (rows, length, heads, dim), kv_heads, dtype = nodes.q.shape, stored[0].shape[1], stored[0].dtype
     group = heads // kv_heads
     size, stages = tiles.block_and_stages(dim, dtype)
 
-    def kernel(nodes: Nodes, stored: Stored, out: jax.Ref) -> None:
+    def kernel(nodes: Queries, stored: Stored, out: jax.Ref) -> None:
         tile, kv_head, row = map(pl.program_id, range(3))
         node, head = _queries(size, group, kv_head, tile)
         start, count, earliest = nodes.start[row], nodes.count[row], node.min()
@@ -128,7 +128,7 @@ def attend_to_prompt(nodes: Nodes, stored: Stored, how: AttentionOptions) -> Flo
 
 
 def store_and_attend(
-    nodes: Nodes, new: Entries, stored: Stored, how: AttentionOptions
+    nodes: Queries, new: Entries, stored: Stored, how: AttentionOptions
 ) -> tuple[Float[Array, "B N heads D"], Stored]:
     """With no `new` keys and values it only reads, and gives no caches back."""
     (rows, length, heads, dim), (_, kv_heads, capacity, _) = nodes.q.shape, stored[0].shape
@@ -137,7 +137,9 @@ def store_and_attend(
     stretches = min(pl.cdiv(capacity, SHORT), pl.cdiv(capacity, LONG) + _HEAD_START)
     each = rows, length, heads, stretches + how.wraps
 
-    def kernel(given: Stored, nodes: Nodes, new: Stored, updated: Stored, sums: tuple[jax.Ref, ...]) -> None:
+    def kernel(
+        given: Stored, nodes: Queries, new: Stored, updated: Stored, sums: tuple[jax.Ref, ...]
+    ) -> None:
         (tile, kv_head, index, row), stored = map(pl.program_id, range(4)), updated or given
         start, count = nodes.start[row], nodes.count[row]
         first, end = _visible_slots(nodes, row, how.window)
@@ -178,12 +180,12 @@ def store_and_attend(
 
 
 def _merged(
-    sums: tuple[Array, ...], nodes: Nodes, how: AttentionOptions, dtype: jnp.dtype
+    sums: tuple[Array, ...], nodes: Queries, how: AttentionOptions, dtype: jnp.dtype
 ) -> Float[Array, "B N heads D"]:
     """Reads only the stretches that were written. A node that is not live gets zeros."""
     rows, length, heads, stretches, dim = sums[2].shape
 
-    def kernel(sums: tuple[jax.Ref, ...], nodes: Nodes, out: jax.Ref) -> None:
+    def kernel(sums: tuple[jax.Ref, ...], nodes: Queries, out: jax.Ref) -> None:
         head, node, row = map(pl.program_id, range(3))
         first, end = _visible_slots(nodes, row, how.window)
         end = jnp.where(node < nodes.count[row], _stretch_of(jnp.maximum(end - 1, 0)) + 1, 0)

@@ -16,7 +16,7 @@ from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
 from specjax.kernels.devices import row_axis
 from specjax.kernels.gpu import attention, commit, delta, matmul, packed_attention, rowwise, tiles
 from specjax.kernels.pallas import trials
-from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, Nodes, PallasBackend, Stored
+from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, PallasBackend, Queries, Stored
 from specjax.kernels.protocols import Activation, DeltaWeights, Matrix
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla import training
@@ -41,7 +41,7 @@ class GpuBackend(PallasBackend):
         return Kernels(self._store_and_attend, commit.commit, matmul.grouped_matmul, train)
 
     def _store_and_attend(
-        self, nodes: Nodes, new: Entries, stored: Stored, how: AttentionOptions
+        self, nodes: Queries, new: Entries, stored: Stored, how: AttentionOptions
     ) -> tuple[Float[Array, "B N heads D"], Stored]:
         if nodes.q.shape[1] <= WIDEST_ROUND or nodes.tree is not None:
             return attention.store_and_attend(nodes, new, stored, how)

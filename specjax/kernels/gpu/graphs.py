@@ -48,8 +48,7 @@ def _compare(backend: Backend) -> None:
     if waits:
         raise RuntimeError("XLA left part of it outside, as it does before CUDA 12.3")
     for inputs, end in zip(calls, (40, 9), strict=True):
-        if not (error := checks.largest_error(graph(*inputs, end), jax.jit(decode)(*inputs, end))) < 1e-3:
-            raise ArithmeticError(f"it is off by {error:.1%}")
+        checks.require_close(graph(*inputs, end), jax.jit(decode)(*inputs, end), 1e-3)
 
 
 @functools.cache

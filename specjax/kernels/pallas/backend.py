@@ -5,12 +5,12 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
@@ -43,7 +43,7 @@ class AttentionOptions(NamedTuple):
 
 
 @struct.dataclass
-class Nodes:
+class Queries:
     """Arrays, or inside a kernel their references."""
 
     q: Float32[Array, "B N heads D"]
@@ -58,15 +58,20 @@ class Kernels(NamedTuple):
     """What each kind of chip brings. They take one device's arrays."""
 
     # With no new entries it only reads, and gives no caches back.
-    store_and_attend: Callable[[Nodes, Entries, Stored, AttentionOptions], tuple[Array, Stored]]
+    store_and_attend: Callable[[Queries, Entries, Stored, AttentionOptions], tuple[Array, Stored]]
     commit: Callable[..., list[Array]]  # as `_move`
     grouped_matmul: Callable[..., list[Array]]  # for experts
     attend_to_passes: Callable[..., Array]  # as `xla.training.attend_to_passes`, with its gradient
 
 
+def traced_mesh() -> Mesh:
+    """Inside `on_each_device`, the mesh that a kernel is being traced for."""
+    return cast(Mesh, jax.sharding.get_abstract_mesh())
+
+
 def is_interpreted() -> bool:
-    """Inside `on_each_device`: is the device a CPU, which runs kernels in Pallas' interpreter?"""
-    return platform_of(jax.sharding.get_abstract_mesh()) == "cpu"
+    """A CPU runs kernels in Pallas' interpreter."""
+    return platform_of(traced_mesh()) == "cpu"
 
 
 def dot(left: Float[Array, "M K"], right: Float[Array, "_ _"], contracted: int = 1) -> Float32[Array, "M _"]:
@@ -196,9 +201,9 @@ class PallasBackend(XlaBackend, ABC):
         if variant is None:
             rest = window, branches, scale, sinks, from_base
             return super().attend(q, k, v, rotation, cache, start, count, *rest)
-        nodes = Nodes(q, rotation, start, count, tree_of(branches, start, count, from_base), sinks)
+        nodes = Queries(q, rotation, start, count, tree_of(branches, start, count, from_base), sinks)
         how = AttentionOptions(window, scale or q.shape[3] ** -0.5, cache.wraps, variant)
-        of_nodes = Nodes(by_head, *[rows] * 4, P(self._model_axis))  # type: ignore[arg-type, call-arg]
+        of_nodes = Queries(by_head, *[rows] * 4, P(self._model_axis))  # type: ignore[arg-type, call-arg]
         specs = (of_nodes, by_head, stored), (by_head, stored)
         call = self.on_each_device(self.kernels.store_and_attend, *specs, how=how)
         mixed, updated = call(nodes, new, (cache.keys, cache.values))

@@ -65,9 +65,7 @@ class Checks:
 
         inputs = random_like(trial.inputs, mesh)
         variant = self.tuner.choose(key, self.device, program, inputs, choices) if trial.is_hot else 0
-        error = largest_error(jax.jit(program(variant))(*inputs), jax.jit(program("xla"))(*inputs))
-        if not error <= tolerance:
-            raise ArithmeticError(f"it is off by {error:.1%}")
+        require_close(jax.jit(program(variant))(*inputs), jax.jit(program("xla"))(*inputs), tolerance)
         return variant
 
 
@@ -91,7 +89,9 @@ def _noise(key: jax.Array, index: int, shape: tuple[int, ...], dtype: np.dtype) 
     return jax.random.uniform(jax.random.fold_in(key, index), shape, minval=-size, maxval=size).astype(dtype)
 
 
-def largest_error(ours: PyTree, theirs: PyTree) -> float:
-    """As a share of each result's largest value. NaN if there is one."""
+def require_close(ours: PyTree, theirs: PyTree, tolerance: float) -> None:
+    """The error is a share of each result's largest value. A NaN fails."""
     pairs = zip(*(map(np.float32, jax.tree.leaves(each)) for each in (ours, theirs)), strict=True)
-    return float(np.max([np.abs(a - b).max() / max(np.abs(b).max(), 1e-30) for a, b in pairs]))
+    error = np.max([np.abs(a - b).max() / max(np.abs(b).max(), 1e-30) for a, b in pairs])
+    if not error <= tolerance:
+        raise ArithmeticError(f"it is off by {error:.1%}")

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.kernels.pallas.backend import LOWEST, AttentionOptions, Nodes, Stored, dot
+from specjax.kernels.pallas.backend import LOWEST, AttentionOptions, Queries, Stored, dot
 from specjax.kernels.tpu import tiles
 from specjax.kernels.xla.operations import rotate
 
@@ -60,7 +60,7 @@ class Visibility(NamedTuple):
     mask: Float[Array, "B Q M"] | None
 
 
-class Walk(NamedTuple):
+class Schedule(NamedTuple):
     """For each tile of each row's queries, the slots that it can see and the blocks that hold them."""
 
     first: Int[Array, " tiles"]
@@ -76,7 +76,7 @@ class Walk(NamedTuple):
         return jnp.where(step < self.wrapped[tile], step, step + self.gap[tile])
 
 
-def _sight(nodes: Nodes, window: int, per_node: int, size: int, dtype: jnp.dtype) -> Visibility:
+def _sight(nodes: Queries, window: int, per_node: int, size: int, dtype: jnp.dtype) -> Visibility:
     node, tree, mask = jnp.arange(nodes.q.shape[1]), nodes.tree, None
     position = nodes.start[:, None] + node
     live, below = node < nodes.count[:, None], position + 1
@@ -93,9 +93,9 @@ def _sight(nodes: Nodes, window: int, per_node: int, size: int, dtype: jnp.dtype
     return jax.tree.map(by_query, Visibility(lowest[..., None], jnp.where(live, below, 0)[..., None], mask))
 
 
-def _walk(
-    nodes: Nodes, sight: Visibility, per_node: int, tile: AttentionTiling, capacity: int, wraps: bool
-) -> Walk:
+def _schedule(
+    nodes: Queries, sight: Visibility, per_node: int, tile: AttentionTiling, capacity: int, wraps: bool
+) -> Schedule:
     lowest, below = (x.reshape(len(x), -1, tile.queries) for x in sight[:2])  # type: ignore[union-attr]
     live = jnp.arange(lowest[0].size).reshape(lowest.shape[1:]) < per_node * nodes.count[:, None, None]
     if nodes.tree is None:
@@ -110,10 +110,10 @@ def _walk(
     gap = jnp.maximum(oldest - wrapped, 0)
     blocks = jnp.where(first < end, jnp.where(laps, pl.cdiv(capacity, tile.slots), newest + 1) - gap, 0)
     base = jnp.zeros_like(end) + (0 if nodes.tree is None else nodes.tree.base[:, None])
-    return Walk(*(x.ravel().astype(jnp.int32) for x in (first, end, base, blocks, wrapped, gap)))
+    return Schedule(*(x.ravel().astype(jnp.int32) for x in (first, end, base, blocks, wrapped, gap)))
 
 
-def attend(nodes: Nodes, stored: Stored, how: AttentionOptions) -> Float[Array, "B N heads D"]:
+def attend(nodes: Queries, stored: Stored, how: AttentionOptions) -> Float[Array, "B N heads D"]:
     """The nodes' own entries are stored already."""
     (rows, length, heads, dim), (_, capacity, width), dtype = nodes.q.shape, stored[0].shape, stored[0].dtype
     kv_heads, aligned = width // dim, tiles.LANES // math.gcd(dim, tiles.LANES)
@@ -129,7 +129,7 @@ def attend(nodes: Nodes, stored: Stored, how: AttentionOptions) -> Float[Array, 
     if nodes.sinks is not None:
         sinks = jnp.pad(jnp.tile(nodes.sinks.reshape(bundles, per_node, 1), (1, length, 1)), padding)
     sight = _sight(nodes, how.window, per_node, tile.queries, dtype)
-    walk = _walk(nodes, sight, per_node, tile, capacity, how.wraps)
+    walk = _schedule(nodes, sight, per_node, tile, capacity, how.wraps)
     mixed = _read(jnp.pad(q, ((0, 0), *padding)), stored, sight, sinks, walk, tile, how)
     mixed = mixed[:, :, : q.shape[2]].reshape(rows, bundles, length, together, -1, together, dim)
     return jnp.where(is_own, mixed, 0).sum(5).swapaxes(1, 2).reshape(nodes.q.shape)
@@ -140,7 +140,7 @@ def _read(
     stored: Stored,
     sight: Visibility,
     sinks: Float32[Array, "bundles Q 1"] | None,
-    walk: Walk,
+    walk: Schedule,
     tile: AttentionTiling,
     how: AttentionOptions,
 ) -> Float[Array, "B bundles Q width"]:
@@ -148,7 +148,7 @@ def _read(
     tiles_in_row, chunk = queries // tile.queries, min(CHUNK, capacity)
 
     def kernel(
-        walk: Walk, q: jax.Ref, stored: Stored, sight: Visibility, sinks: jax.Ref | None, *refs: jax.Ref
+        walk: Schedule, q: jax.Ref, stored: Stored, sight: Visibility, sinks: jax.Ref | None, *refs: jax.Ref
     ) -> None:
         (out, peak, total, mixed), step = refs, pl.program_id(3)
         at = pl.program_id(0) * tiles_in_row + pl.program_id(1)
@@ -198,7 +198,7 @@ def _read(
         def finish() -> None:
             out[...] = (mixed[...] / jnp.maximum(total[...], 1e-9)).astype(out.dtype)
 
-    def block_at(row: Array, index: Array, part: Array, step: Array, walk: Walk) -> tuple[Array, ...]:
+    def block_at(row: Array, index: Array, part: Array, step: Array, walk: Schedule) -> tuple[Array, ...]:
         return row, walk.block(row * tiles_in_row + index, step), part
 
     def of_queries(x: Array) -> pl.BlockSpec:

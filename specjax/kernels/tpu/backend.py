@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from specjax.kernels.cache import KeyValues
-from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, Nodes, PallasBackend, Stored
+from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, PallasBackend, Queries, Stored
 from specjax.kernels.tpu import attention, stock, store
 from specjax.kernels.tpu.tiles import chip, described  # noqa: F401 (for selection.py)
 from specjax.kernels.xla.backend import write_slots
@@ -22,7 +22,7 @@ from specjax.kernels.xla.operations import rotate
 
 
 def _store_and_attend(
-    nodes: Nodes, new: Entries, stored: Stored, how: AttentionOptions
+    nodes: Queries, new: Entries, stored: Stored, how: AttentionOptions
 ) -> tuple[Array, Stored]:
     if new:
         entries = [x.reshape(*x.shape[:2], -1) for x in (rotate(new[0], nodes.rotation), new[1])]

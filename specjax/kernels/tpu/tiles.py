@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from specjax.core.protocols import PyTree
 from specjax.kernels.chips import TPUS
 from specjax.kernels.devices import chip_of
-from specjax.kernels.pallas.backend import is_interpreted
+from specjax.kernels.pallas.backend import is_interpreted, traced_mesh
 
 LANES, SUBLANES = 128, 16  # a register of bfloat16. A block's last two sides are multiples of these, or whole
 STOCK_BUDGET = 10 * 2**20  # for the blocks of JAX's own kernels, which cannot ask for more than 16 MiB in all
@@ -31,7 +31,7 @@ def described(mesh: Mesh) -> pltpu.TpuInfo | None:
 
 def chip(mesh: Mesh | None = None) -> pltpu.TpuInfo:
     """By default, the one that a kernel is being traced for. An unknown one is taken for a v4."""
-    known = described(mesh or jax.sharding.get_abstract_mesh())
+    known = described(mesh or traced_mesh())
     return known or pltpu.get_tpu_info_for_chip(pltpu.ChipVersion.TPU_V4, 1)
 
 

@@ -8,27 +8,20 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from specjax.models.checkpoints.configs import read_config
 from specjax.models.checkpoints.hub import ModelFiles, small_files
-from specjax.models.checkpoints.spelling import have_same_ids
+from specjax.models.checkpoints.tokenization import end_of_turn_token, have_same_ids
 from specjax.models.checkpoints.weights import StoredWeights
+from specjax.models.config import ModelConfig
+from specjax.models.families import parse_config
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
+# The layers above add readers for what is not a language model. Each gives None for any other config.
+READERS: list[Callable[[Json], ModelConfig | None]] = []
 
-def _token_after_an_answer(tokenizer: Any) -> int | None:
-    """If it is an added token: a word or a line break would also end answers that were not over."""
-    answer = "That is all."
-    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": answer}]
-    try:
-        _, found, after = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(answer)
-    except Exception:  # a template can raise anything, and will say so when it renders a prompt
-        return None
-    added = tokenizer.get_added_vocab()
-    if "<|channel|>" in added and after.startswith("<|end|>"):  # in harmony, that ends a thought too
-        return None
-    matches = [text for text in added if found and text.strip() and after.lstrip().startswith(text)]
-    return added[max(matches, key=len)] if matches else None
+
+def read_config(raw: Json) -> ModelConfig:
+    return next(filter(None, (read(raw) for read in READERS)), None) or parse_config(raw)
 
 
 class Checkpoint:
@@ -49,7 +42,7 @@ class Checkpoint:
             self.tokenizer = self._read_tokenizer()
             stated = self._files.read_json("generation_config.json")
             self.generation_config = raw if stated is None else stated  # as in transformers
-            self.end_tokens = self._read_end_tokens(raw)
+            self.end_tokens = self._read_end_tokens(stated or {})
 
     @contextlib.contextmanager
     def _named_errors(self) -> Iterator[None]:
@@ -65,24 +58,19 @@ class Checkpoint:
             return None
         try:
             with self._files.in_plain_utf8() as plain:
-                tokenizer = AutoTokenizer.from_pretrained(
-                    plain, trust_remote_code=False, local_files_only=True
-                )
+                loaded = AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
         except Exception as error:  # tokenizers raises bare Exceptions
-            raise SpecjaxError(
-                f"the tokenizer cannot be read ({brief(error)}); fetch its files again"
-            ) from None
-        if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
-            tokenizer.chat_template = (self._files.read_json("chat_template.json") or {}).get("chat_template")
-        return tokenizer
+            cause = f"the tokenizer cannot be read ({brief(error)})"
+            raise SpecjaxError(f"{cause}; fetch its files again") from None
+        if not loaded.chat_template:  # a multimodal model may keep it with its processor
+            loaded.chat_template = (self._files.read_json("chat_template.json") or {}).get("chat_template")
+        return loaded
 
-    def _read_end_tokens(self, config: Json) -> tuple[int, ...]:
-        stated = config.get("eos_token_id")
-        if stated is None and isinstance(text := config.get("text_config"), dict):
+    def _read_end_tokens(self, generation_config: Json) -> tuple[int, ...]:
+        stated = self.raw.get("eos_token_id")
+        if stated is None and isinstance(text := self.raw.get("text_config"), dict):
             stated = text.get("eos_token_id")
-        ids = (
-            stated if self.generation_config is config else self.generation_config.get("eos_token_id", stated)
-        )
+        ids = generation_config.get("eos_token_id", stated)
         ids = [] if ids is None else ids if isinstance(ids, list) else [ids]
         if not all(type(token) is int for token in ids):
             raise SpecjaxError(f"eos_token_id is {ids!r:.80}; make it an id or a list of ids")
@@ -93,7 +81,7 @@ class Checkpoint:
         """`end_tokens`, and those that end a turn. A fine-tune's configs may name only its base's."""
         if not getattr(self.tokenizer, "chat_template", None):
             return self.end_tokens
-        ids = *self.end_tokens, self.tokenizer.eos_token_id, _token_after_an_answer(self.tokenizer)
+        ids = *self.end_tokens, self.tokenizer.eos_token_id, end_of_turn_token(self.tokenizer)
         return tuple(dict.fromkeys(x for x in ids if x is not None and x < self.config.vocabulary))
 
     def weights(

@@ -1,25 +1,64 @@
-"""Weights that are not one plain tensor: FP8 with scales, MXFP4, and experts that are stored one by one.
+"""The tensors of safetensors files, mapped and not copied.
 
-They are widened as they load, and held like any other.
+FP8 with scales, MXFP4, and experts that are stored one by one are widened or stacked as they load.
 """
 
 import functools
+import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from types import EllipsisType
 
 import jax.numpy as jnp
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
-from specjax.models.checkpoints.tensors import FLOATS, Tensor
-from specjax.models.config import ModelConfig, View
-from specjax.utils.errors import SpecjaxError
+from specjax.models.config import ModelConfig
+from specjax.models.family import View
+from specjax.utils.errors import SpecjaxError, brief
 
+FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES = FLOATS | {"I64": "int64", "I32": "int32", "U8": "uint8"}
+DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _TOKEN_IDS = ("d2t", "masked_embedding.token_ordering")  # the tables of drafts that hold integers
 _CODES = {"fp8": "F8_E4M3", "mxfp4": "U8"}
 Index = int | EllipsisType  # an expert, or the whole of a matrix
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    offset: int
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+    def read(self, view: View) -> np.ndarray:
+        return view(self.mapped())
+
+    def mapped(self) -> np.ndarray:
+        dtype = jnp.dtype(DTYPES[self.dtype])
+        if not math.prod(self.shape):
+            return np.zeros(self.shape, dtype)
+        flat = np.memmap(self.path, dtype, "r", self.offset, math.prod(self.shape))
+        return flat.view(np.ndarray).reshape(self.shape)
+
+
+def tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
+    """safetensors checks the file. We map it ourselves, as its reader copies, which doubles loading time."""
+    try:
+        with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+            keys = checked.keys()
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data_start = file.tell()
+    except (SafetensorError, OSError) as error:
+        remedy = f"delete {str(path.resolve())!r} and fetch it again"
+        raise SpecjaxError(f"{path.name} is truncated or damaged ({brief(error)}); {remedy}") from None
+    for key in keys:
+        entry = header[key]
+        yield key, Tensor(path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
 
 
 @dataclass(frozen=True)
@@ -62,9 +101,8 @@ def _fp8(name: str, codes: Tensor, scales: Tensor, tile: tuple[int, ...]) -> Com
         factors = (factors if scales.dtype in FLOATS else _powers_of_two(factors)).astype(np.float32)
         result = np.empty((rows, columns), np.float32)
         for row in range(0, rows, step := math.gcd(tall, 128)):
-            result[row : row + step] = (
-                values[stored[row : row + step]] * factors[row // tall].repeat(wide)[:columns]
-            )
+            band = slice(row, row + step)
+            result[band] = values[stored[band]] * factors[row // tall].repeat(wide)[:columns]
         return result
 
     return Computed(codes.shape, matrix)
@@ -81,11 +119,8 @@ def _mxfp4_pairs() -> np.ndarray:
 
 def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Computed:
     """Blocks of 32 weights are stored [experts, out, in], whereas plain gpt-oss has [experts, in, out]."""
-    if (
-        len(scales.shape) != 3
-        or blocks.shape != (*scales.shape, 16)
-        or {blocks.dtype, scales.dtype} != {"U8"}
-    ):
+    fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16)
+    if not fits or {blocks.dtype, scales.dtype} != {"U8"}:
         raise SpecjaxError(f"the blocks and scales of {name!r} are not MXFP4; fetch the weights again")
     experts, outputs, groups = scales.shape
 
@@ -109,14 +144,12 @@ def sources_of(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, 
     sources: dict[str, Source] = dict(tensors)
     is_fp8 = config.quantisation == "fp8"
     for name, tensor in tensors.items():
-        stem = name.removesuffix("_blocks")
+        stem, scales = name.removesuffix("_blocks"), f"{name}_scale_inv"
         if is_fp8 and name.endswith("activation_scale"):  # activations are not quantised here
             del sources[name]
-        elif (
-            is_fp8 and tensor.dtype == "F8_E4M3" and len(tensor.shape) > 1 and f"{name}_scale_inv" in tensors
-        ):
-            sources[name] = _fp8(name, tensor, tensors[f"{name}_scale_inv"], config.fp8_tile)
-            del sources[f"{name}_scale_inv"]
+        elif is_fp8 and tensor.dtype == "F8_E4M3" and len(tensor.shape) > 1 and scales in tensors:
+            sources[name] = _fp8(name, tensor, tensors[scales], config.fp8_tile)
+            del sources[scales]
         elif config.quantisation == "mxfp4" and stem != name and f"{stem}_scales" in tensors:
             sources[stem] = _mxfp4(stem, tensor, tensors[f"{stem}_scales"])
             del sources[name], sources[f"{stem}_scales"]

@@ -13,31 +13,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from huggingface_hub.utils import (
-    build_hf_headers,
-    disable_progress_bars,
-    hf_raise_for_status,
-    http_backoff,
-    validate_repo_id,
-)
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache, utils
 
 from specjax.models.checkpoints.fingerprints import fingerprint
 from specjax.utils.errors import SpecjaxError, brief
-from specjax.utils.files import Json
+from specjax.utils.files import Json, read_json
 
 log = logging.getLogger(__name__)
 
 HUB_RETRIES = 2  # with the library's five, a misspelt folder would take 23 s to refuse offline
-MAX_JSON_BYTES = 2**26  # the largest published shard index is under a quarter of this
 _SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -58,9 +42,8 @@ def _is_marked(path: Path) -> bool:
 
 
 def small_files(folder: Path) -> set[Path]:
-    return {
-        path for pattern in (*_SMALL_FILES, _TEMPLATES) for path in folder.glob(pattern) if path.is_file()
-    }
+    paths = (path for pattern in (*_SMALL_FILES, _TEMPLATES) for path in folder.glob(pattern))
+    return set(filter(Path.is_file, paths))
 
 
 def _is_small(name: str) -> bool:
@@ -69,18 +52,11 @@ def _is_small(name: str) -> bool:
 
 
 def _read_json(path: Path) -> Json | None:
-    if not path.exists():
-        return None
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"it is over {MAX_JSON_BYTES:,} bytes")
-        if not isinstance(value := json.loads(path.read_bytes()), dict):
-            raise ValueError("it is not a JSON object")
-    except (OSError, ValueError, RecursionError) as error:
-        raise SpecjaxError(
-            f"{path.name} cannot be read ({brief(error)}); mend it, or fetch it again"
-        ) from None
-    return {key.strip().lower(): item for key, item in value.items()}
+        return read_json(path) if path.exists() else None
+    except SpecjaxError as error:
+        cause = f"{path.name} cannot be read ({brief(error.__context__)})"
+        raise SpecjaxError(f"{cause}; mend it, or fetch it again") from None
 
 
 def _weight_names(folder: Path) -> list[str]:
@@ -132,13 +108,14 @@ class ModelFiles:
         """What `HfApi.model_info` asks, which has no retries."""
         url = f"{constants.ENDPOINT}/api/models/{self._repo}"
         url += f"/revision/{quote(self._revision, safe='')}" if self._revision else ""
-        options: Json = {"headers": build_hf_headers(), "timeout": constants.HF_HUB_ETAG_TIMEOUT}
+        options: Json = {"headers": utils.build_hf_headers(), "timeout": constants.HF_HUB_ETAG_TIMEOUT}
         options |= {} if may_retry else {"retry_on_exceptions": (), "retry_on_status_codes": ()}
-        hf_raise_for_status(response := http_backoff("GET", url, max_retries=HUB_RETRIES, **options))
+        response = utils.http_backoff("GET", url, max_retries=HUB_RETRIES, **options)
+        utils.hf_raise_for_status(response)
         return response.json()
 
     def _fetch_small_files(self) -> Path:
-        validate_repo_id(self._repo)
+        utils.validate_repo_id(self._repo)
         known = try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
         cached = Path(known).parent if isinstance(known, str) else None
         is_downloaded = cached is not None and _is_whole(cached)
@@ -149,13 +126,13 @@ class ModelFiles:
             if cached is None:
                 raise
             self._failure, self._listed = self._explained(error), set(os.listdir(cached))
-            level = logging.WARNING if isinstance(error, HfHubHTTPError) else logging.INFO
+            level = logging.WARNING if isinstance(error, errors.HfHubHTTPError) else logging.INFO
             log.log(level, "Using %s@%s, as it was last seen: %s", self._repo, cached.name, self._failure)
             return cached
         if not (names := self._listed & {"config.json", "adapter_config.json"}):
             raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
         # The config comes last, as the cache is known by it.
-        with disable_progress_bars():
+        with utils.disable_progress_bars():
             for name in [*sorted(set(filter(_is_small, self._listed)) - names), *sorted(names)]:
                 path = hf_hub_download(self._repo, name, revision=commit)
         # The cache's branch stays at the weights that it has, until the new ones are in.
@@ -170,26 +147,22 @@ class ModelFiles:
             self._is_ahead = False
 
     def _explained(self, error: BaseException) -> str:
-        if isinstance(error, LocalEntryNotFoundError):  # the library's wrapper of what went wrong
+        if isinstance(error, errors.LocalEntryNotFoundError):  # the library's wrapper of what went wrong
             error = error.__cause__ or error
-        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-        if isinstance(error, GatedRepoError):
-            return (
-                f"the model is gated; ask for access at huggingface.co/{self._repo}, then run `hf auth login`"
-            )
-        if isinstance(error, RevisionNotFoundError):
-            return (
-                f"the hub has no revision {self._revision!r}; give a branch, a tag or a commit of that model"
-            )
-        if isinstance(error, RepositoryNotFoundError | HFValidationError):
+        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+        if isinstance(error, errors.GatedRepoError):
+            remedy = f"ask for access at huggingface.co/{self._repo}, then run `hf auth login`"
+            return f"the model is gated; {remedy}"
+        if isinstance(error, errors.RevisionNotFoundError):
+            remedy = "give a branch, a tag or a commit of that model"
+            return f"the hub has no revision {self._revision!r}; {remedy}"
+        if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             remedy = "check the spelling, or run `hf auth login` if it is private"
             return f"no such folder, and no such model on the hub; {remedy}"
         if status == 401:
             return "the hub refused the token (401); check HF_TOKEN, or run `hf auth login`"
         if status == 429:
-            return (
-                "the hub limits how often it is asked (429); wait, or run `hf auth login` for a higher limit"
-            )
+            return "the hub limits how often it is asked (429); wait, or run `hf auth login` to raise that"
         remedy = "check the name, the network and the disk, or give a local folder"
         return f"could not be fetched from the hub ({brief(error)}); {remedy}"
 
@@ -258,9 +231,8 @@ class ModelFiles:
         folder = str(self.folder) if self._is_local else self._repo.replace("/", "--")
         command = f'python -c "{_CONVERTER}" {shlex.quote(folder)}'
         if not self._is_local:
-            command = (
-                f"hf download {self._repo} --revision {self.folder.name} --local-dir {folder} && {command}"
-            )
+            download = f"hf download {self._repo} --revision {self.folder.name} --local-dir {folder}"
+            command = f"{download} && {command}"
         return SpecjaxError(
             "its weights are a pickle, which can run code; to get a folder that loads, "
             f"run this where torch and safetensors are installed: {command}"

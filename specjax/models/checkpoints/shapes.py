@@ -3,7 +3,7 @@
 import os
 import re
 
-from specjax.models.checkpoints.configs import read_config
+from specjax.models.checkpoints.checkpoint import read_config
 from specjax.models.checkpoints.hub import ModelFiles
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json

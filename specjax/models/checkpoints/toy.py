@@ -1,7 +1,6 @@
 """Models that need no download or no training: for smoke tests, and for seeing a useless draft at work."""
 
 import json
-import tempfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 from safetensors.numpy import save
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError, suggestion
-from specjax.utils.files import Json, explained_writing
+from specjax.utils.files import Json, explained_writing, write_atomically
 from specjax.utils.paths import cache_folder, is_intact, seal
 
 END = 256  # the byte tokenizer's one special token
@@ -41,7 +41,14 @@ _SPOKEN = list(b" abcdefghijklmnopqrstuvwxyz.")
 def toy_model(name: str) -> Checkpoint:
     if name not in LAYERS:
         raise SpecjaxError(f"there is no model {name!r}; {suggestion(name, LAYERS)}")
-    checkpoint = Checkpoint(_toy_folder(LAYERS[name]))
+    with explained_writing(Path("SPECJAX_CACHE")):
+        folder = cache_folder("toy") / f"layers-{LAYERS[name]}"
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_intact(folder):
+                folder.mkdir(exist_ok=True)
+                write_toy(folder, CONFIG | {"num_hidden_layers": LAYERS[name]})
+                seal(folder)
+    checkpoint = Checkpoint(folder)
     checkpoint.name = name
     return checkpoint
 
@@ -71,20 +78,6 @@ def stored_shapes(config: Json) -> dict[str, tuple[int, ...]]:
     return LanguageModel(parse_config(config), "float32", XlaBackend(mesh)).stored_shapes()
 
 
-def _toy_folder(layers: int) -> Path:
-    with explained_writing(Path("SPECJAX_CACHE")):
-        folder = cache_folder("toy") / f"layers-{layers}"
-        with FileLock(folder.with_suffix(".lock")):
-            if not is_intact(folder):
-                with tempfile.TemporaryDirectory(dir=folder.parent) as partial:
-                    write_toy(Path(partial), CONFIG | {"num_hidden_layers": layers})
-                    folder.mkdir(exist_ok=True)
-                    for path in Path(partial).iterdir():
-                        path.replace(folder / path.name)
-                seal(folder)
-    return folder
-
-
 def write_toy(folder: Path, config: Json) -> None:
     spreads = {"embed_tokens.weight": 1.0, "lm_head.weight": 0.6}
     weights = {
@@ -92,17 +85,15 @@ def write_toy(folder: Path, config: Json) -> None:
         for name, shape in stored_shapes(config).items()
     }
     weights["lm_head.weight"][~np.isin(np.arange(END + 1), _SPOKEN)] = 0  # so that it babbles in letters
-    (folder / "model.safetensors").write_bytes(save(weights))
+    write_atomically(folder / "model.safetensors", save(weights))  # a process may have the old one mapped
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder)
 
 
 def write_tokenizer(folder: Path, order: Iterable[int] = range(256)) -> None:
     """Token i is byte `order[i]`."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    letters = [chr(byte if byte in printable else 256 + others.index(byte)) for byte in order]
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
+    letters = bytes_to_unicode()
+    tokenizer = Tokenizer(models.BPE({letters[byte]: i for i, byte in enumerate(order)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])

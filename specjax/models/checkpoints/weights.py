@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from specjax.models.checkpoints.fingerprints import version_of
-from specjax.models.checkpoints.formats import Source, sources_of
-from specjax.models.checkpoints.tensors import FLOATS, Tensor, tensors_in
-from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig, View
+from specjax.models.checkpoints.formats import FLOATS, Source, Tensor, sources_of, tensors_in
+from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.families import FAMILIES
+from specjax.models.family import View
 from specjax.utils.errors import SpecjaxError
 
 # What torch.compile, FSDP, activation checkpointing and PEFT put around any layer.
@@ -75,26 +75,26 @@ class StoredWeights:
     ) -> None:
         #: Changes whenever a weight could.
         self.identity: list[object] = [config, *map(version_of, paths)]
-        self._family, self._tensors = FAMILIES[config.family], _named_tensors(paths)
+        self._family = FAMILIES[config.family]
         self._stored: dict[str, tuple[Source, View]] = {
             ours: (source, view)
-            for name, source in sources_of(self._tensors, config).items()
+            for name, source in sources_of(_named_tensors(paths), config).items()
             for ours, view in self._family.views(name, config).items()
         }
         if fallback_weights and (missing := {EMBEDDING, OUTPUT} & expected.keys() - self._stored.keys()):
             other = fallback_weights()
             self.identity.append(other.identity)
-            for name in missing:
-                self._stored[name] = other._stored[
-                    name if name == OUTPUT and other.has_own_output else EMBEDDING
-                ]
+            output = OUTPUT if OUTPUT in missing and other.has_own_output else EMBEDDING
+            self._stored |= {name: other._stored[output if name == OUTPUT else name] for name in missing}
         self._is_tied = EMBEDDING in expected and OUTPUT not in expected
         if self._is_tied and OUTPUT in self._stored:
             expected = expected | {OUTPUT: expected[EMBEDDING]}
             self._stored.setdefault(EMBEDDING, self._stored[OUTPUT])  # either may stand for both
-        self._check(expected)
+        self.check(expected)
 
-    def _check(self, expected: dict[str, tuple[int, ...]]) -> None:
+    def check(self, expected: dict[str, tuple[int, ...]], of_head: bool = False) -> None:
+        """The model's weights, or those of the prediction head that it keeps under "mtp."."""
+
         def refusal(name: str, cause: str) -> SpecjaxError:
             setting = next((key for pattern, key in _SETTINGS.items() if re.search(pattern, name)), None)
             if layer := re.match(r"layers\.\d+\.", name):
@@ -111,7 +111,7 @@ class StoredWeights:
             if (found := self._shape(name)) != shape:
                 raise refusal(name, f"the weight {name} has shape {found}, not {shape}")
         for name in sorted(self._stored.keys() - expected.keys() - {"d2t"}):
-            if not name.startswith("mtp."):
+            if name.startswith("mtp.") == of_head:
                 raise refusal(name, f"the config has no place for the weight {name!r}")
 
     def _shape(self, name: str) -> tuple[int, ...]:
@@ -122,7 +122,7 @@ class StoredWeights:
             return source.shape
 
     def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
-        """Of the weights whose names start so. Those of a prediction head, "mtp.", are not checked above."""
+        """Of the weights whose names start so."""
         return {name: self._shape(name) for name in self._stored if name.startswith(prefix)}
 
     @functools.cached_property

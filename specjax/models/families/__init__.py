@@ -12,8 +12,9 @@ from dataclasses import replace
 
 from transformers import AutoConfig
 
-from specjax.models.config import Family, ModelConfig, require_setting
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.models.config import ModelConfig, explained_config, require_setting
+from specjax.models.family import Family
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
 FAMILIES: dict[str, Family] = {
@@ -70,7 +71,7 @@ def _text_config(raw: Json) -> Json:
 
 
 def text_settings(raw: Json) -> Json:
-    """The text model's config, with transformers' defaults filled in and older spellings updated."""
+    """The text model's config, with transformers' defaults filled in and older keys updated."""
     # A copy, as transformers changes what it is given. It writes infinity as {"__float__": "Infinity"}.
     text = json.loads(
         json.dumps(_text_config(raw)), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x
@@ -88,28 +89,22 @@ def _stored_as(config: ModelConfig, given: Json) -> ModelConfig:
     return replace(config, quantisation=given["quant_method"], fp8_tile=tile)
 
 
+@explained_config()
 def parse_config(raw: Json) -> ModelConfig:
     family = _family_of(raw)
     if _OTHER_TASK.search(str(raw.get("architectures"))):
         require_setting("architectures", raw["architectures"], ([family.architecture],))
-    try:
-        text, settings = _text_config(raw), _FIXED | dict(family.settings)
-        for key, allowed in settings.items():
-            if allowed is not None:
-                require_setting(key, text.get(key), allowed)
-        given = text_settings(raw)
-        defined = (
-            AutoConfig.for_model(given["model_type"]).to_dict().keys() | _HONOURED_EXTRAS | settings.keys()
-        )
-        for key in sorted(given.keys() - defined):
-            if given[key] and not key.startswith("_") and _ARITHMETIC.search(key):
-                require_setting(key, given[key], ())
-        config = family.describe(given)
-        return _stored_as(config, text["quantization_config"]) if text.get("quantization_config") else config
-    except SpecjaxError:
-        raise
-    except Exception as error:  # transformers' validation raises many kinds
-        raise SpecjaxError(f"the config is not valid ({brief(error)}); mend config.json") from None
+    text, settings = _text_config(raw), _FIXED | dict(family.settings)
+    for key, allowed in settings.items():
+        if allowed is not None:
+            require_setting(key, text.get(key), allowed)
+    given = text_settings(raw)
+    defined = {*AutoConfig.for_model(given["model_type"]).to_dict(), *_HONOURED_EXTRAS, *settings}
+    for key in sorted(given.keys() - defined):
+        if given[key] and not key.startswith("_") and _ARITHMETIC.search(key):
+            require_setting(key, given[key], ())
+    config = family.describe(given)
+    return _stored_as(config, text["quantization_config"]) if text.get("quantization_config") else config
 
 
 def with_layers(raw: Json, kept: Sequence[int] = ()) -> Json:
@@ -122,11 +117,8 @@ def with_layers(raw: Json, kept: Sequence[int] = ()) -> Json:
     if not kept or list(kept) == list(range(len(whole.layers))):
         return text
     text[family.depth_key], layers = len(kept), tuple(whole.layers[index] for index in kept)
-    text |= {
-        key: [given[key][index] for index in kept]
-        for key in ("layer_types", "no_rope_layers")
-        if given.get(key)
-    }
+    for key in filter(given.get, ("layer_types", "no_rope_layers")):
+        text[key] = [given[key][index] for index in kept]
     if "decoder_sparse_step" in given:
         dense = [index for index, layer in enumerate(layers) if not layer.is_sparse]
         text |= {"decoder_sparse_step": 1, "mlp_only_layers": dense}

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from specjax.models.checkpoints.views import expert_views, plus_one, with_fused_experts, with_norms_less_one
-from specjax.models.config import (
+from specjax.models.config import LayerConfig, ModelConfig, read_optional_size, read_size, require_setting
+from specjax.models.families import llama, qwen
+from specjax.models.family import (
     Family,
-    LayerConfig,
-    ModelConfig,
     View,
     as_llama_names,
-    read_size,
-    require_setting,
+    expert_views,
+    plus_one,
+    with_fused_experts,
+    with_norms_less_one,
 )
-from specjax.models.families import llama, qwen
 from specjax.utils.files import Json
 
 _GELU = ("gelu_pytorch_tanh", "gelu_new")
@@ -44,7 +44,7 @@ def _describe_gemma3(given: Json) -> ModelConfig:
     return replace(config, score_scale=read_size(given, "query_pre_attn_scalar") ** -0.5)
 
 
-def gemma4_layer(given: Json, index: int) -> LayerConfig:
+def _gemma4_layer(given: Json, index: int) -> LayerConfig:
     """As if it had a cache of its own."""
     own = {int(key): sizes for key, sizes in (given.get("per_layer_config") or {}).items()}.get(index, {})
     for key in sorted(own.keys() - {"head_dim", "num_key_value_heads"}):
@@ -61,27 +61,24 @@ def gemma4_layer(given: Json, index: int) -> LayerConfig:
 
 def _describe_gemma4(given: Json) -> ModelConfig:
     kinds = given["layer_types"]
-    layers = [gemma4_layer(given, index) for index in range(len(kinds))]
+    layers = [_gemma4_layer(given, index) for index in range(len(kinds))]
     unshared = len(kinds) - given["num_kv_shared_layers"]
-    lenders = {kind: index for index, kind in enumerate(kinds[: max(unshared, 0)])}
-    if lenders.keys() != set(kinds):
+    owners = {kind: index for index, kind in enumerate(kinds[: max(unshared, 0)])}
+    if owners.keys() != set(kinds):
         raise ValueError("num_kv_shared_layers leaves some kind of layer with no cache to read")
     width = 2 * read_size(given, "intermediate_size") if given["use_double_wide_mlp"] else 0
     for index in range(unshared, len(kinds)):
-        layers[index] = replace(layers[index], keys_from=lenders[kinds[index]], mlp=width)
-    if per_layer := given.get("hidden_size_per_layer_input") and read_size(
-        given, "hidden_size_per_layer_input"
-    ):
-        require_setting(
-            "vocab_size_per_layer_input", given["vocab_size_per_layer_input"], (given["vocab_size"],)
-        )
+        layers[index] = replace(layers[index], keys_from=owners[kinds[index]], mlp=width)
+    if per_layer := read_optional_size(given, "hidden_size_per_layer_input"):
+        key = "vocab_size_per_layer_input"
+        require_setting(key, given[key], (given["vocab_size"],))
     experts = given.get("enable_moe_block") and qwen.read_experts(given, "num_experts", "top_k_experts")
     return replace(
         _describe(given, tuple(layers)),
         score_scale=1.0,
         value_norm=True,
         layer_scalar=True,
-        per_layer_input=per_layer or 0,
+        per_layer_input=per_layer,
         experts=replace(experts, activation="gelu") if experts else None,
     )
 
@@ -91,8 +88,8 @@ def _gemma4_views(name: str, config: ModelConfig) -> dict[str, View]:
     if name.startswith("vision_embedder."):
         return {}
     found = re.match(r"layers\.(\d+)\.self_attn\.[kv]_", name)
-    borrowers = [str(index) for index, layer in enumerate(config.layers) if layer.keys_from is not None]
-    return {} if found and found[1] in borrowers else expert_views(name)
+    sharing = [str(index) for index, layer in enumerate(config.layers) if layer.keys_from is not None]
+    return {} if found and found[1] in sharing else expert_views(name)
 
 
 _GEMMA3 = Family(

@@ -1,11 +1,11 @@
 """GPT-2. Its layers' matrices are stored transposed, and q, k and v share one."""
 
 import re
-from collections.abc import Mapping
 
 import numpy as np
 
-from specjax.models.config import Family, LayerConfig, ModelConfig, View, read_size
+from specjax.models.config import LayerConfig, ModelConfig, read_size
+from specjax.models.family import Arrays, Family, View, joined, pieces
 from specjax.utils.files import Json
 
 _NAMES = {
@@ -49,18 +49,17 @@ def _views(name: str, config: ModelConfig) -> dict[str, View]:
     if "attn.c_attn." not in name:
         return {name: np.transpose if name.startswith("layers.") else np.asarray}
     names = [name.replace("attn.c_attn.", f"self_attn.{part}_proj.") for part in "qkv"]
-    return {ours: lambda x, third=third: np.array_split(x.T, 3)[third] for third, ours in enumerate(names)}  # type: ignore[misc]
+    return pieces(names, lambda x: np.array_split(x.T, 3))
 
 
-def _published(weights: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _published(weights: Arrays) -> dict[str, np.ndarray]:
+    for kind in ("weight", "bias"):
+        parts = [f"self_attn.{part}_proj.{kind}" for part in "qkv"]
+        weights = joined(weights, parts, f"attn.c_attn.{kind}", np.concatenate)
     renamed = {}
     for name, value in weights.items():
-        if ".q_proj." in name:
-            value = np.concatenate([weights[name.replace("q_proj", f"{part}_proj")] for part in "qkv"])
-        elif re.search(r"\.[kv]_proj\.", name):
-            continue
         value = value.T if name.startswith("layers.") else value
-        for theirs, ours in (_NAMES | {"attn.c_attn.": "self_attn.q_proj.", "h.": "layers."}).items():
+        for theirs, ours in (_NAMES | {"h.": "layers."}).items():
             name = re.sub(rf"\b{re.escape(ours)}", theirs, name)
         renamed["transformer." * (name != "lm_head.weight") + name] = value
     return renamed

@@ -1,15 +1,15 @@
 """gpt-oss: experts with biases and a clamped activation, and a sink for each attention head.
 
-Its experts are stored [in, out], with the gate's and the other outputs taking turns.
+Its experts are stored [in, out], with the gate's outputs and the up projection's interleaved.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
-from specjax.models.checkpoints.views import Arrays, gate_and_up, joined, pieces
-from specjax.models.config import ExpertsConfig, Family, ModelConfig, View, as_llama_names, read_size
+from specjax.models.config import ExpertsConfig, ModelConfig, read_size
 from specjax.models.families import llama
+from specjax.models.family import Arrays, Family, View, as_llama_names, gate_and_up, joined, pieces
 from specjax.utils.files import Json
 
 
@@ -35,17 +35,16 @@ def _views(name: str, config: ModelConfig) -> dict[str, View]:
     return {name.replace("down_proj_bias", "down_proj.bias"): np.asarray}
 
 
-def _in_turns(parts: list[np.ndarray]) -> np.ndarray:
+def _interleaved(parts: list[np.ndarray]) -> np.ndarray:
     return np.stack(parts, -1).reshape(*parts[0].shape[:-1], -1)
 
 
 def _published(weights: Arrays) -> dict[str, np.ndarray]:
     weights = {name: x.mT if x.ndim == 3 else x for name, x in weights.items()}
     for ours, theirs in (("weight", ""), ("bias", "_bias")):
-        weights = joined(
-            weights, [f"gate_proj.{ours}", f"up_proj.{ours}"], f"gate_up_proj{theirs}", _in_turns
-        )
-        weights = joined(weights, [f"down_proj.{ours}"], f"down_proj{theirs}", _in_turns)
+        pair = [f"gate_proj.{ours}", f"up_proj.{ours}"]
+        weights = joined(weights, pair, f"gate_up_proj{theirs}", _interleaved)
+        weights = joined(weights, [f"down_proj.{ours}"], f"down_proj{theirs}", _interleaved)
     return as_llama_names(weights)
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from specjax.models.checkpoints.views import Arrays, gate_and_up, halves, joined, pieces
-from specjax.models.config import Family, ModelConfig, View, as_llama_names, require_setting
+from specjax.models.config import ModelConfig, require_setting
 from specjax.models.families import llama
+from specjax.models.family import Arrays, Family, View, as_llama_names, gate_and_up, halves, joined, pieces
 from specjax.utils.files import Json
 
 _INPUT, _OUTPUT = "shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"

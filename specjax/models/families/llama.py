@@ -5,7 +5,8 @@ Most other families start from its description.
 
 from dataclasses import replace
 
-from specjax.models.config import Family, LayerConfig, ModelConfig, read_size, require_setting
+from specjax.models.config import LayerConfig, ModelConfig, read_size, require_setting
+from specjax.models.family import Family
 from specjax.models.layers.rope import read_frequencies
 from specjax.utils.files import Json
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from specjax.models.checkpoints.views import Arrays, expert_views, with_fused_experts
-from specjax.models.config import ExpertsConfig, Family, ModelConfig, View, as_llama_names, read_size
+from specjax.models.config import ExpertsConfig, ModelConfig, read_size
 from specjax.models.families.llama import describe
+from specjax.models.family import Arrays, Family, View, as_llama_names, expert_views, with_fused_experts
 from specjax.utils.files import Json
 
 

@@ -5,17 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from specjax.models.checkpoints.views import Arrays, joined, pieces, plus_one, with_norms_less_one
-from specjax.models.config import (
-    Family,
-    LayerConfig,
-    ModelConfig,
-    RecurrenceConfig,
-    View,
-    read_size,
-    require_setting,
-)
+from specjax.models.config import LayerConfig, ModelConfig, RecurrenceConfig, read_size, require_setting
 from specjax.models.families import llama, qwen
+from specjax.models.family import Arrays, Family, View, joined, pieces, plus_one, with_norms_less_one
 from specjax.models.layers.rope import read_frequencies
 from specjax.utils.files import Json
 

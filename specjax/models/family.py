@@ -1,15 +1,48 @@
-"""Ways between a checkpoint's tensors and our weights that several families share.
+"""What a family must say of its checkpoints, and the ways between their tensors and our weights.
 
 A view of experts works on the last two axes, so that it can be given all of them or one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from specjax.models.config import View
+from specjax.models.config import OUTPUT, ModelConfig
+from specjax.utils.files import Json
 
+View = Callable[[np.ndarray], np.ndarray]  # from a stored tensor to one of our weights
 Arrays = Mapping[str, np.ndarray]
+
+
+def as_llama_names(weights: Arrays) -> dict[str, np.ndarray]:
+    return {"model." * (name != OUTPUT) + name: value for name, value in weights.items()}
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    architecture: str
+    describe: Callable[[Json], ModelConfig]  # from config.json, with transformers' defaults filled in
+    # Our weights in one stored tensor, by name and in [out, in] order. The tensor's name has no prefix.
+    views: Callable[[str, ModelConfig], Mapping[str, View]] = lambda name, config: {name: np.asarray}
+    # The other way: our weights as transformers expects them.
+    published: Callable[[Arrays], dict[str, np.ndarray]] = as_llama_names
+    depth_key: str = "num_hidden_layers"
+    # Keys that `describe` does not read, with the values that are right for it, or None if any is.
+    settings: Mapping[str, tuple[object, ...] | None] = field(default_factory=dict)
+    text_type: str | None = None  # of a multimodal family, the model_type of its `text_config`
+
+    def with_multimodal(self, **settings: tuple[object, ...]) -> list["Family"]:
+        """This text model, and the multimodal one that holds it."""
+        multimodal = replace(
+            self,
+            model_type=self.model_type.removesuffix("_text"),
+            architecture=self.architecture.replace("CausalLM", "ConditionalGeneration"),
+            settings={**self.settings, **settings},
+            text_type=self.model_type,
+        )
+        return [self, multimodal]
 
 
 def pieces(names: Sequence[str], split: Callable[[np.ndarray], Sequence[np.ndarray]]) -> dict[str, View]:

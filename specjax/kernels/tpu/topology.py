@@ -1,0 +1,1 @@
+from specjax.kernels.chips import TPUS as CHIPS  # noqa: F401

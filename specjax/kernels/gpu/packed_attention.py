@@ -25,11 +25,11 @@ def attend_to_texts(
 ) -> tuple[Float32[Array, "B N kv_heads G D"], Float32[Array, "B N kv_heads G 1"]]:
     """No node may reach further back than the one before it."""
     rows, length, kv_heads, group, dim = queries.shape
-    size, room = tiles.block_and_stages(dim, keys.dtype)[0], tiles.covering(dim) - dim
+    size, padding = tiles.block_and_stages(dim, keys.dtype)[0], tiles.covering(dim) - dim
 
     def by_head(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 3), (0, room)])
-        return x.swapaxes(1, 2).reshape(rows, kv_heads, -1, dim + room)
+        x = jnp.pad(x, [(0, 0), (0, -length % size), *[(0, 0)] * (x.ndim - 3), (0, padding)])
+        return x.swapaxes(1, 2).reshape(rows, kv_heads, -1, dim + padding)
 
     def by_node(x: Array) -> Array:
         return x.reshape(rows, kv_heads, -1, group, x.shape[-1]).swapaxes(1, 2)[:, :length, ..., :dim]

@@ -45,6 +45,7 @@ def _attend(
 class BlockDrafter(Drafter):
     def __init__(self, model: BlockModel) -> None:
         self.model, self.params, self.taps = model, model.params, model.config.taps
+        self.block_size = model.config.drafts
 
     def init(self, rows: int, capacity: int) -> PyTree:
         """A block may reach further than the round's drafts."""

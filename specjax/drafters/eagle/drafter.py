@@ -16,6 +16,8 @@ from specjax.drafters.model import DraftState, ModelDrafter
 
 class HeadDrafter(ModelDrafter):
     offset = 1
+    defers_prefill = True
+    cut_back = ModelDrafter.cut_back  # its features are addressed by position too
     model: HeadModel  # type: ignore[assignment]  # it reads features, so `_forward` is its own
 
     def __init__(self, model: HeadModel) -> None:

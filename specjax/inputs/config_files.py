@@ -1,4 +1,4 @@
-"""Reads an ml-collections config and its `--config.x=y` overrides into plain values with known keys."""
+"""Reads an ml-collections config and its `--config.x=y` overrides into plain values."""
 
 import ast
 import os
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.user_code import explained_failure, import_file
 
 if TYPE_CHECKING:
@@ -31,34 +31,28 @@ def split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return others, overrides
 
 
-def read_config(name: str) -> dict[str, Any]:
+def folder_and_values(config: ConfigSource) -> tuple[Path, dict[str, Any]]:
+    """`config` is a config file's name, a ConfigDict or None."""
+    folder, found = Path(), {} if config is None else config
+    if isinstance(config, str | os.PathLike):
+        folder, found = Path(config).expanduser().parent, _run_config_file(os.fspath(config))
+    if not isinstance(values := found.to_dict() if hasattr(found, "to_dict") else found, Mapping):
+        raise SpecjaxError(f"the config is a {type(found).__name__}; give a ConfigDict")
+    return folder, dict(values)
+
+
+def _run_config_file(name: str) -> Any:
     """What `get_config()` gives. As in ml-collections, `file.py:text` passes it an argument."""
     source, colon, argument = name.partition(".py:")
     source = str(Path(os.path.expanduser(source + ".py" * bool(colon))))
     if not source.endswith(".py"):
         raise SpecjaxError(f"{name!r} is not a config; give a Python file that defines get_config()")
     try:
-        module = import_file(Path(source))
-        if not hasattr(module, "get_config"):
+        if not hasattr(module := import_file(Path(source)), "get_config"):
             raise SpecjaxError(f"{source!r} has no get_config(); define one that returns a ConfigDict")
-        config = module.get_config(*[argument] * bool(colon))
+        return module.get_config(argument) if colon else module.get_config()
     except Exception as error:
         raise explained_failure(source, error) from None
-    return as_dict(config)
-
-
-def folder_and_values(config: ConfigSource) -> tuple[Path, dict[str, Any]]:
-    """`config` is a config file's name, a ConfigDict or None."""
-    if isinstance(config, str | os.PathLike):
-        return Path(config).expanduser().parent, read_config(os.fspath(config))
-    return Path(), {} if config is None else as_dict(config)
-
-
-def as_dict(config: object) -> dict[str, Any]:
-    values = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(values, Mapping):
-        raise SpecjaxError(f"the config is a {type(config).__name__}; give a ConfigDict")
-    return dict(values)
 
 
 def parse_value(text: str) -> Any:
@@ -74,32 +68,3 @@ def parse_value(text: str) -> Any:
     if "," in text and text.strip(", "):
         return [parse_value(item.strip()) for item in text.strip("()[] ").split(",") if item.strip()]
     return {"true": True, "false": False}.get(text.lower(), text)
-
-
-def resolve(defaults: Mapping[str, Any], given: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict:
-    """`defaults` as changed by `given`, and then by `overrides`, whose keys have dots.
-
-    A default that is a dict is a section, and admits only its own keys.
-    """
-    sections = {name for name, value in defaults.items() if isinstance(value, dict)}
-    known = [key for name in defaults for key in _keys(name, defaults[name] if name in sections else None)]
-    values = {name: dict(value) if name in sections else value for name, value in defaults.items()}
-    for name, value in [*given.items(), *overrides.items()]:
-        is_section = name in sections and isinstance(value, Mapping)
-        for key, item in (
-            {f"{name}.{k}": v for k, v in value.items()}.items() if is_section else [(name, value)]
-        ):
-            outer, dot, inner = str(key).partition(".")
-            if dot and (key in known or (outer in known and defaults[outer] is None)):
-                values[outer] = {**(values[outer] if isinstance(values[outer], Mapping) else {}), inner: item}
-            elif key in known:
-                values[key] = item
-            else:
-                inside = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
-                remedy = f"did you mean {inside[0]!r}?" if inside else suggestion(str(key), known)
-                raise SpecjaxError(f"the config has no key {key!r}; {remedy}")
-    return values
-
-
-def _keys(name: str, section: Mapping[str, Any] | None) -> list[str]:
-    return [f"{name}.{key}" for key in section] if section else [name]

@@ -8,9 +8,9 @@ from typing import Any
 from specjax.utils.errors import SpecjaxError, brief, suggestion
 from specjax.utils.files import Json
 
-# Each record after its place in the file. One that cannot be read comes as its error.
+# Each record after its location in the file, such as "line 3". One that cannot be read comes as its error.
 Records = Iterator[tuple[str, Any]]
-Row = tuple[str, list[str] | SpecjaxError]  # of a table: its place, and its cells
+Row = tuple[str, list[str] | SpecjaxError]  # of a table: its location, and its cells
 
 # These always hold the prompt. The others may be something else, such as the name of a list of records.
 SURE_KEYS = ("turns", "messages", "conversations", "prompt", "question", "instruction")
@@ -64,46 +64,35 @@ def is_turn(value: object) -> bool:
     return {"role", "content"} <= keys or {"from", "value"} <= keys or {"role", "tool_calls"} <= keys
 
 
-class Fields:
-    """A record's fields by their folded names. It knows which of them were never taken."""
+class Fields(dict[str, Any]):
+    """A record by its fields' folded names. It knows which of them were never taken."""
 
     def __init__(self, record: Json) -> None:
-        self._values: Json = {}
-        self._unused: dict[str, str] = {}
+        self.unused: dict[str, str] = {}  # their names as written, by the folded ones
         self.add(record)
 
     def add(self, record: Json) -> None:
-        for spelling, value in record.items():
-            if (key := folded(spelling)) in self._values and key in UNIQUE_KEYS and self.get(key) is not None:
+        for name, value in record.items():
+            if (key := folded(name)) in UNIQUE_KEYS and self.peek(key) is not None:
                 raise SpecjaxError(f"{key!r} appears twice in one record; remove one")
-            key = key if self._values.get(key) is None else f"{spelling} "
+            key = key if self.get(key) is None else f"{name} "
             # Tables fill the cells that a row does not use with null or NaN.
-            self._values[key] = value = None if isinstance(value, float) and value != value else value
+            self[key] = value = None if isinstance(value, float) and value != value else value
             if value not in (None, "", [], {}):
-                self._unused[key] = spelling
+                self.unused[key] = name
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._values
+    def first(self, *keys: str) -> str | None:
+        return next((key for key in keys if self.get(key) is not None), None)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
-
-    def get(self, key: str) -> Any:
-        if isinstance(value := self._values.get(key), Unreadable):
+    def peek(self, key: str) -> Any:
+        if isinstance(value := self.get(key), Unreadable):
             raise SpecjaxError(value)
         return value
 
-    def first(self, keys: Iterable[str]) -> str | None:
-        return next((key for key in keys if self._values.get(key) is not None), None)
-
-    def take(self, key: str | None) -> Any:
-        self._unused.pop(key or "", None)
-        return self.get(key or "")
-
-    @property
-    def unused(self) -> dict[str, Any]:
-        """As they were spelt."""
-        return {spelling: self._values[key] for key, spelling in self._unused.items()}
+    def take(self, *keys: str) -> Any:
+        """The first of these that is filled."""
+        self.unused.pop(key := self.first(*keys) or keys[0], None)
+        return self.peek(key)
 
     def chosen(self, column: str) -> Any:
         """A column's value, or the text of a template over columns."""

@@ -1,12 +1,13 @@
 """The records of JSON Lines and of JSON, one at a time.
 
-`json` cannot read a part of a list, and ijson rejects the NaN that pandas writes, so a window moves over it.
+`json` cannot read a list item by item. ijson can, but it rejects the NaN that Python writes, and turns half
+a character into "?". So `json` decodes each item from a window that moves over the file.
 """
 
 import itertools
 import json
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Iterator
 from typing import IO, Any
 
 from specjax.inputs.fields import SURE_KEYS, UNIQUE_KEYS, Reading, Records, folded, is_turn, undecodable
@@ -18,11 +19,7 @@ WINDOW = 2**20  # characters
 
 _WRAPPER_KEYS = {"data", "prompts", "questions", "items", "records", "rows", "examples"}
 _BLANKS = re.compile(r"[\s\ufeff]*")
-_REMEDY = "fix it, or put plain prompts in a .txt file"
 _TOO_DEEP = f"nested over {MAX_NESTING} deep; flatten the record"
-_LISTED = object()
-# Gives the records that a value lists and then `_LISTED`, or else returns the value.
-Unwrapping = Generator[tuple[str, Any], None, Any]
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json | SpecjaxError:
@@ -46,17 +43,16 @@ def _fault(value: object, depth: int = 0) -> SpecjaxError | None:
     return next(filter(None, (_fault(x, depth + 1) for x in children if type(x) not in (str, int))), None)
 
 
-def from_lines(lines: Iterable[str]) -> Records:
-    for number, line in enumerate(lines, 1):
-        if line := line.strip():
-            try:
-                value = undecodable(line) or _DECODER.decode(line)
-            except RecursionError:
-                value = SpecjaxError(_TOO_DEEP)
-            except ValueError as error:
-                remedy = "put each record on one line, or name a list of them .json, or plain prompts .txt"
-                value = SpecjaxError(f"invalid JSON ({getattr(error, 'msg', brief(error))}); {remedy}")
-            yield f"line {number}", _fault(value) or value
+def _invalid(error: Exception, where: str, remedy: str) -> SpecjaxError:
+    cause = brief(getattr(error, "msg", error)).removesuffix(" at") + where
+    return SpecjaxError(_TOO_DEEP if type(error) is RecursionError else f"invalid JSON ({cause}); {remedy}")
+
+
+def from_line(line: str) -> Any:
+    try:
+        return _fault(value := _DECODER.decode(line)) or value
+    except (ValueError, RecursionError) as error:
+        return _invalid(error, "", "put each record on one line, or name a list .json, or plain prompts .txt")
 
 
 class _Window:
@@ -73,6 +69,10 @@ class _Window:
     def _move_to(self, end: int) -> None:
         self.line, self._at = self.line + self._text.count("\n", self._at, end), end
 
+    def _refusal(self, error: Exception) -> SpecjaxError:
+        self._move_to(getattr(error, "pos", self._at))
+        return _invalid(error, f" in line {self.line}", "fix it, or put plain prompts in a .txt file")
+
     def peek(self) -> str:
         """The next character that is not blank, or none at the end."""
         while True:
@@ -82,7 +82,7 @@ class _Window:
 
     def take(self, signs: str) -> str:
         if not (sign := self.peek()) or sign not in signs:
-            raise SpecjaxError(f"invalid JSON (expecting one of {signs} in line {self.line}); {_REMEDY}")
+            raise self._refusal(ValueError(f"expecting one of {signs}"))
         self._at += 1
         return sign
 
@@ -93,21 +93,15 @@ class _Window:
                 value, end = _DECODER.raw_decode(self._text, self._at)
                 if len(self._text) - end > 2 or not self._widen():  # a number may go on
                     break
-            except RecursionError:
-                raise SpecjaxError(_TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
+            except (ValueError, RecursionError) as error:
+                is_cut = "Unterminated" in str(error) or len(self._text) - getattr(error, "pos", 0) < 16
                 if not (is_cut and self._widen()):
-                    self._move_to(error.pos)
-                    cause = f"{error.msg.removesuffix(' at')} in line {self.line}"
-                    raise SpecjaxError(f"invalid JSON ({cause}); {_REMEDY}") from None
-            except ValueError as error:  # a number of thousands of digits
-                raise SpecjaxError(f"invalid JSON ({brief(error)}); {_REMEDY}") from None
+                    raise self._refusal(error) from None
         written = self._text[self._at : end]
         self._move_to(end)
         return undecodable(written) or value
 
-    def each(self, brackets: str) -> Iterable[None]:
+    def each(self, brackets: str) -> Iterator[None]:
         """Stops before each item or member."""
         self.take(brackets[0])
         sign = self.take(brackets[1]) if self.peek() == brackets[1] else ","
@@ -115,56 +109,53 @@ class _Window:
             yield
             sign = self.take("," + brackets[1])
 
+    def lazy_value(self) -> Any:
+        """A list of records comes as an iterator, which must be used up before the window moves on."""
+        return _lazy(self.value() for _ in self.each("[]")) if self.peek() == "[" else self.value()
+
+
+def _lazy(items: Iterator[Any]) -> Records | list[Any]:
+    """Token ids or messages are one prompt, and so stay a list."""
+    first = list(itertools.islice(items, 1))
+    if not first or type(first[0]) is int or is_turn(first[0]):
+        return [*first, *items]
+    return ((f"item {n}", _fault(item) or item) for n, item in enumerate(itertools.chain(first, items), 1))
+
 
 def from_document(head: str, stream: IO[str], reading: Reading) -> Records:
     """A list of records, an object that wraps one, or records one after another, as jq writes them."""
     window = _Window(head, stream)
     while opening := window.peek():
-        place = f"line {window.line}"
-        if opening == "[":
-            value = yield from _items(window)
-        elif opening == "{":
-            value = yield from _members(window, reading)
-        else:
-            value = window.value()
-        if value == []:
+        where = f"line {window.line}"
+        if opening == "{":
+            yield from _record_or_wrapped(window, where, reading)
+        elif isinstance(value := window.lazy_value(), Iterator):
+            yield from value
+        elif value == []:
             raise SpecjaxError("the list of records is empty; add at least one")
-        if value is not _LISTED:
-            yield place, _fault(value) or value
+        else:
+            yield where, _fault(value) or value
 
 
-def _holds_records(items: list[Any]) -> bool:
-    """Token ids or messages are one prompt."""
-    return bool(items) and type(items[0]) is not int and not is_turn(items[0])
-
-
-def _numbered(items: Iterable[Any]) -> Records:
-    return ((f"item {number}", _fault(item) or item) for number, item in enumerate(items, 1))
-
-
-def _items(window: _Window) -> Unwrapping:
-    items = (window.value() for _ in window.each("[]"))
-    if not _holds_records(first := list(itertools.islice(items, 1))):
-        return [*first, *items]
-    yield from _numbered(itertools.chain(first, items))
-    return _LISTED
-
-
-def _members(window: _Window, reading: Reading) -> Unwrapping:
+def _record_or_wrapped(window: _Window, where: str, reading: Reading) -> Records:
     """Beside a prompt, a list with any name is one of the record's fields."""
-    pairs, asking = list[tuple[str, Any]](), reading.wanted if reading.column else set(SURE_KEYS)
-    is_record = False
+    pairs, lists, is_record = list[tuple[str, Any]](), [], False
+    prompt_keys = reading.wanted if reading.column else set(SURE_KEYS)
     for _ in window.each("{}"):
         key, _ = str(window.value()), window.take(":")
-        is_record |= folded(key) in asking
-        may_wrap = not is_record and folded(key) in _WRAPPER_KEYS and window.peek() == "["
-        pairs.append((key, (yield from _items(window)) if may_wrap else window.value()))
-    if lists := [key for key, value in pairs if value is _LISTED]:
-        if is_record or lists[1:]:
-            raise SpecjaxError(f"prompts lie both in {lists[0]!r} and beside it; make them one list")
-        reading.leave_out(key for key, _ in pairs if key not in lists)
-        return _LISTED
-    if len(pairs) == 1 and not is_record and isinstance(only := pairs[0][1], list) and _holds_records(only):
-        yield from _numbered(only)
-        return _LISTED
-    return _object(pairs)
+        is_record |= folded(key) in prompt_keys
+        value = window.lazy_value() if not is_record and folded(key) in _WRAPPER_KEYS else window.value()
+        if isinstance(value, Iterator):
+            lists.append(key)
+            yield from value
+        else:
+            pairs.append((key, value))
+    may_wrap = len(pairs) == 1 and not is_record and isinstance(pairs[0][1], list)
+    if lists and (is_record or lists[1:]):
+        raise SpecjaxError(f"prompts lie both in {lists[0]!r} and beside it; make them one list")
+    if lists:
+        reading.leave_out(key for key, _ in pairs)
+    elif may_wrap and isinstance(wrapped := _lazy(iter(pairs[0][1])), Iterator):
+        yield from wrapped
+    else:
+        yield where, _fault(record := _object(pairs)) or record

@@ -55,7 +55,7 @@ def chat_of(turns: object, keep_answers: bool) -> list[Json]:
     if not isinstance(turns, list) or not all(isinstance(turn, dict | str | None) for turn in turns):
         raise SpecjaxError('the chat is not a list of messages; write each as {"role": ..., "content": ...}')
     each = [Fields(turn if isinstance(turn, dict) else {"content": turn}) for turn in turns]
-    roles = [fields.take(fields.first(("role", "from"))) for fields in each]
+    roles = [fields.take("role", "from") for fields in each]
     roles = ["user" if role is None else str(role).strip().lower() for role in roles]
     if unknown := [role for role in roles if role not in _ROLES]:
         raise SpecjaxError(f"unknown role {unknown[0][:40]!r}; use system, user, assistant or tool")
@@ -64,10 +64,10 @@ def chat_of(turns: object, keep_answers: bool) -> list[Json]:
     return [_message(role, each[n], f"message {n + 1}", keep_answers) for n, role in enumerate(roles)]
 
 
-def _message(spelt_role: str, fields: Fields, name: str, keep_answers: bool) -> Json:
-    role, content = _ROLES[spelt_role], fields.take(fields.first(("content", "value", "text")))
+def _message(given_role: str, fields: Fields, name: str, keep_answers: bool) -> Json:
+    role, content = _ROLES[given_role], fields.take("content", "value", "text")
     calls = parsed(fields.take("tool_calls") or fields.take("function_call"))
-    if spelt_role == "function_call":  # ShareGPT's way
+    if given_role == "function_call":  # ShareGPT's way
         calls, content = parsed(content), None
     if role == "tool" and content is not None and not isinstance(content, str) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
@@ -78,12 +78,12 @@ def _message(spelt_role: str, fields: Fields, name: str, keep_answers: bool) -> 
     message: Json = {"role": role, "content": content}
     if calls:
         message["tool_calls"] = [_call(x, name) for x in (calls if isinstance(calls, list) else [calls])]
-    weight = fields.take(fields.first(("weight", "loss", "train")))
+    weight = fields.take("weight", "loss", "train")
     if keep_answers and weight not in (None, 1):
         if weight != 0:
             raise SpecjaxError(f"{name} has the weight {weight!r:.20}; give 0 or 1")
         message["weight"] = 0
-    return message | {key: value for key, value in fields.unused.items() if key not in message}
+    return message | {given: fields[key] for key, given in fields.unused.items() if given not in message}
 
 
 def _is_parts(content: object) -> bool:

@@ -14,15 +14,32 @@ from specjax.utils.errors import SpecjaxError
 log = logging.getLogger(__name__)
 
 OnError = Literal["raise", "skip"]
+_Shape = Callable[[object, Reading], dict[str, Any]]
 OFFER = '(or skip such records: on_error="skip", --on-error skip)'
 # These are half of a short chat. JSON never has a bare control character, so one can stand for each.
 _SHORT_FORMS = {b'{"role":"user","content":': b"\1", b'{"role":"assistant","content":': b"\2"}
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str)
+
+
+def _packed_field(index: int, convert: Callable[[Any], Any] = lambda value: value) -> Any:
+    def unpack(self: "FilePrompt") -> Any:
+        line = self._packed.split(b"\n")[index]
+        for long, short in _SHORT_FORMS.items():
+            line = line.replace(short, long)
+        return convert(json.loads(line))
+
+    return property(unpack)
 
 
 class FilePrompt:
-    """It is kept as UTF-8, as Python's dicts and strings can take several times the file's size."""
+    """It is kept as lines of JSON in UTF-8, as Python's dicts and strings take several times the memory."""
 
     __slots__ = ("_packed",)
+    prompt: Any = _packed_field(0)
+    where: str = _packed_field(1)  # such as "line 12" or "item 3"
+    category: str | None = _packed_field(2)
+    follow_ups: tuple[str, ...] = _packed_field(3, tuple)  # the user's later turns
+    answer: Any = _packed_field(4)  # the right one, for a scoring function
 
     def __init__(
         self,
@@ -32,49 +49,16 @@ class FilePrompt:
         follow_ups: tuple[str, ...] = (),
         answer: object = None,
     ) -> None:
-        parts = [where, category, follow_ups, answer], prompt
-        lines = (json.dumps(part, ensure_ascii=False, separators=(",", ":"), default=str) for part in parts)
+        lines = map(_ENCODER.encode, (prompt, where, category, follow_ups, answer))
         self._packed = "\n".join(lines).encode(errors="surrogatepass")
         for long, short in _SHORT_FORMS.items():
             self._packed = self._packed.replace(long, short)
-
-    def _about(self, index: int) -> Any:
-        return _unpacked(self._packed[: self._packed.index(b"\n")])[index]
-
-    @property
-    def prompt(self) -> Any:
-        return _unpacked(self._packed[self._packed.index(b"\n") + 1 :])
-
-    @property
-    def where(self) -> str:
-        """Its place in the file, such as "line 12" or "item 3"."""
-        return self._about(0)
-
-    @property
-    def category(self) -> str | None:
-        return self._about(1)
-
-    @property
-    def follow_ups(self) -> tuple[str, ...]:
-        """The user's later turns, each of which waits for an answer."""
-        return tuple(self._about(2))
-
-    @property
-    def answer(self) -> Any:
-        """The right one, for a scoring function."""
-        return self._about(3)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FilePrompt) and self._packed == other._packed
 
     def __repr__(self) -> str:
         return f"FilePrompt{self.prompt, self.where, self.category, self.follow_ups, self.answer}"
-
-
-def _unpacked(packed: bytes) -> Any:
-    for long, short in _SHORT_FORMS.items():
-        packed = packed.replace(short, long)
-    return json.loads(packed)
 
 
 def read_prompts(
@@ -91,34 +75,28 @@ def read_documents(
     return _read(path, shapes.as_document, Reading(column, answer_column), on_error)
 
 
-def _read(
-    path: str | Path, shape: Callable[[object, Reading], shapes.Shaped], reading: Reading, on_error: OnError
-) -> list[FilePrompt]:
+def _read(path: str | Path, shape: _Shape, reading: Reading, on_error: OnError) -> list[FilePrompt]:
     name, found, skipped, first_error = repr(str(path)), [], 0, ""
     try:
-        for place, record in read_records(Path(path).expanduser(), reading):
+        for where, record in read_records(Path(path).expanduser(), reading):
             try:
                 if isinstance(record, SpecjaxError):
                     raise record
-                prompt, *about = shape(record, reading)
-                found.append(FilePrompt(prompt, place, *about))  # type: ignore[arg-type]
+                found.append(FilePrompt(where=where, **shape(record, reading)))
             except SpecjaxError as error:
-                skipped, first_error = skipped + 1, first_error or f"{place}: {error}"
+                skipped, first_error = skipped + 1, first_error or f"{where}: {error}"
             if skipped and on_error != "skip" and (found or skipped > 100):
                 break
-        if not found:  # so skipping would not help
-            raise SpecjaxError(
-                first_error or "the file is empty, or only a header; write one prompt per line"
-            )
-        if skipped and on_error != "skip":
-            raise SpecjaxError(f"{first_error} {OFFER}")
     except SpecjaxError as error:
         cause = first_error if first_error and not found and on_error != "skip" else error
         raise SpecjaxError(f"{name}: {cause}") from None
+    if not found:  # so skipping would not help
+        empty = "the file is empty, or only a header; write one prompt per line"
+        raise SpecjaxError(f"{name}: {first_error or empty}")
+    if skipped and on_error != "skip":
+        raise SpecjaxError(f"{name}: {first_error} {OFFER}")
     if skipped:
-        log.warning(
-            "%s: skipped %d of %d records. The first: %s", name, skipped, skipped + len(found), first_error
-        )
+        reading.notes.append(f"skipped {skipped} of {skipped + len(found)} records. The first: {first_error}")
     if joined := ", ".join(reading.joined):
         reading.notes.append(f"joined {joined} to the question; for that alone, give it as `column`")
     if reading.left_out:

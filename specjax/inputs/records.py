@@ -2,7 +2,6 @@
 
 import bz2
 import codecs
-import contextlib
 import gzip
 import io
 import itertools
@@ -11,13 +10,12 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from specjax.inputs import json_records, tables
 from specjax.inputs.fields import PROMPT_KEYS, Reading, Records, folded, undecodable
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, explained
 
 MAX_FILE_BYTES = 2**30  # once unpacked. The whole ShareGPT dump is about two thirds of this.
 
@@ -33,17 +31,13 @@ _HEAD = 2**16  # characters that are looked at first
 
 
 def read_records(path: Path, reading: Reading) -> Records:
-    """One at a time, each after its place in the file."""
-    with contextlib.ExitStack() as stack:
-        try:
-            file = stack.enter_context(path.open("rb"))
-        except OSError as error:
-            raise SpecjaxError(f"cannot be read ({error.strerror}); give the path of a file") from None
-        _check_size(path.stat().st_size)
-        try:
-            yield from _records(file, path.name, reading)
-        except _DAMAGE as error:
-            raise SpecjaxError(f"it is damaged or cut short ({brief(error)}); get it again") from None
+    try:
+        size, file = path.stat().st_size, path.open("rb")
+    except OSError as error:
+        raise SpecjaxError(f"cannot be read ({error.strerror}); give the path of a file") from None
+    with file, explained("it is damaged or cut short", "get it again", *_DAMAGE):
+        _check_size(size)
+        yield from _records(file, path.name, reading)
 
 
 def _check_size(size: int) -> None:
@@ -92,14 +86,13 @@ def _records(file: IO[bytes], name: str, reading: Reading, may_be_archive: bool 
         _check_size(sum(member.file_size for member in archive.infolist()))
         names = [x for x in archive.namelist() if not x.endswith("/") and not x.startswith("__MACOSX/")]
         if "xl/workbook.xml" in names:
-            is_stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
-            return tables.from_workbook(whole, is_stale, reading)
+            from specjax.inputs import sheets  # slow to import
+
+            return sheets.from_workbook(whole, archive.read("xl/workbook.xml"), reading)
         if len(names) != 1 or not may_be_archive:
             raise SpecjaxError(f"it is an archive of {len(names)} file(s); unpack it, and give one of them")
-        try:
+        with explained("the archive cannot be opened", "unpack it", RuntimeError):  # such as for a password
             member = archive.open(names[0])
-        except RuntimeError as error:  # a password, or a rare method
-            raise SpecjaxError(f"the archive cannot be opened ({brief(error)}); unpack it") from None
         return _records(member, names[0], reading, may_be_archive=False)
     if suffix in _OTHER_FORMATS or suffix in (".xlsx", ".parquet"):
         cause = f"{suffix} files are not read" if suffix in _OTHER_FORMATS else f"it is no {suffix} file"
@@ -119,11 +112,10 @@ def _text_records(text: IO[str], suffix: str, reading: Reading) -> Records:
         return json_records.from_document(head, text, reading)
     # Joining files with cat leaves byte-order marks at the start of inner lines too.
     lines = (line.lstrip("\ufeff") for line in itertools.chain(io.StringIO(head + text.readline()), text))
-    if suffix in _JSON:
-        return json_records.from_lines(lines)
     if suffix in tables.DELIMITERS:
         return tables.from_delimited(lines, suffix, reading)
-    return _plain_lines(lines)
+    read = json_records.from_line if suffix in _JSON else str
+    return ((f"line {n}", undecodable(x) or read(x)) for n, x in enumerate(map(str.strip, lines), 1) if x)
 
 
 def _format_of(first: list[str], is_named_plain: bool, reading: Reading) -> str:
@@ -138,9 +130,8 @@ def _format_of(first: list[str], is_named_plain: bool, reading: Reading) -> str:
         cells = line.split(sign)  # prose has a space after its commas, and no name starts with one
         names = {folded(cell.strip('"')) for cell in cells}
         if all(map(_NAME.fullmatch, cells)) and names & ({*PROMPT_KEYS} if cells[1:] else {"prompt"}):
-            raise SpecjaxError(
-                f"{line!r:.80} looks like a table's header; name the file .csv, or give `column`"
-            )
+            remedy = "name the file .csv, or give `column`"
+            raise SpecjaxError(f"{line!r:.80} looks like a table's header; {remedy}")
     if len(first) > 1 and all("\t" in line for line in first):
         reading.notes.append("each line is read whole, with its tabs; if it is a table, name its column")
     return ".txt"
@@ -151,9 +142,3 @@ def _is_json_lines(first: list[str], may_be_long: bool) -> bool:
     if len(first) < 2:
         return may_be_long and not "".join(first).startswith("[")
     return first[0][-1] not in "[{,:" and first[1][0] not in "]},"
-
-
-def _plain_lines(lines: Iterator[str]) -> Records:
-    for number, line in enumerate(lines, 1):
-        if line := line.strip():
-            yield f"line {number}", undecodable(line) or line

@@ -2,14 +2,13 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 from ml_collections import ConfigDict
 from pydantic import BeforeValidator, StrictBool
 
-from specjax.inputs import config_files
 from specjax.utils import values
 from specjax.utils.errors import SpecjaxError, brief, suggestion
 
@@ -36,13 +35,10 @@ class Config(pydantic.BaseModel):
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        found = {}
-        for name, field in cls.model_fields.items():
-            kind = field.annotation
-            found[name] = (
-                kind.defaults() if isinstance(kind, type) and issubclass(kind, Config) else field.default
-            )
-        return found
+        """A section's are a dict."""
+        found = {name: field.default for name, field in cls.model_fields.items()}
+        kinds = {name: x.annotation for name, x in cls.model_fields.items() if isinstance(x.annotation, type)}
+        return found | {name: kind.defaults() for name, kind in kinds.items() if issubclass(kind, Config)}
 
     @classmethod
     def default_config(cls) -> ConfigDict:
@@ -52,16 +48,34 @@ class Config(pydantic.BaseModel):
 
     @classmethod
     def read(cls, given: Mapping[str, Any], overrides: Mapping[str, Any], **context: object) -> Self:
-        """The defaults as changed by `given`, and then by `overrides`, whose keys may have dots."""
-        return cls.checked(config_files.resolve(cls.defaults(), given, overrides), **context)
+        """The defaults as changed by `given`, and then by `overrides`. Keys may have dots.
 
-    @classmethod
-    def checked(cls, resolved: Mapping[str, Any], **context: object) -> Self:
-        """Validators find `context` in their `info.context`, and may raise a SpecjaxError themselves."""
+        Validators find `context` in their `info.context`, and may raise a SpecjaxError themselves.
+        """
+        merged = cls.defaults()
+        sections = {name for name, value in merged.items() if isinstance(value, dict)}
+        known = dict(_dotted(merged, sections))
+        for key, value in [*_dotted(given, sections), *_dotted(overrides, sections)]:
+            outer, dot, inner = key.partition(".")
+            # A key whose default is None may be given a dict, an item at a time.
+            if key not in known and not (outer in known and known[outer] is None):
+                inside = [name for name in known if name.endswith(f".{key}") or name.startswith(f"{key}.")]
+                remedy = f"did you mean {inside[0]!r}?" if inside else suggestion(key, known)
+                raise SpecjaxError(f"the config has no key {key!r}; {remedy}")
+            earlier = merged[outer] if isinstance(merged[outer], Mapping) else {}
+            merged[outer] = {**earlier, inner: value} if dot else value
         try:
-            return cls.model_validate(resolved, context=context)
+            return cls.model_validate(merged, context=context)
         except pydantic.ValidationError as error:
             raise SpecjaxError(_explanation(error.errors()[0])) from None
+
+
+def _dotted(config: Mapping[str, Any], sections: set[str]) -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if name in sections and isinstance(value, Mapping):
+            yield from ((f"{name}.{key}", item) for key, item in value.items())
+        else:
+            yield str(name), value
 
 
 def _explanation(error: Mapping[str, Any]) -> str:
@@ -100,13 +114,23 @@ def number(least: float, most: float) -> BeforeValidator:
     return check(lambda key, value: values.checked_number(key, value, (False, least, most)))
 
 
+def _dict_like(example: str) -> BeforeValidator:
+    def checked(key: str, value: object) -> object:
+        if not isinstance(value, Mapping | None):
+            raise SpecjaxError(f"{key} is {value!r:.80}; give a dict like {example}")
+        return value
+
+    return check(checked)
+
+
 Flag = StrictBool
 Text = Annotated[str, check(values.text)]  # a path is taken too
 Count = Annotated[int, whole(1)]
 Positive = Annotated[float, number(1e-9, 1e9)]
 Share = Annotated[float, number(0, 1)]
 Maybe = Annotated[T | None, BeforeValidator(lambda x: None if values.is_none(x) else x)]  # or "none"
-CountOrAll = Annotated[int | None, check(values.count_or_all)]
+CountOrAll = Annotated[Maybe[Count], BeforeValidator(lambda x: None if str(x).lower() == "all" else x)]
 Listed = Annotated[tuple[T, ...], check(values.listed)]  # one value stands for a list of one
-Renaming = Annotated[dict[str, str], check(values.renaming)]
-MeshSizes = Annotated[Any, check(values.mesh_sizes)]  # the sizes are checked against the devices
+_NONE_AS_EMPTY = BeforeValidator(lambda x: x or {})
+Renaming = Annotated[dict[Text, Text], _NONE_AS_EMPTY, _dict_like("{'writing': 'conversation'}")]
+MeshSizes = Annotated[Any, _dict_like("{'data': 1, 'model': 4}")]  # checked later, against the devices

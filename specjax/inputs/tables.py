@@ -1,14 +1,12 @@
-"""The rows of CSV, TSV, xlsx and Parquet as records."""
+"""The rows of CSV, TSV and Parquet as records."""
 
-import contextlib
 import csv
 import itertools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import IO
 
 from specjax.inputs.fields import Reading, Records, Row, folded, undecodable
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, brief, explained
 
 HEADER_ROWS = 20  # the header is among so many rows that are not empty
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|", ".tab": "\t,;|"}  # the likeliest first
@@ -28,7 +26,7 @@ def from_delimited(lines: Iterator[str], suffix: str, reading: Reading) -> Recor
         if (at := _header_at(rows, reading)) is not None:
             widths[sign, is_spaced] = _filled(rows[at]), not any(x.startswith(" ") for x in rows[at][1:])
     sign, is_spaced = max(widths, key=widths.__getitem__, default=(signs[0], False))
-    return _under_header(_delimited(itertools.chain(head, lines), sign, is_spaced, reading), reading)
+    return under_header(_delimited(itertools.chain(head, lines), sign, is_spaced, reading), reading)
 
 
 def _delimited(lines: Iterator[str], sign: str, is_spaced: bool, reading: Reading) -> Iterator[Row]:
@@ -73,11 +71,11 @@ def _header_at(rows: list[list[str]], reading: Reading) -> int | None:
     return max(found, key=lambda at: _filled(rows[at]) > 1, default=None)
 
 
-class _NoHeader(SpecjaxError):
-    pass
+class NoHeader(SpecjaxError):
+    """Another sheet may have one."""
 
 
-def _under_header(rows: Iterator[Row], reading: Reading, may_end_early: bool = False) -> Records:
+def under_header(rows: Iterator[Row], reading: Reading, may_end_early: bool = False) -> Records:
     rows = (row for row in rows if isinstance(row[1], SpecjaxError) or _filled(row[1]))
     if not (head := list(itertools.islice(rows, HEADER_ROWS))):
         return
@@ -86,7 +84,7 @@ def _under_header(rows: Iterator[Row], reading: Reading, may_end_early: bool = F
         if isinstance(head[0][1], SpecjaxError):
             raise SpecjaxError(f"{head[0][0]}: {head[0][1]}")
         wanted = "the prompt's column" if reading.column is None else repr(reading.column)
-        raise _NoHeader(
+        raise NoHeader(
             f"no header names {wanted}, and {head[0][0]} has {first[0]!r:.120}; "
             "head that column 'prompt', give its name as `column`, or remove the rows above the header"
         )
@@ -96,60 +94,22 @@ def _under_header(rows: Iterator[Row], reading: Reading, may_end_early: bool = F
     names = [name.strip() or f"column {n}" for n, name in enumerate(header, 1)]
     # With a space added, a name that is repeated is still seen to be so.
     names = [name + " " * names[:n].count(name) for n, name in enumerate(names)]
-    for place, cells in itertools.chain(head[at + 1 :], rows):
+    for where, cells in itertools.chain(head[at + 1 :], rows):
         if isinstance(cells, SpecjaxError):
-            yield place, cells
+            yield where, cells
         elif _filled(cells[len(names) :]) or (len(cells) < len(names) and not may_end_early):
             remedy = "name every column, and put quotes round a cell that holds the delimiter or a new line"
-            yield place, SpecjaxError(f"it has {len(cells)} cell(s), and the header {len(names)}; {remedy}")
+            yield where, SpecjaxError(f"it has {len(cells)} cell(s), and the header {len(names)}; {remedy}")
         elif cells != first[at]:  # as in files that were joined
-            yield (
-                place,
-                {name: cell or None for name, cell in itertools.zip_longest(names, cells[: len(names)])},
-            )
-
-
-@contextlib.contextmanager
-def _explained(kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (SpecjaxError, MemoryError):
-        raise
-    except Exception as error:  # these libraries raise many kinds
-        raise SpecjaxError(f"it cannot be read as {kind} ({brief(error)}); save it again") from None
-
-
-def from_workbook(file: IO[bytes], is_stale: bool, reading: Reading) -> Records:
-    """The first sheet that has a header. Cells are text, as in CSV, and a formula is its saved value."""
-    import openpyxl
-
-    from specjax.inputs.sheets import rows_of
-
-    errors = []
-    with _explained("xlsx"):
-        with warnings.catch_warnings(action="ignore"):  # about styles
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        for sheet in sorted(book.worksheets, key=lambda sheet: sheet.sheet_state != "visible"):
-            try:
-                records = _under_header(rows_of(sheet, reading, is_stale), reading, may_end_early=True)
-                first = next(records, None)
-            except _NoHeader as error:
-                errors.append(error)
-                continue
-            if first:
-                if len(book.worksheets) > 1:
-                    reading.notes.append(f"read the sheet {sheet.title!r} alone, of {book.sheetnames!r:.200}")
-                yield from itertools.chain([first], records)
-                return
-    if errors:
-        raise errors[0]
+            pairs = itertools.zip_longest(names, cells[: len(names)])
+            yield where, {name: cell or None for name, cell in pairs}
 
 
 def from_parquet(file: IO[bytes], check_size: Callable[[int], None]) -> Records:
     import pyarrow.parquet
 
     number = size = 0
-    with _explained("Parquet"):
+    with explained("it cannot be read as Parquet", "save it again"):
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         for batch in table.iter_batches(256, use_threads=False):
             check_size(size := size + batch.nbytes)

@@ -1,7 +1,8 @@
 """The one exception that means "the user can fix this"."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class SpecjaxError(Exception):
@@ -19,6 +20,18 @@ class OutOfMemoryError(SpecjaxError):
 def brief(error: object) -> str:
     """A library's error, or a value, as one short line, to quote inside our own."""
     return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+@contextlib.contextmanager
+def explained(cause: str, remedy: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turns a library's error, of one of these kinds or else of any, into ours."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except (SpecjaxError, MemoryError):
+        raise
+    except caught as error:
+        raise SpecjaxError(f"{cause} ({brief(error)}); {remedy}") from None
 
 
 def suggestion(given: str, known: Iterable[str]) -> str:

@@ -11,10 +11,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, brief, explained
 
 MAX_RECORD_BYTES = 2**26  # of a JSON file or of one line: an answer of a million tokens needs a third
 LOCK = ".lock"
+_UNREADABLE = OSError, ValueError, RecursionError
 Json = dict[str, Any]  # an object of a manifest, a config or a file of records
 
 
@@ -30,19 +31,15 @@ def explained_writing(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def sole_writer(folder: Path, option: str = "--out") -> Iterator[None]:
     """The system lifts the lock when its holder dies."""
-    lock = FileLock(folder / LOCK, timeout=0)
     with explained_writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire()
+            held = FileLock(folder / LOCK, timeout=0).acquire()
         except Timeout:
-            raise SpecjaxError(
-                f"another process is writing to {str(folder)!r}; wait for it, or choose another {option}"
-            ) from None
-    try:
+            remedy = f"wait for it, or choose another {option}"
+            raise SpecjaxError(f"another process is writing to {str(folder)!r}; {remedy}") from None
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def _write(path: Path, content: str | bytes, mode: str) -> None:
@@ -109,11 +106,8 @@ def _parse(raw: bytes) -> Json:
 
 
 def read_json(path: Path) -> Json:
-    try:
-        with path.open("rb") as file:
-            return _parse(file.read(MAX_RECORD_BYTES + 1))
-    except (OSError, ValueError, RecursionError) as error:
-        raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); restore it") from None
+    with explained(f"{str(path)!r} cannot be read", "restore it", *_UNREADABLE), path.open("rb") as file:
+        return _parse(file.read(MAX_RECORD_BYTES + 1))
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Json]]:
@@ -126,11 +120,9 @@ def read_records(path: Path) -> Iterator[tuple[int, Json]]:
                     yield number, _parse(line)
     except FileNotFoundError:
         return
-    except (OSError, ValueError, RecursionError) as error:
-        remedy = "mend or delete that line, and save the file as UTF-8"
-        raise SpecjaxError(
-            f"{str(path)!r}: line {number} cannot be read ({brief(error)}); {remedy}"
-        ) from None
+    except _UNREADABLE as error:
+        cause = f"{str(path)!r}: line {number} cannot be read ({brief(error)})"
+        raise SpecjaxError(f"{cause}; mend or delete that line, and save the file as UTF-8") from None
 
 
 def _is_torn(line: bytes) -> bool:
@@ -158,13 +150,9 @@ def mend_ending(path: Path) -> None:
 
 def require_format(path: Path, ours: Json) -> Json:
     """A JSON file whose `format` and `version` this release can read."""
-    found = read_json(path)
-    if found.get("format") != ours["format"] or type(found.get("format_version")) is not int:
-        raise SpecjaxError(
-            f"{str(path)!r} does not describe a {ours['format']} folder; choose another folder"
-        )
-    if found["format_version"] > ours["format_version"]:
-        raise SpecjaxError(
-            f"{str(path)!r} is in format {found['format_version']}; upgrade specjax to read it"
-        )
+    found, name = read_json(path), repr(str(path))
+    if found.get("format") != ours["format"] or type(version := found.get("format_version")) is not int:
+        raise SpecjaxError(f"{name} does not describe a {ours['format']} folder; choose another folder")
+    if version > ours["format_version"]:
+        raise SpecjaxError(f"{name} is in format {version}; upgrade specjax to read it")
     return found

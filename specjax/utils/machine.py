@@ -12,12 +12,17 @@ CGROUP, PROC = Path("/sys/fs/cgroup"), Path("/proc")
 _TICK = 1 / os.sysconf("SC_CLK_TCK")  # seconds
 
 
-def _limit(*names: str) -> list[int]:
-    """The numbers in a control group's files. None at all if they are missing or set no limit."""
+def _text(path: Path) -> str:
+    """Of one of the kernel's files, which other systems lack."""
     try:
-        words = [word for name in names for word in (CGROUP / name).read_text().split()]
+        return path.read_text("latin-1")
     except OSError:
-        return []
+        return ""
+
+
+def _limit(*names: str) -> list[int]:
+    """The numbers in a control group's files. None at all if one is missing or sets no limit."""
+    words = [word for name in names for word in _text(CGROUP / name).split() or [""]]
     return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
 
 
@@ -33,11 +38,8 @@ def memory_bytes() -> int:
 
 
 def _figures(path: Path, *names: str) -> list[int]:
-    """From the lines `name number` of one of the kernel's files, which other systems lack."""
-    try:
-        found = dict(re.findall(r"^(\w+):?\s+(\d+)", path.read_text(), re.MULTILINE))
-    except OSError:
-        return []
+    """From a file's lines `name number`."""
+    found = dict(re.findall(r"^(\w+):?\s+(\d+)", _text(path), re.MULTILINE))
     return [int(found[name]) for name in names if name in found]
 
 
@@ -61,16 +63,8 @@ def room_bytes() -> int:
     return min(memory_bytes(), free_bytes() + 1024 * sum(held))
 
 
-def _text(path: Path) -> bytes:
-    """Of one of the kernel's files, which other systems lack."""
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
-
-
 def mappings() -> int:
-    return _text(PROC / "self/maps").count(b"\n")
+    return _text(PROC / "self/maps").count("\n")
 
 
 def most_mappings() -> int:
@@ -86,7 +80,7 @@ class CoreMeter:
     @staticmethod
     def _offered_seconds() -> float:
         """Those that we used, and those in which a core that we may use was idle. 0 if that is not known."""
-        lines = re.findall(rb"^cpu(\d+) (?:\d+ ){3}(\d+) (\d+)", _text(PROC / "stat"), re.MULTILINE)
+        lines = re.findall(r"^cpu(\d+) (?:\d+ ){3}(\d+) (\d+)", _text(PROC / "stat"), re.MULTILINE)
         ours = os.sched_getaffinity(0) if lines else set()
         ticks = sum(int(idle) + int(waiting) for core, idle, waiting in lines if int(core) in ours)
         return ticks and ticks * _TICK + time.process_time()
@@ -98,7 +92,7 @@ class CoreMeter:
 
 
 def describe() -> dict[str, object]:
-    cpuinfo = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    cpuinfo = _text(PROC / "cpuinfo")
     name = re.search(r"model name\s*: (.*)", cpuinfo)
     return {
         "processor": name[1] if name else platform.machine(),

@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,10 @@ import numpy as np
 from specjax.utils.errors import SpecjaxError, suggestion
 
 Limits = tuple[bool, float, float]  # whole numbers only, least, most
-COUNT, POSITIVE = (True, 1, math.inf), (False, 1e-9, 1e9)
+COUNT = (True, 1, math.inf)
 MAX_VALUES = 10_000
 _FAR = 1e6
-# name: (whole numbers only, least, most)
-_RANGES: dict[str, tuple[bool, float, float]] = {
+_RANGES: dict[str, Limits] = {
     "max_new_tokens": (True, 0, math.inf),
     "temperature": (False, 0, 1e6),
     "top_k": (True, 0, 2**31 - 1),
@@ -32,11 +31,9 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def checked_number(name: str, value: Any, limits: tuple[bool, float, float] | None = None) -> Any:
+def checked_number(name: str, value: Any, limits: Limits | None = None) -> Any:
     whole, least, most = limits or _RANGES[name]
-    is_number = (
-        is_integer(value) if whole else isinstance(value, numbers.Real) and not isinstance(value, bool)
-    )
+    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
     if not is_number or not least <= value <= most:
         span = _span(least, most, value if is_number else math.nan)
         raise SpecjaxError(f"{name} is {value!r:.80}; give a {'whole ' * whole}number{span}")
@@ -94,22 +91,3 @@ def is_none(value: object) -> bool:
 
 def optional(key: str, value: object, limits: Limits) -> Any:
     return None if is_none(value) else checked_number(key, value, limits)
-
-
-def count_or_all(key: str, value: object) -> int | None:
-    return None if str(value).lower() == "all" else optional(key, value, COUNT)
-
-
-def _mapping(key: str, value: object, example: str) -> Any:
-    if not isinstance(value, Mapping | None):
-        raise SpecjaxError(f"{key} is {value!r:.80}; give a dict like {example}")
-    return value
-
-
-def renaming(key: str, value: object) -> dict[str, str]:
-    names = _mapping(key, value, "{'writing': 'conversation'}") or {}
-    return {text(key, old): text(key, new) for old, new in names.items()}
-
-
-def mesh_sizes(key: str, value: object) -> Any:
-    return _mapping(key, value, "{'data': 1, 'model': 4}")

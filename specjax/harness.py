@@ -71,9 +71,8 @@ class SpecjaxLM(TemplateLM):
         if enable_thinking is not None:
             self._variables["enable_thinking"] = enable_thinking
         if enable_thinking and think_end_token is None:
-            raise SpecjaxError(
-                "with enable_thinking, a thought would be scored as the answer; give think_end_token"
-            )
+            cause = "with enable_thinking, a thought would be scored as the answer"
+            raise SpecjaxError(f"{cause}; give think_end_token")
 
     @property
     def eot_token_id(self) -> int:
@@ -94,18 +93,16 @@ class SpecjaxLM(TemplateLM):
             add_special_tokens = not string.startswith(self.tokenizer.decode([self.prefix_token_id]))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
 
-    def apply_chat_template(
-        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
-    ) -> str:
+    def apply_chat_template(self, chat_history: list[Json], add_generation_prompt: bool = True) -> str:
         variables = self._variables | {"add_generation_prompt": add_generation_prompt}
         return chats.render(chat_history, self.decoder._target, variables, True)
 
     def _loglikelihood_tokens(self, requests: Sequence[Pair], **options: Any) -> list[tuple[float, bool]]:
         pairs = []
         for _, context, continuation in requests:
-            if (room := self.max_length + 1 - len(continuation)) < 1:
+            if (remaining := self.max_length + 1 - len(continuation)) < 1:
                 raise SpecjaxError(f"a continuation has {len(continuation):,} tokens; raise max_length")
-            pairs.append((context[-room:], continuation))
+            pairs.append((context[-remaining:], continuation))
         answers = [(sum(scored.logprobs), scored.is_greedy) for scored in self.decoder._scored(pairs)]
         for (key, _, _), answer in zip(requests, answers, strict=True):
             if key is not None:
@@ -115,12 +112,9 @@ class SpecjaxLM(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in requests:
-            windows = get_rolling_token_windows(
-                self.tok_encode(*request.args), self.prefix_token_id, self.max_length, 1
-            )
-            answers = self._loglikelihood_tokens(
-                [(None, x, y) for x, y in map(make_disjoint_window, windows)]
-            )
+            tokens = self.tok_encode(*request.args)
+            windows = get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)
+            answers = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows])
             totals.append(sum(total for total, _ in answers))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
@@ -130,13 +124,11 @@ class SpecjaxLM(TemplateLM):
         for index, request in enumerate(requests):
             alike[repr(request.args[1])].append(index)
         for indices in alike.values():
-            options: dict[str, Any] = dict(
-                normalize_gen_kwargs(requests[indices[0]].args[1], self.max_gen_toks)
-            )
+            options: Json = dict(normalize_gen_kwargs(requests[indices[0]].args[1], self.max_gen_toks))
             stop, budget = [x for x in options.pop("until") if x], options.pop("max_gen_toks")
-            if (room := self.max_length - budget) < 1:
+            if (remaining := self.max_length - budget) < 1:
                 raise SpecjaxError(f"max_gen_toks is {budget}, which leaves no room for a prompt; lower it")
-            prompts = [self.tok_encode(requests[index].args[0])[-room:] for index in indices]
+            prompts = [self.tok_encode(requests[index].args[0])[-remaining:] for index in indices]
             total = options.pop("max_length", None)
             budgets = [budget if total is None else max(0, total - len(prompt)) for prompt in prompts]
             options = self._as_in_transformers(options)

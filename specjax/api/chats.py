@@ -11,7 +11,7 @@ import jinja2
 from transformers import PreTrainedTokenizerBase
 
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, explained
 from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
@@ -48,19 +48,14 @@ def text_of(message: Json) -> str:
 
 
 def _check(message: object) -> None:
-    def is_part(part: object) -> bool:
-        return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-    if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-        content = message.get("content")
-        if isinstance(content, str) or (content is None and message.get("tool_calls")):
-            return
-        if isinstance(content, list | tuple):
-            if others := [part for part in content if not is_part(part)]:
-                remedy = "give parts like {'type': 'text', 'text': ...}, as only text models are loaded"
-                raise SpecjaxError(f"the content part {others[0]!r:.80} is not text; {remedy}")
-            return
-    raise SpecjaxError(f"{message!r:.80} is not a chat message; give text under 'role' and 'content'")
+    fields = message if isinstance(message, Mapping) else {}
+    content = "" if fields.get("content") is None and fields.get("tool_calls") else fields.get("content")
+    if not isinstance(fields.get("role"), str) or not isinstance(content, str | list | tuple):
+        raise SpecjaxError(f"{message!r:.80} is not a chat message; give text under 'role' and 'content'")
+    for part in () if isinstance(content, str) else content:
+        if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+            remedy = "give parts like {'type': 'text', 'text': ...}, as only text models are loaded"
+            raise SpecjaxError(f"the content part {part!r:.80} is not text; {remedy}")
 
 
 @functools.lru_cache(16)
@@ -89,14 +84,13 @@ def _at_date(template: str, date: str) -> str:
 
 @functools.lru_cache(256)  # so that it warns once
 def _warn_if_unread(name: str, template: str, model: str) -> None:
-    if not any(
-        re.search(rf"\b{re.escape(x)}\b", template) for x in (_REASONING if name in _REASONING else [name])
-    ):
+    names = "|".join(_REASONING) if name in _REASONING else re.escape(name)
+    if not re.search(rf"\b({names})\b", template):
         log.warning("The chat template of %r does not read %r, so the model will not see it", model, name)
 
 
 def _left_out(text: str, messages: list[Json], variables: Json, rendered: Callable[..., str]) -> str | None:
-    """What an answer rests on, and the text would be the same without."""
+    """The tools, documents or messages that the template ignores: its text is the same without them."""
 
     def is_same(messages: list[Json], variables: Json) -> bool:
         try:
@@ -107,9 +101,8 @@ def _left_out(text: str, messages: list[Json], variables: Json, rendered: Callab
     for name in _MATERIAL:
         if variables.get(name) and is_same(messages, variables | {name: None}):
             return name
-    if any(x.get("tool_calls") for x in messages) and is_same(
-        [{key: value for key, value in x.items() if key != "tool_calls"} for x in messages], variables
-    ):
+    without_calls = [{key: value for key, value in x.items() if key != "tool_calls"} for x in messages]
+    if any(x.get("tool_calls") for x in messages) and is_same(without_calls, variables):
         return "tool_calls"
     for role in "system", "developer", "tool":
         missing = [x for x in messages if x["role"] == role and text_of(x).strip() not in text]
@@ -130,30 +123,25 @@ def render(messages: Sequence[Json], model: Checkpoint, variables: Json, opens_a
         raise SpecjaxError(f"{model.name!r} has no chat template; give the prompt as plain text")
     if opens_answer:
         is_unfinished = messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
-        variables.setdefault(
-            "continue_final_message", is_unfinished and not variables.get("add_generation_prompt")
-        )
+        continues = is_unfinished and not variables.get("add_generation_prompt")
+        variables.setdefault("continue_final_message", continues)
         variables.setdefault("add_generation_prompt", not variables["continue_final_message"])
     else:
         variables |= {"continue_final_message": False, "add_generation_prompt": False}
 
-    try:
+    with explained("the chat template refused it", "change the messages"):
         template = tokenizer.get_chat_template(variables.pop("chat_template", None), variables.get("tools"))
-        whole = [
-            message
-            if isinstance(message.get("content"), list | tuple)
-            and _takes_parts(tokenizer, template, message["role"])
-            else {**message, "content": text_of(message)}
-            for message in messages
-        ]
+        whole = [dict(message) for message in messages]
+        for message in whole:
+            has_parts = isinstance(message.get("content"), list | tuple)
+            if not (has_parts and _takes_parts(tokenizer, template, message["role"])):
+                message["content"] = text_of(message)
         dated = _at_date(template, str(date)) if (date := variables.pop(DATE, None)) else template
 
         def rendered(chat: list[Json], given: Json) -> str:
             return str(tokenizer.apply_chat_template(chat, chat_template=dated, tokenize=False, **given))
 
         text = rendered(whole, variables)
-    except Exception as error:  # a template can raise anything
-        raise SpecjaxError(f"the chat template refused it ({brief(error)}); change the messages") from None
     if unread := _left_out(text, whole, variables, rendered):
         remedy = "remove them, or give a model or a chat_template that reads them"
         raise SpecjaxError(f"the chat template of {model.name!r} leaves out the {unread}; {remedy}")

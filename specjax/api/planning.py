@@ -1,14 +1,14 @@
 """Compiles the real programs for GPUs or TPUs that are not there, and reports what they need."""
 
 import logging
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from specjax.api.loading import Setup
 from specjax.engine import inspection, memory, prefill
 from specjax.engine.controller import USUAL_STEPS
 from specjax.engine.engine import Engine
-from specjax.kernels.chips import Chip
 from specjax.kernels.devices import NamedDevice
 from specjax.kernels.topologies import compile_with_host_waits, planned_devices
 from specjax.models.checkpoints.shapes import Shape
@@ -17,35 +17,11 @@ from specjax.utils.errors import SpecjaxError
 log = logging.getLogger(__name__)
 
 
-class Pass(NamedTuple):
-    experts: float  # that it is expected to wake, in each sparse layer
-    weights: int
-
-
-class CompiledLoop(NamedTuple):
-    collectives: list[inspection.Collective]
-    cache_copies: list[str]
-    serial_writes: list[str]
-    kernels: dict[int, int]  # in a round, by its width
-    host_waits: int | None
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Sizes are bytes on one chip."""
-
-    setup: Setup
-    chip: Chip
-    rows: int
-    capacity: int
-    needs: dict[str, int]
-    floor: tuple[float, float]  # seconds for a round, with empty caches and with full ones
-    sparse_passes: dict[int, Pass]  # of a target with experts, by the tokens that it reads
-    compiled: CompiledLoop | None  # None if the programs were only lowered, for want of a compiler
-
-    @property
-    def fits(self) -> bool:
-        return sum(self.needs.values()) <= self.chip.usable_memory
+class Plan(NamedTuple):
+    title: str
+    needs: dict[str, int]  # bytes on each chip
+    usable_memory: float
+    details: list[str]  # lines of text
 
 
 def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
@@ -82,41 +58,69 @@ def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
         "caches": caches,
     }
     if has_compiler:
-        compiled, also_needed = _compile(engine, rows, capacity)
+        details, also_needed = _compile(engine, rows, capacity)
         needs |= also_needed
     else:
         log.info("Lowering prefill and the loop for %s", topology)
         engine.lower_prefill(capacity)
         engine.lower_decode(rows, capacity)
-        compiled = None
+        details = [
+            "\nTemporaries, collectives and kernels are left out: only the TPU's compiler knows them.",
+            "To compile, run `pip install 'jax[tpu]'` (Linux, x86-64).\n",
+        ]
 
     steps = setup.gamma if isinstance(setup.gamma, int) else USUAL_STEPS
     (target, *drafts), own_rows = models, rows // engine.replicas
     verified = own_rows * (steps + 1)
     weights_read = memory.bytes_read_by_a_pass(target, verified)
     weights_read += sum(steps * memory.bytes_read_by_a_pass(draft, own_rows) for draft in drafts)
-    passes = {
-        tokens: Pass(target.config.experts.expected(tokens), memory.bytes_read_by_a_pass(target, tokens))
-        for tokens in ((1, own_rows, verified) if target.is_sparse else ())
-    }
     caches_read = memory.bytes_per_device(state.cache) + steps * memory.bytes_per_device(state.drafter)
-    floor = weights_read / chip.bandwidth, (weights_read + caches_read) / chip.bandwidth
-    return Plan(setup, chip, rows, capacity, needs, floor, passes, compiled)
+    empty, full = (f"{(weights_read + x) / chip.bandwidth * 1e3:.1f} ms" for x in (0, caches_read))
+    floor = f"Bandwidth floor of a round (an estimate): {empty} with empty caches, {full} with full ones"
+    experts = _active_experts(target, {1, own_rows, verified}) if target.is_sparse else ()
+
+    draft = getattr(setup.draft, "name", type(setup.draft).__name__ if setup.gamma else "none")
+    gamma = setup.gamma if isinstance(setup.gamma, int | str) else type(setup.gamma).__name__
+    mesh = ",".join(f"{axis}={size}" for axis, size in setup.mesh.shape.items())
+    done = "compiled, not run" if has_compiler else "only lowered; nothing was compiled or run"
+    title = (
+        f"{setup.target.name} with draft {draft} on {topology}: {done}\n"
+        f"mesh {mesh}, {rows} x {capacity:,} slots, gamma {gamma}, {setup.dtype}"
+    )
+    return Plan(title, needs, chip.usable_memory, [*experts, *details, floor])
 
 
-def _compile(engine: Engine, rows: int, capacity: int) -> tuple[CompiledLoop, dict[str, int]]:
-    """Also gives the memory that only a compiler knows of."""
+def _active_experts(target: Any, token_counts: set[int]) -> Iterator[str]:
+    yield f"\nExperts that a pass wakes, of {target.config.experts.count}, if tokens choose evenly"
+    for tokens in sorted(token_counts):
+        experts, weights = target.config.experts.expected(tokens), memory.bytes_read_by_a_pass(target, tokens)
+        yield f"  {tokens:4} token(s) {experts:7.1f}, with {weights / 2**30:.2f} GiB of weights on each chip"
+
+
+def _compile(engine: Engine, rows: int, capacity: int) -> tuple[list[str], dict[str, int]]:
+    """What the compiled loop does, and the memory that only a compiler knows of."""
     with memory.explained_exhaustion():
         log.info("Compiling prefill")
-        reading = engine.lower_prefill(capacity).compile()
+        prefilling = engine.lower_prefill(capacity).compile()
         log.info("Compiling the loop")
-        decode, waits = compile_with_host_waits(engine.lower_decode(rows, capacity))
-    analyses: list[Any] = [program.memory_analysis() for program in (reading, decode)]
+        loop, host_waits = compile_with_host_waits(engine.lower_decode(rows, capacity))
+    analyses: list[Any] = [program.memory_analysis() for program in (prefilling, loop)]
     needs = {
         "temporaries": max(analysis.temp_size_in_bytes for analysis in analyses),
         "programs": sum(analysis.generated_code_size_in_bytes for analysis in analyses),
     }
-    faults = inspection.cache_copies(decode, engine.layout(rows, capacity)), inspection.serial_writes(decode)
+
+    groups = Counter((-each.size, each.operation, each.nested) for each in inspection.collectives(loop))
+    heading = ", with the bytes that each gives a chip" if groups else ": none"
+    lines = [f"\nCollectives in the loop{heading}"]
+    for (size, operation, nested), count in sorted(groups.items()):
+        lines.append(f"  {count:4} {operation:18} {-size:13,} bytes{', in branches or inner loops' * nested}")
     widths = engine.loop.widths(rows)
-    kernels = dict(zip(widths, inspection.kernels_in_rounds(decode, len(widths)), strict=True))
-    return CompiledLoop(inspection.collectives(decode), *faults, kernels, waits), needs
+    kernels = zip(inspection.kernels_in_rounds(loop, len(widths)), widths, strict=True)
+    lines.append("\nKernels in a round: " + ", ".join(f"{n:,} at width {width}" for n, width in kernels))
+    faults = {
+        "Cache copies in the loop": len(inspection.cache_copies(loop, engine.layout(rows, capacity))),
+        "Host waits in the loop": host_waits,  # None if the compiler does not tell
+        "Writes that became serial loops": len(inspection.serial_writes(loop)),
+    }
+    return lines + [f"{name}: {n or 'none'}" for name, n in faults.items() if n is not None], needs

@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 
 from specjax.core.protocols import PyTree
 from specjax.utils import termination
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.errors import SpecjaxError, explained
 
 JOIN_SECONDS = 120
 HEARTBEAT_SECONDS = 30  # a process that is silent for this long is taken for dead, and the others exit
@@ -44,16 +44,13 @@ def check_address(coordinator: str | None, processes: int | None, process: int |
 def _require_free(address: str) -> None:
     """JAX crashes if it cannot listen."""
     host, _, port = address.rpartition(":")
-    try:
+    options = f"--coordinator or, if the others reach it by another, in {BIND_VARIABLE}"
+    remedy = f"give a free port and an address of its own, in {options}"
+    with explained(f"process 0 cannot listen on {address!r}", remedy, OSError, UnicodeError):
         family, kind, *_, where = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         with socket.socket(family, kind) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(where)
-    except (OSError, UnicodeError) as error:
-        raise SpecjaxError(
-            f"process 0 cannot listen on {address!r} ({brief(error)}); give a free port and an address "
-            f"of its own, in --coordinator or, if the others reach it by another, in {BIND_VARIABLE}"
-        ) from None
 
 
 def join(coordinator: str | None, processes: int | None, process: int | None, detect: bool) -> None:
@@ -73,14 +70,12 @@ def join(coordinator: str | None, processes: int | None, process: int | None, de
         heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         coordinator_bind_address=listening,
     )
-    try:
+    remedy = (
+        "start them all, and check --coordinator, --num-processes and --process-id. "
+        "Process 0 listens only on the address that it finds for --coordinator, so prefer an IP address"
+    )
+    with explained("the other processes were not found", remedy, ValueError, RuntimeError, TimeoutError):
         joining.result(JOIN_SECONDS)
-    except (ValueError, RuntimeError, TimeoutError) as error:
-        remedy = "start them all, and check --coordinator, --num-processes and --process-id"
-        remedy += (
-            ". Process 0 listens only on the address that it finds for --coordinator, so prefer an IP address"
-        )
-        raise SpecjaxError(f"the other processes were not found ({brief(error)}); {remedy}") from None
 
 
 def wait_for_all() -> None:
@@ -111,34 +106,26 @@ def exchange(value: T) -> list[T]:
     return [json.loads(text) for _, text in sorted(client.key_value_dir_get(f"specjax/{number}/"))]
 
 
-def _outcomes(result: T, error: SpecjaxError | None = None) -> list[T]:
-    """Each process's result. If one has an error, they all raise it."""
-    outcomes = exchange((result, error and str(error)))
-    failed = [(process, message) for process, (_, message) in enumerate(outcomes) if message]
-    if not failed:
-        return [result for result, _ in outcomes]
-    if len(outcomes) > 1 and is_first():
-        time.sleep(PARTING_SECONDS)
-    raise error or SpecjaxError(f"{failed[0][1]} (on process {failed[0][0]})")
-
-
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
     """A SpecjaxError inside, on any process, is raised on all. The code inside must wait for no other."""
+    own = None
     try:
         yield
     except SpecjaxError as error:
-        _outcomes(None, error)
-    _outcomes(None)
+        own = error
+    for process, message in enumerate(exchange(own and str(own))):
+        if message is not None:
+            if jax.process_count() > 1 and is_first():
+                time.sleep(PARTING_SECONDS)
+            raise own or SpecjaxError(f"{message} (on process {process})")
 
 
 def on_first(work: Callable[[], T]) -> T:
     """Process 0 does the work. Every process gets its result, as JSON carries it, or its SpecjaxError."""
-    try:
+    with failing_together():
         result = work() if is_first() else None
-    except SpecjaxError as error:
-        _outcomes(None, error)
-    return _outcomes(result)[0]  # type: ignore[return-value]
+    return exchange(result)[0]  # type: ignore[return-value]
 
 
 def anywhere(condition: bool) -> bool:
@@ -154,12 +141,9 @@ def stop_if_terminated() -> None:
 
 def require_agreement(what: str, *values: object) -> None:
     """Processes that went on with different inputs would hang, or mix their texts."""
-    if jax.process_count() > 1:
-        digests = exchange(hashlib.sha256(repr(values).encode()).hexdigest())
-        if len(set(digests)) > 1:
-            _outcomes(
-                None, SpecjaxError(f"the processes were given different {what}; give every one the same")
-            )
+    if jax.process_count() > 1 and len({*exchange(hashlib.sha256(repr(values).encode()).hexdigest())}) > 1:
+        with failing_together():
+            raise SpecjaxError(f"the processes were given different {what}; give every one the same")
 
 
 def to_host(array: jax.Array) -> np.ndarray:

@@ -1,10 +1,11 @@
-"""Reads a compiled program's text, to see what its loops copy and what they send between devices."""
+"""Reads a compiled program's HLO text, to see what its loops copy and what they send between devices."""
 
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
@@ -22,16 +23,15 @@ _FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "opt-barrier", "c
 _PASSES_ON = {"custom-call", *_FREE, *_CONTROL}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Instruction:
     operation: str
     results: tuple[tuple[str, tuple[int, ...]], ...]  # the type and shape of each
-    mentions: tuple[str, ...]  # operands, and the computations that it calls
+    body: list["Instruction"]  # of the computations that it calls
     text: str
 
 
-@dataclass(frozen=True)
-class Collective:
+class Collective(NamedTuple):
     operation: str
     size: int  # bytes of its results, on one device
     nested: bool  # in an inner loop or a branch, and so not run exactly once a round
@@ -39,6 +39,7 @@ class Collective:
 
 @functools.lru_cache(maxsize=1)  # every question is about the same program
 def _computations(program: jax.stages.Compiled) -> dict[str, list[Instruction]]:
+    """HLO lists a computation before its callers, and so the entry last."""
     found: dict[str, list[Instruction]] = {}
     for line in (program.as_text() or "").splitlines():
         if header := _HEADER.match(line):
@@ -46,27 +47,29 @@ def _computations(program: jax.stages.Compiled) -> dict[str, list[Instruction]]:
         elif found and (parts := _INSTRUCTION.match(line)):
             arrays = _ARRAY.findall(parts[1])
             results = tuple((kind, tuple(map(int, re.findall(r"\d+", shape)))) for kind, shape in arrays)
-            mentions = tuple(re.findall(r"%([\w.\-]+)", parts[3]))
-            current.append(Instruction(parts[2], results, mentions, line.strip()))
+            body = [each for name in re.findall(r"%([\w.\-]+)", parts[3]) for each in found.get(name, ())]
+            current.append(Instruction(parts[2], results, body, line.strip()))
     return found
 
 
-def _in_loops(computations: dict[str, list[Instruction]]) -> Iterator[Instruction]:
-    loops = [each for body in computations.values() for each in body if each.operation == "while"]
-    if not loops:
+def _loops(instructions: Iterable[Instruction]) -> list[Instruction]:
+    return [each for each in instructions if each.operation == "while"]
+
+
+def _outermost_loops(program: jax.stages.Compiled) -> list[Instruction]:
+    return _loops(list(_computations(program).values())[-1])
+
+
+def _in_loops(program: jax.stages.Compiled) -> list[Instruction]:
+    if not (loops := _loops(each for body in _computations(program).values() for each in body)):
         raise ValueError("no loop was found in the program's text")
-    return _inside(computations, loops)
+    return _inside(loops)
 
 
-def _inside(computations: dict[str, list[Instruction]], callers: list[Instruction]) -> Iterator[Instruction]:
+def _inside(callers: list[Instruction]) -> list[Instruction]:
     """Each instruction once, without the insides of fusions."""
-    pending = list(callers)
-    visited: set[str] = set()
-    while pending:
-        for name in computations.keys() & set(pending.pop().mentions) - visited:
-            visited.add(name)
-            yield from computations[name]
-            pending += [each for each in computations[name] if each.operation in _CONTROL]
+    found = [each for caller in callers if caller.operation in _CONTROL for each in caller.body]
+    return list(dict.fromkeys(found + _inside(found))) if found else []
 
 
 def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
@@ -74,7 +77,6 @@ def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
     layers = jax.tree.leaves(layout, is_leaf=lambda leaf: isinstance(leaf, KeyValues | Recurrent))
     shards = {c.keys.sharding.shard_shape(c.keys.shape) for c in layers if isinstance(c, KeyValues)}
     states = {c.state.sharding.shard_shape(c.state.shape) for c in layers if isinstance(c, Recurrent)}
-    computations = _computations(program)
 
     def gives_a_cache(instruction: Instruction) -> bool:
         return any(
@@ -85,11 +87,8 @@ def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
 
     def copies_a_state(instruction: Instruction) -> bool:
         """A commit changes all of a recurrent state, so arithmetic that gives one is no fault."""
-        parts = [each for name in instruction.mentions for each in computations.get(name, ())]
-        operations = {
-            each.operation for each in (parts if instruction.operation == "fusion" else [instruction])
-        }
-        only_moves = bool(operations - _FREE) and operations - _FREE <= {"copy", "transpose"}
+        parts = instruction.body if instruction.operation == "fusion" else [instruction]
+        only_moves = set() < {each.operation for each in parts} - _FREE <= {"copy", "transpose"}
         return only_moves and any(_sides(shape) in map(_sides, states) for _, shape in instruction.results)
 
     def is_in_place(instruction: Instruction) -> bool:
@@ -99,14 +98,10 @@ def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
             return True  # judged at its start
         if instruction.operation != "fusion":
             return instruction.operation in _WRITES | _PASSES_ON
-        parts = [each for name in instruction.mentions for each in computations.get(name, ())]
-        return all(is_in_place(each) for each in parts if gives_a_cache(each))
+        return all(is_in_place(each) for each in instruction.body if gives_a_cache(each))
 
-    return [
-        each.text[:200]
-        for each in _in_loops(computations)
-        if (gives_a_cache(each) and not is_in_place(each)) or copies_a_state(each)
-    ]
+    found = (x for x in _in_loops(program) if (gives_a_cache(x) and not is_in_place(x)) or copies_a_state(x))
+    return [each.text[:200] for each in found]
 
 
 def _sides(shape: tuple[int, ...]) -> list[int]:
@@ -115,31 +110,25 @@ def _sides(shape: tuple[int, ...]) -> list[int]:
 
 def collectives(program: jax.stages.Compiled) -> list[Collective]:
     """Those inside the outermost loop."""
-    computations = _computations(program)
 
     def inside(caller: Instruction, nested: bool) -> Iterator[Collective]:
-        for each in (each for name in caller.mentions for each in computations.get(name, ())):
+        for each in caller.body:
             if kind := _COLLECTIVE.fullmatch(each.operation):
                 yield Collective(kind[1], sum(_size(*result) for result in each.results), nested)
             elif each.operation in {"fusion", "async-start", *_CONTROL}:
                 yield from inside(each, nested or each.operation in ("while", "conditional"))
 
-    entry = list(computations.values())[-1]
-    return [found for each in entry if each.operation == "while" for found in inside(each, False)]
+    return [found for loop in _outermost_loops(program) for found in inside(loop, False)]
 
 
 def kernels_in_rounds(program: jax.stages.Compiled, widths: int) -> list[int]:
     """Kernels and copies for each width. Those in a branch or an inner loop count once."""
-    computations = _computations(program)
 
     def count(loop: Instruction) -> int:
-        return sum(each.operation not in _FREE | _CONTROL for each in _inside(computations, [loop]))
+        return sum(each.operation not in _FREE | _CONTROL for each in _inside([loop]))
 
-    rounds = [max((each for each in list(computations.values())[-1] if each.operation == "while"), key=count)]
-    if widths > 1:  # each has a loop of its own
-        body = (each for name in rounds[0].mentions for each in computations.get(name, ()))
-        rounds = [each for each in body if each.operation == "while"]
-    return list(map(count, rounds))
+    loop = max(_outermost_loops(program), key=count)
+    return list(map(count, _loops(loop.body) if widths > 1 else [loop]))  # each width has a loop of its own
 
 
 def _size(kind: str, shape: tuple[int, ...]) -> int:
@@ -148,5 +137,5 @@ def _size(kind: str, shape: tuple[int, ...]) -> int:
 
 def serial_writes(program: jax.stages.Compiled) -> list[str]:
     """Scatters that the compiler has turned into loops."""
-    loops = (each.text for each in _in_loops(_computations(program)) if each.operation == "while")
+    loops = (each.text for each in _loops(_in_loops(program)))
     return [text[:200] for text in loops if re.search(r'op_name="[^"]*(scatter|dynamic_update_slice)', text)]

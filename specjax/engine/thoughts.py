@@ -18,27 +18,32 @@ HARMONY = (
     "<|constrain|>",
 )
 _STYLES = HARMONY, ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")
-# A special token among those is spelt as a byte from here up. UTF-8 has none, so no text passes for it.
-FIRST_LETTER = 0xF8
-_LETTERS = re.compile("[\udcf8-\udcff]")
+# A byte from here up stands in for each special token among those. UTF-8 has none, so no text passes for one.
+FIRST_STAND_IN = 0xF8
+_STAND_INS = re.compile("[\udcf8-\udcff]")
 MOST_BREAKS = 2  # line breaks between a thought and an answer under a grammar
 _ROLE = re.compile(r"^\s*(assistant|model)(:|\n|$)", re.I)  # at the start of its turn
 _ENDING = 16  # tokens of a prompt that hold any opening
+StandIns = tuple[tuple[int, str, str], ...]  # each special token's id, name and stand-in
 
 
 class Marks(NamedTuple):
     style: tuple[str, ...]
-    letters: tuple[tuple[int, str, str], ...]  # each special token's id, name and letter
+    stand_ins: StandIns
     begun: str = ""  # what the prompt has written of a thought's opening
 
-    def spelt(self, text: str) -> str:
-        for _, name, letter in self.letters:
-            text = text.replace(name, letter)
+    @property
+    def letters(self) -> StandIns:
+        return self.stand_ins
+
+    def with_stand_ins(self, text: str) -> str:
+        for _, name, stand_in in self.stand_ins:
+            text = text.replace(name, stand_in)
         return text
 
 
-def as_bytes(spelt: str) -> bytes:
-    return spelt.encode(errors="surrogateescape")
+def as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 @functools.lru_cache(16)
@@ -47,8 +52,8 @@ def _added_tokens(tokenizer: "PreTrainedTokenizerBase", size: int) -> tuple[dict
     added, every = tokenizer.added_tokens_decoder, []
     for style in _STYLES:
         ids = [i for i, x in added.items() if x.special and any(mark.startswith(x.content) for mark in style)]
-        letters = ((i, added[i].content, chr(0xDC00 + FIRST_LETTER + n)) for n, i in enumerate(ids))
-        every.append(Marks(style, tuple(letters)))
+        stand_ins = ((i, added[i].content, chr(0xDC00 + FIRST_STAND_IN + n)) for n, i in enumerate(ids))
+        every.append(Marks(style, tuple(stand_ins)))
     return {token.content: i for i, token in added.items()}, every
 
 
@@ -114,16 +119,16 @@ class Thought:
 
     def __init__(self, marks: Marks, is_strict: bool) -> None:
         self.phase: Literal["opening", "header", "thought", "gap", "answer"] = "opening"
-        self.letters = {token: letter for token, _, letter in marks.letters}
+        self.stand_ins = {token: stand_in for token, _, stand_in in marks.stand_ins}
         self.closing, self.is_closed = marks.style[1], False
-        self._marks, self._is_strict = [marks.spelt(mark) for mark in marks.style], is_strict
+        self._marks, self._is_strict = [marks.with_stand_ins(mark) for mark in marks.style], is_strict
         self._written: str | None = None
         self._held = ""  # it may yet turn out to be a mark
-        self.answer_in(marks.spelt(marks.begun))
+        self.answer_in(marks.with_stand_ins(marks.begun))
 
     @property
     def text(self) -> str | None:
-        return self._written and _LETTERS.sub("", self._written).strip()
+        return self._written and _STAND_INS.sub("", self._written).strip()
 
     def answer_in(self, new: str, is_last: bool = False, is_cut: bool = False) -> str:
         """Gives the part that is of the answer. The last piece `is_cut` if no end token came."""
@@ -138,7 +143,7 @@ class Thought:
             self.phase = "answer"
         elif is_last and self.phase == "opening":
             self.phase = "answer"
-        return _LETTERS.sub("", self._held) if self.phase == "answer" else ""
+        return _STAND_INS.sub("", self._held) if self.phase == "answer" else ""
 
     def _think(self, count: int) -> None:
         self._written, self._held = (self._written or "") + self._held[:count], self._held[count:]

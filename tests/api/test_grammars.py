@@ -11,19 +11,18 @@ import pytest
 
 from specjax import SpecjaxError
 from specjax.api.grammars import patterns
-from specjax.api.grammars.automata import automaton_of
-from specjax.api.grammars.formats import FORMATS
+from specjax.api.grammars.automata import TokenBytes, automaton_of
+from specjax.api.grammars.patterns import FORMATS
 from specjax.api.grammars.schemas import regex_of
-from specjax.api.grammars.spellings import Spellings
 from specjax.core.grammars import MOST_STATES, START
 
 WORDS = [b'"}', b'",', b'{"', b'":', b"name", b"na", b"true", b"10", "é".encode(), b"\xa9\xc3", b'"]}']
 TEXTS = [bytes([byte]) for byte in range(256)] + WORDS + [b"", b""]
-SPELLINGS, END = Spellings(TEXTS), len(TEXTS) - 1
+VOCABULARY, END = TokenBytes(TEXTS), len(TEXTS) - 1
 
 
-def table_of(regex, spellings=SPELLINGS, end=END):
-    automaton = automaton_of(regex, spellings, (end,))
+def table_of(regex, vocabulary=VOCABULARY, end=END):
+    automaton = automaton_of(regex, vocabulary, (end,))
     return automaton.table.reshape(-1, automaton.stride)[:, automaton.classes]
 
 
@@ -122,12 +121,12 @@ def test_formats_give_valid_values():
     checker = jsonschema.Draft202012Validator.FORMAT_CHECKER
     table = table_of(regex_of({"prefixItems": [{"format": name} for name in FORMATS]}))
     for text in random_texts(table):
-        for (name, known), value in zip(FORMATS.items(), json.loads(text), strict=True):
+        for (name, (_, shortest, longest)), value in zip(FORMATS.items(), json.loads(text), strict=True):
             jsonschema.validate(value, {"format": name}, format_checker=checker)
-            assert known.shortest <= len(value) <= known.longest
+            assert shortest <= len(value) <= longest
             assert name not in readers or readers[name].fromisoformat(value)
     days = ["2024-02-29", "2000-02-29", "2023-12-31", "1900-02-29", "2023-02-29", "2023-04-31"]
-    assert [x for x in days if re.fullmatch(FORMATS["date"].regex, x)] == days[:3]
+    assert [x for x in days if re.fullmatch(FORMATS["date"][0], x)] == days[:3]
 
 
 def test_a_schema_may_come_in_openais_wrapping():
@@ -143,13 +142,13 @@ def test_a_regexs_automaton_takes_just_its_matches(regex):
 
 
 def test_no_token_leads_to_a_dead_end():
-    table = table_of("ab|ac|xy", Spellings([b"a", b"b", b"x", b""]), 3)
+    table = table_of("ab|ac|xy", TokenBytes([b"a", b"b", b"x", b""]), 3)
     assert (table[START] >= 0).tolist() == [True, False, False, False]
 
 
 def test_the_longest_token_within_the_forced_text_is_drafted():
     regex = regex_of({"properties": {"name": {"const": True}}, "required": ["name"]})
-    table, forced = table_of(regex), automaton_of(regex, SPELLINGS, (END,)).forced - 1
+    table, forced = table_of(regex), automaton_of(regex, VOCABULARY, (END,)).forced - 1
     state, drafted = START, []
     while forced[state] >= 0:
         drafted.append(TEXTS[forced[state]])

@@ -10,7 +10,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from specjax.api.grammars.formats import FORMATS
+from specjax.api.grammars.patterns import FORMATS
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
@@ -103,9 +103,8 @@ class Alternatives:
         try:
             return self._resolver.lookup(reference).contents
         except Unresolvable:
-            refuse(
-                where, f"the $ref {reference!r:.80} is outside the schema, or missing", "put it under $defs"
-            )
+            cause = f"the $ref {reference!r:.80} is outside the schema, or missing"
+            refuse(where, cause, "put it under $defs")
 
     def listed(self, rules: Json) -> list[Any]:
         """Those of an `enum` that the other rules allow."""

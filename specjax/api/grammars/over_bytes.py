@@ -1,4 +1,4 @@
-"""A program: reads a regex, and writes its automaton over bytes as JSON.
+"""A program: reads a regex, and writes the count of states and the edges of its automaton over bytes.
 
 outlines-core can take any time and memory for that, and cannot be interrupted. A process can be limited.
 """
@@ -12,7 +12,8 @@ import sys
 from outlines_core import Index, Vocabulary
 
 SECONDS, MEMORY = 4, 2 << 30
-END, TOO_LARGE = 256, 3  # a letter, and an exit status
+END = 256  # the symbol after the bytes
+INVALID, TOO_LARGE = 3, 4  # exit statuses
 
 
 def main() -> None:
@@ -24,9 +25,8 @@ def main() -> None:
     # so a byte does. The library also builds a search from every place where that byte comes, so it is a NUL.
     try:
         index = Index(rf"\x00(?:{regex})\z", Vocabulary(END, {bytes([x]): [x] for x in range(END)}))
-    except ValueError as error:
-        json.dump({"error": str(error)}, sys.stdout)
-        return
+    except ValueError:
+        sys.exit(INVALID)
     moves = index.get_transitions()
     start = moves.pop(index.get_initial_state())[0]
     numbers = {state: number for number, state in enumerate([start, *sorted(moves.keys() - {start})])}
@@ -34,7 +34,7 @@ def main() -> None:
         sys.exit(TOO_LARGE)
     found = ((numbers[x], byte, numbers[y]) for x in moves for byte, y in moves[x].items() if y in numbers)
     edges = list(itertools.chain.from_iterable(found))
-    print(json.dumps({"states": len(numbers), "edges": edges}))  # `dump` is many times slower
+    print(json.dumps([len(numbers), edges]))  # `dump` is many times slower
 
 
 if __name__ == "__main__":

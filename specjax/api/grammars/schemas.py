@@ -1,30 +1,18 @@
 """A JSON schema as a regex whose every match is valid. A keyword that cannot be kept to is refused.
 
-outlines-core spells plain numbers. Its own translation of whole schemas passes over keywords.
+outlines-core gives the regexes of plain numbers. Its own translation of whole schemas passes over keywords.
 """
 
 import contextlib
 import json
-import re
 from typing import Any, NoReturn
 
-from outlines_core import json_schema as spelling
+from outlines_core.json_schema import BOOLEAN, INTEGER, NULL, NUMBER
 from pydantic.json_schema import GenerateJsonSchema
-from referencing.exceptions import Unresolvable
 
-from specjax.api.grammars import numbers, patterns
-from specjax.api.grammars.alternatives import (
-    BOUNDS,
-    DEEPEST,
-    KEYWORDS,
-    RIVALS,
-    TAGS,
-    Alternatives,
-    member,
-    refuse,
-)
-from specjax.api.grammars.formats import FORMATS
-from specjax.utils.errors import SpecjaxError, brief
+from specjax.api.grammars import patterns
+from specjax.api.grammars.alternatives import DEEPEST, KEYWORDS, RIVALS, TAGS, Alternatives, member, refuse
+from specjax.utils.errors import SpecjaxError, explained
 from specjax.utils.files import Json
 
 # How deep a value nests that is left open, and one that is the whole answer. Each level multiplies states.
@@ -32,16 +20,6 @@ FREE_DEPTH, FREE_ANSWER_DEPTH = 2, 4
 _COMMA, _COLON = ", ?", ": ?"
 # Unicode's planes from 4 up hold no letters, and would add states to each character that is counted.
 _CHARACTER = r'(?:[^"\\\x00-\x1F\x7F\x{40000}-\x{10FFFF}]|\\["\\/bfnrt])'
-_INVALID = (
-    TypeError,
-    ValueError,
-    AttributeError,
-    LookupError,
-    OverflowError,
-    RecursionError,
-    re.error,
-    Unresolvable,
-)
 
 
 class _WithNumberedKeys(GenerateJsonSchema):
@@ -56,19 +34,14 @@ class _WithNumberedKeys(GenerateJsonSchema):
 
 def regex_of(schema: object) -> str:
     """`schema` is a dict, its JSON, or a pydantic model."""
-    try:
+    with explained("json_schema is not JSON", "give a dict", TypeError, ValueError, RecursionError):
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema(schema_generator=_WithNumberedKeys)
         root = json.loads(schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise SpecjaxError(f"json_schema is not JSON ({brief(error)}); give a dict") from None
-    try:
+    with explained("json_schema is not a valid schema", "mend it"):
         root = _unwrapped(root)
-        return _Translation(root).value(
-            root, "#", FREE_ANSWER_DEPTH if root == {"type": "object"} else FREE_DEPTH
-        )
-    except _INVALID as error:
-        raise SpecjaxError(f"json_schema is not a valid schema ({brief(error)}); mend it") from None
+        free = FREE_ANSWER_DEPTH if root == {"type": "object"} else FREE_DEPTH
+        return _Translation(root).value(root, "#", free)
 
 
 def _unwrapped(root: Any) -> Any:
@@ -138,19 +111,13 @@ class _Translation:
                 continue
             for kind in _kinds(rules, free):
                 try:
-                    options.append(
-                        self._of_type(
-                            kind, self._told_apart(kind, rules, where, depth), where, free, depth + 1
-                        )
-                    )
+                    told_apart = self._told_apart(kind, rules, where, depth)
+                    options.append(self._of_type(kind, told_apart, where, free, depth + 1))
                 except _Impossible as error:
                     failures.append(error)
                 if sum(map(len, options)) > patterns.LONGEST or self._work > DEEPEST * patterns.LONGEST:
-                    refuse(
-                        where,
-                        f"it makes a regex of over {patterns.LONGEST:,} characters",
-                        "give a smaller one",
-                    )
+                    cause = f"it makes a regex of over {patterns.LONGEST:,} characters"
+                    refuse(where, cause, "give a smaller one")
         if failures and not options:
             raise failures[0]
         self._work += sum(map(len, options))
@@ -160,9 +127,8 @@ class _Translation:
         """An option of `oneOf` always writes its constants, though they may have defaults."""
         if not rules.get(RIVALS):
             return rules
-        constants = [
-            name for name, x in rules.get("properties", {}).items() if isinstance(x, dict) and "const" in x
-        ]
+        members = rules.get("properties", {}).items()
+        constants = [name for name, x in members if isinstance(x, dict) and "const" in x]
         rules = rules | {"type": [kind], TAGS: [*rules.get(TAGS, []), *constants]}
         if not all(self._alternatives.excludes(rules, rival, where, depth) for rival in rules[RIVALS]):
             refuse(where, "'oneOf' is not supported with options that may overlap", "use anyOf")
@@ -173,9 +139,10 @@ class _Translation:
             return rf"\{{{self._members(rules, where, free, depth)}\}}"
         if kind == "array":
             return rf"\[{self._items(rules, where, free, depth)}\]"
+        own = {key: rules[key] for key in KEYWORDS[kind] & rules.keys()}
         if kind == "string":
-            return _string({key: rules[key] for key in KEYWORDS[kind] & rules.keys()}, where)
-        return {"boolean": spelling.BOOLEAN, "null": spelling.NULL}.get(kind) or _number(kind, rules, where)
+            return _string(own, where)
+        return {"boolean": BOOLEAN, "null": NULL}.get(kind) or _number(own, kind == "integer", where)
 
     def _members(self, rules: Json, where: str, free: int, depth: int) -> str:
         """In the schema's order. Others than those it names come only if it names none."""
@@ -234,20 +201,17 @@ def _string(rules: Json, where: str) -> str:
         if most is not None and most < least:
             _impossible(where, "minLength and maxLength allow no such string")
         return f'"{_CHARACTER}{_times(least, most)}"'
-    known = FORMATS[rules["format"]]
-    if least > known.shortest or (most is not None and most < known.longest):
-        refuse(where, f"this format takes {known.shortest} to {known.longest} characters", "allow those")
-    return f'"{known.regex}"'
+    regex, shortest, longest = patterns.FORMATS[rules["format"]]
+    if least > shortest or (most is not None and most < longest):
+        refuse(where, f"this format takes {shortest} to {longest} characters", "allow those")
+    return f'"{regex}"'
 
 
-def _number(kind: str, rules: Json, where: str) -> str:
-    bounds = {key: rules[key] for key in BOUNDS & rules.keys()}
-    regex = spelling.INTEGER if kind == "integer" else spelling.NUMBER
+def _number(bounds: Json, is_integer: bool, where: str) -> str:
+    regex = INTEGER if is_integer else NUMBER
     if bounds in ({}, {"minimum": 0}):
         return regex.replace("(-)?", "", 1) if bounds else regex
-    if not (options := numbers.within(bounds, kind == "integer")):
-        _impossible(
-            where,
-            f"it allows no value of at most {numbers.DIGITS} digits by its {' and '.join(sorted(bounds))}",
-        )
+    if not (options := patterns.numbers_within(bounds, is_integer)):
+        keys = " and ".join(sorted(bounds))
+        _impossible(where, f"it allows no value of at most {patterns.DIGITS} digits by its {keys}")
     return _either(options, where)

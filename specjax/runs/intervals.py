@@ -1,11 +1,13 @@
-"""Bootstrap intervals. What is resampled is the prompt, with all its turns, seeds and both its decodings."""
+"""Rates and their bootstrap intervals, which resample prompts, each with all its turns and seeds."""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy import stats
 
 LEVEL, RESAMPLES = 0.95, 2000
@@ -47,6 +49,11 @@ def bootstrap(
     return Estimate(float(value), *(value + (ends - value) * wanted / usual).tolist())
 
 
+def rate(prompts: Float[np.ndarray, "P 2"]) -> Estimate:
+    """Σa / Σb, for the columns a and b."""
+    return bootstrap(prompts, lambda samples: np.divide(*samples.sum(1).T))
+
+
 def ratio_of_rates(prompts: Float[np.ndarray, "P 4"], level: float = LEVEL) -> Estimate:
     """(Σa / Σb) / (Σc / Σd), for the columns a, b, c and d."""
 
@@ -55,3 +62,17 @@ def ratio_of_rates(prompts: Float[np.ndarray, "P 4"], level: float = LEVEL) -> E
         return a / b / (c / d)
 
     return bootstrap(prompts, statistic, level)
+
+
+def acceptance_by_position(proposed: ArrayLike, accepted: ArrayLike, positions: int) -> pd.DataFrame:
+    """From the drafts that each round proposed and accepted.
+
+    A round reached a position if it proposed a draft there, and accepted all before it.
+    """
+    position = np.arange(1, positions + 1)
+    proposed, accepted = np.reshape(proposed, (-1, 1)), np.reshape(accepted, (-1, 1))
+    reached = ((proposed >= position) & (accepted >= position - 1)).sum(0)
+    passed = (accepted >= position).sum(0)
+    counts = {"position": position, "rounds": len(accepted), "reached": reached, "accepted": passed}
+    rates = {"conditional": passed / np.where(reached, reached, np.nan), "cumulative": passed / len(accepted)}
+    return pd.DataFrame(counts | rates)

@@ -1,18 +1,26 @@
-"""A run's folder is known by its manifest, and a run resumes only as itself."""
+"""A run's folder is known by its manifest, and a run resumes only as itself. It needs no JAX."""
 
+import contextlib
+import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from specjax.runs.migration import with_whole_hashes
+from specjax.models.checkpoints.fingerprints import last_change
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 from specjax.utils.values import is_none
 
+if TYPE_CHECKING:
+    from specjax.models.checkpoints.checkpoint import Checkpoint
+
 MANIFEST = "manifest.json"
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 Manifest = Json
 
 
@@ -45,11 +53,7 @@ class RunFormat:
         return manifest
 
     def claim(
-        self,
-        folder: Path,
-        inputs: Mapping[str, Any],
-        environment: Mapping[str, Any],
-        checkpoints: Iterable[Any] = (),
+        self, folder: Path, inputs: Json, environment: Json, checkpoints: Iterable["Checkpoint"] = ()
     ) -> Manifest:
         """The manifest to write, for a new run or a resumed one. The caller holds the folder's lock.
 
@@ -61,14 +65,9 @@ class RunFormat:
                 raise SpecjaxError(
                     f"{str(folder)!r} holds files that this run would replace; choose another --out"
                 )
-            return {
-                "format": self.name,
-                "format_version": self.version,
-                **inputs,
-                **environment,
-                "resumed": [],
-            }
-        stored = with_whole_hashes(self.read(folder), checkpoints)
+            header = {"format": self.name, "format_version": self.version}
+            return header | inputs | environment | {"resumed": []}
+        stored = _with_whole_hashes(self.read(folder), checkpoints)
         old, new = {**self.implied, **stored["config"]}, inputs["config"]
         causes = [f"{key} = {old[key]!r:.80}, not {new[key]!r:.80}" for key in _differing(old, new)]
         causes += [self.causes[key] for key in _differing(stored, inputs) if key in self.causes]
@@ -88,3 +87,47 @@ def changes_since_start(manifest: Manifest) -> list[str]:
     later = [each for each in manifest.get("resumed") or () if isinstance(each, dict)]
     keys = "code", "packages", "hardware"
     return [key for key in keys if any(each.get(key) != manifest.get(key) for each in later)]
+
+
+def _with_whole_hashes(manifest: Json, checkpoints: Iterable["Checkpoint"]) -> Json:
+    """The first release hashed samples of the weights. They stand for the whole if no file is newer."""
+    if "dependencies" in manifest:  # which came with whole hashes
+        return manifest
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):  # a damaged one is refused
+        started = datetime.fromisoformat(manifest["started"]).timestamp()
+        whole = {
+            sampled_revision(each): each.revision()
+            for each in checkpoints
+            if each.revision().startswith("sha256:") and last_change(each._files.weight_files()) < started
+        }
+        return manifest | {"revisions": {name: whole.get(x, x) for name, x in manifest["revisions"].items()}}
+    return manifest
+
+
+def sampled_revision(checkpoint: "Checkpoint") -> str:
+    hashed = hashlib.sha256(repr(checkpoint._files.read_json("config.json")).encode())
+    for path in checkpoint._files.weight_files():
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                hashed.update(file.read(_SAMPLE_BYTES))
+    return f"sha256:{hashed.hexdigest()}"
+
+
+@contextlib.contextmanager
+def written_whole(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder, which takes the place of `folder` once it is filled."""
+    partial, old = (folder.with_name(f".{folder.name}.{ending}") for ending in ("partial", "old"))
+    with files.explained_writing(folder):
+        for path in (partial, old):
+            shutil.rmtree(path, ignore_errors=True)
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            if folder.exists():
+                folder.rename(old)
+            partial.rename(folder)
+        finally:
+            for path in (partial, old):
+                shutil.rmtree(path, ignore_errors=True)

@@ -1,24 +1,57 @@
-"""What a run's manifest says about its code and its hardware."""
+"""Where and when a run happens: the process that writes it, its date, its code and its hardware."""
 
+import contextlib
 import json
 import os
 import platform
 import subprocess
-from datetime import UTC, datetime
+from collections.abc import Iterator
+from datetime import UTC, date, datetime
 from importlib import metadata
 from pathlib import Path
 
 import jax
 
+from specjax.engine import hosts
 from specjax.kernels.cpu import build
 from specjax.kernels.protocols import Backend
-from specjax.utils import machine
+from specjax.utils import files, machine
+from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 from specjax.utils.paths import source_digest
 
 PACKAGE = Path(__file__).parents[1]
 _PACKAGES = {"specjax", "jax", "jaxlib", "libtpu", "flax", "numpy", "scipy", "pandas"}
 _PACKAGES |= {"transformers", "tokenizers"}
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path, option: str = "--out") -> Iterator[None]:
+    """Process 0 makes the folder and holds its lock. If it cannot, every process raises."""
+    with contextlib.ExitStack() as held:
+        hosts.on_first(lambda: held.enter_context(files.sole_writer(folder, option)))
+        yield
+
+
+def date_of(*records: Path) -> str:
+    """The ISO date of the first of these JSON files that exists, or else today's. Every host must call it.
+
+    Some chat templates write the date. A run fixes it, or its prompts would change at midnight.
+    """
+    return hosts.on_first(lambda: next(map(_recorded, filter(Path.is_file, records)), str(date.today())))
+
+
+def _recorded(path: Path) -> str:
+    """A file from before dates were recorded tells when it was begun."""
+    record = files.read_json(path)
+    try:
+        if "date" in record:
+            return str(date.fromisoformat(record["date"]))
+        if "started" in record:
+            return str(datetime.fromisoformat(record["started"]).astimezone().date())
+    except (TypeError, ValueError):
+        raise SpecjaxError(f"{str(path)!r} has a date that is not YYYY-MM-DD; restore it") from None
+    return str(date.fromtimestamp(path.stat().st_mtime))
 
 
 def environment(backend: Backend) -> Json:

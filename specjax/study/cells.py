@@ -12,7 +12,8 @@ SELECTION, CONFIRMATION = "selection", "confirmation"
 Label = str | float  # of a key's value, in a column
 
 CHOICE = ["draft", "verifier", "gamma"]  # what a user can pick
-WORKLOAD = ["temperature", "batch_size", "concurrency", "rate"]  # what they are given
+LOAD = ["batch_size", "concurrency", "rate"]
+WORKLOAD = ["temperature", *LOAD]  # what they are given
 CELL = CHOICE + WORKLOAD
 REQUEST = ["seed", "prompt_id", "turn"]  # with the cell, names a row of results
 
@@ -25,16 +26,8 @@ DRAFT_KEYS: dict[str, Label] = {
 }
 TARGET_KEYS = ["target", "dtype", "mesh", "target_weights"]
 PROMPT_KEYS = ["prompts", "categories", "rename", "per_category", "turns"]
-DECODING_KEYS = [
-    "max_new_tokens",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "stop",
-    "eos_token_ids",
-    "raw",
-]
+FILTER_KEYS = ["top_k", "top_p", "min_p", "repetition_penalty"]
+DECODING_KEYS = ["max_new_tokens", *FILTER_KEYS, "stop", "eos_token_ids", "raw"]
 OTHER_KEYS = [*TARGET_KEYS, *PROMPT_KEYS, *DECODING_KEYS, *DRAFT_KEYS]
 # These take one value, and here are their defaults. The first group changes the logits.
 STEERING_KEYS: Json = dict.fromkeys(["json_schema", "regex", "logit_bias"])

@@ -6,74 +6,90 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from ml_collections import ConfigDict
-from pydantic import BeforeValidator, ValidationInfo, field_validator
+from pydantic import BeforeValidator, ValidationInfo
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.api.parts import processors, verifier_name
-from specjax.core.protocols import Processor
-from specjax.inputs import config_files
-from specjax.inputs.config_files import ConfigSource
-from specjax.inputs.prompt_files import FilePrompt, OnError
+from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
+from specjax.core.verifiers import VERIFIERS
+from specjax.inputs import config_files, schema
+from specjax.inputs.prompt_files import OnError
 from specjax.inputs.prompt_sets import read_set
-from specjax.inputs.schema import (
-    Config,
-    Count,
-    CountOrAll,
-    Flag,
-    Listed,
-    Maybe,
-    MeshSizes,
-    Positive,
-    Renaming,
-    Text,
-    check,
-    default,
-    number,
-    whole,
-)
+from specjax.inputs.schema import Flag, Listed, Maybe, Text, check, default
 from specjax.runs import parts
-from specjax.study.cells import (
-    AUTO,
-    CONTROLLED,
-    FOLLOWS,
-    OTHER_KEYS,
-    PLAIN,
-    REQUEST_KEYS,
-    SEPARATES,
-    STEERING_KEYS,
-    TARGET_KEYS,
-    Cell,
-    Label,
-    label_of,
-)
-from specjax.study.named_parts import BY_NAME, Name
+from specjax.study import cells
+from specjax.study.cells import AUTO, CONTROLLED, FOLLOWS, OTHER_KEYS, PLAIN, Cell, Label
 from specjax.study.verdicts import Thresholds
 from specjax.utils import user_code
-from specjax.utils.errors import SpecjaxError
-from specjax.utils.values import checked_number, is_none, listed
+from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.values import checked_gamma, checked_number, is_none, listed, text
 
 log = logging.getLogger(__name__)
 
 MAX_CELLS = 10_000  # with each seed counted
 Score = Callable[[str, Any], float]  # from a request's text and its record's `answer`
+Name = str | int  # of a part. A fixed gamma is its own name
 T = TypeVar("T")
 _ONLY_FOR_RUNS = "concurrency", "rate", "prefix_cache", "hourly_price", "score", "verdict"
+_KINDS = {"target": Model, "draft": Drafter, "verifier": Verifier, "gamma": Policy}
+_RESERVED = {"verifier": (PLAIN, AUTO, *VERIFIERS), "gamma": (PLAIN, AUTO), "draft": (PLAIN,), "target": ()}
+
+
+def _resolved(key: str, given: object, kind: Any, info: ValidationInfo) -> Any:
+    """FILE.py:NAME may lie beside the config."""
+    return user_code.resolve(key, given, kind, (info.context or {})["folder"])
+
+
+def _part(key: str, given: object, info: ValidationInfo) -> tuple[Name, Any]:
+    """Its name if it is given none, and the part: an object, or what `specjax.load` knows by name."""
+    if isinstance(part := _resolved(key, given, _KINDS[key], info), _KINDS[key]):
+        return parts.name_of(part) if part is given else str(given), part
+    given = PLAIN if key == "draft" and given is None else given
+    name = checked_gamma(given) if key == "gamma" else text(key, given)
+    if key == "verifier" and name not in (*VERIFIERS, AUTO):
+        raise SpecjaxError(f"{key} is {name!r}; {suggestion(str(name), [AUTO, *VERIFIERS, 'FILE.py:NAME'])}")
+    return name, name
+
+
+def _parts_by_name(value: object, info: ValidationInfo) -> dict[Name, Any]:
+    key, found = info.field_name or "", dict[Name, Any]()
+    if isinstance(value, Mapping):
+        for name in listed(key, list(value)):
+            found[name] = part = _part(key, value[name], info)[1]
+            if not isinstance(name, str) or not name.strip() or (name in _RESERVED[key] and part != name):
+                raise SpecjaxError(f"{key} has a part named {name!r:.80}; give it a name of its own, as text")
+        return found
+    for item in listed(key, value):
+        name, part = _part(key, item, info)
+        if part is item and not isinstance(part, str | int):  # objects of one class are numbered
+            alike = sum(parts.name_of(other) == name for other in found.values())
+            name = f"{name} {alike + 1}" if alike else name
+        found[name] = part
+    return found
+
+
+def _processors(value: object, info: ValidationInfo) -> list[Processor]:
+    given = value if isinstance(value, list | tuple) else [] if is_none(value) else [value]
+    return list(processors([_resolved("a processor", each, Processor, info) for each in given]))
+
+
+def _score(value: object, info: ValidationInfo) -> Score | None:
+    found = None if is_none(value) else _resolved("score", value, Callable, info)
+    if found is not None and not callable(found):
+        remedy = "give a function of the text and the answer, or FILE.py:NAME"
+        raise SpecjaxError(f"score is {value!r:.80}; {remedy}")
+    return found
 
 
 def _lists(key: str, value: object) -> list[Any]:
     """Where one value may be a list, a sweep is a list of lists."""
     is_sweep = isinstance(value, list | tuple) and any(isinstance(x, list | tuple | None) for x in value)
     return listed(key, value) if is_sweep else [value]
-
-
-def _as_for_generate(name: str) -> BeforeValidator:
-    return check(lambda key, value: checked_number(name, value))
 
 
 def _as_json(key: str, value: object) -> Any:
@@ -85,42 +101,43 @@ def _as_json(key: str, value: object) -> Any:
 
 
 AsJson = Annotated[Any, check(_as_json)]
-Parts = Annotated[dict[Any, Any], BY_NAME]
+Parts = Annotated[dict[Any, Any], BeforeValidator(_parts_by_name)]
 Lists = Annotated[tuple[T, ...], check(_lists)]
 Loads = Annotated[tuple[T, ...], check(lambda k, x: [] if repr(x) in ("None", "[]", "()") else listed(k, x))]
 Categories = Annotated[list[str], check(lambda key, value: list(map(str, listed(key, value))))]
 ForTarget = Annotated[Any, BeforeValidator(lambda x: np.asarray(x, object).tolist())]  # checked against it
+_AS_FOR_GENERATE = BeforeValidator(lambda value, info: checked_number(info.field_name, value))
 
 
-class Keys(Config):
+class Keys(schema.Config):
     """Each holds the values to sweep, but for those from `system` on, which take one."""
 
     target: Parts = default(DEFAULT_TARGET)
     dtype: Listed[Text] = default("bfloat16")
-    mesh: Listed[MeshSizes] = default(None)
+    mesh: Listed[schema.MeshSizes] = default(None)
     shard_draft: Listed[Flag] = default(False)
     draft_weights: Listed[Text] = default(AUTO)
-    draft_vocabulary: Listed[Maybe[Count]] = default(None)
+    draft_vocabulary: Listed[Maybe[schema.Count]] = default(None)
     target_weights: Listed[Text] = default("full")
     draft: Parts = default(DEFAULT_DRAFT)
     verifier: Parts = default(AUTO)
     gamma: Parts = default(AUTO)
-    temperature: Listed[Annotated[float, _as_for_generate("temperature")]] = default(0.0)
-    batch_size: Listed[Annotated[int, _as_for_generate("batch_size")]] = default(1)
-    seed: Listed[Annotated[int, whole(0, 2**63 - 1)]] = default(0)
-    concurrency: Loads[Annotated[int, whole(1, 2**16)]] = default(None)
-    rate: Loads[Positive] = default(None)
+    temperature: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(0.0)
+    batch_size: Listed[Annotated[int, _AS_FOR_GENERATE]] = default(1)
+    seed: Listed[Annotated[int, schema.whole(0, 2**63 - 1)]] = default(0)
+    concurrency: Loads[Annotated[int, schema.whole(1, 2**16)]] = default(None)
+    rate: Loads[schema.Positive] = default(None)
     prompts: Listed[Text] = default("builtin:tasks")
     categories: Lists[Categories | None] = default(None)
-    rename: Listed[Renaming] = default(None)
-    per_category: Listed[CountOrAll] = default(None)
-    turns: Listed[CountOrAll] = default(None)
+    rename: Listed[schema.Renaming] = default(None)
+    per_category: Listed[schema.CountOrAll] = default(None)
+    turns: Listed[schema.CountOrAll] = default(None)
     raw: Listed[Flag] = default(False)
-    max_new_tokens: Listed[Count] = default(128)
-    top_k: Listed[Annotated[int, _as_for_generate("top_k")]] = default(0)
-    top_p: Listed[Annotated[float, _as_for_generate("top_p")]] = default(1.0)
-    min_p: Listed[Annotated[float, _as_for_generate("min_p")]] = default(0.0)
-    repetition_penalty: Listed[Annotated[float, _as_for_generate("repetition_penalty")]] = default(1.0)
+    max_new_tokens: Listed[schema.Count] = default(128)
+    top_k: Listed[Annotated[int, _AS_FOR_GENERATE]] = default(0)
+    top_p: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(1.0)
+    min_p: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(0.0)
+    repetition_penalty: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(1.0)
     stop: Lists[ForTarget] = ()
     eos_token_ids: Lists[ForTarget] = default(None)
 
@@ -129,40 +146,18 @@ class Keys(Config):
     json_schema: AsJson = None
     regex: Maybe[Text] = None
     logit_bias: AsJson = None
-    presence_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
-    frequency_penalty: Annotated[float, number(-1e6, 1e6)] = 0.0
-    min_new_tokens: Annotated[int, whole(0)] = 0
+    presence_penalty: Annotated[float, schema.number(-1e6, 1e6)] = 0.0
+    frequency_penalty: Annotated[float, schema.number(-1e6, 1e6)] = 0.0
+    min_new_tokens: Annotated[int, schema.whole(0)] = 0
     use_generation_config: Flag = True
     separate_reasoning: Flag = True
-    processors: list[Processor] = default(None)
-    prefix_cache: Annotated[float, number(0, 1e6)] = 0.0
+    processors: Annotated[list[Processor], BeforeValidator(_processors)] = default(None)
+    prefix_cache: Annotated[float, schema.number(0, 1e6)] = 0.0
     column: Maybe[Text] = None
     on_error: OnError = "raise"
-    hourly_price: Maybe[Annotated[float, number(0, 1e9)]] = None
-    score: Score | None = None
+    hourly_price: Maybe[Annotated[float, schema.number(0, 1e9)]] = None
+    score: Annotated[Score | None, BeforeValidator(_score)] = None
     verdict: Thresholds
-
-    @field_validator("processors", mode="before")
-    @classmethod
-    def _made(cls, value: object, info: ValidationInfo) -> list[Processor]:
-        def made(each: object) -> object:
-            is_named = isinstance(each, str) and user_code.names_code(each)
-            folder = (info.context or {})["folder"]
-            return user_code.import_instance(str(each), Processor, folder) if is_named else each
-
-        given = value if isinstance(value, list | tuple) else [] if is_none(value) else [value]
-        return list(processors(list(map(made, given))))
-
-    @field_validator("score", mode="before")
-    @classmethod
-    def _imported(cls, value: object, info: ValidationInfo) -> Score | None:
-        found = None if is_none(value) else value
-        if isinstance(found, str) and user_code.names_code(found):
-            found = user_code.import_object(found, (info.context or {})["folder"])
-        if found is not None and (not callable(found) or isinstance(found, type)):
-            remedy = "give a function of the text and the answer, or FILE.py:NAME"
-            raise SpecjaxError(f"score is {value!r:.80}; {remedy}")
-        return found
 
 
 def default_config() -> ConfigDict:
@@ -170,18 +165,28 @@ def default_config() -> ConfigDict:
     return Keys.default_config()
 
 
-@dataclass(frozen=True)
 class Experiment:
-    resolved: dict[str, Any]  # the config in JSON's terms: what a run folder is known by
-    values: dict[str, dict[Label, Any]]  # of the drafts, the verifiers and OTHER_KEYS, by their labels
-    cells: list[Cell]  # without their baselines
-    thresholds: Thresholds
-    score: Score | None
-    folder: Path  # the config's
-    read_prompts: Callable[[str], list[FilePrompt]]  # each file once, however many cells choose from it
-    processors: list[Processor]
-    changed: set[str]  # the keys that are not at their defaults
-    typed: set[str]  # those that the command or the call named, as opposed to the config
+    """The cells of a config, and the values behind their labels."""
+
+    def __init__(self, keys: Keys, folder: Path, typed: set[str]) -> None:
+        self.thresholds, self.score, self.processors = keys.verdict, keys.score, keys.processors
+        self.read_prompts = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
+        defaults = Keys.read({}, {}, folder=folder)
+        self.changed = {key for key, items in keys if items != getattr(defaults, key)}
+        self.typed = typed  # the keys that the command or the call named, as opposed to the config
+        self.values: dict[str, dict[Any, Any]] = {}  # of each key that can be swept, by their labels
+        self.resolved: dict[str, Any] = {}  # the config in JSON's terms: what a run folder is known by
+        for key, items in keys:
+            if key in _KINDS or isinstance(items, tuple):
+                self.values[key] = items if key in _KINDS else {cells.label_of(key, x): x for x in items}
+                distinct = list(items if key in _KINDS else self.values[key].values())  # parts, by name
+                self.resolved[key] = distinct[0] if key in OTHER_KEYS and len(distinct) == 1 else distinct
+            elif key != "score":  # which may change in a run that has ended
+                self.resolved[key] = items
+        self.resolved["verdict"] = keys.verdict.model_dump()
+        self.resolved["processors"] = list(map(parts.with_revision, keys.processors))
+        self.values["policy"] = {name: x for name, x in keys.gamma.items() if not isinstance(name, int)}
+        self.cells = _cells(self.values)  # without their baselines
 
     def __getitem__(self, key: str) -> Any:
         return self.resolved[key]
@@ -194,7 +199,7 @@ class Experiment:
     @property
     def steering(self) -> list[str]:
         """The keys that are set and change the logits."""
-        return [key for key in (*STEERING_KEYS, "processors") if self[key] not in (None, 0, [])]
+        return [key for key in (*cells.STEERING_KEYS, "processors") if self[key] not in (None, 0, [])]
 
     def require_plain_logits(self, what: str) -> None:
         if keys := self.steering + [FOLLOWS] * self[FOLLOWS]:
@@ -221,49 +226,16 @@ class Experiment:
 
     def by_target(self) -> list[list[Cell]]:
         """The cells that share the target's weights."""
-        return [list(cells) for _, cells in itertools.groupby(self.cells, lambda x: x.labels(TARGET_KEYS))]
+        return [list(own) for _, own in itertools.groupby(self.cells, lambda x: x.labels(cells.TARGET_KEYS))]
 
 
-def read_experiment(config: ConfigSource, changes: Mapping[str, Any]) -> Experiment:
+def read_experiment(config: config_files.ConfigSource, changes: Mapping[str, Any]) -> Experiment:
     """`config` is a config file's name, a ConfigDict or None."""
     folder, given = config_files.folder_and_values(config)
     keys = Keys.read(given, changes, folder=folder)
     if list(keys.target) != [DEFAULT_TARGET] and "draft" not in {*given, *changes}:
         raise SpecjaxError("there is a target but no draft; name one from the target's family, or 'lookup'")
-
-    resolved: dict[str, Any] = {"hourly_price": keys.hourly_price, "verdict": keys.verdict.model_dump()}
-    values: dict[str, dict[Label, Any]] = {}
-    single = [*REQUEST_KEYS, FOLLOWS, SEPARATES, "prefix_cache", "column", "on_error"]
-    for key, items in keys:
-        if key in single:
-            resolved[key] = items
-            continue
-        if isinstance(items, dict):  # parts, which are known by their names
-            values[key], distinct = items, list(items)
-        elif isinstance(items, tuple):
-            values[key] = {label_of(key, item): item for item in items}
-            distinct = list(values[key].values())
-        else:
-            continue
-        resolved[key] = distinct[0] if key in OTHER_KEYS and len(distinct) == 1 else distinct
-    values["policy"] = {name: gamma for name, gamma in keys.gamma.items() if not isinstance(name, int)}
-    resolved["processors"] = [parts.describe(x) | {"revision": parts.revision(x)} for x in keys.processors]
-    read = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
-    defaults = Keys.read({}, {}, folder=folder)
-    changed = {key for key, items in keys if items != getattr(defaults, key)}
-    typed = {key.partition(".")[0] for key in changes}
-    return Experiment(
-        resolved,
-        values,
-        _cells(values),
-        keys.verdict,
-        keys.score,
-        folder,
-        read,
-        keys.processors,
-        changed,
-        typed,
-    )
+    return Experiment(keys, folder, {key.partition(".")[0] for key in changes})
 
 
 def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:
@@ -273,7 +245,7 @@ def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:
     loads = [(clients, 0.0) for clients in values["concurrency"]] + [(0, rate) for rate in values["rate"]]
     if (size := math.prod(len(values[key]) for key in [*axes, "seed"]) * max(len(loads), 1)) > MAX_CELLS:
         raise SpecjaxError(f"the sweep has {size:,} cells; sweep fewer values, up to {MAX_CELLS:,} cells")
-    has_policies, cells = set(values["policy"]) - {AUTO}, []
+    has_policies, found = set(values["policy"]) - {AUTO}, []
     for labels in itertools.product(*(values[key] for key in axes)):
         columns = dict(zip(axes, labels, strict=True))
         name: Name = columns["gamma"]
@@ -285,7 +257,7 @@ def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:
         if has_policies:
             columns["policy"] = PLAIN if isinstance(name, int) else name
         for clients, rate in loads or [(columns["batch_size"], 0.0)]:
-            cells.append(Cell.of(columns | {"concurrency": clients, "rate": rate}))
-    if not cells:
+            found.append(Cell.of(columns | {"concurrency": clients, "rate": rate}))
+    if not found:
         raise SpecjaxError("nothing drafts, so there is nothing to compare; give a draft and a gamma above 0")
-    return list(dict.fromkeys(cells))
+    return list(dict.fromkeys(found))

@@ -1,8 +1,10 @@
 """The run folder's format, and its one writer. docs/experiments.md describes the files."""
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat, changes_since_start
 from specjax.study.cells import AUTO, FOLLOWS, REQUEST, REQUEST_KEYS, SEPARATES, cell_columns
@@ -14,7 +16,7 @@ log = logging.getLogger(__name__)
 
 PROMPTS, RESULTS, ROUNDS = "prompts.jsonl", "results.jsonl", "rounds.jsonl"
 SCORES, VERDICT, REPORT = "scores.jsonl", "verdict.json", "report.html"
-SHARED_VERSION = 3  # of a copy with no prompts and answers, whose results say if twins had the same tokens
+VERSION = 3  # 2 added the swept keys to each row, and 3 the copies that `specjax share` makes
 _CAUSES = {
     "revisions": "other weights or code for a part",
     "parts": "other settings for a part",
@@ -24,19 +26,13 @@ _CAUSES = {
     "fields_hash": "other fields in its prompts' messages",
 }
 _SINCE_ADDED: Json = {"processors": [], "prefix_cache": 0, "draft_vocabulary": None, FOLLOWS: False}
-_SINCE_ADDED |= {"draft_weights": AUTO, "target_weights": "full", SEPARATES: False}
-FORMAT = RunFormat(
-    "specjax-run",
-    SHARED_VERSION,
-    "specjax run",
-    (PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT),
-    _CAUSES,
-    implied=REQUEST_KEYS | _SINCE_ADDED,
-)
+_SINCE_ADDED |= {"draft_weights": AUTO, "target_weights": "full", SEPARATES: False, **REQUEST_KEYS}
+_OUTPUTS = PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT
+FORMAT = RunFormat("specjax-run", VERSION, "specjax run", _OUTPUTS, _CAUSES, implied=_SINCE_ADDED)
 
 
 def key_fields(manifest: Manifest) -> list[str]:
-    """What names a request. Version 2 added the swept keys, of which version 1 has none."""
+    """What names a request."""
     return cell_columns(manifest.get("swept") or ()) + REQUEST
 
 
@@ -63,23 +59,13 @@ def write_lines(path: Path, rows: list[Json]) -> None:
 
 
 class RunWriter:
-    """Starts a run or takes it up again. It changes nothing before its first result.
-
-    The caller holds the folder's lock.
-    """
+    """Starts or resumes a run, whose lock the caller holds. It changes nothing before its first result."""
 
     def __init__(
-        self,
-        folder: Path,
-        inputs: dict,
-        environment: dict,
-        prompts: list[dict],
-        checkpoints: Iterable[object] = (),
+        self, folder: Path, inputs: Json, environment: Json, prompts: list[Json], checkpoints: Iterable[Any]
     ) -> None:
-        self._checkpoints = checkpoints
-        self.folder, self._prompts, self._has_begun = folder, prompts, False
-        version = {"format_version": 2 if inputs["swept"] else 1}  # the oldest that can hold it
-        self._inputs, self._environment, self.key = inputs | version, environment, key_fields(inputs)
+        self.folder, self.key, self._prompts, self._has_begun = folder, key_fields(inputs), prompts, False
+        self._claim = functools.partial(FORMAT.claim, folder, inputs, environment, checkpoints)
 
     def claim(self) -> list[tuple[tuple, Json | None]]:
         """Each finished request's key, and its answer, which its next turn needs. A failure has None."""
@@ -87,7 +73,7 @@ class RunWriter:
             raise SpecjaxError(
                 f"{str(self.folder)!r} is a copy for sharing; resume the run that it was made from"
             )
-        self._manifest = FORMAT.claim(self.folder, self._inputs, self._environment, self._checkpoints)
+        self._manifest = self._claim()
         rows = read_rows(self.folder / RESULTS, [*self.key, "error", "text"])
         return [(tuple(row[field] for field in self.key), answer_of(row)) for row in rows]
 

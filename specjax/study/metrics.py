@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from specjax.runs.intervals import LEVEL, Estimate, bootstrap, ratio_of_rates
-from specjax.runs.positions import acceptance_by_position
-from specjax.study.cells import CHOICE, REQUEST, WORKLOAD, cell_columns, workload_columns
+from specjax.runs.intervals import LEVEL, Estimate, acceptance_by_position, rate, ratio_of_rates
+from specjax.study.cells import CHOICE, LOAD, REQUEST, WORKLOAD, cell_columns, workload_columns
 
 MEASURES = {"decode": "decode_seconds", "end_to_end": "latency_seconds"}
 PERCENTILES = (50, 95, 99)
@@ -63,13 +62,12 @@ def spec_bench_speedup(pairs: pd.DataFrame) -> Estimate:
     columns = ["new_tokens", "latency_seconds", "plain_new_tokens", "plain_latency_seconds"]
     totals = pairs.groupby(["prompt_id", "seed"])[columns].sum()
     rates = [totals[f"{side}new_tokens"] / totals[f"{side}latency_seconds"] for side in ("", "plain_")]
-    by_prompt = pd.concat(rates, axis=1).groupby("prompt_id").mean().to_numpy()
-    return bootstrap(by_prompt, lambda samples: np.divide(*samples.sum(1).T))
+    return rate(pd.concat(rates, axis=1).groupby("prompt_id").mean().to_numpy())
 
 
 def accuracy_change(pairs: pd.DataFrame) -> Estimate:
     changes = (pairs.score - pairs.plain_score).dropna().groupby(pairs.prompt_id).agg(["sum", "size"])
-    return bootstrap(changes.to_numpy(), lambda samples: np.divide(*samples.sum(1).T))
+    return rate(changes.to_numpy())
 
 
 def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | None) -> pd.DataFrame:
@@ -123,9 +121,7 @@ def _gains(pairs: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     if "score" in pairs:
         estimators["accuracy_change"], means["plain_accuracy"] = accuracy_change, by_group.plain_score.mean()
     names = [f"{name}{end}" for name in estimators for end in ("", "_low", "_high")]
-    rows = [
-        [number for estimate in estimators.values() for number in estimate(group)] for _, group in by_group
-    ]
+    rows = [np.ravel([estimate(group) for estimate in estimators.values()]) for _, group in by_group]
     return pd.DataFrame(rows, means["same_tokens"].index, names, float).assign(**means)
 
 
@@ -140,10 +136,7 @@ def acceptance(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
 
 
 def _series_columns(summary: pd.DataFrame) -> list[str]:
-    return [
-        "split",
-        *(key for key in cell_columns(summary) if key not in ("batch_size", "concurrency", "rate")),
-    ]
+    return ["split", *(key for key in cell_columns(summary) if key not in LOAD)]
 
 
 def load_series(summary: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:

@@ -25,24 +25,20 @@ _ORIGINS = {"a": "accepted", "r": "resampled", "b": "bonus"}
 def write_report(runs: Sequence[Run], path: Path) -> None:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     page = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("report.html")
-    summary = tables.stacked(runs, Run.summary)
-    by_category = tables.stacked(runs, lambda run: run.summary("category"))
-    positions = (
-        tables.stacked(runs, Run.acceptance),
-        tables.stacked(runs, lambda run: run.acceptance("category")),
+    summaries, positions = (
+        [tables.stacked(runs, frame_of, by) for by in (None, "category")]
+        for frame_of in (Run.summary, Run.acceptance)
     )
+    failures = tables.stacked(runs, lambda run: run.requests[run.requests.error.notna()])
     text = page.render(
-        runs=[_about(run, name) for run, name in zip(runs, tables.run_names(runs), strict=True)],
-        **{
-            table.__name__: [table(summary), table(by_category)]
-            for table in (tables.speed, tables.latency, tables.resources)
-        },
+        runs=[_about(run, name) for name, run in tables.by_name(runs).items()],
         parts=tables.parts(runs),
-        acceptance=[tables.acceptance(each) for each in positions],
-        worst=tables.requests(tables.stacked(runs, lambda run: run.worst(WORST)), summary),
-        failures=tables.requests(
-            tables.stacked(runs, lambda run: run.requests[run.requests.error.notna()]), summary
-        ),
+        speed=[tables.table(each, tables.SPEED) for each in summaries],
+        latency=[tables.table(each, tables.LATENCY) for each in summaries],
+        resources=[tables.table(each, tables.RESOURCES) for each in summaries],
+        acceptance=[tables.table(each, tables.ACCEPTANCE) for each in positions],
+        worst=tables.worst(runs, WORST, summaries[0]),
+        failures=tables.table(failures, tables.REQUESTS, summaries[0]),
         break_even=tables.break_even(tables.stacked(runs, Run.break_even)),
         images=dict(_images(runs)),
         definitions=metrics.DEFINITIONS,
@@ -52,16 +48,7 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
 
 
 def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
-    for plot in (
-        plots.speedups,
-        plots.accuracy,
-        plots.categories,
-        plots.gamma,
-        plots.choices,
-        plots.load,
-        plots.acceptance,
-        plots.latency,
-    ):
+    for plot in plots.IN_REPORT:
         with contextlib.suppress(plots.NothingToPlot):
             yield plot.__name__, base64.b64encode(plot(*runs)._repr_png_()).decode()
 
@@ -81,15 +68,13 @@ def _about(run: Run, name: str) -> Json:
 
 def _examples(run: Run) -> Iterator[Json]:
     """The worst requests, and then the best of each category."""
-    ranked = tables.stacked([run], lambda run: run.worst(None))
+    ranked = tables.stacked([run], Run.worst, None)
     ranked = ranked.assign(label=tables.labels(ranked))
     shown = pd.concat([ranked.iloc[:WORST], ranked.iloc[WORST:].groupby("category").tail(1)]).iloc[:EXAMPLES]
     turns = {(x.get("prompt_set", ""), x["prompt_id"]): x["turns"] for x in run.prompts.to_dict("records")}
     for row in shown.itertuples():
         asked = turns.get((prompt_set(row._asdict()), row.prompt_id), [])[row.turn - 1 : row.turn]
-        prompt = "".join(
-            each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in asked
-        )
+        prompt = "".join(x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in asked)
         cuts = itertools.pairwise([0, *itertools.accumulate(row.piece_lengths)])
         which = f"{row.category}, prompt {row.prompt_id}, turn {row.turn}"
         yield {

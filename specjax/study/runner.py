@@ -2,30 +2,32 @@
 
 import itertools
 import logging
+import math
+import numbers
 import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 import pandas as pd
 
 from specjax.engine import hosts
 from specjax.inputs.config_files import ConfigSource
 from specjax.runs import parts
-from specjax.runs.dates import date_of
 from specjax.runs.manifests import MANIFEST
-from specjax.runs.processes import sole_writer
-from specjax.runs.provenance import environment
-from specjax.study import auditing, folders, provenance, scores, verdicts
+from specjax.runs.provenance import date_of, environment, sole_writer
+from specjax.study import auditing, folders, provenance, verdicts
 from specjax.study.bench import Bench
-from specjax.study.cells import CONFIRMATION, SELECTION, Cell
-from specjax.study.config import read_experiment
+from specjax.study.cells import CONFIRMATION, SELECTION, Cell, prompt_set
+from specjax.study.config import Score, read_experiment
+from specjax.study.prompt_sets import Conversation
 from specjax.study.report import write_report
 from specjax.study.runs import Run, load_run
 from specjax.study.waves import Player, plan
 from specjax.utils import files
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
@@ -76,10 +78,8 @@ def _check_prompts(bench: Bench) -> None:
     if experiment.score and not any(x.is_scored for chosen in bench.prompt_sets.values() for x in chosen):
         raise SpecjaxError("there is a score, but no prompt has an `answer` for a turn that runs; add some")
     for cell in dict.fromkeys(cell.baseline for cell in experiment.cells):
-        conversations, template = (
-            bench.conversations(cell),
-            getattr(bench.target(cell).tokenizer, "chat_template", None),
-        )
+        conversations = bench.conversations(cell)
+        template = getattr(bench.target(cell).tokenizer, "chat_template", None)
         if (not template or experiment.value(cell, "raw")) and any(each.turns[1:] for each in conversations):
             raise SpecjaxError("some prompts have later turns, which need a chat template; set turns to 1")
         if cell.concurrency > (fewest := min(Counter(each.split for each in conversations).values())):
@@ -158,6 +158,25 @@ class _Steps:
         files.write_json(self._writer.folder / folders.VERDICT, verdict | {"inexact": self._inexact})
 
     def score(self) -> None:
-        if score := self._experiment.score:
-            rows = list(scores.scored(score, self._requests(), self._bench.prompt_sets))
-            self._writer.set_scores(parts.describe(score) | {"revision": parts.revision(score)}, rows)
+        """Each last turn that has an answer. It comes after all decoding, so a mended score costs none."""
+        if not (score := self._experiment.score):
+            return
+        known = {(name, x.prompt_id): x for name, chosen in self._bench.prompt_sets.items() for x in chosen}
+        answered, rows = self._requests().query("error.isna()"), []
+        for row in answered[[*self._writer.key, "text"]].to_dict("records"):
+            each, text = known[prompt_set(row), row["prompt_id"]], row.pop("text")
+            if each.is_scored and row["turn"] == len(each.turns):
+                rows.append(row | {"score": _checked_score(score, text, each)})
+        self._writer.set_scores(parts.with_revision(score), rows)
+
+
+def _checked_score(score: Score, text: str, each: Conversation) -> float:
+    where = f"the score {parts.name_of(score)}, on prompt {each.prompt_id} and the text {text!r:.60},"
+    remedy = "mend it, in a file that defines no other part, and the same command scores the stored texts"
+    try:
+        value = score(text, each.answer)
+    except Exception as error:  # users' code can raise anything
+        raise SpecjaxError(f"{where} raised {type(error).__name__}: {brief(error)}; {remedy}") from None
+    if not isinstance(value, numbers.Real | np.bool_) or not math.isfinite(value):
+        raise SpecjaxError(f"{where} gave {value!r:.60}, which is no finite number; {remedy}")
+    return float(value)

@@ -6,8 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from specjax.runs.folders import written_whole
-from specjax.runs.manifests import MANIFEST
+from specjax.runs.manifests import MANIFEST, written_whole
 from specjax.study import folders, metrics
 from specjax.study.cells import FOLLOWS, PART_KEYS, SEPARATES, Cell, Label, cell_columns, label_of
 from specjax.study.report import write_report
@@ -22,7 +21,7 @@ _SETTINGS |= {"max_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty",
 _SETTINGS |= {"presence_penalty", "frequency_penalty", "prefix_cache", "on_error", "hourly_price", FOLLOWS}
 _NAMES = {*PART_KEYS, "gamma"}
 _ENVIRONMENT = "date", "started", "code", "packages", "hardware", "resumed"
-_FIGURES = *MEASURED, "cached_tokens", "category", "split", "finish_reason"
+_FIGURES = *MEASURED, "category", "split", "finish_reason"
 _NO_ANSWER: Json = {"text": "", "reasoning": "", "tokens": [], "piece_lengths": [], "piece_origins": ""}
 FAILURE = "the cause is left out of this copy"
 
@@ -104,7 +103,7 @@ class _Copy:
         }
         return {
             "format": folders.FORMAT.name,
-            "format_version": folders.SHARED_VERSION,
+            "format_version": folders.VERSION,
             "shared": True,
             "config": {key: self._setting(key, value, swept) for key, value in stored["config"].items()},
             "swept": swept,

@@ -2,62 +2,80 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import pandas as pd
 
 from specjax.runs.figures import distinct_names
 from specjax.runs.intervals import Estimate
 from specjax.runs.manifests import changes_since_start
-from specjax.study.cells import (
-    CHOICE,
-    CONTROLLED,
-    DRAFT_KEYS,
-    OTHER_KEYS,
-    PART_KEYS,
-    PLAIN,
-    cell_columns,
-    gamma_name,
-    in_words,
-    label_of,
-)
+from specjax.study import cells
+from specjax.study.cells import CHOICE, CONTROLLED, DRAFT_KEYS, PLAIN
 from specjax.study.folders import FORMAT
 from specjax.study.metrics import PERCENTILES
 from specjax.study.runs import Run
 from specjax.utils.files import Json
 
-_WORDS = {
-    "run": "{}",
-    "split": "{}",
-    "target": "{}",
-    "draft": "{}",
-    "verifier": "{}",
-    "gamma": "gamma {}",
-    "temperature": "T {:g}",
-    "batch_size": "batch {}",
-    "concurrency": "{} at once",
-    "rate": "{:g}/s",
-}
+_NAMED = "run", "split", "target", "draft", "verifier"  # in a label, by their values alone
+_WORDS = dict.fromkeys(_NAMED, "{}") | {"gamma": "gamma {}", "temperature": "T {:g}"}
+_WORDS |= {"batch_size": "batch {}", "concurrency": "{} at once", "rate": "{:g}/s"}
 _LOADS = "concurrency", "rate"  # of which one is 0
 MOST_SETTINGS = 3  # of a part, in a label
 
+# A table is the columns that it shows, each with its heading and its format.
+Columns = dict[str, tuple[str, str]]
+INTERVAL, THREE_DIGITS = "interval", "three digits"  # formats beside Python's own
+SPEED: Columns = {
+    "requests": ("Requests", "d"),
+    "failures": ("Failures", "d"),
+    "mean_batch": ("Mean batch", ".1f"),
+    "tokens_per_second": ("Tokens/s", ",.1f"),
+    "speedup": ("Speed-up", INTERVAL),
+    "end_to_end_speedup": ("End to end", INTERVAL),
+    "spec_bench_speedup": ("Spec-Bench", ".2f"),
+    "tokens_per_round": ("Tokens/round", ".2f"),
+    "plain_share": ("Plain rounds", ".0%"),
+    "acceptance": ("Accepted", ".0%"),
+    "alpha": ("alpha", ".2f"),
+    "same_tokens": ("Same tokens", ".0%"),
+    "accuracy": ("Accuracy", ".3f"),
+    "plain_accuracy": ("Plain accuracy", ".3f"),
+    "accuracy_change": ("Change", INTERVAL),
+}
+LATENCY: Columns = {
+    f"{name}_p{percent}": (f"{name.replace('_', ' ').capitalize()} p{percent}", THREE_DIGITS)
+    for name in ("first_token", "per_token", "latency")
+    for percent in PERCENTILES
+}
+RESOURCES: Columns = {
+    "throughput": ("Throughput, tokens/s", ",.1f"),
+    "cost_per_million": ("Cost per million tokens", THREE_DIGITS),
+    "wasted_work": ("Wasted target work", ".0%"),
+    "memory_bytes": ("Memory, GB", ".2f"),
+    "process_peak_bytes": ("Process peak, GB", ".2f"),
+}
+ACCEPTANCE: Columns = {name: (name.capitalize(), "d") for name in ("position", "rounds", "reached")}
+ACCEPTANCE |= {name: (name.capitalize(), ".0%") for name in ("conditional", "cumulative")}
+REQUESTS: Columns = {"prompt_id": ("Prompt", "d"), "turn": ("Turn", "d"), "seed": ("Seed", "d")}
+REQUESTS |= {"new_tokens": ("Tokens", ".0f"), "tokens_per_round": SPEED["tokens_per_round"]}
+REQUESTS |= {"speedup": ("Speed-up", ".2f"), "error": ("Error", "")}
 
-def run_names(runs: Sequence[Run]) -> list[str]:
-    return distinct_names([run.name for run in runs])
+
+def by_name(runs: Sequence[Run]) -> dict[str, Run]:
+    return dict(zip(distinct_names([run.name for run in runs]), runs, strict=True))
 
 
-def stacked(runs: Sequence[Run], frame_of: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+def stacked(runs: Sequence[Run], frame_of: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
     """Each run gets a column for every key that any of them sweeps. Parts are named with their settings."""
-    frames = [frame_of(run).assign(run=name) for run, name in zip(runs, run_names(runs), strict=True)]
-    swept = [key for key in OTHER_KEYS if any(key in frame for frame in frames)]
+    frames = [frame_of(run, *arguments).assign(run=name) for name, run in by_name(runs).items()]
+    swept = [key for key in cells.OTHER_KEYS if any(key in frame for frame in frames)]
     for run, frame in zip(runs, frames, strict=True):
         for key in swept:
             if key not in frame:
                 value = PLAIN if key == "policy" else run.manifest["config"].get(key, FORMAT.implied.get(key))
-                frame[key] = [
-                    label_of(key, value) if x or key not in DRAFT_KEYS else DRAFT_KEYS[key]
-                    for x in frame.gamma
-                ]
-        for key in PART_KEYS:
+                label = cells.label_of(key, value)
+                frame[key] = [label if gamma else DRAFT_KEYS.get(key, label) for gamma in frame.gamma]
+        for key in cells.PART_KEYS:
             if key in frame:
                 frame[key] = frame[key].replace(_titles(run._parts.get(key, {})))
     return pd.concat([frame for frame in frames if len(frame)] or frames[:1], ignore_index=True)
@@ -81,27 +99,18 @@ def _titles(parts: dict[str, Json]) -> dict[str, str]:
 
 def _last_parts(names: Sequence[str]) -> dict[str, str]:
     """Of hub ids and folders, unless that would confuse two."""
-    short = {
-        name: "random weights"
-        if name.startswith("random:")
-        else re.sub(r"^[^(]*/(?=.)", "", name.rstrip("/"))
-        for name in names
-    }
+    short = {name: re.sub(r"^[^(]*/(?=.)", "", name.rstrip("/")) for name in names}
+    short |= {name: "random weights" for name in names if name.startswith("random:")}
     return short if len(set(short.values())) == len(short) else {}
 
 
 def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
     """Names each row's cell by what differs between the cells."""
-    frame = frame[[name for name in ("run", "split", *cell_columns(frame)) if name in frame]]
-    drafts = frame.gamma != 0
-    gammas = [
-        gamma_name(*x) for x in zip(frame.gamma, frame.get("policy", [PLAIN] * len(frame)), strict=True)
-    ]
+    frame = frame[[name for name in ("run", "split", *cells.cell_columns(frame)) if name in frame]]
+    gammas = list(map(cells.gamma_name, frame.gamma, frame.get("policy", [PLAIN] * len(frame))))
     frame = frame.drop(columns="policy", errors="ignore").assign(gamma=pd.Series(gammas, frame.index, object))
-    speculative = frame[drafts.to_numpy()]
-    varying = [
-        name for name in dict.fromkeys([*_WORDS, *frame]) if name in frame and speculative[name].nunique() > 1
-    ]
+    speculative = frame[(frame.gamma != 0).to_numpy()]
+    varying = [x for x in dict.fromkeys([*_WORDS, *frame]) if x in frame and speculative[x].nunique() > 1]
     if "concurrency" in varying and (speculative.concurrency == speculative.batch_size).all():
         without = [*without, "batch_size" if "concurrency" in without else "concurrency"]
     shown = [name for name in varying if name not in without]
@@ -111,112 +120,54 @@ def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
         row |= {key: names.get(row[key], row[key]) for key, names in short.items()}
         hidden = [*(() if row["gamma"] else (*CHOICE, *DRAFT_KEYS)), *(x for x in _LOADS if not row.get(x))]
         names = [name for name in shown if name not in hidden]
-        words = [
-            _WORDS[name].format(row[name]) if name in _WORDS else in_words(name, row[name]) for name in names
-        ]
-        return " ".join(", ".join(words + ["plain"] * (not row["gamma"])).split()) or "speculative"
+        words = [_WORDS[x].format(row[x]) if x in _WORDS else cells.in_words(x, row[x]) for x in names]
+        return _one_line(", ".join(words + ["plain"] * (not row["gamma"]))) or "speculative"
 
     return list(map(label, frame.to_dict("records")))
 
 
-def _text(values: pd.Series, spec: str) -> list[str]:
-    return ["" if pd.isna(value) else format(value, spec) for value in values]
+def _one_line(text: object) -> str:
+    return " ".join(str(text).split())
 
 
-def _seconds(values: pd.Series) -> list[str]:
-    return ["" if pd.isna(value) else format(value, ".3g" if value < 100 else ",.0f") for value in values]
+def _texts(frame: pd.DataFrame, name: str, spec: str) -> list[str]:
+    if spec == INTERVAL:
+        return [str(Estimate(*row)) for row in frame[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
+    values = frame[name] / 1e9 if name.endswith("_bytes") else frame[name]
+    specs = [(".3g" if x < 100 else ",.0f") if spec == THREE_DIGITS else spec for x in values]
+    return ["" if pd.isna(x) else format(x, each) for x, each in zip(values, specs, strict=True)]
 
 
-def _estimates(frame: pd.DataFrame, name: str) -> list[str]:
-    return [str(Estimate(*row)) for row in frame[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
-
-
-def _table(frame: pd.DataFrame, columns: Json, among: pd.DataFrame | None = None) -> pd.DataFrame:
+def table(frame: pd.DataFrame, columns: Columns, among: pd.DataFrame | None = None) -> pd.DataFrame:
+    """Without the columns that are empty. Cells are named as they would be with those of `among`."""
+    if "mean_batch" in frame:  # these say nothing in the other rows
+        frame = frame.assign(
+            failures=frame.failures if frame.failures.any() else None,
+            mean_batch=frame.mean_batch.where(frame.batch_size > 1),
+            plain_share=frame.plain_share.where(frame.gamma == CONTROLLED),
+        )
     lead = {"Cell": labels(pd.concat([frame, among]))[: len(frame)]}
     if "category" in frame:
-        lead["Category"] = [" ".join(name.split()) for name in frame.category]
-    return pd.DataFrame(lead | {name: list(column) for name, column in columns.items() if any(column)})
+        lead["Category"] = list(map(_one_line, frame.category))
+    texts = {heading: _texts(frame, name, spec) for name, (heading, spec) in columns.items() if name in frame}
+    return pd.DataFrame(lead | {heading: column for heading, column in texts.items() if any(column)})
 
 
-def speed(summary: pd.DataFrame) -> pd.DataFrame:
-    columns = {
-        "Requests": _text(summary.requests, "d"),
-        "Failures": [str(count) if summary.failures.any() else "" for count in summary.failures],
-        "Mean batch": _text(summary.mean_batch.where(summary.batch_size > 1), ".1f"),
-        "Tokens/s": _text(summary.tokens_per_second, ",.1f"),
-        "Speed-up": _estimates(summary, "speedup"),
-        "End to end": _estimates(summary, "end_to_end_speedup"),
-        "Spec-Bench": _text(summary.spec_bench_speedup, ".2f"),
-        "Tokens/round": _text(summary.tokens_per_round, ".2f"),
-        "Plain rounds": _text(summary.plain_share.where(summary.gamma == CONTROLLED), ".0%"),
-        "Accepted": _text(summary.acceptance, ".0%"),
-        "alpha": _text(summary.alpha, ".2f"),
-        "Same tokens": _text(summary.same_tokens, ".0%"),
-    }
-    if "accuracy" in summary:
-        columns["Accuracy"] = _text(summary.accuracy, ".3f")
-        columns["Plain accuracy"] = _text(summary.plain_accuracy, ".3f")
-        columns["Change"] = _estimates(summary, "accuracy_change")
-    return _table(summary, columns)
+def worst(runs: Sequence[Run], count: int, summary: pd.DataFrame) -> pd.DataFrame:
+    rows = stacked(runs, Run.worst, count)
+    return table(rows.assign(tokens_per_round=rows.new_tokens / rows.rounds), REQUESTS, summary)
 
 
 def parts(runs: Sequence[Run]) -> pd.DataFrame:
     """What the names of the users' parts stand for."""
-    rows = []
-    for run, run_name in zip(runs, run_names(runs), strict=True):
-        for key, named in run._parts.items():
-            for name, settings in named.items():
-                row = (
-                    run_name,
-                    key,
-                    name,
-                    run.manifest["parts"][key][name].get("kind"),
-                    _settings_text(settings),
-                )
-                rows.append([" ".join(str(text).split()) for text in row])
-    table = pd.DataFrame(rows, columns=["Run", "Part", "Name", "Kind", "Settings"])
-    return table if runs[1:] else table.drop(columns="Run")
-
-
-def latency(summary: pd.DataFrame) -> pd.DataFrame:
-    names = {"first_token": "First token", "per_token": "Per token", "latency": "Latency"}
-    return _table(
-        summary,
-        {f"{names[name]} p{p}": _seconds(summary[f"{name}_p{p}"]) for name in names for p in PERCENTILES},
-    )
-
-
-def resources(summary: pd.DataFrame) -> pd.DataFrame:
-    columns = {
-        "Throughput, tokens/s": _text(summary.throughput, ",.1f"),
-        "Cost per million tokens": _seconds(summary.cost_per_million),
-        "Wasted target work": _text(summary.wasted_work, ".0%"),
-        "Memory, GB": _text(summary.memory_bytes / 1e9, ".2f"),
-        "Process peak, GB": _text(summary.process_peak_bytes / 1e9, ".2f"),
-    }
-    return _table(summary, columns)
-
-
-def acceptance(by_position: pd.DataFrame) -> pd.DataFrame:
-    columns = {name.capitalize(): _text(by_position[name], "d") for name in ("position", "rounds", "reached")}
-    rates = {name.capitalize(): _text(by_position[name], ".0%") for name in ("conditional", "cumulative")}
-    return _table(by_position, columns | rates)
-
-
-def requests(rows: pd.DataFrame, summary: pd.DataFrame) -> pd.DataFrame:
-    """Of `Run.worst`, or of failures. Their cells are named as in the summary."""
-    columns = {
-        name: _text(rows[key], "d")
-        for name, key in (("Prompt", "prompt_id"), ("Turn", "turn"), ("Seed", "seed"))
-    }
-    if "speedup" not in rows:
-        return _table(rows, columns | {"Error": rows.error}, summary)
-    columns |= {
-        "Tokens": _text(rows.new_tokens, ".0f"),
-        "Tokens/round": _text(rows.new_tokens / rows.rounds, ".2f"),
-        "Speed-up": _text(rows.speedup, ".2f"),
-    }
-    return _table(rows, columns, summary)
+    rows = [
+        (run_name, key, name, part.get("kind"), _settings_text(run._parts[key][name]))
+        for run_name, run in by_name(runs).items()
+        for key, named in run.manifest.get("parts", {}).items()
+        for name, part in named.items()
+    ]
+    found = pd.DataFrame(rows, columns=["Run", "Part", "Name", "Kind", "Settings"]).map(_one_line)
+    return found if runs[1:] else found.drop(columns="Run")
 
 
 def break_even(crossings: pd.DataFrame) -> list[str]:
@@ -241,18 +192,18 @@ def verdict(run: Run) -> list[str]:
     if run.verdict is None:
         return ["No verdict: the run has not ended. The same command resumes it."]
     outcome, reasons = run.verdict.get("outcome"), run.verdict.get("reasons")
-    reasons = [" ".join(str(reason).split()) for reason in reasons] if isinstance(reasons, list) else []
+    reasons = list(map(_one_line, reasons)) if isinstance(reasons, list) else []
     return [f"Verdict: {outcome}", *reasons] if outcome else ["No verdict: the config states no thresholds."]
 
 
 def warnings(run: Run) -> list[str]:
     errors, greedy, found = run.requests.error.dropna(), run.worst(None).query("temperature == 0"), []
     if len(errors):
-        found.append(f"{len(errors)} request(s) failed. The first: {' '.join(str(errors.iloc[0]).split())}")
+        found.append(f"{len(errors)} request(s) failed. The first: {_one_line(errors.iloc[0])}")
     inexact = (run.verdict or {}).get("inexact")
     inexact = inexact if isinstance(inexact, dict) else {}
     for name, evidence in inexact.items():
-        found.append(" ".join(f"The verifier {name!r} is inexact. It fails the audit: {evidence}.".split()))
+        found.append(_one_line(f"The verifier {name!r} is inexact. It fails the audit: {evidence}."))
     if differing := (~greedy.same_tokens & ~greedy.verifier.isin(inexact)).sum():
         found.append(f"{differing} greedy answer(s) differ from plain decoding's; run `specjax audit`.")
     summary = stacked([run], Run.summary)
@@ -266,19 +217,14 @@ def warnings(run: Run) -> list[str]:
 
 def overview(runs: Sequence[Run]) -> str:
     """What the command line prints."""
-    summary, sections = stacked(runs, Run.summary), []
-    if len(summary):
-        sections.append(speed(summary).to_string(index=False))
-        by_category = stacked(runs, lambda run: run.summary("category"))
-        if by_category.category.nunique() > 1 and (by_category.gamma != 0).any():
-            sections.append(speed(by_category[by_category.gamma != 0]).to_string(index=False))
-    if len(named := parts(runs)):
-        sections.append(named.to_string(index=False))
-    if len(worst := stacked(runs, lambda run: run.worst(5))):
-        sections.append("Worst requests\n" + requests(worst, summary).to_string(index=False))
+    summary, by_category = stacked(runs, Run.summary), stacked(runs, Run.summary, "category")
+    by_category = by_category[(by_category.gamma != 0) & (by_category.category.nunique() > 1)]
+    shown = [("", table(summary, SPEED)), ("", table(by_category, SPEED)), ("", parts(runs))]
+    shown += [("Worst requests\n", worst(runs, 5, summary))]
+    sections = [heading + frame.to_string(index=False) for heading, frame in shown if len(frame)]
     if sentences := break_even(stacked(runs, Run.break_even)):
         sections.append("\n".join(sentences))
-    for run, name in zip(runs, run_names(runs), strict=True):
+    for name, run in by_name(runs).items():
         lead = f"{name}: " * (len(runs) > 1)
         sections += [lead + warning for warning in warnings(run)] + [lead + "\n  ".join(verdict(run))]
     return "\n\n".join(sections) + "\n"

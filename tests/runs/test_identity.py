@@ -20,7 +20,7 @@ from specjax.distill.teacher import LoadedTeacher
 from specjax.engine.request import Request
 from specjax.models.checkpoints import fingerprints
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.runs import dependencies, migration
+from specjax.runs import manifests, parts
 from specjax.study import folders, provenance
 from specjax.study.bench import Bench
 from specjax.study.config import read_experiment
@@ -121,13 +121,13 @@ def test_a_stored_answer_is_of_its_whole_request(field):
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_a_run_of_the_first_release_resumes_if_its_weights_are_untouched(start, is_edited, model, tmp_path):
     manifest, checkpoint = start(tmp_path, target=model), Checkpoint(model)
-    whole, sampled = checkpoint.revision(), migration._sampled(checkpoint._files)
+    whole, sampled = checkpoint.revision(), manifests.sampled_revision(checkpoint)
     del manifest["dependencies"], manifest["fields_hash"]
     (tmp_path / "manifest.json").write_text(json.dumps(manifest).replace(whole, sampled))
     if is_edited:
         time.sleep(0.02)
         flip(model / "model.safetensors", 8000)
-        assert migration._sampled(checkpoint._files) == sampled
+        assert manifests.sampled_revision(checkpoint) == sampled
         with pytest.raises(SpecjaxError, match="other weights"):
             start(tmp_path, target=model)
     else:
@@ -162,9 +162,7 @@ def test_a_key_that_an_older_run_lacks_was_at_its_default(tmp_path):
 
 def test_a_messages_field_counts_if_the_template_reads_it():
     def fields(**more):
-        return dependencies.rendered_fields(
-            ["a", [1], [{"role": "user", "content": "a"} | more]], "{{m.name}}"
-        )
+        return parts.rendered_fields(["a", [1], [{"role": "user", "content": "a"} | more]], "{{m.name}}")
 
     assert fields(name="Ann") != fields(name="Bob") == fields(name="Bob", time=3)
 
@@ -240,7 +238,7 @@ part = Mine(Inner(np.full(8, 6)), {"a": lambda x: x * 7, None: functools.partial
 def test_a_part_from_a_notebook_is_known_by_its_code_and_what_it_holds_and_reads_but_not_by_a_tally(digit):
     def known_by(source):
         exec(source, names := {"__name__": "notebook"})
-        return dependencies.of_part(names["part"])
+        return parts.dependencies(names["part"])
 
     assert known_by(NOTEBOOK) == known_by("\n\n" + NOTEBOOK + "part.propose()")
     assert (known_by(NOTEBOOK.replace(digit, "9")) == known_by(NOTEBOOK)) == (digit == "4")

@@ -74,7 +74,7 @@ def swept(tmp_path_factory):
 
 def test_each_cell_has_the_baseline_of_its_own_target_and_length(swept):
     summary = swept.summary().set_index(["target", "max_new_tokens", "verifier"])
-    assert len(summary) == 2 * 2 * 3 and swept.manifest["format_version"] == 2
+    assert len(summary) == 2 * 2 * 3 and swept.manifest["format_version"] == 3
     assert (summary.new_tokens == 3 * summary.index.get_level_values("max_new_tokens")).all()
     same = summary.same_tokens.dropna()
     assert same[same != 1].to_dict() == {("ones", 4, "lossy"): 0, ("ones", 6, "lossy"): 0}

@@ -114,8 +114,8 @@ class SpecjaxLM(TemplateLM):
         for request in requests:
             tokens = self.tok_encode(*request.args)
             windows = get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)
-            answers = self._loglikelihood_tokens([(None, *make_disjoint_window(each)) for each in windows])
-            totals.append(sum(total for total, _ in answers))
+            pairs = [(None, context, scored) for context, scored in map(make_disjoint_window, windows)]
+            totals.append(sum(total for total, _ in self._loglikelihood_tokens(pairs)))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
 

@@ -52,7 +52,8 @@ def from_line(line: str) -> Any:
     try:
         return _fault(value := _DECODER.decode(line)) or value
     except (ValueError, RecursionError) as error:
-        return _invalid(error, "", "put each record on one line, or name a list .json, or plain prompts .txt")
+        remedy = "put each record on one line, or name a list of them .json, or plain prompts .txt"
+        return _invalid(error, "", remedy)
 
 
 class _Window:

@@ -17,9 +17,9 @@ import numpy as np
 
 import specjax
 from experiments.common import machine, save_json
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.core.state import State
-from specjax.engine.engine import SMALLEST_CAPACITY, Engine
+from specjax.engine.runner import SMALLEST_CAPACITY, ModelRunner
 from specjax.models.checkpoints import toy
 
 LAYERS = {"target": 24, "draft": 30}  # of SmolLM2-1.7B and 135M
@@ -42,9 +42,9 @@ def deep_toy(folder: Path, layers: int) -> str:
     return f"random:{folder}"
 
 
-def runtime_floor_ms(engine: Engine, state: State) -> float:
+def runtime_floor_ms(runner: ModelRunner, state: State) -> float:
     """For a program that takes the same buffers and does nothing. It uses `state` up."""
-    arrays, weights = jax.tree.leaves(state), jax.tree.leaves(engine.params)
+    arrays, weights = jax.tree.leaves(state), jax.tree.leaves(runner.params)
     nothing = jax.jit(lambda arrays, weights: arrays, donate_argnums=0, keep_unused=True)
 
     def call() -> None:
@@ -59,17 +59,17 @@ def call_costs() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         pair = [deep_toy(Path(folder, name), layers) for name, layers in LAYERS.items()]
         decoder = specjax.load(*pair, gamma=4, batch_size=1, mesh={}, prefix_cache=0)
-    engine, (request,) = decoder._engine, requests_for(decoder._target, [[1]])
-    states = [engine.prefilled(request, SMALLEST_CAPACITY)]
+    runner, (request,) = decoder._runner, requests_for(decoder._target, [[1]])
+    states = [runner.prefilled(request, SMALLEST_CAPACITY)]
 
     def call() -> None:
-        states[0] = engine.run(states[0], 0)[0]
+        states[0] = runner.run(states[0], 0)[0]
 
     return {
-        "weight arrays": len(jax.tree.leaves(engine.params)),
+        "weight arrays": len(jax.tree.leaves(runner.params)),
         "state arrays": len(jax.tree.leaves(states)),
         "a call, ms": median_ms(call),
-        "the runtime's own share, ms": runtime_floor_ms(engine, states[0]),
+        "the runtime's own share, ms": runtime_floor_ms(runner, states[0]),
     }
 
 
@@ -83,9 +83,9 @@ def long_prompt_costs(short_prompts: int) -> dict[str, float]:
     short = random.integers(97, 123, (short_prompts, SHORT_PROMPT)).tolist()
 
     def seconds(prompts: list[list[int]]) -> float:
-        started = decoder._engine.clock()
+        started = decoder._runner.clock()
         decoder.generate(prompts, NEW_TOKENS, eos_token_ids=[])
-        return decoder._engine.clock() - started
+        return decoder._runner.clock() - started
 
     seconds([long, *short[:32]])  # a program's first calls are slow
     return {"long prompt first, s": seconds([long, *short]), "long prompt last, s": seconds([*short, long])}

@@ -14,7 +14,6 @@ import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -23,8 +22,9 @@ from safetensors.numpy import save_file
 from experiments.common import FreeDrafter, machine, random_weight, save_json
 from specjax.api.loading import Setup
 from specjax.engine import memory
-from specjax.engine.engine import Engine
 from specjax.engine.request import Request
+from specjax.engine.runner import ModelRunner
+from specjax.engine.sampling_params import SamplingParams
 from specjax.models.checkpoints.shapes import BUILT_IN
 from specjax.models.checkpoints.toy import stored_shapes
 from specjax.models.families import FAMILIES, text_settings
@@ -63,36 +63,36 @@ def resident_bytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def loaded(folder: Path) -> tuple[Engine, float]:
+def loaded(folder: Path) -> tuple[ModelRunner, float]:
     """Also gives what loading added to the process at its peak, over the weights as they are held."""
     setup = Setup.with_defaults(target=folder, batch_size=1)
     setup.abstract_models()  # builds the kernels
     before = resident_bytes("VmRSS")
     models = setup.load_models({})
-    return setup.engine(models), (resident_bytes("VmHWM") - before) / memory.bytes_per_device(
+    return setup.runner(models), (resident_bytes("VmHWM") - before) / memory.bytes_per_device(
         models[0].params
     )
 
 
 def measure(folder: Path, llama_folder: Path, context: int, turns: int) -> dict[str, float]:
     plain, peak = loaded(folder)
-    verifying = Engine(replace(plain.loop, drafter=FreeDrafter(), width=4), plain.backend, plain.context)
-    engines = [plain, verifying, loaded(llama_folder)[0]]
+    verifying = plain.using(drafter=FreeDrafter(), width=4)
+    runners = [plain, verifying, loaded(llama_folder)[0]]
     # Sampled, as a greedy random model soon repeats one token, whose experts would stay in the cache.
     prompt = np.random.default_rng(0).integers(0, 500, context).tolist()
-    request = Request(prompt, 10**6, {"temperature": 10.0}, (0, 0), (), ())
+    request = Request(prompt, SamplingParams(10**6, temperature=10.0))
     capacity = plain.capacity_for(context + (turns + 2) * ROUNDS * 5)
-    states = [each.run(each.prefilled(request, capacity), ROUNDS)[0] for each in engines]
+    states = [each.run(each.prefilled(request, capacity), ROUNDS)[0] for each in runners]
 
-    seconds = np.zeros((len(engines), turns))
+    seconds = np.zeros((len(runners), turns))
     for turn in range(turns):
-        for index, each in enumerate(engines):
+        for index, each in enumerate(runners):
             started = time.perf_counter()
             states[index], trace, rounds = each.run(states[index], ROUNDS)
             seconds[index, turn] = (time.perf_counter() - started) / rounds
             assert not trace.failed.any()
 
-    active, _, of_llama = (memory.bytes_read_by_a_pass(each.loop.target) for each in engines)
+    active, _, of_llama = (memory.bytes_read_by_a_pass(each.loop.target) for each in runners)
     return {
         "held GB": memory.bytes_per_device(plain.params) / 1e9,
         "active GB": active / 1e9,

@@ -20,11 +20,10 @@ from pathlib import Path
 from typing import Any
 
 import specjax
-from experiments.common import DRAFT, TARGET, machine, save_json, without_draft
+from experiments.common import DRAFT, TARGET, machine, save_json
 from experiments.peers import LlamaCpp, Timing, Transformers
 from experiments.standard_tables import tables
-from specjax.api.decoder import requests_for
-from specjax.engine.engine import Engine
+from specjax.api.requests import requests_for
 from specjax.inputs.prompt_files import read_prompts
 from specjax.kernels.cpu.build import thread_count
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -82,9 +81,7 @@ def _speed(runs: Iterable[Timing]) -> float:
 
 def our_systems() -> dict[str, System]:
     speculative = specjax.load(TARGET, DRAFT, batch_size=1, prefix_cache=0)
-    engine = speculative._engine
-    loop = without_draft(engine.loop)
-    plain = specjax.Decoder(Engine(loop, engine.backend, engine.context), speculative._target, 1)
+    plain = speculative.using(draft=None)
 
     def run(decoder: specjax.Decoder, prompt: list[int], budget: int) -> Timing:
         (result,) = decoder.generate([prompt], budget)

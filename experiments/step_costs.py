@@ -16,8 +16,8 @@ import numpy as np
 
 import specjax
 from experiments.common import DRAFT, TARGET, FreeDrafter, machine, save_json, without_draft
-from specjax.api.decoder import requests_for
-from specjax.engine.engine import Engine
+from specjax.api.requests import requests_for
+from specjax.engine.runner import ModelRunner
 from specjax.kernels.cpu.build import thread_count
 
 ROUNDS = 3  # in one turn
@@ -52,25 +52,25 @@ def main() -> None:
     args = parser.parse_args()
 
     decoder = specjax.load(args.target, args.draft, gamma=4)
-    engine = decoder._engine
-    free = replace(engine.loop, drafter=FreeDrafter())
-    loops = {"plain step": without_draft(engine.loop)}
+    runner = decoder._runner
+    free = replace(runner.loop, drafter=FreeDrafter())
+    loops = {"plain step": without_draft(runner.loop)}
     loops |= {f"verify {tokens}": replace(free, width=tokens - 1) for tokens in (2, 4, 5, 6, 8, 12)}
-    loops[f"round at gamma {engine.loop.width}"] = engine.loop
-    engines = {name: Engine(loop, engine.backend, engine.context) for name, loop in loops.items()}
+    loops[f"round at gamma {runner.loop.width}"] = runner.loop
+    runners = {name: ModelRunner(loop, runner.runtime, runner.context) for name, loop in loops.items()}
 
-    prompt = np.random.default_rng(0).integers(100, min(10_000, engine.loop.target.vocabulary), args.context)
+    prompt = np.random.default_rng(0).integers(100, min(10_000, runner.loop.target.vocabulary), args.context)
     (request,) = requests_for(decoder._target, [prompt], max_new_tokens=10**6, eos_token_ids=[])
-    capacity = engine.capacity_for(args.context + (args.turns + 1) * ROUNDS * (engine.loop.width + 1))
-    states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in engines.items()}
+    capacity = runner.capacity_for(args.context + (args.turns + 1) * ROUNDS * (runner.loop.width + 1))
+    states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in runners.items()}
 
-    weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(engine.params.target))
+    weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(runner.params.target))
     memory = np.ones((2 * thread_count(), max(weight_bytes // thread_count() // 2**16, 1) * 8192), np.float32)
-    seconds: dict[str, list[float]] = {name: [] for name in engines}
+    seconds: dict[str, list[float]] = {name: [] for name in runners}
     rates = []
     for _ in range(args.turns):
         rates.append(streaming_rate(memory))
-        for name, each in engines.items():
+        for name, each in runners.items():
             started = time.perf_counter()
             states[name], _, rounds = each.run(states[name], ROUNDS)
             seconds[name].append((time.perf_counter() - started) / rounds)

@@ -24,14 +24,13 @@ import pandas as pd
 
 from experiments.common import DRAFT, TARGET, machine, save_json
 from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt, choose_prompts
-from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
+from specjax.api.requests import requests_for
 from specjax.core.state import State
 from specjax.drafters import growth
 from specjax.engine.batch import UNWATCHED_SECONDS
-from specjax.engine.controller import is_worth_reading
-from specjax.engine.engine import Engine
 from specjax.engine.request import Request
+from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.names import open_model
 
 TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
@@ -90,46 +89,45 @@ class Race:
     def __init__(self, target: str, draft: str) -> None:
         self._open, self._loaded = functools.cache(open_model), dict[tuple, object]()
         self.target, self._pair = self._open(target), {"target": target, "draft": draft}
-        self._engines: dict[str, tuple[Engine, Callable]] = {}
+        self._runners: dict[str, tuple[ModelRunner, Callable]] = {}
 
-    def engine(self, name: str) -> tuple[Engine, Callable]:
+    def runner(self, name: str) -> tuple[ModelRunner, Callable]:
         """And its drafter's prefill."""
-        if name not in self._engines:
+        if name not in self._runners:
             options = self._pair | {"open_model": self._open} | SYSTEMS[name]
             setup = Setup.with_defaults(**options)
-            engine = setup.engine(setup.load_models(self._loaded))
-            self._engines[name] = engine, jax.jit(engine.loop.drafter.prefill, donate_argnums=1)
-        return self._engines[name]
+            runner = setup.runner(setup.load_models(self._loaded))
+            self._runners[name] = runner, jax.jit(runner.loop.drafter.prefill, donate_argnums=1)
+        return self._runners[name]
 
     def forget(self) -> None:
         """A suite's first request meets a controller that has learnt nothing."""
-        self._engines = {name: (engine.apart(), prefill) for name, (engine, prefill) in self._engines.items()}
+        self._runners = {name: (runner.using(), prefill) for name, (runner, prefill) in self._runners.items()}
 
     def _start(self, name: str, read: State, requests: list[Request]) -> tuple[State, float]:
         """With the seconds that it adds to the target's prefill."""
-        engine, prefill = self.engine(name)
-        engine = engine.fitted_to(requests)
-        engine.prepare(len(requests))
+        runner, prefill = self.runner(name)
+        runner = runner.for_requests(requests)
+        runner.prepare(len(requests))
 
         def prefilled(length: int) -> tuple[State, float]:
-            state = jax.block_until_ready(engine.start(jax.tree.map(np.array, read.rows)))
-            drafter, started = state.drafter, engine.clock()
-            for chunk in engine.chunks([request.prompt[:-1][:length] for request in requests]):
-                drafter = jax.block_until_ready(prefill(engine.params.drafter, drafter, chunk))
-            return replace(state, drafter=drafter), engine.clock() - started
+            state = jax.block_until_ready(runner.start(jax.tree.map(np.array, read.rows)))
+            drafter, started = state.drafter, runner.clock()
+            for chunk in runner.chunks([request.prompt[:-1][:length] for request in requests]):
+                drafter = jax.block_until_ready(prefill(runner.params.drafter, drafter, chunk))
+            return replace(state, drafter=drafter), runner.clock() - started
 
-        if engine.loop.drafter.taps:  # a head reads along with the target, and is not timed apart
-            state, seconds = engine.prefilled_together(requests, *read.rows.tokens.shape), 0.0
+        if runner.loop.drafter.taps:  # a head reads along with the target, and is not timed apart
+            state, seconds = runner.prefilled_together(requests, *read.rows.tokens.shape), 0.0
         else:
             prefilled(1)  # compiles
-            repaid = engine.learner.repaid
-            is_spared = repaid is not None and not is_worth_reading(repaid, read.rows)
-            state, seconds = prefilled(0 if is_spared else engine.context)
+            is_spared = runner.break_even is not None and not read.rows.repay_prefill(runner.break_even)
+            state, seconds = prefilled(0 if is_spared else runner.context)
             state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
-        return engine.run(state, 0)[0], seconds
+        return runner.run(state, 0)[0], seconds
 
     def run(self, names: Sequence[str], requests: list[Request]) -> dict[str, dict[str, Any]]:
-        plain, longest = self.engine("plain")[0], max(len(x.prompt) + x.budget for x in requests)
+        plain, longest = self.runner("plain")[0], max(len(x.prompt) + x.budget for x in requests)
         started = plain.clock()
         read = plain.prefilled_together(requests, len(requests), plain.capacity_for(longest + 16))
         shared, states, found = plain.clock() - started, {}, dict[str, Any]()
@@ -141,12 +139,12 @@ class Race:
         turn = TURN_SECONDS if len(requests) == 1 else UNWATCHED_SECONDS
         while going := [name for name in names if np.any(states[name].rows.active)]:
             name = min(going, key=lambda name: found[name]["tokens"])
-            engine, record = self.engine(name)[0].fitted_to(requests), found[name]
+            runner, record = self.runner(name)[0].for_requests(requests), found[name]
             rounds = max(1, round(turn * len(record["widths"]) / (record["decode"] or 1)))
-            started = engine.clock()
+            started = runner.clock()
             with patched_for(name):  # a loop that was let go is traced again
-                states[name], trace, rounds = engine.run(states[name], rounds)
-            record["decode"] += engine.clock() - started
+                states[name], trace, rounds = runner.run(states[name], rounds)
+            record["decode"] += runner.clock() - started
             record["tokens"] += int(trace.count[:rounds].sum())
             record["steps"] += int(trace.steps[:rounds, 0].sum())
             record["widths"] += trace.width[:rounds, 0].tolist()

@@ -9,15 +9,18 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from specjax.engine.results import Result, Stats
+from specjax.engine.sampling_params import SamplingParams
 from specjax.utils.errors import SpecjaxError
 
 if TYPE_CHECKING:
     from specjax.api.decoder import Decoder
     from specjax.api.loading import load
     from specjax.core.protocols import (
+        Choice,
         Context,
         Draft,
         Drafter,
+        Effort,
         Model,
         Policy,
         Processor,
@@ -30,15 +33,19 @@ if TYPE_CHECKING:
     from specjax.drafters.lookup import LookupDrafter
     from specjax.drafters.model import ModelDrafter
     from specjax.drafters.wrapped import WrappedDrafter
+    from specjax.engine.controller import Controller
     from specjax.study.runs import Run, load_run
 
 __all__ = [
     "BlockVerifier",
+    "Choice",
     "Context",
+    "Controller",
     "CoupledVerifier",
     "Decoder",
     "Draft",
     "Drafter",
+    "Effort",
     "HeadDrafter",
     "LookupDrafter",
     "Model",
@@ -47,6 +54,7 @@ __all__ = [
     "Processor",
     "Result",
     "Run",
+    "SamplingParams",
     "Span",
     "SpecjaxError",
     "Stats",
@@ -65,6 +73,7 @@ _HOMES = {
     "drafters.lookup": ["LookupDrafter"],
     "drafters.model": ["ModelDrafter"],
     "drafters.wrapped": ["WrappedDrafter"],
+    "engine.controller": ["Controller"],
     "study.runs": ["Run", "load_run"],
 }
 

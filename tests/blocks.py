@@ -42,7 +42,7 @@ def drafted(decoder, tokens):
 
     The context comes in two ragged chunks, and a block is drafted between them, for the second to write over.
     """
-    loop, rows = decoder._engine.loop, len(ANCHORS)
+    loop, rows = decoder._runner.loop, len(ANCHORS)
     drafter, active = loop.drafter, jnp.ones(rows, bool)
 
     @jax.jit
@@ -64,4 +64,4 @@ def drafted(decoder, tokens):
         empty = loop.target.init_cache(rows, 32), drafter.init(rows, 32)
         return jax.lax.scan(read, empty, (bounds[:-1], bounds[1:]))[1]
 
-    return jax.tree.map(lambda x: np.asarray(x)[-1], draft(decoder._engine.params, jnp.array(tokens)))
+    return jax.tree.map(lambda x: np.asarray(x)[-1], draft(decoder.params, jnp.array(tokens)))

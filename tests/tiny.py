@@ -62,6 +62,12 @@ def random_prompts(*lengths, vocabulary=64):
     return [random.integers(vocabulary, size=length).tolist() for length in lengths]
 
 
+def context_of(active):
+    """What a policy sees of rows that have just begun long answers."""
+    zeros = np.zeros(len(active), np.int32)
+    return specjax.Context(zeros[:, None], zeros + 1, active, zeros + 128, None, None, None, 0, unread=zeros)
+
+
 def backend(name="xla", mesh=None):
     """Not `choose_backend`, so that no kernel can give way to XLA and pass for it."""
     mesh = make_mesh(mesh or {})

@@ -1,9 +1,9 @@
 """From names to a decoder, in two steps, so that mistakes are found before any weights are fetched."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,10 +11,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from specjax.api import parts
-from specjax.api.decoder import Decoder, defaults_of
-from specjax.api.dry_run import check_own_parts
+from specjax.api.decoder import Decoder
 from specjax.api.parts import AUTO
-from specjax.api.reuse import Programs
 from specjax.api.weights import Loaded, load_missing
 from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
@@ -31,7 +29,8 @@ from specjax.drafters.wrapped import WrappedDrafter
 from specjax.engine import hosts
 from specjax.engine.controller import Controller
 from specjax.engine.costs import cost_table
-from specjax.engine.engine import Engine
+from specjax.engine.programs import Runtime
+from specjax.engine.runner import ModelRunner
 from specjax.kernels.protocols import Backend
 from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -188,15 +187,24 @@ class Setup:
 
     @classmethod
     def with_defaults(cls, **arguments: Any) -> "Setup":
-        return cls(**defaults_of(load) | arguments)
+        defaults = {name: each.default for name, each in inspect.signature(load).parameters.items()}
+        return cls(**defaults | arguments)
 
     @functools.cached_property
     def backend(self) -> Backend:
         """Kernels are built and checked on first use, after every quicker check."""
         return choose_backend(self.mesh)
 
+    @functools.cached_property
+    def runtime(self) -> Runtime:
+        return Runtime(self.backend)
+
+    @property
+    def _is_auto(self) -> bool:
+        return self.gamma == AUTO or isinstance(self.gamma, Controller)
+
     def _draft_format(self) -> WeightFormat:
-        fastest = self.backend.draft_weights if self.gamma == AUTO else "full"
+        fastest = self.backend.draft_weights if self._is_auto else "full"
         cut = self._draft_vocabulary
         return WeightFormat(
             BITS[self._draft_weights.replace(AUTO, fastest)],
@@ -244,11 +252,6 @@ class Setup:
         )
         return load_missing(models, loaded, self.stored_weights, self.mesh)
 
-    def engine(self, models: list[Any]) -> Engine:
-        engine = self._unchecked_engine(models)
-        check_own_parts(engine)
-        return engine
-
     def _drafter_for(self, model: Any, target: Any) -> Drafter:
         if isinstance(model, MtpModel):
             model.take_from(target)
@@ -257,41 +260,41 @@ class Setup:
         tables = hosts.to_devices(self._translation, sharding(self.mesh, ()))
         return TranslatedDrafter(model, tables, model.config.context)
 
-    def _unchecked_engine(self, models: list[Any]) -> Engine:
+    def runner(self, models: list[Any], prefix_cache: float = 0) -> ModelRunner:
         target, *drafts = models
         drafter, context = (
             self._drafter_for(drafts[0], target) if drafts else self.draft,
             self.target.config.context,
         )
         drafter = self._wrapper.around(drafter) if self._wrapper else drafter
-        if isinstance(self.gamma, int):
-            loop = Loop(target, drafter, self.verifier, self.gamma)
-        elif isinstance(self.gamma, Policy):
-            loop = Loop(target, drafter, self.verifier, int(self.gamma.max_gamma), policy=self.gamma)
-        else:
-            branches = self.verifier.takes_trees and takes_trees(target)
-            policy = Controller.of(drafter, self.backend.ridge * self.mesh.shape["data"], branches)
-            loop = Loop(target, drafter, self.verifier, policy.widths(1)[-1], policy=policy)
-        loop = replace(loop, processors=self.processors)
-        parts.require_arrays(loop)
-        return Engine(loop, self.backend, context, cost_table if self.gamma == AUTO else None)
+        gamma = self.gamma
+        if isinstance(gamma, str):
+            ridge, branches = (
+                self.backend.ridge * self.mesh.shape["data"],
+                self.verifier.takes_trees and takes_trees(target),
+            )
+            gamma = Controller(ridge, branches, block=drafter.block_size, learns=self.verifier.shares_noise)
+        width, policy = (gamma, None) if isinstance(gamma, int) else (int(gamma.max_gamma), gamma)
+        loop = Loop(target, drafter, self.verifier, width, policy=policy, processors=self.processors)
+        measures = isinstance(policy, Controller) and policy.may_rest
+        return ModelRunner(loop, self.runtime, context, prefix_cache, cost_table if measures else None)
 
-    def load(self, loaded: Loaded | None = None, earlier: Programs | None = None) -> Decoder:
+    def load(self, loaded: Loaded | None = None) -> Decoder:
         loaded = dict(loaded or {})
         models = self.load_models(loaded)
-        programs = Programs(self._unchecked_engine(models))
-        if earlier:
-            programs.take_over(earlier)
-        programs.engine.reuse_prefixes(self.prefix_cache)
-        in_use = {key: model for key, model in loaded.items() if any(model is each for each in models)}
+        runner = self.runner(models, self.prefix_cache)
+        in_use, ours = (
+            {key: x for key, x in loaded.items() if any(x is each for each in models)},
+            runner.loop.drafter,
+        )
 
         def remake(**changes: object) -> Decoder:
-            other, ours = self._changed(changes).load(in_use, programs), programs.engine.loop.drafter
+            other = self._changed(changes).load(in_use)
             if "draft" not in changes and getattr(other.drafter, "model", None) in models[1:]:
                 other.drafter.params = ours.params  # which may have been assigned since
             return other
 
-        return Decoder(programs.engine, self.target, self.batch_size, remake)
+        return Decoder(runner, self.target, self.batch_size, remake)
 
     def _changed(self, changes: dict[str, Any]) -> "Setup":
         for name in changes:
@@ -313,5 +316,5 @@ class Setup:
             open_model=(lambda name: self.draft) if is_same_draft else open_model,
             **arguments,
         )
-        other.backend = self.backend
+        other.backend, other.runtime = self.backend, self.runtime
         return other

@@ -2,12 +2,8 @@
 
 import difflib
 import os
-from pathlib import Path
 from typing import TypeVar
 
-import jax
-
-from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.lookup import LookupDrafter
@@ -24,13 +20,7 @@ Part = TypeVar("Part")
 
 def _own(key: str, given: object, kind: type[Part]) -> Part | None:
     """The part, if it was given as itself, `FILE.py:NAME` or `module:NAME`."""
-    if isinstance(given, type) and issubclass(given, kind):
-        raise SpecjaxError(f"{key} is the class {given.__name__}; give an instance, {given.__name__}()")
-    if isinstance(given, str) and user_code.names_code(given):
-        return user_code.import_instance(given, kind, Path())
-    if isinstance(given, str) and given.endswith(".py") and os.path.isfile(given):
-        raise SpecjaxError(f"{key} is the file {given!r}; name the class in it too, as {given}:NAME")
-    return given if isinstance(given, kind) else None
+    return found if isinstance(found := user_code.resolve(key, given, kind), kind) else None
 
 
 def target(given: object) -> Checkpoint | Name:
@@ -98,15 +88,6 @@ def require_nothing_idle(gamma: Policy | int | str, verifier: Verifier) -> None:
             f"the {kind} {type(part).__name__} would never be called, as nothing drafts; "
             "give a draft, and a gamma that is not 0"
         )
-
-
-def require_arrays(loop: Loop) -> None:
-    for part, params in loop.params._asdict().items():
-        for leaf in jax.tree.leaves(params):
-            if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float):
-                raise SpecjaxError(
-                    f"the {part}'s params hold a {type(leaf).__name__}; keep only arrays there"
-                )
 
 
 def checked_taps(taps: object, target: Checkpoint) -> tuple[int, ...]:

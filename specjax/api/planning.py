@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from specjax.api.loading import Setup
 from specjax.engine import inspection, memory, prefill
 from specjax.engine.controller import USUAL_STEPS
-from specjax.engine.engine import Engine
+from specjax.engine.runner import ModelRunner
 from specjax.kernels.devices import NamedDevice
 from specjax.kernels.topologies import compile_with_host_waits, planned_devices
 from specjax.models.checkpoints.shapes import Shape
@@ -37,14 +37,14 @@ def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
         raise SpecjaxError(f"context is {context}; give a whole number from 1 to the target's {longest:,}")
     models = setup.abstract_models()
     memory.require_room(models, setup.mesh, chip.usable_memory)
-    engine = setup.engine(models)
-    rows, capacity = engine.rows_for(setup.batch_size, setup.batch_size), engine.capacity_for(context)
-    state = engine.layout(rows, capacity)
+    runner = setup.runner(models)
+    rows, capacity = runner.rows_for(setup.batch_size, setup.batch_size), runner.capacity_for(context)
+    state = runner.layout(rows, capacity)
 
-    caches = memory.bytes_per_device(state) + prefill.bytes_beside(engine, rows, capacity)
-    weights = memory.bytes_per_device(engine.params)
+    caches = memory.bytes_per_device(state) + prefill.bytes_beside(runner, rows, capacity)
+    weights = memory.bytes_per_device(runner.params)
     if weights + caches > chip.usable_memory:
-        beside = engine.replicas * (rows > 1)  # the rows that prefill
+        beside = runner.replicas * (rows > 1)  # the rows that prefill
         fitting = int((chip.usable_memory - weights) / caches * (rows + beside)) - beside
         raise SpecjaxError(
             f"it does not fit: weights and caches need {(weights + caches) / 2**30:.1f} GiB on each chip, "
@@ -53,24 +53,24 @@ def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
             "a shorter context, or more chips"
         )
     needs = {
-        "target weights": memory.bytes_per_device(engine.params.target),
-        "draft weights": memory.bytes_per_device(engine.params.drafter),
+        "target weights": memory.bytes_per_device(runner.params.target),
+        "draft weights": memory.bytes_per_device(runner.params.drafter),
         "caches": caches,
     }
     if has_compiler:
-        details, also_needed = _compile(engine, rows, capacity)
+        details, also_needed = _compile(runner, rows, capacity)
         needs |= also_needed
     else:
         log.info("Lowering prefill and the loop for %s", topology)
-        engine.lower_prefill(capacity)
-        engine.lower_decode(rows, capacity)
+        runner.lower_prefill(capacity)
+        runner.lower_decode(rows, capacity)
         details = [
             "\nTemporaries, collectives and kernels are left out: only the TPU's compiler knows them.",
             "To compile, run `pip install 'jax[tpu]'` (Linux, x86-64).\n",
         ]
 
     steps = setup.gamma if isinstance(setup.gamma, int) else USUAL_STEPS
-    (target, *drafts), own_rows = models, rows // engine.replicas
+    (target, *drafts), own_rows = models, rows // runner.replicas
     verified = own_rows * (steps + 1)
     weights_read = memory.bytes_read_by_a_pass(target, verified)
     weights_read += sum(steps * memory.bytes_read_by_a_pass(draft, own_rows) for draft in drafts)
@@ -97,13 +97,13 @@ def _active_experts(target: Any, token_counts: set[int]) -> Iterator[str]:
         yield f"  {tokens:4} token(s) {experts:7.1f}, with {weights / 2**30:.2f} GiB of weights on each chip"
 
 
-def _compile(engine: Engine, rows: int, capacity: int) -> tuple[list[str], dict[str, int]]:
+def _compile(runner: ModelRunner, rows: int, capacity: int) -> tuple[list[str], dict[str, int]]:
     """What the compiled loop does, and the memory that only a compiler knows of."""
     with memory.explained_exhaustion():
         log.info("Compiling prefill")
-        prefilling = engine.lower_prefill(capacity).compile()
+        prefilling = runner.lower_prefill(capacity).compile()
         log.info("Compiling the loop")
-        loop, host_waits = compile_with_host_waits(engine.lower_decode(rows, capacity))
+        loop, host_waits = compile_with_host_waits(runner.lower_decode(rows, capacity))
     analyses: list[Any] = [program.memory_analysis() for program in (prefilling, loop)]
     needs = {
         "temporaries": max(analysis.temp_size_in_bytes for analysis in analyses),
@@ -115,11 +115,11 @@ def _compile(engine: Engine, rows: int, capacity: int) -> tuple[list[str], dict[
     lines = [f"\nCollectives in the loop{heading}"]
     for (size, operation, nested), count in sorted(groups.items()):
         lines.append(f"  {count:4} {operation:18} {-size:13,} bytes{', in branches or inner loops' * nested}")
-    widths = engine.loop.widths(rows)
+    widths = runner.loop.widths(rows)
     kernels = zip(inspection.kernels_in_rounds(loop, len(widths)), widths, strict=True)
     lines.append("\nKernels in a round: " + ", ".join(f"{n:,} at width {width}" for n, width in kernels))
     faults = {
-        "Cache copies in the loop": len(inspection.cache_copies(loop, engine.layout(rows, capacity))),
+        "Cache copies in the loop": len(inspection.cache_copies(loop, runner.layout(rows, capacity))),
         "Host waits in the loop": host_waits,  # None if the compiler does not tell
         "Writes that became serial loops": len(inspection.serial_writes(loop)),
     }

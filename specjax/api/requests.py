@@ -1,5 +1,6 @@
 """Checks what a caller asked for, and turns it into one request for each result. Needs no weights."""
 
+import logging
 import math
 import secrets
 from collections.abc import Mapping, Sequence
@@ -20,35 +21,30 @@ from specjax.api.prompts import (
     is_chat,
     token_ids,
 )
-from specjax.core.logprobs import MOST_TOP
 from specjax.engine import hosts
 from specjax.engine.request import Request
+from specjax.engine.sampling_params import DEFAULTS, PER_PROMPT, SamplingParams, checked_option, named_options
 from specjax.engine.thoughts import marks_after
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import ContextError, SpecjaxError
-from specjax.utils.values import Limits, checked_number, choice, flag, is_integer
+from specjax.utils.values import checked_number, choice, flag, is_integer
+
+log = logging.getLogger(__name__)
 
 _OFFER = '(or skip such prompts: on_error="skip", --on-error skip)'
-
-
-_LIMITS: dict[str, Limits] = {
-    "presence_penalty": (False, -1e6, 1e6),
-    "frequency_penalty": (False, -1e6, 1e6),
-    "min_new_tokens": (True, 0, 2**31 - 1),
-}
-MOST_SAMPLES, MOST_RESULTS = 2**16, 2**20
+MOST_RESULTS = 2**20
 MOST_STOP_CHARACTERS = 2**14  # in all; each token is held against each start of each
 
 
 def _per_prompt(name: str, value: object, prompts: int) -> list[Any]:
     values = as_list(value)
     if values is None:
-        return [checked_number(name, value, _LIMITS.get(name))] * prompts
+        return [checked_option(name, value)] * prompts
     if len(values) != prompts:
         raise SpecjaxError(
             f"{name} has {len(values)} values for {prompts} prompt(s); give one, or one for each"
         )
-    return [checked_number(name, item, _LIMITS.get(name)) for item in values]
+    return [checked_option(name, item) for item in values]
 
 
 def _stop_strings(stop: object, model: Checkpoint) -> tuple[str, ...]:
@@ -95,19 +91,8 @@ def _models_own(model: Checkpoint, is_followed: bool, is_sampled: bool) -> dict[
         raise SpecjaxError(f"in the generation config of {model.name!r}, {error}; {remedy}") from None
 
 
-def _grammars(json_schema: object, regex: object, prompts: int) -> list[tuple[object, object]]:
-    columns = []
-    for name, value in ("json_schema", json_schema), ("regex", regex):
-        values = as_list(value)
-        if values is not None and len(values) != prompts:
-            raise SpecjaxError(
-                f"{name} has {len(values)} values for {prompts} prompt(s); give one, or one for each"
-            )
-        columns.append([value] * prompts if values is None else values)
-    return list(zip(*columns, strict=True))
-
-
-def _under_grammar(request: Request, schema: object, regex: object, model: Checkpoint) -> Request:
+def _under_grammar(request: Request, model: Checkpoint) -> Request:
+    schema, regex = request.params.json_schema, request.params.regex
     if request.error or (schema is None and regex is None):
         return request
     from specjax.api.grammars import automata, patterns, schemas, spellings  # slow to import
@@ -125,89 +110,90 @@ def _under_grammar(request: Request, schema: object, regex: object, model: Check
     of_tokens = spellings.spellings_of(
         model.tokenizer, model.config.vocabulary, marks.letters if marks else ()
     )
-    return replace(
-        request, regex=whole, automaton=automata.automaton_of(whole, of_tokens, request.end_tokens, marks)
-    )
+    automaton = automata.automaton_of(whole, of_tokens, request.end_tokens, marks)
+    return replace(request.with_params(regex=whole, json_schema=None), automaton=automaton)
 
 
 def _words(seed: int, *stream: int) -> tuple[int, ...]:
     return tuple(np.random.SeedSequence(seed, spawn_key=stream).generate_state(2).tolist())
 
 
-def _with_room(prompt: Any, model: Checkpoint) -> Any:
+def _within_context(prompt: Any, model: Checkpoint) -> Any:
     if (length := count_of(prompt)) >= (context := model.config.context):
         raise ContextError(f"its {length:,} tokens leave no room in the context of {context:,}; shorten it")
     return prompt
 
 
-def make_requests(
-    model: Checkpoint,
-    prompts: Prompt | Sequence[Prompt],
-    *,
-    seed: object,
-    stop: object,
-    eos_token_ids: object,
-    raw: bool,
-    system: str | None,
-    chat_template_kwargs: object,
-    on_error: str,
-    n: object,
-    logprobs: object,
-    logit_bias: object,
-    json_schema: object,
-    regex: object,
-    separate_reasoning: object,
-    use_generation_config: object,
-    labels: Sequence[str] = (),
-    **numeric: object,
+def _for_each_prompt(model: Checkpoint, options: dict[str, Any], count: int) -> list[SamplingParams]:
+    """With the model's own settings, and a fresh seed, where the caller gave none."""
+    for name in ("separate_reasoning", "use_generation_config"):
+        flag(name, options[name])
+    is_sampled = any(_per_prompt("temperature", options["temperature"], count))
+    stated = _models_own(model, options["use_generation_config"], is_sampled)
+    biases = _logit_bias(options["logit_bias"], model)
+    biases |= {token: bias + biases.get(token, 0) for token, bias in stated["logit_bias"].items()}
+    if options["seed"] is None:  # JSON's readers keep 53 bits
+        stated["seed"] = hosts.exchange(secrets.randbits(53))[0] if is_sampled else 0
+    options = options | {name: value for name, value in stated.items() if options[name] is None}
+    options |= {
+        "logit_bias": biases,
+        "stop": _stop_strings(options["stop"], model),
+        "logprobs": checked_option("logprobs", options["logprobs"]),
+    }
+    columns = {name: _per_prompt(name, options[name], count) for name in PER_PROMPT}
+    return [
+        SamplingParams(**options | {x: column[at] for x, column in columns.items()}) for at in range(count)
+    ]
+
+
+def requests_for(
+    model: Checkpoint, prompts: Prompt | Sequence[Prompt], labels: Sequence[str] = (), /, **given: Any
 ) -> list[Request]:
-    """Takes the arguments of `Decoder.generate`. `labels` name the prompts in errors."""
-    samples = checked_number("n", n, (True, 1, MOST_SAMPLES))
+    """Takes the options of `Decoder.generate`. `labels` name the prompts in errors."""
+    options = DEFAULTS | named_options((), given)
+    samples, raw = checked_option("n", options["n"]), options["raw"]
     if (count := max(1, count_of(prompts))) * samples > MOST_RESULTS:
         cause = f"{count:,} prompts with n={samples:,} are over the {MOST_RESULTS:,} results of one call"
         raise SpecjaxError(f"{cause}; ask in several calls")
-    items, skips = as_prompts(prompts), choice("on_error", on_error, ("raise", "skip")) == "skip"
-    is_sampled = any(_per_prompt("temperature", numeric["temperature"], len(items)))
-    stated = _models_own(model, flag("use_generation_config", use_generation_config), is_sampled)
-    numeric |= {name: stated[name] for name in stated.keys() & numeric.keys() if numeric[name] is None}
-    columns = {name: _per_prompt(name, value, len(items)) for name, value in numeric.items()}
-    if seed is None:  # JSON's readers keep 53 bits
-        seed = hosts.exchange(secrets.randbits(53))[0] if is_sampled else 0
-    budgets, seeds = columns.pop("max_new_tokens"), _per_prompt("seed", seed, len(items))
-    has_one_seed = as_list(seed) is None
-    stop = _stop_strings(stated["stop"] if stop is None else stop, model)
-    variables, chats = checked_variables(chat_template_kwargs), [is_chat(x, model, raw) for x in items]
-    ends = {for_chat: _end_tokens(eos_token_ids, model, for_chat) for for_chat in {False, *chats}}
-    grammars, biases = _grammars(json_schema, regex, len(items)), _logit_bias(logit_bias, model)
-    biases |= {token: bias + biases.get(token, 0) for token, bias in stated["logit_bias"].items()}
-    top = None if logprobs is None else checked_number("logprobs", logprobs, (True, 0, MOST_TOP))
-    alike: dict[str, Any] = {
-        "logprobs": top,
-        "logit_bias": biases,
-        "has_twins": samples > 1,
-    }
-    may_think = flag("separate_reasoning", separate_reasoning) and model.tokenizer is not None
+    items, skips = as_prompts(prompts), choice("on_error", options["on_error"], ("raise", "skip")) == "skip"
+    each_params, has_one_seed = _for_each_prompt(model, options, len(items)), as_list(options["seed"]) is None
+    variables = checked_variables(options["chat_template_kwargs"])
+    chats = [is_chat(x, model, raw) for x in items]
+    ends = {for_chat: _end_tokens(options["eos_token_ids"], model, for_chat) for for_chat in {False, *chats}}
 
     requests = []
-    for index, item in enumerate(items):
+    for index, (item, params) in enumerate(zip(items, each_params, strict=True)):
         try:
-            prompt = _with_room(encode(_with_room(item, model), model, raw, system, variables), model)
-            failure = None
+            prompt = encode(_within_context(item, model), model, raw, params.system, variables)
+            budget, failure = model.config.context - len(_within_context(prompt, model)), None
         except SpecjaxError as error:
-            prompt, failure = [], f"{labels[index] if labels else f'prompt {index + 1}'}: {error}"
+            prompt, budget, failure = [], 0, f"{labels[index] if labels else f'prompt {index + 1}'}: {error}"
             if not skips:
                 raise type(error)(f"{failure} {_OFFER}" if len(items) > 1 else failure) from None
-        settings = {name: column[index] for name, column in columns.items()}
-        own = alike | {name: settings.pop(name) for name in _LIMITS}
-        if may_think and prompt:
-            own["thought_marks"] = marks_after(
-                prompt, model.tokenizer, chats[index] and awaits_assistant(item)
-            )
-        budget = 0 if failure else min(budgets[index], model.config.context - len(prompt))
-        seed, stream = seeds[index], index if has_one_seed else 0
-        first = Request(
-            prompt, budget, settings, _words(seed, stream), ends[chats[index]], stop, failure, seed, **own
+        marks = None
+        if params.separate_reasoning and model.tokenizer is not None and prompt:
+            marks = marks_after(prompt, model.tokenizer, chats[index] and awaits_assistant(item))
+        params = replace(
+            params, max_new_tokens=min(params.max_new_tokens, budget), eos_token_ids=ends[chats[index]]
         )
-        first = _under_grammar(first, *grammars[index], model)
-        requests += [first, *(replace(first, seed=_words(seed, stream, x)) for x in range(1, samples))]
+        params = replace(params, chat_template_kwargs=None)  # spent, and its tools may be functions
+        seed, stream = params.seed or 0, index if has_one_seed else 0
+        first = _under_grammar(Request(prompt, params, _words(seed, stream), failure, marks), model)
+        requests += [first, *(replace(first, key=_words(seed, stream, x)) for x in range(1, samples))]
+    return requests
+
+
+def agreed_requests(
+    model: Checkpoint, prompts: Prompt | Sequence[Prompt], labels: Sequence[str] = (), /, **options: Any
+) -> list[Request]:
+    """As `requests_for`, for a user's options, on which all hosts must agree."""
+    # First, as hosts wait for a fresh seed, and so all must want one.
+    hosts.require_agreement("prompts or settings", options.get("seed"), options.get("temperature"))
+    requests = requests_for(model, prompts, labels, **options)
+    hosts.require_agreement("prompts or settings", requests)
+    if not any(request.params.temperature for request in requests):
+        for name in ("top_k", "top_p", "min_p", "n"):
+            if any(getattr(request.params, name) != DEFAULTS[name] for request in requests):
+                log.warning("At temperature 0 nothing is sampled, whatever %s is; give a temperature", name)
+                break
     return requests

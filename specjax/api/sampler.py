@@ -11,10 +11,9 @@ from specjax.api.prompts import as_list
 from specjax.core import sampler
 from specjax.core.protocols import PyTree
 from specjax.core.state import Params, Rows
-from specjax.engine.controller import Controller
-from specjax.engine.engine import Engine
 from specjax.engine.request import Request
-from specjax.engine.rows import rows_of, rules_of
+from specjax.engine.rows import request_params, rows_of
+from specjax.engine.runner import ModelRunner
 from specjax.kernels.cache import SLOT_BLOCK
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.tracing import untraced
@@ -37,18 +36,17 @@ def rows_described(options: dict[str, object]) -> int:
     return max([1, *(len(as_list(x) or ()) for name, x in options.items() if name not in _FOR_ALL_ROWS)])
 
 
-def make_sampler(engine: Engine, requests: Sequence[Request]) -> Sample:
+def make_sampler(runner: ModelRunner, requests: Sequence[Request]) -> Sample:
     """`requests` have the settings, of each row or of all. Their prompts and seeds go unused."""
-    if requests[0].stop:
+    if requests[0].params.stop:
         raise SpecjaxError("a sampler cannot see stop strings; give stop=[], and use eos_token_ids")
     if any(request.automaton and request.thought_marks for request in requests):
         raise SpecjaxError(
             "a sampler cannot tell whether a prompt opens a thought, which a grammar would have to wait for; "
             "use `generate`, or turn thinking off in the prompts and give separate_reasoning=False"
         )
-    with engine.turn:
-        engine = engine.for_call(requests)
-    loop, most_tokens = engine.loop, max(request.budget for request in requests)
+    runner = runner.for_requests(requests)
+    loop, most_tokens = runner.loop, max(request.budget for request in requests)
 
     def sample(
         params: Params, key: PRNGKeyArray, tokens: Int[Array, "B P"], lengths: Int[Array, " B"]
@@ -57,22 +55,23 @@ def make_sampler(engine: Engine, requests: Sequence[Request]) -> Sample:
         _require_prompts(tokens, lengths, len(requests))
         (count, longest), params = tokens.shape, jax.lax.stop_gradient(params)
         capacity = -(-(longest + most_tokens + loop.widest + 1) // SLOT_BLOCK) * SLOT_BLOCK
-        if isinstance(loop.policy, Controller):
-            params = params._replace(policy=untraced(lambda: _measured_costs(engine, count)))
+        if runner.measures_costs:
+            costs = untraced(lambda: _measured_costs(runner, count))
+            params = params._replace(policy=params.policy._replace(costs=costs))
 
         def for_each_row(array: Array) -> Array:
             return jnp.broadcast_to(array, (count, *array.shape[1:]))
 
         settings = jax.tree.map(for_each_row, rows_of(requests, capacity, loop.target.logit_width))
-        rows, is_bad = _with_prompts(settings, key, tokens, lengths, loop.target.vocabulary, engine.context)
+        rows, is_bad = _with_prompts(settings, key, tokens, lengths, loop.target.vocabulary, runner.context)
         state = loop.init(rows)
-        if state.steering is not None:
-            described = jax.tree.map(lambda x: x[: len(requests)], state.steering.rules)
-            rules = jax.tree.map(for_each_row, rules_of(requests, described))
-            state = replace(state, steering=replace(state.steering, rules=rules))
-        spread = jax.tree.map(lambda leaf: leaf.sharding, engine.layout(count, capacity))
+        if state.processors is not None:
+            described = jax.tree.map(lambda x: x[: len(requests)], state.processors.request_params)
+            own = jax.tree.map(for_each_row, request_params(requests, described))
+            state = replace(state, processors=replace(state.processors, request_params=own))
+        spread = jax.tree.map(lambda leaf: leaf.sharding, runner.layout(count, capacity))
         state = jax.lax.with_sharding_constraint(state, spread)
-        state = sampler.prefilled(loop, params, state, longest, engine.backend.prefill_chunk)
+        state = sampler.prefilled(loop, params, state, longest, runner.backend.prefill_chunk)
         samples = sampler.decoded(loop, params, state, most_tokens)
         failed = samples.failed | is_bad
         return samples._replace(failed=failed, logprobs=jnp.where(failed[:, None], jnp.nan, samples.logprobs))
@@ -80,10 +79,10 @@ def make_sampler(engine: Engine, requests: Sequence[Request]) -> Sample:
     return sample
 
 
-def _measured_costs(engine: Engine, rows: int) -> PyTree:
-    with engine.turn:
-        engine.prepare(rows := engine.rows_for(rows, rows))
-        return jax.device_get(engine.costs_for(rows))
+def _measured_costs(runner: ModelRunner, rows: int) -> PyTree:
+    with runner.runtime.lock:
+        runner.prepare(rows := runner.rows_for(rows, rows))
+        return jax.device_get(runner.policy_params(rows).costs)
 
 
 def _require_prompts(tokens: Array, lengths: Array, described: int) -> None:

@@ -1,4 +1,4 @@
-"""The target's log-probabilities of given texts, outside the loop."""
+"""The target's log-probabilities and hidden states on given texts."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,18 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float32
 
 from specjax.api.prompts import as_list, require_readable, token_ids
 from specjax.core import sampling
-from specjax.core.protocols import PyTree, Span
-from specjax.core.protocols.model import can_cut_back, read_chunk
-from specjax.engine import hosts, memory
-from specjax.engine.engine import Engine
-from specjax.engine.prefixes import shared_length
-from specjax.engine.rows import chunk_of
+from specjax.engine import hosts
+from specjax.engine.reader import Chunk, Reader
+from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.sharding import sharding
 from specjax.utils.errors import ContextError, SpecjaxError
 
 _LOOK_BACK = 8  # tokens of a prompt that may bear on how the text after it is split
@@ -54,52 +50,41 @@ def continuation_ids(prompt: list[int], given: object, model: Checkpoint) -> lis
     return token_ids(ids, model.config.vocabulary)
 
 
-class Scorer:
-    """Reads in prefill's chunks, and never holds more logits than one chunk's."""
+def _scores(chunk: Chunk) -> Float32[Array, "2 N"]:
+    """Each label's log-probability, and whether it is the likeliest. It holds one chunk's logits."""
+    labels = chunk.labels
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._target = engine, engine.loop.target
-        self._empty = jax.jit(lambda capacity: self._target.init_cache(1, capacity), static_argnums=0)
-        self._read = jax.jit(self._forward, donate_argnums=1)
+    def scored() -> Array:
+        logits = chunk.unembed().astype(jnp.float32)
+        logprobs = sampling.value_at(logits, labels) - jax.nn.logsumexp(logits, -1)
+        return jnp.concatenate([logprobs, sampling.argmax(logits) == labels])
 
-    def _forward(
-        self, params: PyTree, cache: PyTree, chunk: Span, following: Int[Array, "1 N"]
-    ) -> tuple[Float32[Array, "2 N"], PyTree]:
-        """`following` has the token after each of the chunk's, or -1 where none is to be scored."""
-        hidden, _, cache = read_chunk(self._target, params, cache, chunk)
+    return sampling.if_any(labels >= 0, scored, lambda: jnp.zeros((2, labels.size), jnp.float32))
 
-        def scored() -> Array:
-            logits = self._target.unembed(params, hidden, chunk.live).astype(jnp.float32)
-            logprobs = sampling.value_at(logits, following) - jax.nn.logsumexp(logits, -1)
-            return jnp.concatenate([logprobs, sampling.argmax(logits) == following])
 
-        found = sampling.if_any(following >= 0, scored, lambda: jnp.zeros((2, following.size), jnp.float32))
-        return jax.lax.with_sharding_constraint(found, sharding(self._engine.mesh, ())), cache
+def scored(runner: ModelRunner, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Scored]:
+    hosts.require_agreement("prompts or continuations", pairs)
+    reader = Reader(runner, _scores)
+    for prompt, continuation in pairs:
+        if not continuation:
+            yield Scored([], True)
+            continue
+        chunks = reader((prompt + continuation)[:-1], continuation)
+        logprobs, is_best = np.concatenate([found[:, places >= 0] for found, places in chunks], 1)
+        if np.isnan(logprobs).any():
+            raise SpecjaxError("the target's logits are not finite; check its weights for NaN or infinity")
+        yield Scored(logprobs.tolist(), bool(is_best.all()))
 
-    def __call__(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Iterator[Scored]:
-        """What a prompt shares with the pair before it is read once, if the cache can be cut back."""
-        hosts.require_agreement("prompts or continuations", pairs)
-        engine, size = self._engine, self._engine.backend.prefill_chunk
-        cache, capacity, read, reached = None, 0, list[int](), 0
-        for prompt, continuation in pairs:
-            if not continuation:
-                yield Scored([], True)
-                continue
-            text, following = (prompt + continuation)[:-1], [-1] * (len(prompt) - 1) + continuation
-            first, pieces = shared_length(read, prompt[:-1]), []
-            with memory.explained_exhaustion():
-                if capacity < len(text) or not can_cut_back(self._target, reached, first):
-                    del cache  # before its successor is allocated
-                    capacity, first, reached = engine.capacity_for(len(text)), 0, 0
-                    cache = self._empty(capacity)
-                for start in range(first, len(text), size):
-                    chunk, wanted = chunk_of([text], start, size), following[start : start + size]
-                    padded = np.array([wanted + [-1] * (size - len(wanted))], np.int32)
-                    found, cache = self._read(engine.params.target, cache, chunk, padded)
-                    pieces.append(np.asarray(found)[:, padded[0] >= 0])
-            read, reached, (logprobs, is_best) = text, max(reached, len(text)), np.concatenate(pieces, 1)
-            if np.isnan(logprobs).any():
-                raise SpecjaxError(
-                    "the target's logits are not finite; check its weights for NaN or infinity"
-                )
-            yield Scored(logprobs.tolist(), bool(is_best.all()))
+
+def _features(chunk: Chunk) -> Float32[Array, "N F"]:
+    if chunk.features is None:
+        raise SpecjaxError("the target gave no features for its taps; mend `forward`")
+    return chunk.features[0].astype(jnp.float32)
+
+
+def features(
+    runner: ModelRunner, texts: list[list[int]], taps: tuple[int, ...]
+) -> list[Float32[np.ndarray, "_ F"]]:
+    hosts.require_agreement("prompts or taps", texts, taps)
+    reader = Reader(runner, _features, taps)
+    return [np.concatenate([found[places >= 0] for found, places in reader(x, x)]) for x in texts]

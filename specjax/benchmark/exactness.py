@@ -16,11 +16,6 @@ from specjax.models.checkpoints import toy
 PROMPT_LENGTHS, NEW_TOKENS = (5, 245), 32
 
 
-def _always_drafting(decoder: Decoder) -> Decoder:
-    policy = replace(cast(Controller, decoder._engine.loop.policy), may_rest=False)
-    return Decoder(decoder._engine.variant(policy=policy), decoder._target, len(PROMPT_LENGTHS))
-
-
 def inexact_modes(folder: Path, head_dim: int, mesh: Mesh) -> list[str]:
     """On a small model with the target's heads. In float32, rounding is too small to decide a token."""
     folder.mkdir()
@@ -36,8 +31,9 @@ def inexact_modes(folder: Path, head_dim: int, mesh: Mesh) -> list[str]:
         return [each.tokens for each in results] == expected and any(each.stats.accepted for each in results)
 
     # The model's 4-bit copy is right often enough to be accepted, and wrong often enough to be rejected.
+    auto = plain.using(draft="self")
     decoders = {
         "chains": plain.using(draft="self", gamma=4, verifier="coupled"),
-        "trees": _always_drafting(plain.using(draft="self")),
+        "trees": auto.using(gamma=replace(cast(Controller, auto.policy), may_rest=False)),
     }
     return [mode for mode, decoder in decoders.items() if not is_exact(decoder)]

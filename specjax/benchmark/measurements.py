@@ -21,15 +21,16 @@ from specjax.distill.config import read_recipe
 from specjax.distill.planning import abstract_step
 from specjax.engine import memory
 from specjax.engine.controller import FULL
-from specjax.engine.engine import Engine
 from specjax.engine.request import Request
 from specjax.engine.rows import rows_of
+from specjax.engine.runner import ModelRunner
+from specjax.engine.sampling_params import SamplingParams
 from specjax.kernels.selection import choose_backend
 from specjax.models.checkpoints.shapes import Shape
 
 Figures = dict[str, float]  # by unit
 REPEATS = 3
-SAMPLED = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
+SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
 
 
 def random_weight(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
@@ -56,7 +57,7 @@ class Bench:
         )
         self.dtype, self._rounds = ("float32", 2) if is_cut_down else ("bfloat16", 16)
         self._models: dict[str, Any] = {}
-        self._engines: dict[tuple, Engine] = {}
+        self._runners: dict[tuple, ModelRunner] = {}
 
     @functools.cached_property
     def bandwidth(self) -> float:
@@ -85,11 +86,11 @@ class Bench:
             self._models[role] = model
         return self._models[role]
 
-    def _engine(self, role: str, gamma: int | str) -> Engine:
-        if (role, gamma) not in self._engines:
+    def _runner(self, role: str, gamma: int | str) -> ModelRunner:
+        if (role, gamma) not in self._runners:
             models = [self._model(each) for each in dict.fromkeys(["target", role])]
-            self._engines[role, gamma] = self._setup(role, gamma).engine(models)
-        return self._engines[role, gamma]
+            self._runners[role, gamma] = self._setup(role, gamma).runner(models)
+        return self._runners[role, gamma]
 
     def _floor(self, role: str, rows: int, context: int) -> float:
         """Seconds to read a model's weights, and its rows' keys and values."""
@@ -100,45 +101,45 @@ class Bench:
         return (memory.bytes_read_by_a_pass(model) + cached) / self.bandwidth
 
     def _round_seconds(
-        self, engine: Engine, rows: int, context: int, sampled: bool = False, costs: PyTree = None
+        self, runner: ModelRunner, rows: int, context: int, sampled: bool = False, costs: PyTree = None
     ) -> float:
         """The first call compiles, and lets a draft catch up with the text."""
-        rows, written = engine.rows_for(rows, rows), (1 + REPEATS) * self._rounds * (engine.loop.width + 1)
-        request = Request([0] * context, written, SAMPLED if sampled else {}, (0, 0), (), ())
-        capacity, seconds = engine.capacity_for(context + written), []
-        state = engine.start(rows_of([request] * rows, capacity, engine.loop.target.logit_width))
+        rows, written = runner.rows_for(rows, rows), (1 + REPEATS) * self._rounds * (runner.loop.width + 1)
+        request = Request([0] * context, SamplingParams(written, **(SAMPLED if sampled else {})))
+        capacity, seconds = runner.capacity_for(context + written), []
+        state = runner.start(rows_of([request] * rows, capacity, runner.loop.target.logit_width))
         for _ in range(1 + REPEATS):
-            started = engine.clock()
-            state, trace, rounds = engine.run(state, self._rounds, costs)
-            seconds.append((engine.clock() - started) / rounds)
+            started = runner.clock()
+            state, trace, rounds = runner.run(state, self._rounds, costs)
+            seconds.append((runner.clock() - started) / rounds)
             if trace.failed.any():
                 raise FloatingPointError("the logits are not finite")
         return min(seconds[1:])
 
     def plain(self, rows: int, context: int) -> Figures:
-        engine = self._engine("target", 0)
-        seconds, rows = self._round_seconds(engine, rows, context), engine.rows_for(rows, rows)
+        runner = self._runner("target", 0)
+        seconds, rows = self._round_seconds(runner, rows, context), runner.rows_for(rows, rows)
         floors = seconds / self._floor("target", rows, context)
         return {"ms": 1e3 * seconds, "floors": floors, "tokens/s": rows / seconds}
 
     def fixed_round(self, gamma: int, context: int, sampled: bool = False) -> Figures:
-        engine = self._engine("draft", gamma)
-        seconds, rows = self._round_seconds(engine, 1, context, sampled), engine.rows_for(1, 1)
+        runner = self._runner("draft", gamma)
+        seconds, rows = self._round_seconds(runner, 1, context, sampled), runner.rows_for(1, 1)
         floor = self._floor("target", rows, context) + gamma * self._floor("draft", rows, context)
         return {"ms": 1e3 * seconds, "floors": seconds / floor}
 
     def auto(self, rows: int, context: int, sampled: bool = False) -> Figures:
         """A random head is never right, so each width is forced in turn, with its deepest tree."""
-        engine, found = self._engine("head", "auto"), {}
-        for index, width in enumerate(engine.loop.widths(engine.rows_for(rows, rows))):
-            costs = engine.params.policy._replace(trial=np.array([index, FULL], np.int32))
-            found[f"ms at width {width}"] = 1e3 * self._round_seconds(engine, rows, context, sampled, costs)
+        runner, found = self._runner("head", "auto"), {}
+        for index, width in enumerate(runner.loop.widths(runner.rows_for(rows, rows))):
+            costs = runner.params.policy.costs._replace(trial=np.array([index, FULL], np.int32))
+            found[f"ms at width {width}"] = 1e3 * self._round_seconds(runner, rows, context, sampled, costs)
         return found
 
     def model_pass(self, role: str, nodes: int, context: int, is_tree: bool = False) -> Figures:
         """One model alone, with its output layer, in a loop that is compiled as the real one is."""
-        model, engine = self._model(role), self._engine(role, 1)
-        ones = jnp.ones(rows := engine.rows_for(1, 1), np.int32)
+        model, runner = self._model(role), self._runner(role, 1)
+        ones = jnp.ones(rows := runner.rows_for(1, 1), np.int32)
         span = Span(jnp.zeros((rows, nodes), np.int32), ones * context, ones * nodes)
         if is_tree:
             ancestor_mask = trees.ancestry(ones[:, None] * (np.arange(nodes - 1) // 2))
@@ -155,14 +156,14 @@ class Bench:
 
             return jax.lax.fori_loop(0, self._rounds, one, (cache, span))
 
-        state = engine.empty(rows, engine.capacity_for(context + nodes))
+        state = runner.empty(rows, runner.capacity_for(context + nodes))
         cache = state.cache if role == "target" else state.drafter.cache
         seconds = _repeated(lambda cache: passes(model.params, cache, span)[0], cache) / self._rounds
         return {"ms": 1e3 * seconds, "floors": seconds / self._floor(role, rows, context)}
 
     def prefill(self, length: int) -> Figures:
-        engine, request = self._engine("target", 0), Request([0] * length, 1, {}, (0, 0), (), ())
-        seconds = best_seconds(lambda: engine.release(engine.prefilled(request, engine.capacity_for(length))))
+        runner, request = self._runner("target", 0), Request([0] * length, SamplingParams(1))
+        seconds = best_seconds(lambda: runner.release(runner.prefilled(request, runner.capacity_for(length))))
         return {"ms": 1e3 * seconds, "tokens/s": length / seconds}
 
     def training_step(self, length: int) -> Figures:

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--color", "--colour", action="store_true", help="show tokens as accepted, resampled or bonus"
     )
     options.add_model_arguments(parser, batch_size=1)
-    decoding.add_arguments(parser, max_new_tokens=1024)
+    decoding.add_arguments(parser, max_new_tokens=1024, without=("raw", "n", "logprobs", "on_error"))
 
 
 def _typed_messages(terminal: Terminal) -> Iterator[str]:
@@ -44,14 +44,15 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
     if args.batch_size not in (None, 1):
         raise SpecjaxError("a chat has one answer at a time; leave out --batch-size")
     setup = options.set_up(args, terminal)
-    from specjax.api.decoder import agreed_requests, requests_for, start
+    from specjax.api.requests import agreed_requests, requests_for
 
     asked, chat = decoding.given(args), list[Json]()
     # So that a mistake in the options shows before the weights are fetched.
     (trial,) = agreed_requests(setup.target, [{"role": "user", "content": "Hi"}], ["the chat"], **asked)
-    seeds = itertools.count(trial.named_seed)  # the first repeats the chat, and a turn after /undo differs
-    engine = setup.engine(setup.load_models({}))
-    engine.reuse_prefixes(setup.prefix_cache)
+    seeds = itertools.count(
+        trial.params.seed or 0
+    )  # the first repeats the chat, and a turn after /undo differs
+    decoder, clock = setup.load(), setup.runtime.clock
     if sys.stdin.isatty():
         terminal.note(HELP)
 
@@ -74,10 +75,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
                     f"{error}, with /undo or /clear" if isinstance(error, ContextError) else str(error)
                 )
                 continue
-            (output,), progress = start(engine, setup.target, requests, 1, streaming=True)
-            started = engine.clock()
+            (output,), progress = decoder._start(requests, streaming=True)
+            started = clock()
             decoding.show(output, progress, terminal, args.color)
-            for _ in progress:  # the scheduler keeps the turn for the next as it ends
+            for _ in progress:  # to its end, where it may warn
                 pass
-            decoding.summarise([output], engine.clock() - started, setup, terminal, args.color)
+            decoding.summarise([output], clock() - started, setup, terminal, args.color)
             chat = [*turn, {"role": "assistant", "content": output.result().text}]

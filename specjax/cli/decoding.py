@@ -3,23 +3,19 @@
 import argparse
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specjax.cli import options
 from specjax.cli.terminal import COLOURS, Terminal, painted
+from specjax.engine.sampling_params import OPTIONS
 from specjax.utils.errors import brief
 from specjax.utils.files import MAX_RECORD_BYTES, Json
 
 if TYPE_CHECKING:
     from specjax.api.loading import Setup
     from specjax.engine.outputs import RequestOutput
-
-_NAMES = ["max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"]
-_NAMES += ["presence_penalty", "frequency_penalty", "logit_bias", "stop", "eos_token_ids", "json_schema"]
-_NAMES += ["regex", "seed", "system", "chat_template_kwargs", "separate_reasoning"]
-_NAMES += ["use_generation_config"]
 
 
 def _token_ids(text: str) -> list[int]:
@@ -52,55 +48,43 @@ def _logit_bias(text: str) -> dict[int, float]:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not of the form 17=-100,42=2.5") from None
 
 
-def add_arguments(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
-    add = parser.add_argument_group("decoding").add_argument
-    add("--max-new-tokens", type=int, metavar="N", default=max_new_tokens, help="default: %(default)s")
-    add("--min-new-tokens", type=int, metavar="N", help="no end token before so many")
-    add("--temperature", type=float, metavar="T", help="default: 0, which is greedy")
-    add("--top-k", type=int, metavar="K", help="default: 0, which is off")
-    add("--top-p", type=float, metavar="P", help="default: 1, which is off")
-    add("--min-p", type=float, metavar="P", help="default: 0, which is off")
-    add("--repetition-penalty", type=float, metavar="R", help="default: the model's, or 1, which is off")
-    add("--presence-penalty", type=float, metavar="P", help="default: 0, which is off")
-    add("--frequency-penalty", type=float, metavar="F", help="default: 0, which is off")
-    add("--logit-bias", type=_logit_bias, metavar="ID=BIAS,...", help="added to those tokens' logits")
-    add("--seed", type=seed, metavar="N", help="default: a fresh one, which the last line tells")
-    add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
-    add(
-        "--eos-token-ids",
-        action="extend",
-        type=_token_ids,
-        metavar="ID,ID",
-        help="instead of the model's own",
-    )
-    add(
-        "--use-generation-config",
-        action=argparse.BooleanOptionalAction,
-        help="default: the model's is followed",
-    )
-    add("--json-schema", type=_json_object, metavar="JSON", help="a schema for the answer, or its file")
-    add("--regex", metavar="PATTERN", help="a regular expression for the whole answer")
-    add = parser.add_argument_group("chats").add_argument
-    add(
-        "--separate-reasoning",
-        action=argparse.BooleanOptionalAction,
-        help="default: a thought goes to standard error",
-    )
-    add("--system", metavar="TEXT", help="the system message, for a chat that has none")
-    add(
-        "--chat-template-kwargs",
-        type=_json_object,
-        metavar="JSON",
-        help='the template\'s variables, such as {"enable_thinking": false} or tools, or their file',
-    )
-
-
 def seed(text: str) -> int | None:
     return None if text.lower() == "none" else int(text)
 
 
+# How those options are typed that are not plain numbers.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "seed": {"type": seed, "metavar": "N"},
+    "stop": {"action": "append", "metavar": "TEXT"},
+    "eos_token_ids": {"action": "extend", "type": _token_ids, "metavar": "ID,ID"},
+    "raw": {"action": "store_true"},
+    "json_schema": {"type": _json_object, "metavar": "JSON|FILE"},
+    "regex": {"metavar": "PATTERN"},
+    "logit_bias": {"type": _logit_bias, "metavar": "ID=BIAS,..."},
+    "system": {"metavar": "TEXT"},
+    "chat_template_kwargs": {"type": _json_object, "metavar": "JSON|FILE"},
+    "separate_reasoning": {"action": argparse.BooleanOptionalAction},
+    "use_generation_config": {"action": argparse.BooleanOptionalAction},
+    "on_error": {"choices": ("raise", "skip"), "default": "raise"},
+}
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, max_new_tokens: int, without: Collection[str] = ()
+) -> None:
+    """A flag for each field of `SamplingParams`."""
+    group = parser.add_argument_group("decoding")
+    for name in (name for name in OPTIONS if name not in without):
+        about, limits = OPTIONS[name].metadata.values()
+        how = _FLAGS.get(name) or (
+            {"type": int, "metavar": "N"} if limits[0] else {"type": float, "metavar": "X"}
+        )
+        group.add_argument(f"--{name.replace('_', '-')}", *["-n"] * (name == "n"), help=about, **how)
+    parser.set_defaults(max_new_tokens=max_new_tokens)
+
+
 def given(args: argparse.Namespace) -> dict:
-    return options.given(args, *_NAMES)
+    return options.given(args, *OPTIONS.keys() & vars(args).keys())
 
 
 def show(output: "RequestOutput", progress: Iterator[None], terminal: Terminal, colour: bool) -> None:
@@ -141,8 +125,8 @@ def summarise(
     parts.append(f"prefill {total('prefill_seconds'):.1f} s")
     if total("cached_tokens"):
         parts.append(f"{total('cached_tokens')} of {total('prompt_tokens')} prompt tokens reused")
-    if outputs and (drawn := outputs[0].request).settings["temperature"]:
-        parts.append(f"seed {drawn.named_seed}")
+    if outputs and (params := outputs[0].request.params).temperature:
+        parts.append(f"seed {params.seed}")
     if cut_short := sum(output.finish_reason == "length" for output in outputs):
         parts.append("hit the length limit" if len(outputs) == 1 else f"{cut_short} hit the length limit")
     if skipped := sum(output.finish_reason == "error" for output in outputs):

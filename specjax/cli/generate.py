@@ -20,14 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", metavar="PROMPT")
     add("--prompts", metavar="FILE", help="text (a prompt on each line), JSON, JSON Lines or a table")
     add("--column", metavar="NAME", help="the prompts' column, or a template such as '{question} {choices}'")
-    add("--on-error", choices=("raise", "skip"), default="raise", help="skip goes on past a bad prompt")
-    add("--raw", action="store_true", help="do not put text in the chat template")
-    add("--n", "-n", type=int, metavar="N", help="answers for each prompt (default: 1)")
     options.add_model_arguments(parser)
     options.add_host_arguments(parser)
     decoding.add_arguments(parser, max_new_tokens=128)
     output = parser.add_argument_group("output")
-    output.add_argument("--logprobs", type=int, metavar="K", help="with --json: each token's, and the K best")
     add = output.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print one JSON object for each answer")
     add("--color", "--colour", action="store_true", help="show tokens as accepted, resampled or bonus")
@@ -57,17 +53,12 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             terminal.note(f"{longer} record(s) have later turns, which only `specjax run` asks")
 
     setup = options.set_up(args, terminal)
-    from specjax.api.decoder import agreed_requests, start
-    from specjax.engine import hosts
+    from specjax.api.requests import agreed_requests
 
-    asked = decoding.given(args) | options.given(args, "raw", "on_error", "n", "logprobs")
-    requests = agreed_requests(setup.target, prompts, labels, **asked)
-    hosts.require_agreement("prompts or settings", requests)  # now, and not only after the download
-    engine = setup.engine(setup.load_models({}))
-    engine.reuse_prefixes(setup.prefix_cache if len(requests) > 1 else 0)
-
-    outputs, progress = start(engine, setup.target, requests, setup.batch_size, streaming=not args.json)
-    started = engine.clock()
+    requests = agreed_requests(setup.target, prompts, labels, **decoding.given(args))  # before any download
+    setup.prefix_cache *= len(requests) > 1
+    outputs, progress = setup.load()._start(requests, streaming=not args.json)
+    started = setup.runtime.clock()
     for number, output in enumerate(outputs, 1):
         if len(outputs) > 1 and not args.json:
             terminal.write(f"--- {number} of {len(outputs)} ---\n")
@@ -79,4 +70,4 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             _show_json(output, progress, terminal, where)
         else:
             decoding.show(output, progress, terminal, args.color)
-    decoding.summarise(outputs, engine.clock() - started, setup, terminal, args.color)
+    decoding.summarise(outputs, setup.runtime.clock() - started, setup, terminal, args.color)

@@ -8,8 +8,6 @@ from jaxtyping import Array, Float32, Int
 
 from specjax.core import sampling, trees
 
-MOST_TOP = 20
-
 
 class Logprobs(NamedTuple):
     chosen: Float32[Array, "B N"]

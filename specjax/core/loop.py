@@ -1,7 +1,7 @@
 """Draft, verify, accept, resample, repeat: the only decoding loop. Plain decoding is this loop at width 0.
 
-Between rounds, the target's cache holds every committed token but the last. Whatever lies in later slots is
-never attended to, so discarding a rejected draft takes no work.
+Every method is a pure function of `Params` and a `State`. Between rounds, the target's KV cache holds every
+committed token but the last. Later slots are never attended to, so discarding a rejected draft takes no work.
 """
 
 import functools
@@ -11,13 +11,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int, Key
+from jaxtyping import Array, Float32, Int, Key
 
-from specjax.core import grammars, logprobs, policies, processors, sampling, stages, trees, validation
-from specjax.core.extras import NO_EXTRAS, Extras
-from specjax.core.policies import FIXED
+from specjax.core import logprobs, processors, sampling, stages, trees, validation
+from specjax.core.grammars import Grammar
 from specjax.core.protocols import (
-    BatchPolicy,
     CausalModel,
     Choice,
     Context,
@@ -27,31 +25,46 @@ from specjax.core.protocols import (
     Policy,
     Processor,
     PyTree,
+    Round,
     Scores,
     Span,
-    Steering,
     Verdict,
     Verifier,
 )
 from specjax.core.protocols.context import BoundModel
-from specjax.core.protocols.drafter import may_defer
 from specjax.core.protocols.model import metrics_of, read_chunk, takes_trees
 from specjax.core.protocols.processor import BoundProcessors
-from specjax.core.protocols.verifier import uses_context
-from specjax.core.state import Params, Round, Rows, State
-from specjax.core.trace import TRACE_ROUNDS, empty_trace, logged
+from specjax.core.protocols.rounds import TRACE_ROUNDS, empty_trace, logged
+from specjax.core.state import Params, Rows, State
 from specjax.utils.errors import SpecjaxError
 
 # Takes notes on a round, for the trace, from the completed draft and the target's distributions.
 TraceHook = Callable[[Draft, Float32[Array, "B N V"]], PyTree]
-_Kind = tuple[int, int]  # of a round: `width` and `forced`
+FIXED = Choice()  # with no policy
 
 
-class _Carry(NamedTuple):
+class LoopFeatures(NamedTuple):
+    """What requests may need beyond the default. Each is compiled only into the programs that need it."""
+
+    logprobs: int = -1  # how many of the likeliest tokens are recorded too; -1 for no log-probabilities
+    penalties: bool = False  # `processors.Penalties`
+    grammar_size: int = 0  # entries in the table of `Grammar`
+
+    def covering(self, *others: "LoopFeatures") -> "LoopFeatures":
+        return LoopFeatures._make(max(values) for values in zip(self, *others, strict=True))
+
+
+NO_FEATURES = LoopFeatures()
+
+
+class Progress(NamedTuple):
+    """Of one call of the loop."""
+
     state: State
-    trace: Round
-    done: Int[Array, ""]
-    choice: Choice
+    trace: Round  # TRACE_ROUNDS stacked records
+    rounds: Int[Array, ""]  # how many of those happened
+    policy_params: PyTree  # with whatever the policy has learnt
+    choice: Choice  # for the next round
 
 
 @dataclass(frozen=True)
@@ -59,142 +72,190 @@ class Loop:
     target: CausalModel
     drafter: Drafter
     verifier: Verifier
-    width: int  # with a policy, the most that it chooses
-    trace_hook: TraceHook = lambda draft, logp: None
-    policy: Policy | BatchPolicy | None = None
+    width: int  # drafts in a round. With a policy, the most that it chooses
+    trace_hook: TraceHook | None = None
+    policy: Policy | None = None
     processors: tuple[Processor, ...] = ()
-    extras: Extras = NO_EXTRAS
+    features: LoopFeatures = NO_FEATURES
 
     def round(
-        self, params: Params, state: State, width: int, choice: Choice = FIXED, forced: int = 0
+        self, params: Params, state: State, width: int, choice: Choice = FIXED, with_drafter: bool = True
     ) -> tuple[State, Round]:
-        """At width 0, a grammar may still draft up to `forced` tokens."""
-        keys, verify_keys = stages.round_keys(state.rows, (width or forced) + 1, self.verifier.shares_noise)
+        """Without the drafter, the drafts are the tokens that a grammar forces."""
+        keys, verify_keys = stages.round_keys(state.rows, width + 1, self.verifier.shares_noise)
+        context = self.context(params, state, keys, choice if with_drafter else FIXED)
 
         # 1. Draft: propose W tokens for each row, as a chain or a tree.
-        context = self.context(
-            params, state.rows, keys, FIXED if forced else choice, state.cache, state.steering
-        )
-        draft, drafter = self._propose(params, state.drafter, context, width, forced)
+        draft, drafter = self._propose(params, state.drafter, context, width, with_drafter)
         draft, span = stages.complete(draft, context, self.target, choice.verified)
 
-        # 2. Verify: one pass of the target scores the last committed token and every draft.
-        hidden, features, read = self.target.forward(params.target, state.cache, span, self.drafter.taps)
+        # 2. Verify: one forward pass of the target scores the last committed token and every draft.
+        hidden, tapped, cache = self.target.forward(params.target, state.cache, span, self.drafter.taps)
         logits = self.target.unembed(params.target, hidden, span.live)
-        steering = context._steering and processors.at_nodes(context._steering, draft)
-        scores, finite = stages.score(hidden, logits, span, state.rows, steering)
+        scores, finite = stages.score(hidden, logits, draft, span, context)
 
         # 3. Accept a path of drafts, and 4. resample the token after it.
         verdict, verifier = self._verify(params, state.verifier, context, draft, scores, verify_keys)
-        path = stages.accepted_path(span, verdict)
 
         # 5. Commit: each row advances by its own count, every part follows, and `run` repeats.
-        rows, record = stages.commit(state.rows, draft, span, path, verdict.token, finite)
-        cache = self.target.commit(read, span, path, record.count)
-        drafter = self._follow(params, drafter, context, span, features, path, record)
-        steering = processors.committed(steering, path, record)
-        policy, experience, own = policies.update(
-            self.policy, params.policy, state, record, path, draft, width
+        rows, record = stages.commit(state.rows, draft, span, verdict, finite)
+        state = State(
+            rows,
+            self.target.commit(cache, span, record.path, record.count),
+            self._drafter_after(params, drafter, span, tapped, record),
+            self.policy and self.policy.after_round(params.policy, state.policy, _seen(record, with_drafter)),
+            verifier,
+            context._processors
+            and replace(context._processors.along(record.tokens, record.count), bound=None),
         )
+        metrics = draft.metrics, metrics_of(self.target, cache), verdict.metrics
+        return state, self._annotated(record, state, draft, scores, metrics)
 
-        of_parts = draft.metrics, metrics_of(self.target, read), verdict.metrics, own
-        record = self._noted(record, draft, scores, path, of_parts)
-        return State(rows, cache, drafter, policy, verifier, steering, experience), record
-
-    def run(
-        self, params: Params, state: State, max_rounds: Int[Array, ""]
-    ) -> tuple[State, Round, Int[Array, ""]]:
-        """Repeats until a row finishes, the cache fills or `max_rounds` pass.
-
-        Returns the state, a trace of TRACE_ROUNDS stacked rounds, and how many of those happened.
-        """
+    def run(self, params: Params, state: State, max_rounds: Int[Array, ""] | int) -> Progress:
+        """Repeats until a row finishes, the KV cache fills or `max_rounds` pass."""
         was_active = state.rows.active
         rows, capacity = state.rows.tokens.shape
-        # A plain round has a second kind, for when a grammar forces some row's next tokens.
-        kinds = [(width, 0) for width in self.widths(rows)]
-        if has_forced_rounds := bool(self.extras.table_size) and not kinds[0][0]:
-            kinds.append((0, grammars.FORCED_WIDTH))
+        kinds = [(width, True) for width in self.widths(rows)]  # of round: its width, and `with_drafter`
+        if has_forced_rounds := self._forced_width > 0 and not kinds[0][0]:
+            kinds.append((self._forced_width, False))
 
-        def unfinished(carry: _Carry) -> Array:
-            now = carry.state.rows
-            can_go_on = now.active & (now.length + self.widest < capacity)
-            return (carry.done < jnp.minimum(max_rounds, TRACE_ROUNDS)) & (can_go_on == was_active).all()
+        def unfinished(now: Progress) -> Array:
+            can_go_on = now.state.rows.active & (now.state.rows.length + self.widest < capacity)
+            return (now.rounds < jnp.minimum(max_rounds, TRACE_ROUNDS)) & (can_go_on == was_active).all()
 
-        def choose(state: State) -> Choice:
-            choice = self.choose(params, state)
-            if not has_forced_rounds or state.steering is None:
+        def choose(params: Params, state: State) -> Choice:
+            choice, of_processors = self.choose(params, state), self.context(params, state)._processors
+            if not has_forced_rounds or of_processors is None:
                 return choice
-            is_forced = (choice.width_index == 0) & (
-                grammars.is_forced(state.steering) & state.rows.active
-            ).any()
+            is_forced = (choice.width_index == 0) & ((of_processors.forced() >= 0) & state.rows.active).any()
             return choice._replace(width_index=jnp.where(is_forced, len(kinds) - 1, choice.width_index))
 
         # Jitted, so that learning a record's shapes and running the round share one tracing.
         @functools.partial(jax.jit, static_argnums=0, inline=True)
-        def one_round(kind: _Kind, params: Params, state: State, choice: Choice) -> tuple[State, Round]:
-            return self.round(params, state, kind[0], FIXED if self.policy is None else choice, kind[1])
+        def one_round(index: int, params: Params, state: State, choice: Choice) -> tuple[State, Round]:
+            width, with_drafter = kinds[index]
+            return self.round(params, state, width, choice if self.policy else FIXED, with_drafter)
 
-        def step(kind: _Kind, carry: _Carry) -> _Carry:
-            state, record = one_round(kind, params, carry.state, carry.choice)
-            return _Carry(state, logged(carry.trace, carry.done, record), carry.done + 1, choose(state))
+        def step(index: int, now: Progress) -> Progress:
+            learnt = now.policy_params
+            state, record = one_round(index, params._replace(policy=learnt), now.state, now.choice)
+            if self.policy and self.policy.learns:
+                learnt = self.policy.learn(learnt, _seen(record, kinds[index][1]))
+            choice = choose(params._replace(policy=learnt), state)
+            return Progress(state, logged(now.trace, now.rounds, record), now.rounds + 1, learnt, choice)
 
-        def each_width(carry: _Carry) -> _Carry:
+        def each_width(now: Progress) -> Progress:
             # A loop for each, one after another. With `lax.switch`, XLA would copy every cache.
-            for index, kind in enumerate(kinds):
-                carry = jax.lax.while_loop(
+            for index in range(len(kinds)):
+                now = jax.lax.while_loop(
                     lambda now, index=index: unfinished(now) & (now.choice.width_index == index),  # type: ignore[misc]
-                    functools.partial(step, kind),
-                    carry,
+                    functools.partial(step, index),
+                    now,
                 )
-            return carry
+            return now
 
-        choice = choose(state)
-        trace = empty_trace([one_round.eval_shape(kind, params, state, choice)[1] for kind in kinds])
-        body = functools.partial(step, kinds[0]) if len(kinds) == 1 else each_width
-        return jax.lax.while_loop(unfinished, body, _Carry(state, trace, jnp.int32(0), choice))[:3]
+        choice = choose(params, state)
+        trace = empty_trace([one_round.eval_shape(x, params, state, choice)[1] for x in range(len(kinds))])
+        body = functools.partial(step, 0) if len(kinds) == 1 else each_width
+        return jax.lax.while_loop(
+            unfinished, body, Progress(state, trace, jnp.int32(0), params.policy, choice)
+        )
 
-    def choose(self, params: Params, state: State) -> Choice:
-        unread = state.rows.length - state.drafter.read if may_defer(self.drafter) else 0
-        return policies.choose(self.policy, params.policy, state, self.context(params, state.rows), unread)
+    def prefill(
+        self, params: Params, state: State, chunk: Span, break_even: Float32[Array, ""] | None = None
+    ) -> State:
+        """With a policy's `break_even`, the drafter skips prompts that are not worth it, and stays behind."""
+        _, tapped, cache = read_chunk(self.target, params.target, state.cache, chunk, self.drafter.taps)
+        drafter = self._show_features(params, state.drafter, chunk, tapped)
+        if break_even is None:
+            return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter, chunk))
+        is_level = ((drafter.read >= chunk.start) | (chunk.count == 0)).all()
+        # A loop of one turn or none. With `lax.cond`, XLA would copy the draft's cache.
+        _, drafter = jax.lax.while_loop(
+            lambda carry: carry[0],
+            lambda carry: (False, self.drafter.prefill(params.drafter, carry[1], chunk)),
+            (state.rows.repay_prefill(break_even) & is_level, drafter),
+        )
+        return replace(state, cache=cache, drafter=drafter)
+
+    def init(self, rows: Rows) -> State:
+        shape = rows.tokens.shape
+        return State(
+            rows,
+            self.target.init_cache(*shape),
+            self.drafter.init(*shape),
+            self.policy and self.policy.init(shape[0]),
+            self.verifier.init(*shape),
+            processors.initial_state(self._bound().processors, rows),
+        )
+
+    def initial_params(self) -> Params:
+        """The weights that the parts came with. Nothing else reads a part's `params`."""
+        of_policy, of_processors = self.policy and self.policy.params, [x.params for x in self.processors]
+        weights = self.target.params, self.drafter.params, of_policy, self.verifier.params
+        return Params(*weights, tuple(of_processors) or None)
 
     def widths(self, rows: int) -> tuple[int, ...]:
-        return (self.width,) if self.policy is None else policies.widths(self.policy, rows)
+        return self.policy.round_widths(rows) if self.policy else (self.width,)
 
     @property
     def widest(self) -> int:
         """The most drafts in any round."""
-        return max(self.width, grammars.FORCED_WIDTH if self.extras.table_size else 0)
+        return max(self.width, self._forced_width)
+
+    def choose(self, params: Params, state: State) -> Choice:
+        if self.policy is None:
+            return FIXED
+        rows = state.rows
+        unread = rows.length - state.drafter.read if self.drafter.defers_prefill else 0 * rows.length
+        chosen = self.policy.choose(
+            params.policy, state.policy, replace(self.context(params, state), unread=unread)
+        )
+        if isinstance(chosen, Choice):
+            return chosen
+        if (lengths := jnp.asarray(chosen)).ndim:
+            validation.require_shape("the policy's choice", lengths, rows.active.shape, "`choose`")
+        lengths = jnp.where(rows.active, lengths, 0).clip(0, self.width).astype(jnp.int32)
+        too_narrow = jnp.array(self.widths(len(lengths))) < lengths.max()
+        return Choice(too_narrow.sum(dtype=jnp.int32), None, jnp.array(True), lengths)
 
     def context(
-        self,
-        params: Params,
-        rows: Rows,
-        keys: Key[Array, "B N"] | None = None,
-        choice: Choice = FIXED,
-        cache: PyTree = None,
-        steering: Steering | None = None,
+        self, params: Params, state: State, keys: Key[Array, "B N"] | None = None, choice: Choice = FIXED
     ) -> Context:
-        if steering is not None:
-            rules = jax.tree.map(sampling.unsplit, steering.rules)  # a draft reads them too
-            steering = replace(steering, rules=rules, bound=self._bound(params.processors))
-        context = rows.context(keys, self.target.vocabulary, choice.effort)
-        target = BoundModel(self.target, params.target, cache)
-        return replace(context, max_drafts=choice.max_drafts, _target=target, _steering=steering)
+        rows, of_processors = state.rows, state.processors
+        if of_processors is not None:
+            whole = jax.tree.map(sampling.unsplit, of_processors.request_params)  # a draft reads them too
+            of_processors = replace(of_processors, request_params=whole, bound=self._bound(params.processors))
+        return Context(
+            *(rows.tokens, rows.length, rows.active, rows.limit - rows.length, rows.settings, rows.seen),
+            *(keys, self.target.vocabulary, choice.effort, choice.max_drafts),
+            _target=BoundModel(self.target, params.target, state.cache),
+            _processors=of_processors,
+        )
 
-    def _bound(self, params: PyTree) -> BoundProcessors:
-        return processors.in_order(self.processors, params, self.extras, self.target.vocabulary)
+    def _bound(self, params: PyTree = None) -> BoundProcessors:
+        """The user's processors, with their `params`, come after the penalties and before the grammar."""
+        size, features = self.target.vocabulary, self.features
+        first = [processors.Penalties(size)] if features.penalties else []
+        last = [Grammar(size, features.grammar_size)] if features.grammar_size else []
+        weights = [None] * len(first) + list(params or [None] * len(self.processors)) + [None] * len(last)
+        return BoundProcessors((*first, *self.processors, *last), tuple(weights), size)
+
+    @property
+    def _forced_width(self) -> int:
+        return max((each.forced_width for each in self._bound().processors), default=0)
 
     def _propose(
-        self, params: Params, state: PyTree, context: Context, width: int, forced: int
+        self, params: Params, state: PyTree, context: Context, width: int, with_drafter: bool
     ) -> tuple[Draft, PyTree]:
-        shape = len(context.length), width or forced, context.logit_width
-        if width:
+        shape = len(context.length), width, context.logit_width
+        if width and with_drafter:
             proposal = self.drafter.propose(params.drafter, state, context, width)
             draft, state = validation.checked_draft(proposal, shape)
         else:
-            draft = Draft(context.tokens[:, :forced], jnp.zeros(shape[:2], bool) if forced else None, steps=0)
-        if shape[1] and self.extras.table_size and context._steering is not None:
-            draft = grammars.with_forced(draft, context._steering, context.logit_width)
+            draft = Draft(context.tokens[:, :width], jnp.zeros(shape[:2], bool), steps=0)
+        if width and self._forced_width and context._processors is not None:
+            draft = processors.with_forced(draft, context._processors, context.logit_width)
         if draft.parents is not None and not self.verifier.takes_trees:
             raise SpecjaxError(
                 "the draft is a tree, and this verifier takes chains; use the verifier 'coupled'"
@@ -216,77 +277,36 @@ class Loop:
             return stages.drawn(scores.logp, keys), state
         context = replace(context, _keys=keys)  # drawing with the draft's noise again would bias it
         given = self.verifier.verify_in_context(params.verifier, state, context, draft, scores, keys)
-        method = "verify_in_context" if uses_context(self.verifier) else "verify"
-        return validation.checked_verdict(given, len(keys), method)
+        return validation.checked_verdict(given, len(keys))
 
-    def _follow(
-        self,
-        params: Params,
-        state: PyTree,
-        context: Context,
-        span: Span,
-        features: Float32[Array, "B N F"] | None,
-        path: Int[Array, "B N"],
-        record: Round,
+    def _drafter_after(
+        self, params: Params, state: PyTree, span: Span, tapped: Float32[Array, "B N F"] | None, record: Round
     ) -> PyTree:
-        nodes, features = jax.tree.map(lambda x: trees.pick(x, path), (span.tokens, features))
-        state = self._show(params, state, Span(nodes, span.start, record.count), features)
-        return self.drafter.observe(params.drafter, state, Span(record.tokens, context.length, record.count))
+        nodes, tapped = jax.tree.map(lambda x: trees.pick(x, record.path), (span.tokens, tapped))
+        state = self._show_features(params, state, Span(nodes, span.start, record.count), tapped)
+        return self.drafter.observe(params.drafter, state, Span(record.tokens, span.start + 1, record.count))
 
-    def _noted(
-        self,
-        record: Round,
-        draft: Draft,
-        scores: Scores,
-        path: Int[Array, "B N"],
-        metrics: tuple[Metrics, ...],
-    ) -> Round:
-        if (top := min(self.extras.logprobs, self.target.vocabulary)) >= 0:
-            record = replace(
-                record, logprobs=logprobs.along(scores.logits, path, record.tokens, record.count, top)
-            )
-        merged = validation.merged_metrics(len(path), *metrics)
-        return replace(record, notes=self.trace_hook(draft, scores.logp), metrics=merged)
-
-    def prefill(
-        self, params: Params, state: State, chunk: Span, with_draft: Bool[Array, ""] | None = None
-    ) -> State:
-        """`with_draft` is for a drafter that may defer its reading. Once behind, it stays so."""
-        _, features, cache = read_chunk(self.target, params.target, state.cache, chunk, self.drafter.taps)
-        drafter = self._show(params, state.drafter, chunk, features)
-        if with_draft is None:
-            return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter, chunk))
-        # A loop of one turn or none. With `lax.cond`, XLA would copy the draft's cache.
-        _, drafter = jax.lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (False, self.drafter.prefill(params.drafter, carry[1], chunk)),
-            (with_draft & ((drafter.read >= chunk.start) | (chunk.count == 0)).all(), drafter),
-        )
-        return replace(state, cache=cache, drafter=drafter)
-
-    def _show(
-        self, params: Params, state: PyTree, span: Span, features: Float32[Array, "B N F"] | None
+    def _show_features(
+        self, params: Params, state: PyTree, span: Span, tapped: Float32[Array, "B N F"] | None
     ) -> PyTree:
-        if features is None and self.drafter.taps:
+        if tapped is None and self.drafter.taps:
             raise SpecjaxError("the target gave no features for the drafter's taps; mend `forward`")
-        return (
-            state if features is None else self.drafter.read_features(params.drafter, state, span, features)
-        )
+        return state if tapped is None else self.drafter.read_features(params.drafter, state, span, tapped)
 
-    def init(self, rows: Rows) -> State:
-        shape = rows.tokens.shape
-        policy = None if self.policy is None else self.policy.init(shape[0])
-        verifier = self.verifier.init(*shape) if uses_context(self.verifier) else None
-        cache, steering = self.target.init_cache(*shape), processors.start(self._bound(None), rows)
-        return State(rows, cache, self.drafter.init(*shape), policy, verifier, steering)
+    def _annotated(
+        self, record: Round, state: State, draft: Draft, scores: Scores, metrics: tuple[Metrics, ...]
+    ) -> Round:
+        if (top := min(self.features.logprobs, self.target.vocabulary)) >= 0:
+            found = logprobs.along(scores.logits, record.path, record.tokens, record.count, top)
+            record = replace(record, logprobs=found)
+        of_policy = self.policy.metrics(state.policy) if self.policy else {}
+        merged = validation.merged_metrics(len(record.count), *metrics, of_policy)
+        return replace(record, notes=self.trace_hook and self.trace_hook(draft, scores.logp), metrics=merged)
 
-    def restart(self, used: State, rows: Rows) -> State:
-        """As `init`, in the memory of a state that is no longer needed."""
-        return replace(self.init(rows), cache=self.target.reset(used.cache))
 
-    @property
-    def params(self) -> Params:
-        policy = None if self.policy is None else self.policy.params
-        verifier = self.verifier.params if uses_context(self.verifier) else None
-        of_processors = tuple(processor.params for processor in self.processors) or None
-        return Params(self.target.params, self.drafter.params, policy, verifier, of_processors)
+def _seen(record: Round, with_drafter: bool) -> Round:
+    """A round as a policy sees it. One of forced tokens says nothing about the drafter, so it looks plain."""
+    if with_drafter:
+        return record
+    none = jnp.zeros_like(record.count)
+    return replace(record, proposed=none, accepted=none, width=none, path=record.path[:, :1])

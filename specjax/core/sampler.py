@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.loop import Loop
-from specjax.core.protocols import Span
-from specjax.core.state import Params, Round, State
-from specjax.core.trace import TRACE_ROUNDS
+from specjax.core.protocols import PyTree, Round, Span
+from specjax.core.protocols.rounds import TRACE_ROUNDS
+from specjax.core.state import Params, State
 
 
 class Samples(NamedTuple):
@@ -41,14 +41,17 @@ def prefilled(loop: Loop, params: Params, state: State, longest: int, chunk: int
 def decoded(loop: Loop, params: Params, state: State, most_tokens: int) -> Samples:
     """Runs every row to its end. The loop must record log-probabilities, and the caches must have room."""
 
-    def call(carry: tuple[State, Samples]) -> tuple[State, Samples]:
-        state, trace, _ = loop.run(params, carry[0], jnp.int32(TRACE_ROUNDS))
-        return state, _with_rounds(carry[1], trace)
+    def call(carry: tuple[State, PyTree, Samples]) -> tuple[State, PyTree, Samples]:
+        state, learnt, samples = carry
+        done = loop.run(params._replace(policy=learnt), state, jnp.int32(TRACE_ROUNDS))
+        return done.state, done.policy_params, _with_rounds(samples, done.trace)
 
     rows = len(state.rows.length)
     tokens, none = jnp.zeros((rows, most_tokens), jnp.int32), jnp.zeros(rows, jnp.int32)
     blank = Samples(tokens, tokens.astype(jnp.float32), none, none, none.astype(bool))
-    return jax.lax.while_loop(lambda carry: carry[0].rows.active.any(), call, (state, blank))[1]
+    return jax.lax.while_loop(lambda carry: carry[0].rows.active.any(), call, (state, params.policy, blank))[
+        2
+    ]
 
 
 def _with_rounds(samples: Samples, trace: Round) -> Samples:

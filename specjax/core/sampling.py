@@ -22,7 +22,9 @@ DIGIT_BITS = {"cpu": 2, "default": 5}
 
 
 @struct.dataclass
-class Settings:
+class SamplingArrays:
+    """Those of each row's `SamplingParams` that every program applies."""
+
     temperature: Float32[Array, " B"]
     top_k: Int[Array, " B"]
     top_p: Float32[Array, " B"]
@@ -159,7 +161,10 @@ def _in_rows(rows: Bool[Array, " B"], change: Callable[[Array], Array], scores: 
 
 
 def distribution(
-    logits: Float[Array, "B N V"], settings: Settings, seen: Bool[Array, "B V"], recent: Int[Array, "B #N R"]
+    logits: Float[Array, "B N V"],
+    settings: SamplingArrays,
+    seen: Bool[Array, "B V"],
+    recent: Int[Array, "B #N R"],
 ) -> Float32[Array, "B N V"]:
     """Applies each row's settings in the order of `transformers`. Temperature 0 puts all mass on the argmax.
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 
 from specjax.core import processors, sampling, trees, validation
-from specjax.core.protocols import CausalModel, Context, Draft, Scores, Span, Steering, TreeSpan, Verdict
-from specjax.core.state import Round, Rows
+from specjax.core.protocols import CausalModel, Context, Draft, Round, Scores, Span, TreeSpan, Verdict
+from specjax.core.state import Rows
 from specjax.utils.errors import SpecjaxError
 
 
@@ -57,21 +57,21 @@ def complete(
 def score(
     hidden: Shaped[Array, "B N H"],
     logits: Float[Array, "..."],
+    draft: Draft,
     span: Span,
-    rows: Rows,
-    steering: Steering | None,
+    context: Context,
 ) -> tuple[Scores, Bool[Array, "B N"]]:
     """The target's distribution after each node, and whether it had finite logits and a token to give."""
-    validation.require_shape("the target's logits", logits, (*span.tokens.shape, rows.seen.shape[1]), "it")
+    validation.require_shape("the target's logits", logits, (*span.tokens.shape, context.logit_width), "it")
     finite = jnp.isfinite(logits)
     logits = jnp.where(finite, logits, 0).astype(jnp.float32)
     ancestor_mask = span.branches[1] if span.branches else jnp.tri(logits.shape[1], dtype=bool)
     on_path = jnp.where(ancestor_mask, span.tokens[:, None], -1)
     changed, finite = logits, finite.all(-1)
-    if steering is not None:
-        changed, is_usable = processors.processed(steering, logits)
+    if context._processors is not None:
+        changed, is_usable = processors.processed(context._processors, draft, logits)
         finite &= is_usable
-    logp = sampling.distribution(changed, rows.settings, rows.seen, on_path)
+    logp = sampling.distribution(changed, context._settings, context._seen, on_path)
     return Scores(logp, logits, jnp.where(span.live[..., None], hidden, 0)), finite
 
 
@@ -80,7 +80,7 @@ def drawn(logp: Float32[Array, "B 1 V"], keys: Key[Array, "B 1"]) -> Verdict:
     return Verdict(jnp.zeros(len(logp), jnp.int32), sampling.draw(logp[:, 0], keys[:, 0]))
 
 
-def accepted_path(span: Span, verdict: Verdict) -> Int[Array, "B N"]:
+def _accepted_path(span: Span, verdict: Verdict) -> Int[Array, "B N"]:
     """The root and the accepted nodes, followed by zeros."""
     if span.branches and verdict.last is None:
         raise SpecjaxError("the draft is a tree, and the verdict does not name a node; set Verdict.last")
@@ -96,11 +96,11 @@ def commit(
     rows: Rows,
     draft: Draft,
     span: Span,
-    path: Int[Array, "B N"],
-    token: Int[Array, " B"],
+    verdict: Verdict,
     finite: Bool[Array, "B N"],
 ) -> tuple[Rows, Round]:
     """Appends the accepted drafts and the verifier's token, as far as an end token or the row's limit."""
+    path, token = _accepted_path(span, verdict), verdict.token
     nodes, finite = trees.pick(span.tokens, path), trees.pick(finite, path)
     node, accepted = jnp.arange(path.shape[1]), (path > 0).sum(1, dtype=jnp.int32)
     tokens = jnp.where(node < accepted[:, None], jnp.roll(nodes, -1, 1), token[:, None]).astype(jnp.int32)
@@ -128,4 +128,4 @@ def commit(
     at_leaf = jnp.zeros_like(failed)
     if draft.parents is not None and draft.valid is not None:
         at_leaf = ~((draft.parents == path.max(1, keepdims=True)) & draft.valid).any(1)
-    return rows, Round(tokens, count, proposed, accepted, span.count, failed, steps, width, at_leaf)
+    return rows, Round(tokens, count, proposed, accepted, path, span.count, failed, steps, width, at_leaf)

@@ -1,16 +1,20 @@
-"""What a round takes, and what it leaves behind."""
+"""All that the loop takes: `Params`, which are the weights, and `State`, which is everything else."""
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float32, Int, Key, UInt32
+from jaxtyping import Array, Bool, Float32, Int, UInt32
 
 from specjax.core import sampling
-from specjax.core.logprobs import Logprobs
-from specjax.core.protocols import Context, Effort, PyTree, Steering
+from specjax.core.protocols import ProcessorState, PyTree
+
+USUAL_ANSWER, ANSWER_PER_PROMPT_TOKEN = 128, 1 / 8  # a guess at an answer's tokens, from its prompt's
 
 
 class Params(NamedTuple):
+    """Each part's weights."""
+
     target: PyTree
     drafter: PyTree
     policy: PyTree = None
@@ -27,47 +31,23 @@ class Rows:
     limit: Int[Array, " B"]  # the length at which the row stops
     active: Bool[Array, " B"]
     seed: UInt32[Array, "B 2"]
-    settings: sampling.Settings
+    settings: sampling.SamplingArrays
     is_end: Bool[Array, "B V"]
     seen: Bool[Array, "B V"]  # for the repetition penalty
 
-    def context(
-        self, keys: Key[Array, "B N"] | None, vocabulary: int, effort: Effort | None = None
-    ) -> Context:
-        return Context(
-            self.tokens, self.length, self.active, self.settings, self.seen, keys, vocabulary, effort
-        )
+    def repay_prefill(self, break_even: Float32[Array, ""]) -> Bool[Array, ""]:
+        """Are the answers likely to be long enough for the drafter to prefill these prompts now?"""
+        answer = jnp.minimum(self.limit - self.length, USUAL_ANSWER + self.length * ANSWER_PER_PROMPT_TOKEN)
+        return jnp.where(self.active, break_even * answer - self.length, 0).sum() >= 0
 
 
 @struct.dataclass
 class State:
-    """Every array leads with B, so that a new request can replace a finished row.
-
-    Only `experience` does not: what the policy has learnt from all requests, lent for a call of the loop.
-    """
+    """The rows, and each part's state. Every array leads with B, so that a request can replace a row."""
 
     rows: Rows
-    cache: PyTree
+    cache: PyTree  # the target's KV cache
     drafter: PyTree
     policy: PyTree = None
     verifier: PyTree = None
-    steering: Steering | None = None
-    experience: PyTree = None
-
-
-@struct.dataclass
-class Round:
-    """What a round did. Nothing past a row's end is counted, except in `scored`."""
-
-    tokens: Int[Array, "B N"]
-    count: Int[Array, " B"]
-    proposed: Int[Array, " B"]
-    accepted: Int[Array, " B"]
-    scored: Int[Array, " B"]  # nodes that the target read
-    failed: Bool[Array, " B"]  # the target's logits were not finite, or the processors left no token
-    steps: Int[Array, " B"]  # the drafter's passes
-    width: Int[Array, " B"]  # as the policy chose
-    at_leaf: Bool[Array, " B"]  # in a tree, nothing was drafted after the last accepted node
-    notes: PyTree = None
-    metrics: dict[str, Float32[Array, " B"]] = struct.field(default_factory=dict)  # the parts' own, or NaN
-    logprobs: Logprobs | None = None
+    processors: ProcessorState | None = None

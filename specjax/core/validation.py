@@ -16,7 +16,7 @@ def require_shape(what: str, value: ArrayLike | None, wanted: tuple[int, ...], c
 def _require_pair(given: object, kind: type, method: str) -> None:
     if not isinstance(given, tuple) or len(given) != 2 or not isinstance(given[0], kind):
         found = given[0] if isinstance(given, tuple) and len(given) == 2 else given
-        wanted = f"a {kind.__name__}" if method == "verify" else f"({kind.__name__}, state)"
+        wanted = f"a {kind.__name__}" if found is not given else f"({kind.__name__}, state)"
         raise SpecjaxError(f"`{method}` gave a {type(found).__name__}; make it return {wanted}")
 
 
@@ -30,10 +30,10 @@ def checked_draft(given: tuple[Draft, PyTree], shape: tuple[int, int, int]) -> t
     return given
 
 
-def checked_verdict(given: tuple[Verdict, PyTree], rows: int, method: str) -> tuple[Verdict, PyTree]:
-    _require_pair(given, Verdict, method)
+def checked_verdict(given: tuple[Verdict, PyTree], rows: int) -> tuple[Verdict, PyTree]:
+    _require_pair(given, Verdict, "verify")
     for name in ("accepted", "token", "last"):
-        require_shape(f"the verdict's {name}", getattr(given[0], name), (rows,), f"`{method}`")
+        require_shape(f"the verdict's {name}", getattr(given[0], name), (rows,), "`verify`")
     return given
 
 

@@ -5,7 +5,6 @@ A batch's rows are spread over the mesh's `data` axis, and so over the hosts.
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -14,14 +13,16 @@ from jaxtyping import Array, Float, Float32
 
 from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
+from specjax.core.state import Params
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.store import Store
 from specjax.drafters.none import NoDrafter
 from specjax.engine import hosts
-from specjax.engine.batch import Batch
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.programs import Runtime
 from specjax.engine.request import Request
+from specjax.engine.runner import ModelRunner
 from specjax.models.model import LanguageModel
 from specjax.utils.errors import SpecjaxError
 
@@ -55,10 +56,10 @@ class Generator:
         self.identity, self._load = identity, load
         self._store, self._batch_size = store, batch_size
         self.seconds = 0.0  # that the answers given so far took to write, whenever that was
-        self._engine: Engine | None = None
+        self._runner: ModelRunner | None = None
 
     def forget_weights(self) -> None:
-        self._engine = None
+        self._runner = None
 
     def answer(
         self,
@@ -83,30 +84,22 @@ class Generator:
         on_features: OnFeatures | None,
     ) -> None:
         model = self._load()
-        if self._engine is None or self._engine.loop.drafter.taps != taps:
+        if self._runner is None or self._runner.loop.drafter.taps != taps:
             # Under `coupled` a seed gives the same text with any draft, so a replay can stand in for it.
             loop = Loop(model, _Recorder(taps, model), VERIFIERS["coupled"], 0)
-            self._engine = Engine(loop, model.backend, model.config.context)
-        self._engine.use(model.params, None)
-        batch = Batch(self._engine, min(self._batch_size, len(requests)), watched=False)
-        queue, last = deque(RequestOutput(request, None) for request in requests), time.perf_counter()
-        while queue or batch.running:
-            log.info(
-                "Generating %s: %d of %d",
-                what,
-                total - len(queue) - len(batch.running),
-                total,
-                extra={"lasting": True},
-            )
+            self._runner = ModelRunner(loop, Runtime(model.backend), model.config.context)
+        engine = Engine(self._runner.using(Params(model.params, None)), min(self._batch_size, len(requests)))
+        engine.add(*(RequestOutput(request, None) for request in requests))
+        last = time.perf_counter()
+        while engine.has_work:
+            done = total - len(engine.waiting) - len(engine.batch.running)
+            log.info("Generating %s: %d of %d", what, done, total, extra={"lasting": True})
             hosts.stop_if_terminated()
-            if queue and batch.has_room:
-                batch.admit(*(queue.popleft() for _ in range(min(len(queue), batch.room))))
-            rows = {id(output): row for row, output in batch.running.items()}
-            for output in batch.advance():
+            for output in engine.step():
                 if output.failure:
                     raise SpecjaxError(output.failure)
                 text = output.request.prompt + output.tokens
-                if on_features and batch.state:
-                    on_features(text, hosts.to_host(batch.state.drafter[rows[id(output)]])[: len(text) - 1])
+                if on_features and (state := engine.batch.state):
+                    on_features(text, hosts.to_host(state.drafter[output.row])[: len(text) - 1])
                 seconds, last = time.perf_counter() - last, time.perf_counter()
                 self._store.add_answer(self.identity, output.request, output.tokens, seconds)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from specjax.api import chats
-from specjax.api.decoder import requests_for
 from specjax.api.prompts import encode, is_chat
+from specjax.api.requests import requests_for
 from specjax.distill import given
 from specjax.distill.batches import Example
 from specjax.distill.config import DataOptions, EvalOptions, Recipe

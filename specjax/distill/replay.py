@@ -12,14 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.loop import TRACE_ROUNDS, Loop
+from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, PyTree, Span
+from specjax.core.protocols.rounds import TRACE_ROUNDS
+from specjax.core.state import Params
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.batches import Example
 from specjax.distill.teacher import LoadedTeacher
 from specjax.engine import hosts
-from specjax.engine.engine import Engine
+from specjax.engine.programs import Runtime
 from specjax.engine.request import Request
+from specjax.engine.runner import ModelRunner
 from specjax.models.model import LanguageModel
 from specjax.models.network import Weights
 
@@ -84,16 +87,18 @@ class Replay:
     ) -> None:
         self._teacher, self._gamma, self._features_of = teacher, gamma, features_of
         self._top = teacher.decoding_top() if with_top else None
-        self._engine: Engine | None = None
+        self._runner: ModelRunner | None = None
 
     def accepted(
         self, drafter: Drafter, requests: Sequence[Request], texts: Sequence[Example]
     ) -> list[list[int]]:
         """For each request, how many drafts each round accepted. `texts` are the target's answers."""
-        if self._engine is None:
+        if self._runner is None:
             loop = Loop(RecordedTarget(self._teacher.model), drafter, VERIFIERS["coupled"], self._gamma)
-            self._engine = Engine(loop, self._teacher.setup.backend, self._teacher.config.context)
-        rows = self._engine.rows_for(ROWS, ROWS)
+            self._runner = ModelRunner(
+                loop, Runtime(self._teacher.setup.backend), self._teacher.config.context
+            )
+        rows = self._runner.rows_for(ROWS, ROWS)
         order = sorted(range(len(texts)), key=lambda index: texts[index].size)
         counts: dict[int, list[int]] = {}
         for first in range(0, len(order), rows):
@@ -101,19 +106,19 @@ class Replay:
             hosts.stop_if_terminated()
             group = order[first : first + rows]
             pairs = [(requests[index], texts[index]) for index in group]
-            counts |= dict(zip(group, self._decode(self._engine, drafter, pairs, rows), strict=False))
+            counts |= dict(zip(group, self._decode(self._runner, drafter, pairs, rows), strict=False))
         return [counts[index] for index in range(len(texts))]
 
     def _decode(
-        self, engine: Engine, drafter: Drafter, pairs: list[tuple[Request, Example]], rows: int
+        self, runner: ModelRunner, drafter: Drafter, pairs: list[tuple[Request, Example]], rows: int
     ) -> list[list[int]]:
-        capacity = engine.capacity_for(max(len(text.tokens) for _, text in pairs))
+        capacity = runner.capacity_for(max(len(text.tokens) for _, text in pairs))
         with hosts.failing_together():
             recording = self._recording([text for _, text in pairs], rows, capacity, drafter.taps)
-        engine.use(recording, drafter.params)
-        state, counts = engine.prefilled_together([request for request, _ in pairs], rows, capacity), []
+        runner = runner.using(Params(recording, drafter.params))
+        state, counts = runner.prefilled_together([request for request, _ in pairs], rows, capacity), []
         while hosts.to_host(state.rows.active).any():
-            state, trace, rounds = engine.run(state, TRACE_ROUNDS)
+            state, trace, rounds = runner.run(state, TRACE_ROUNDS)
             counts.append(np.where(trace.count, trace.accepted, -1)[:rounds])
         return [row[row >= 0].tolist() for row in np.concatenate(counts).T]
 

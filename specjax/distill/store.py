@@ -4,7 +4,6 @@ Each is filed under a hash of all that made it, so runs can share a store, and n
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,23 +20,16 @@ from specjax.utils.files import Json
 
 MARKER = "store.json"
 FORMAT = {"format": "specjax-distill-data", "format_version": 1}
-_ALWAYS, _NO_EFFECT = (
-    ("prompt", "budget", "settings", "seed", "end_tokens", "stop"),
-    ("named_seed", "has_twins"),
-)
 
 
 def _key(generator: object, request: Request) -> str:
-    """A field that is left at its default does not count, so that a new one keeps the stored answers."""
-    bare = Request([], 0, {}, (), (), ())
-    given = {
-        field.name: getattr(request, field.name)
-        for field in dataclasses.fields(request)
-        if field.compare and field.name not in _NO_EFFECT
-    }
-    return files.digest(
-        [generator, {k: x for k, x in given.items() if k in _ALWAYS or x != getattr(bare, k)}]
-    )
+    """Part of the format. An option that is off does not count, so that a new one keeps stored answers."""
+    params = request.params
+    always = {"prompt": request.prompt, "budget": request.budget, "settings": params.filters}
+    always |= {"seed": request.key, "end_tokens": request.end_tokens, "stop": params.stop or ()}
+    names = "logit_bias", "presence_penalty", "frequency_penalty", "min_new_tokens", "regex"
+    if_on = {name: getattr(params, name) for name in names} | {"thought_marks": request.thought_marks}
+    return files.digest([generator, always | {name: value for name, value in if_on.items() if value}])
 
 
 class Store:

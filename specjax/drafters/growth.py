@@ -200,7 +200,7 @@ def tree(
         return steps + 1, found, beam, step.carried, step.cache
 
     one, unseen = jnp.ones((rows, 1)), jnp.zeros((rows, 1, depth * beam_size), bool)
-    paths = jnp.full((rows, 1, depth), -1, jnp.int32) if context.is_steered else None
+    paths = jnp.full((rows, 1, depth), -1, jnp.int32) if context.has_processors else None
     beam, later = _Beam(one, one > 0, unseen, paths), ((0, 0), (0, depth - 1), (0, 0))
     found = jax.tree.map(lambda x: jnp.pad(x[:, None], later, constant_values=-1), children(beam, root, 0))
     beam, carried = jax.tree.map(lambda x: x.repeat(beam_size, 1), (beam, root.carried))

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
 from specjax.core import sampling
-from specjax.core.protocols import CausalModel, Context, Draft, PyTree, Span
-from specjax.core.protocols.drafter import DeferringDrafter
+from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
 from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
@@ -24,10 +23,11 @@ class DraftState(NamedTuple):
     features: PyTree = None
 
 
-class ModelDrafter(DeferringDrafter):
+class ModelDrafter(Drafter):
     """A round begins by reading all that the text has gained. So rounds with no draft cost it nothing, and
     whatever drafting left in the cache is simply written over."""
 
+    defers_prefill = True
     offset = 0  # token t has the slot t - offset
     params: PyTree = ParamsOf("model")
 

@@ -16,6 +16,8 @@ class RecurrentDrafter(ModelDrafter):
     A branch would need a state of its own, so it drafts chains.
     """
 
+    cut_back = ModelDrafter.cut_back  # its model says where that is possible
+
     def _forward(
         self, params: PyTree, span: Span, carried: PyTree, cache: PyTree
     ) -> tuple[Float32[Array, "B N H"], PyTree, PyTree]:

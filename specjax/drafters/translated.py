@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.protocols import CausalModel, Context, Draft, PyTree, Span
-from specjax.core.protocols.drafter import DeferringDrafter
+from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
 from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
 from specjax.drafters import growth
@@ -39,8 +38,10 @@ class State(NamedTuple):
         return jnp.where(self.read > 0, pick(self.ends, self.read[:, None] - 1)[:, 0], 0)
 
 
-class TranslatedDrafter(DeferringDrafter):
+class TranslatedDrafter(Drafter):
     """A row gets no drafts while its pieces do not fit the cache, or the model's `context`."""
+
+    defers_prefill = True
 
     def __init__(self, model: CausalModel, translation: Translation, context: int) -> None:
         self.model, self.context = model, context

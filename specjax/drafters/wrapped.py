@@ -30,7 +30,7 @@ class WrappedDrafter(Drafter):
     def __init__(self, inner: Drafter | str | os.PathLike[str]) -> None:
         self.inner_name = None if isinstance(inner, Drafter) else inner
         if isinstance(inner, Drafter):
-            self.inner, self.taps = inner, inner.taps
+            self.inner, self.taps, self.block_size = inner, inner.taps, inner.block_size
 
     def around(self, inner: Drafter) -> Self:
         if self.params is not None or self.taps:

@@ -2,18 +2,20 @@
 
 import contextlib
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import jax
 
-from specjax.core.loop import TRACE_ROUNDS, Loop
+from specjax.core.loop import Loop
+from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.state import State
-from specjax.engine import memory, reuse
-from specjax.engine.engine import Engine
+from specjax.engine import cached_prefill, memory
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.request import Request
 from specjax.engine.rows import Shape, shape_of
+from specjax.engine.runner import ModelRunner
 from specjax.engine.timing import Report
 from specjax.engine.traces import record_rounds, tokens_of
 
@@ -32,13 +34,13 @@ class Call(NamedTuple):
 class Batch:
     """Rows that requests take and leave. At most `slots` of them are used.
 
-    `advance` is `launch`, `collect` and `record` in turn. Only `admit` and `compact` move a request to
-    another row, and a finished row stays in `state` until one of those two or the next launch.
+    A call of the loop goes through `launch`, `collect` and `record`. Only `admit` and `compact` move a
+    request to another row. A finished row stays in `state` until one of those two, or the next launch.
     """
 
-    def __init__(self, engine: Engine, slots: int, watched: bool) -> None:
-        self.engine, self._slots, self._watched = engine, slots, watched
-        self._rows = engine.rows_for(slots, slots)
+    def __init__(self, runner: ModelRunner, slots: int, watched: bool) -> None:
+        self.runner, self._slots, self._watched = runner, slots, watched
+        self._rows = runner.rows_for(slots, slots)
         self.running: dict[int, RequestOutput] = {}
         self.state: State | None = None
         self.calls: deque[Call] = deque()  # launched, and not yet collected
@@ -49,47 +51,46 @@ class Batch:
         self._kept_at_close: tuple[list[int], int] | None = None  # a lone row is handed over, not copied
 
     @property
-    def room(self) -> int:
+    def free_slots(self) -> int:
         return self._slots - len(self.running)
-
-    @property
-    def has_room(self) -> bool:
-        return self.room > 0
 
     @property
     def _shape(self) -> Shape:
         assert self.state is not None
         return shape_of(self.state)
 
-    def admit(self, *outputs: RequestOutput) -> None:
-        """Prefills them together. They share the time by the tokens that each had to read."""
-        assert 0 < len(outputs) <= self.room and not self.calls
-        fitted = self.engine.fitted_to([output.request for output in outputs])
-        if fitted.loop.extras != self.engine.loop.extras:
-            assert not self.running, "a batch's first requests must have all the extras of its later ones"
+    def fit(self, requests: Sequence[Request]) -> None:
+        """Takes programs that have the features which these requests need."""
+        fitted = self.runner.for_requests(requests)
+        if fitted.loop.features != self.runner.loop.features:
+            assert not self.running, "a batch's first requests must have all the features of its later ones"
             self.close()
-        self.engine = fitted
-        engine, lengths = self.engine, {output: len(output.request.prompt) for output in outputs}
-        engine.wait()
+        self.runner = fitted
+
+    def admit(self, *outputs: RequestOutput) -> None:
+        """Prefills them together. They share the time by the tokens that each had to prefill."""
+        assert 0 < len(outputs) <= self.free_slots and not self.calls
+        runner, lengths = self.runner, {output: len(output.request.prompt) for output in outputs}
+        runner.runtime.receiver.wait()
         longest = max(length + min(HEADROOM, output.request.budget) for output, length in lengths.items())
-        started, needed = engine.clock(), engine.capacity_for(longest)
+        started, needed = runner.clock(), runner.capacity_for(longest)
         with self._charged(outputs):
-            engine.prepare(self._rows)
+            runner.prepare(self._rows)
             if self._rows == 1:
                 self.close()
-                state, found = reuse.prefilled(engine, outputs[0].request, 0, needed)
+                state, found = cached_prefill.prefilled(runner, outputs[0].request, 0, needed)
                 self.state, rows, hits = jax.block_until_ready(state), [0], {0: found}
             else:
                 state = self._reshaped(self._rows, self._capacity_on_admission(needed, len(outputs)))
                 rows = self._free_rows(len(outputs))
                 requests = {row: output.request for row, output in zip(rows, outputs, strict=True)}
-                state, hits = reuse.admit(engine, state, requests)
+                state, hits = cached_prefill.admit(runner, state, requests)
                 self.state = jax.block_until_ready(state)
         for row, output in zip(rows, outputs, strict=True):
-            self.running[row] = output
+            self.running[row], output.row = output, row
             output.stats.cached_tokens, output.reached = hits.get(row, (0, 0))
         read = {output: lengths[output] - output.stats.cached_tokens for output in outputs}
-        seconds_per_token = (engine.clock() - started) / sum(read.values())
+        seconds_per_token = (runner.clock() - started) / sum(read.values())
         for output in outputs:
             output.stats.prefill_seconds = read[output] * seconds_per_token
         self._lengths |= lengths
@@ -99,7 +100,7 @@ class Batch:
 
     def _free_rows(self, count: int) -> list[int]:
         """Each on the replica that has the fewest requests."""
-        each, replicas = self._rows // self.engine.replicas, range(self.engine.replicas)
+        each, replicas = self._rows // self.runner.replicas, range(self.runner.replicas)
         free = [[row for row in range(n * each, (n + 1) * each) if row not in self.running] for n in replicas]
         return [max(free, key=len).pop(0) for _ in range(count)]
 
@@ -107,69 +108,66 @@ class Batch:
         """Shrinking copies every row, as a batchful of admissions does, and so waits for that many."""
         if self.state is None:
             return needed
-        engine, capacity = self.engine, self._shape.capacity
-        enough = max(needed, engine.capacity_for(max(self._lengths.values(), default=0) + HEADROOM))
+        runner, capacity = self.runner, self._shape.capacity
+        enough = max(needed, runner.capacity_for(max(self._lengths.values(), default=0) + HEADROOM))
         self._short_admissions = self._short_admissions + newcomers if 2 * enough <= capacity else 0
         if self._short_admissions >= self._slots:
             self._short_admissions = 0
-            if not self.running or engine.can_shrink(self.state, self._rows, enough):
+            if not self.running or runner.can_shrink(self.state, self._rows, enough):
                 return enough
         return max(needed, capacity)
 
     def _reshaped(self, rows: int, capacity: int) -> State:
         """Requests stay on their replicas, and in their rows if there are as many as before."""
-        engine = self.engine
+        runner = self.runner
         if self.state is not None and self._shape == (rows, capacity):
             return self.state
         if self.state is None or not self.running:
             self.state = None  # before its successor is allocated
-            return engine.empty(rows, capacity)
+            return runner.empty(rows, capacity)
         moves, taken = {row: row for row in self.running}, Counter[int]()
         if rows != self._shape.rows:
             for row in sorted(self.running):
                 replica = self._replica(row)
-                moves[row] = replica * rows // engine.replicas + taken[replica]
+                moves[row] = replica * rows // runner.replicas + taken[replica]
                 taken[replica] += 1
-        self.state = engine.insert(engine.empty(rows, capacity, beside=self.state), self.state, moves)
+        self.state = runner.insert(runner.empty(rows, capacity, beside=self.state), self.state, moves)
         self.running = {moves[row]: output for row, output in self.running.items()}
+        for row, output in self.running.items():
+            output.row = row
         return self.state
 
     def _replica(self, row: int) -> int:
-        return row * self.engine.replicas // self._shape.rows
+        return row * self.runner.replicas // self._shape.rows
 
     def compact(self) -> None:
         """For when no request waits: moves the last ones to fewer rows, if those get other widths."""
         if self.calls or not self.running or self.state is None:
             return
-        engine, now, rows = self.engine, self._shape, self._rows_holding(self.running)
-        if rows >= now.rows or engine.loop.widths(rows) == engine.loop.widths(now.rows):
+        runner, now, rows = self.runner, self._shape, self._rows_holding(self.running)
+        if rows >= now.rows or runner.loop.widths(rows) == runner.loop.widths(now.rows):
             return
         lasting = [row for row, output in self.running.items() if self._tokens_left(output) >= LONG_TAIL]
         is_worth_it = lasting and self._rows_holding(lasting) == rows
-        if is_worth_it and engine.can_shrink(self.state, rows, now.capacity):
+        if is_worth_it and runner.can_shrink(self.state, rows, now.capacity):
             with self._charged(list(self.running.values())):
                 jax.block_until_ready(self._reshaped(rows, now.capacity))
-                engine.prepare(rows)
+                runner.prepare(rows)
 
     def _rows_holding(self, rows: Iterable[int]) -> int:
         fullest = max(Counter(map(self._replica, rows)).values())
-        return self.engine.replicas << (fullest - 1).bit_length()
+        return self.runner.replicas << (fullest - 1).bit_length()
 
     def _tokens_left(self, output: RequestOutput) -> int:
         return len(output.request.prompt) + output.request.budget - self._lengths[output]
 
-    def advance(self, max_rounds: int | None = None) -> list[RequestOutput]:
-        """Runs some rounds, and gives the outputs that finished or failed in them."""
-        self.launch(max_rounds)
-        return self.record(self.collect())
-
     def launch(self, max_rounds: int | None = None) -> None:
         """A call that is launched behind another runs no round if a row ends in that one."""
-        engine, outputs = self.engine, dict(self.running)
+        runner, outputs = self.runner, dict(self.running)
         with self._charged(outputs.values()):
-            capacity = max(self._shape.capacity, engine.capacity_for(max(self._lengths.values())))
+            capacity = max(self._shape.capacity, runner.capacity_for(max(self._lengths.values())))
             state, live = self._reshaped(self._shape.rows, capacity), len(outputs) if self.calls else 0
-            self.state, report = engine.launch(state, max_rounds or self._max_rounds, live)
+            self.state, report = runner.launch(state, max_rounds or self._max_rounds, live)
         self.calls.append(Call(outputs, report))
 
     def collect(self) -> Call:
@@ -183,13 +181,13 @@ class Batch:
                 if not report.active[row]:
                     del self.running[row], self._lengths[output]
                     self.calls.clear()
-                    if self.engine.prefixes.budget and not report.trace.failed.any():
+                    if self.runner.prefixes.budget and not report.trace.failed.any():
                         self._keep(row, output, tokens_of(report, row), int(report.length[row]))
         if report.trace.failed.any():
-            self.engine.drop_spares()
+            self.runner.drop_caches()
             self._is_spoiled = True
         if report.rounds:
-            self._max_rounds = pace(self.engine.loop, report.seconds / report.rounds, self._watched)
+            self._max_rounds = pace(self.runner.loop, report.seconds / report.rounds, self._watched)
         return call
 
     def record(self, call: Call) -> list[RequestOutput]:
@@ -199,19 +197,19 @@ class Batch:
             record_rounds(output, call.report.result(), row, len(call.outputs))
         if stopped := [row for row, output in self.running.items() if output.has_ended]:
             assert self.state is not None
-            self.state = self.engine.retire(self.state, stopped)
+            self.state = self.runner.retire(self.state, stopped)
             for row in stopped:
                 output = self.running.pop(row)
-                unseen = len(self.calls) * TRACE_ROUNDS * (self.engine.loop.widest + 1)
+                unseen = len(self.calls) * TRACE_ROUNDS * (self.runner.loop.widest + 1)
                 self._keep(row, output, [], self._lengths.pop(output) + unseen)
         return [output for output in outputs.values() if output.has_ended]
 
     def _keep(self, row: int, output: RequestOutput, unrecorded: list[int], length: int) -> None:
         """Offers a finished row to later prompts. On the device its text had at most `length` tokens."""
-        engine, text = self.engine, (output.request.prompt + output.tokens + unrecorded)[:-1]
+        runner, text = self.runner, (output.request.prompt + output.tokens + unrecorded)[:-1]
         reached = max(output.reached, length - 1)
-        if self._is_spoiled or not engine.prefixes.wants(
-            text, reached, self._replica(row), output.request.has_twins
+        if self._is_spoiled or not runner.prefixes.wants(
+            text, reached, self._replica(row), output.request.params.n > 1
         ):
             return
         assert self.state is not None
@@ -219,7 +217,7 @@ class Batch:
             self._kept_at_close = text, reached
         else:
             with self._charged([output]):
-                reuse.keep_row(engine, self.state, row, text, reached)
+                cached_prefill.keep_row(runner, self.state, row, text, reached)
 
     def close(self) -> None:
         # A call that ran on past a stop string is waited for only if its row is wanted.
@@ -228,20 +226,20 @@ class Batch:
         )
         if self.state is not None and self._shape.rows == 1 and not may_be_spoiled:
             if self._kept_at_close:
-                reuse.keep(self.engine, self.state, 0, *self._kept_at_close)
+                cached_prefill.keep(self.runner, self.state, 0, *self._kept_at_close)
             else:
-                self.engine.release(self.state)
+                self.runner.release(self.state)
         self.state, self._is_spoiled, self._kept_at_close = None, False, None
         self.calls.clear()
 
     @contextlib.contextmanager
     def _charged(self, outputs: Collection[RequestOutput]) -> Iterator[None]:
         """Charges any compilation inside to the requests that waited for it."""
-        before = self.engine.compile_seconds
+        before = self.runner.clock.compile_seconds
         with memory.explained_exhaustion():
             yield
         for output in outputs:
-            output.stats.compile_seconds += self.engine.compile_seconds - before
+            output.stats.compile_seconds += self.runner.clock.compile_seconds - before
 
 
 def pace(loop: Loop, round_seconds: float, watched: bool) -> int:

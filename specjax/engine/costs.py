@@ -2,19 +2,24 @@
 
 import contextlib
 import logging
+import math
 import os
 import time
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float, Float32
 
+from specjax.core.loop import NO_FEATURES
 from specjax.core.state import Rows
 from specjax.engine import hosts
 from specjax.engine.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
-from specjax.engine.engine import Engine
+from specjax.engine.identity import parts_of
 from specjax.engine.request import Request
 from specjax.engine.rows import rows_of
+from specjax.engine.runner import ModelRunner
+from specjax.engine.sampling_params import SamplingParams
 from specjax.kernels.cpu import build
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief
@@ -34,28 +39,30 @@ Table = Float32[np.ndarray, "3 2"]
 _NONE: Table = np.zeros((3, 2), np.float32)
 
 
-def cost_table(engine: Engine, rows: int) -> Costs:
-    """Every host uses the first one's."""
-    typical = engine.loop.params.policy
-    if engine.backend.is_emulated:
-        return typical
-    name = files.digest(_identity(engine, rows)).removeprefix("sha256:")[:24] + ".json"
+def cost_table(runner: ModelRunner, rows: int) -> tuple[Costs, float]:
+    """Every host uses the first one's. Also gives the time at which it should be measured again."""
+    typical = runner.loop.initial_params().policy.costs
+    if runner.backend.is_emulated:
+        return typical, math.inf
+    name = files.digest(_identity(runner, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
-    loop = engine.loop
-    is_kept = not any(map(is_own, (loop.target, loop.drafter, loop.verifier, *loop.processors)))
+    loop = runner.loop
+    is_kept = not any(map(is_own, parts_of(loop)))
     table, free_share = _stored(name) if is_kept else (_NONE, 1)
     if not (table := hosts.from_first(_NONE if free_share < BUSY and _is_quiet() else table)).any():
-        table, free_share = _measure(engine, rows)
+        table, free_share = _measure(runner, rows)
         table = hosts.from_first(table)
         if is_kept and table.any():
-            about = {"rows": rows, "widths": loop.widths(rows)[1:], "sampling": dict(sorted(engine.sampling))}
+            about = {
+                "rows": rows,
+                "widths": loop.widths(rows)[1:],
+                "sampling": dict(sorted(runner.costly_filters)),
+            }
             _store(name, about | {"free_share": free_share} | dict(zip(_FIELDS, table.tolist(), strict=True)))
-    if free_share < BUSY and jax.process_count() == 1:  # the clocks of several would not agree
-        engine.costs_expire[rows, engine.sampling] = time.monotonic() + BUSY_SECONDS
+    is_busy = free_share < BUSY and jax.process_count() == 1  # the clocks of several would not agree
     if not table.any():
         log.info("The target's step is too short to be timed, so typical costs are used")
-        return typical
-    return Costs(*table)
+    return Costs(*table) if table.any() else typical, time.monotonic() + BUSY_SECONDS if is_busy else math.inf
 
 
 def _is_quiet() -> bool:
@@ -64,28 +71,18 @@ def _is_quiet() -> bool:
     return meter.free_share() >= QUIET
 
 
-def _settings(part: object) -> list[object]:
-    """Its class, and what tells its work beside its weights' shapes."""
-    inner = [_settings(getattr(part, name)) for name in ("inner", "model") if hasattr(part, name)]
-    numbers = {name: x for name, x in vars(part).items() if isinstance(x, int | float)}
-    return [type(part), getattr(part, "config", None), numbers, inner]
-
-
-def _identity(engine: Engine, rows: int) -> list[object]:
-    device, loop = engine.mesh.devices.flat[0], engine.loop
-    weights = jax.tree.leaves((engine.params.target, engine.params.drafter))
-    arrays = [(x.shape, x.dtype, x.sharding.spec) for x in weights]
+def _identity(runner: ModelRunner, rows: int) -> list[object]:
+    device = runner.mesh.devices.flat[0]
     hardware = (
         machine.describe(),
         device.device_kind,
-        engine.backend.name,
-        dict(engine.mesh.shape),
+        runner.backend.name,
+        dict(runner.mesh.shape),
         build.thread_count(),
     )
     flags = [os.environ.get(name) for name in ("SPECJAX_CXXFLAGS", "CXX", "XLA_FLAGS", "LIBTPU_INIT_ARGS")]
-    software = source_digest(), jax.__version__, flags, engine.backend.loop_compiler_options
-    parts = list(map(_settings, (loop.target, loop.drafter, loop.verifier)))
-    return [FORMAT, software, hardware, parts, arrays, loop.policy, rows, sorted(engine.sampling)]
+    software = source_digest(), jax.__version__, flags, runner.backend.loop_compiler_options
+    return [FORMAT, software, hardware, runner.programs.keys.loop, rows, sorted(runner.costly_filters)]
 
 
 def _stored(name: str) -> tuple[Table, float]:
@@ -106,33 +103,33 @@ def _store(name: str, fields: files.Json) -> None:
         log.warning("The measured costs will not be kept (%s); set SPECJAX_CACHE", brief(error))
 
 
-def _texts(engine: Engine, rows: int) -> Rows:
+def _texts(runner: ModelRunner, rows: int) -> Rows:
     """Each repeats itself, so that lookup matches. They differ, or all would wake the same experts."""
     # Lookup drafts one period. A network draws its own tokens, and would be timed reading a longer text.
-    period = 1 if jax.tree.leaves(engine.params.drafter) else engine.loop.width + 1
-    tokens = np.random.default_rng(0).integers(engine.loop.target.vocabulary, size=(rows, period))
-    prompts, settings = [np.resize(each, period + 3).tolist() for each in tokens], dict(engine.sampling)
-    requests = [Request(prompt, 96, settings, (0, row), (), ()) for row, prompt in enumerate(prompts)]
-    return rows_of(requests, engine.capacity_for(period + 3), engine.loop.target.logit_width)
+    period = 1 if jax.tree.leaves(runner.params.drafter) else runner.loop.width + 1
+    tokens = np.random.default_rng(0).integers(runner.loop.target.vocabulary, size=(rows, period))
+    params = SamplingParams(96, **dict[str, Any](runner.costly_filters))
+    requests = [Request(np.resize(x, period + 3).tolist(), params, (0, row)) for row, x in enumerate(tokens)]
+    return rows_of(requests, runner.capacity_for(period + 3), runner.loop.target.logit_width)
 
 
-def _measure(engine: Engine, rows: int) -> tuple[Table, float]:
+def _measure(runner: ModelRunner, rows: int) -> tuple[Table, float]:
     """As `_stored`, from medians. Drafting is timed with an idle target, whose noise would drown it."""
-    engine, texts = engine.apart(), _texts(engine, rows)
-    state, nominal, turns = engine.start(texts), engine.params.policy, list[list[tuple]]()
+    runner, texts = runner.using(features=NO_FEATURES), _texts(runner, rows)
+    state, nominal, turns = runner.start(texts), runner.params.policy.costs, list[list[tuple]]()
     # The host's share of a call, a plain step without and with the target, and three rounds of each width.
     trials = [(0, 0, FULL), (1, 0, DEEP), (1, 0, FULL)]
     trials += [(1, index, kind) for index in (1, 2) for kind in (SHALLOW, DEEP, FULL)]
-    state = engine.run(engine.restart(state, texts), 0)[0]  # compiles, which is not to be watched
+    state = runner.run(runner.restart(state, texts), 0)[0]  # compiles, which is not to be watched
     meter = machine.CoreMeter()
     while len(turns) < MOST_TURNS:
         log.info("Measuring what drafts cost on this machine (once)")
         turns.append([])
         for rounds, *trial in trials:
-            state = jax.block_until_ready(engine.restart(state, texts))
-            started = engine.clock()
-            state, trace, _ = engine.run(state, rounds, nominal._replace(trial=np.array(trial, np.int32)))
-            turns[-1].append((engine.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
+            state = jax.block_until_ready(runner.restart(state, texts))
+            started = runner.clock()
+            state, trace, _ = runner.run(state, rounds, nominal._replace(trial=np.array(trial, np.int32)))
+            turns[-1].append((runner.clock() - started, trace.steps[0, 0], trace.proposed[0].mean()))
         if len(turns) >= FEWEST_TURNS and hosts.from_first(np.array(turns, "f")[..., 0].sum()) > SECONDS:
             break
     return table_of(np.array(turns)), meter.free_share()

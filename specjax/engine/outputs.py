@@ -42,15 +42,18 @@ class RequestOutput:
         self.logprobs: list[tuple[float, dict[int, float]]] = []  # may run on past a stop string
         self.rounds: list[RoundRecord] = []
         self.failure: str | None = None
-        self.reached = 0  # the longest text that the cache which it took over has stood for
+        self.row = 0  # of the batch, while it runs
+        self.reached = 0  # as `Prefix.reached`, of the prefix that it went on from
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = (
             "error" if request.error else None if request.budget else "length"
         )
         marks = request.thought_marks
-        self._thought = Thought(marks, is_strict=request.regex is not None) if marks else None
+        self._thought = Thought(marks, is_strict=request.params.regex is not None) if marks else None
         self._text = (
-            None if tokenizer is None else Detokenizer(tokenizer, request.prompt, request.stop, self._thought)
+            None
+            if tokenizer is None
+            else Detokenizer(tokenizer, request.prompt, request.params.stop or (), self._thought)
         )
         self._unread: list[Piece] = []  # the end of the text, which `take_pieces` has not given out
 
@@ -117,7 +120,7 @@ class RequestOutput:
 
     def result(self) -> Result:
         assert self.finish_reason is not None
-        kept, is_asked = self.logprobs[: len(self.tokens)], self.request.logprobs is not None
+        kept, is_asked = self.logprobs[: len(self.tokens)], self.request.params.logprobs is not None
         return Result(
             text="" if self._text is None else self._text.text,
             reasoning=self.reasoning,
@@ -126,7 +129,7 @@ class RequestOutput:
             stats=self.stats,
             logprobs=[chosen for chosen, _ in kept] if is_asked else None,
             top_logprobs=[top for _, top in kept] if is_asked else None,
-            seed=self.request.named_seed,
+            seed=self.request.params.seed or 0,
             error=self.request.error,
         )
 

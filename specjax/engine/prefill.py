@@ -1,6 +1,6 @@
-"""Reads waiting prompts in rows beside a batch, and copies each into the row that it will decode in.
+"""Prefills waiting prompts in rows beside a batch, and copies each into the row that it will decode in.
 
-Every replica reads its own prompts, all at the same time. A call reads a chunk's worth of tokens on each:
+Every replica prefills its own prompts, all at the same time. A call takes a chunk's worth of tokens on each:
 from one prompt, or from several short ones.
 """
 
@@ -11,44 +11,44 @@ from typing import NamedTuple
 
 from specjax.core.state import State
 from specjax.engine import memory
-from specjax.engine.engine import Engine
 from specjax.engine.request import Request
 from specjax.engine.rows import Shape, chunks_of, prefill_tokens, shape_of
+from specjax.engine.runner import ModelRunner
 from specjax.kernels.cache import SLOT_BLOCK
 
 SHORT_PROMPTS = 4  # that share a replica's chunk
-LEAST_SAVING = 2  # calls that reading them together must save, as it is one more program to compile
+LEAST_SAVING = 2  # calls that prefilling them together must save, as it is one more program to compile
 
 
 class Group(NamedTuple):
-    rows: list[int | None]  # for each row that is read, its row in the batch
+    rows: list[int | None]  # for each row that is prefilled, its row in the batch
     chunk: int
     capacity: int
 
 
-def admit(engine: Engine, state: State, requests: Mapping[int, Request]) -> State:
+def admit(runner: ModelRunner, state: State, requests: Mapping[int, Request]) -> State:
     """Puts each request in its row of `state`, prefilled."""
     lengths = {row: len(prefill_tokens(request)) for row, request in requests.items()}
-    for group in groups(lengths, shape_of(state), engine.replicas, engine.backend.prefill_chunk):
+    for group in groups(lengths, shape_of(state), runner.replicas, runner.backend.prefill_chunk):
         members = [None if row is None else requests[row] for row in group.rows]
-        staged = engine.staged(members, group.capacity)
+        pending = runner.pending(members, group.capacity)
         chunks = chunks_of([prefill_tokens(request) for request in members], group.chunk)
         # A row leaves right after its last chunk, so that its drafter never has to cope with an empty one.
         leaving: dict[int, dict[int, int]] = {}
         for source, row in enumerate(group.rows):
             if row is not None:
                 leaving.setdefault(math.ceil(lengths[row] / group.chunk), {})[source] = row
-        state = engine.insert(state, staged, leaving.get(0, {}))
+        state = runner.insert(state, pending, leaving.get(0, {}))
         for done, chunk in enumerate(chunks, 1):
-            staged = engine.read(staged, chunk)
-            state = engine.insert(state, staged, leaving.get(done, {}))
-        engine.release(staged)
-        del staged
+            pending = runner.prefill(pending, chunk)
+            state = runner.insert(state, pending, leaving.get(done, {}))
+        runner.release(pending)
+        del pending
     return state
 
 
 def groups(lengths: Mapping[int, int], batch: Shape, replicas: int, chunk: int) -> Iterator[Group]:
-    """`lengths` has the tokens to read for each row of the batch. Prompts of like length go together."""
+    """`lengths` has the tokens to prefill for each row of the batch. Prompts of like length go together."""
     queues: list[list[int]] = [[] for _ in range(replicas)]
     for row in sorted(lengths, key=lengths.__getitem__):
         queues[row // (batch.rows // replicas)].append(row)
@@ -71,9 +71,9 @@ def short_prompts_shape(batch: Shape, replicas: int, chunk: int) -> Shape:
     return Shape(SHORT_PROMPTS * replicas, min(math.ceil(chunk / SLOT_BLOCK) * SLOT_BLOCK, batch.capacity))
 
 
-def bytes_beside(engine: Engine, rows: int, capacity: int) -> int:
+def bytes_beside(runner: ModelRunner, rows: int, capacity: int) -> int:
     """The most that each device holds for prefill, beside a batch of this shape."""
-    shapes = [Shape(engine.replicas, capacity)] if rows > 1 else []
-    if rows // engine.replicas > LEAST_SAVING:
-        shapes += [short_prompts_shape(Shape(rows, capacity), engine.replicas, engine.backend.prefill_chunk)]
-    return sum(memory.bytes_per_device(engine.layout(*shape)) for shape in shapes)
+    shapes = [Shape(runner.replicas, capacity)] if rows > 1 else []
+    if rows // runner.replicas > LEAST_SAVING:
+        shapes += [short_prompts_shape(Shape(rows, capacity), runner.replicas, runner.backend.prefill_chunk)]
+    return sum(memory.bytes_per_device(runner.layout(*shape)) for shape in shapes)

@@ -24,19 +24,19 @@ COUNTING_SECONDS = 0.25  # between counts, each of which takes as long as a smal
 _COMPILATION = "/jax/core/compile/backend_compile_duration"
 
 
-class Shelf:
-    """One loop's programs, which also go when it does."""
+class ProgramCache:
+    """The programs of the decoders that come from one `load`, which go when the last of those does."""
 
     def __init__(self) -> None:
         self.programs: dict[Hashable, Compiled] = {}
         self.last_used: dict[Hashable, float] = {}  # also of those that were let go
-        with _CACHE.lock:
-            _CACHE.shelves.add(self)
+        with _LIMIT.lock:
+            _LIMIT.caches.add(self)
 
     def get(self, key: Hashable, compile_it: Callable[[], Compiled], clock: Clock) -> Compiled:
         if (program := self.programs.get(key)) is None:
             with clock.stopped():
-                _CACHE.keep(MOST_PROGRAMS - 1)
+                _LIMIT.keep(MOST_PROGRAMS - 1)
                 program = compile_it()
                 if key not in self.last_used:  # hosts let programs go at different times
                     hosts.wait_for_all()
@@ -45,20 +45,20 @@ class Shelf:
         return program
 
 
-class _Cache:
+class _ProcessLimit:
     def __init__(self) -> None:
-        self.shelves, self.lock = weakref.WeakSet[Shelf](), threading.RLock()
+        self.caches, self.lock = weakref.WeakSet[ProgramCache](), threading.RLock()
         self._counted_at = -math.inf
         self._unreleased = 0  # mappings that were left when all that could go had gone
 
     def keep(self, most: int | None = None) -> int:
         """So many of the latest programs, or half of them. Gives how many that leaves."""
         with self.lock:
-            held = [(shelf, key) for shelf in self.shelves for key in list(shelf.programs)]
+            held = [(cache, key) for cache in self.caches for key in list(cache.programs)]
             held.sort(key=lambda pair: pair[0].last_used[pair[1]], reverse=True)
             most = len(held) // 2 if most is None else most
-            for shelf, key in held[most:]:
-                del shelf.programs[key]
+            for cache, key in held[most:]:
+                del cache.programs[key]
             return len(held[:most])
 
     def make_room(self, event: str, *_: object, **__: object) -> None:
@@ -84,5 +84,5 @@ class _Cache:
         self._unreleased = count if count > wanted else 0
 
 
-_CACHE = _Cache()
-jax.monitoring.register_scalar_listener(_CACHE.make_room)
+_LIMIT = _ProcessLimit()
+jax.monitoring.register_scalar_listener(_LIMIT.make_room)

@@ -1,9 +1,14 @@
-"""The programs of one loop: what each does to a state, how that is sharded, and their compilation."""
+"""The programs of one loop: what each does to a state, how that is sharded, and their compilation.
+
+They hold no weights. Each call is given them.
+"""
 
 import functools
 import logging
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,32 +19,64 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
-from specjax.core.state import Rows, State
+from specjax.core.state import Params, Rows, State
 from specjax.engine import compile_cache, stored_programs
-from specjax.engine.controller import is_worth_reading
-from specjax.engine.program_cache import Shelf
+from specjax.engine.identity import described, parts_of
+from specjax.engine.program_cache import ProgramCache
 from specjax.engine.rows import idle_rows, shape_of
-from specjax.engine.timing import Clock
+from specjax.engine.timing import Clock, Receiver
 from specjax.engine.transfer import Flat, Packed
-from specjax.kernels.devices import lowered_for
+from specjax.kernels.devices import lowered_for, shares_host_memory
 from specjax.kernels.protocols import Backend
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import digest
 
 log = logging.getLogger(__name__)
 
 Program = Callable[..., PyTree]  # one of the methods below, which takes a state or its rows first
 
 
-class Programs:
-    """Each is compiled for the shapes of the states that it takes, and kept as `program_cache` allows."""
+class Runtime:
+    """What the decoders that come from one `load` share."""
 
-    def __init__(self, loop: Loop, backend: Backend, clock: Clock, like: "Programs | None" = None) -> None:
-        """They share all that is compiled with `like`, whose loop must trace alike but for its extras."""
-        self._loop, self._backend, self._mesh, self._clock = loop, backend, backend.mesh, clock
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.programs = backend, ProgramCache()
+        self.layouts: dict[Hashable, State] = {}
+        self.costs: dict[Hashable, tuple[PyTree, float]] = {}  # measured ones, and when they expire
+        self.clock, self.receiver = Clock(), Receiver()
+        self.lock = threading.RLock()  # threads take turns
+        # Where the device is the host's own cores, work beside a call only takes them from its threads.
+        self.overlaps = not shares_host_memory(backend.mesh)
+
+
+class Keys(NamedTuple):
+    """Digests of all that programs depend on, beside the shape of their state and the loop's features."""
+
+    loop: str
+    prefill: str  # only the target and the drafter take part in it
+
+    @classmethod
+    def of(cls, loop: Loop, params: Params, trace: str | None) -> "Keys":
+        """`trace` is from `check_own_parts`."""
+        shapes = jax.tree.map(lambda x: f"{x.shape}{x.dtype}{x.weak_type}{x.sharding.spec}", params)
+        prefill = digest([described(loop.target, loop.drafter), repr(shapes[:2]), trace])
+        return cls(digest([prefill, described(*parts_of(loop)[2:]), repr(shapes[2:]), loop.width]), prefill)
+
+
+class Programs:
+    """Each is compiled for the shapes of the states that it takes, and kept in the runtime's cache."""
+
+    def __init__(self, loop: Loop, runtime: Runtime, keys: Keys) -> None:
+        self._loop, self._runtime, self.keys = loop, runtime, keys
+        self._backend, self._mesh = runtime.backend, runtime.backend.mesh
         self.everywhere = sharding(self._mesh, ())
-        self._compiled: Shelf = like._compiled if like else Shelf()
-        self.layout = functools.cache(self._layout)
+
+    def layout(self, rows: int, capacity: int) -> State:
+        """A state's shapes and shardings."""
+        if (key := (self.keys.loop, self._loop.features, rows, capacity)) not in self._runtime.layouts:
+            self._runtime.layouts[key] = self._layout(rows, capacity)
+        return self._runtime.layouts[key]
 
     def _idle(self, rows: int, capacity: int) -> Rows:
         return idle_rows(rows, capacity, self._loop.target.logit_width)
@@ -51,7 +88,7 @@ class Programs:
             if isinstance(leaf, LayerCache):
                 return jax.tree.map(lambda array: place(owner, array, leaf.axes), leaf)
             if leaf.shape[:1] != (rows,):
-                what = {"cache": "target's cache", "steering": "processor's state"}.get(
+                what = {"cache": "target's cache", "processors": "processor's state"}.get(
                     owner, f"{owner}'s state"
                 )
                 raise SpecjaxError(f"the {what} has an array of shape {leaf.shape}; make each lead with rows")
@@ -67,11 +104,10 @@ class Programs:
     def lower(self, program: Program, *args: PyTree, body: Program | None = None) -> jax.stages.Lowered:
         """A program that gives a state gives it in the memory of the one that it took first."""
         state = jax.tree.map(lambda leaf: leaf.sharding, self.layout(*shape_of(args[0])))
-        if program in (self.prefill, self.resume, self.cut_back):
-            state = replace(state, steering=None)
-        if program == self.decode:
-            state = replace(state, experience=jax.tree.map(lambda _: self.everywhere, args[0].experience))
-        results = {self.decode: (state, self.everywhere), self.fits: self.everywhere}.get(program, state)
+        state = for_prefill(state) if self._prefills(program) else state
+        results = {self.decode: (state, *[self.everywhere] * 2), self.fits: self.everywhere}.get(
+            program, state
+        )
         jitted = jax.jit(
             body or program,
             in_shardings=jax.tree.map(lambda leaf: getattr(leaf, "sharding", self.everywhere), args),
@@ -85,43 +121,61 @@ class Programs:
     def compiled(self, program: Program, *args: PyTree) -> jax.stages.Compiled:
         shapes = [shape_of(arg) for arg in args if isinstance(arg, State | Rows)]
         chunks = [arg.tokens.shape for arg in args if isinstance(arg, Span)]
-        key = program.__name__, *shapes, *chunks, self._loop.extras, trace_context()
+        parts = self.keys.prefill if self._prefills(program) else (self.keys.loop, self._loop.features)
+        others = self._loop.trace_hook if program == self.decode else args[-1] is None  # no `break_even`
 
-        def compile_it() -> jax.stages.Compiled:
+        def lower() -> jax.stages.Lowered:
             log.info("Compiling %s for %d row(s) of %d tokens", program.__name__, *shapes[0])
-            with compile_cache.turned_on():
-                body = program
-                if program == self.decode and self._backend.custom_calls:
-                    body = stored_programs.traced_once(program, self._loop, self._backend, args)
-                return self.lower(program, *args, body=body).compile()
+            body = program
+            if program == self.decode and self._backend.custom_calls:
+                body = stored_programs.traced_once(program, self._loop, self._backend, args)
+            return self.lower(program, *args, body=body)
 
-        return self._compiled.get(key, compile_it, self._clock)
+        return self.cached((program.__name__, *shapes, *chunks, parts, others), lower)
+
+    def cached(self, key: tuple, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+        def compile_it() -> jax.stages.Compiled:
+            with compile_cache.turned_on():
+                return lower().compile()
+
+        return self._runtime.programs.get((*key, trace_context()), compile_it, self._runtime.clock)
+
+    def _prefills(self, program: Program) -> bool:
+        return program in (self.prefill, self.resume, self.cut_back)
 
     def call(self, program: Program, *args: PyTree) -> PyTree:
         return self.compiled(program, *args)(*args)
 
     def decode(
-        self, state: State, weights: Flat, costs: PyTree, bounds: Int[Array, "2"]
-    ) -> tuple[State, Packed]:
-        """`bounds` are the most rounds, and how many rows must be active for any to run."""
-        max_rounds = jnp.where(state.rows.active.sum() >= bounds[1], bounds[0], 0)
-        state, trace, rounds = self._loop.run(weights.nested()._replace(policy=costs), state, max_rounds)
-        report = trace, rounds, state.rows.active, state.rows.length
-        return state, Packed.of(lax.with_sharding_constraint(report, self.everywhere))
+        self, state: State, weights: Flat, policy_params: PyTree, bounds: Int[Array, "2"]
+    ) -> tuple[State, Packed, PyTree]:
+        """`bounds` are the most rounds, and how many rows must be active for any to run.
 
-    def prefill(self, state: State, weights: Flat, chunk: Span, repaid: Float32[Array, ""] | None) -> State:
-        """With `repaid`, the controller's, the draft reads only prompts that are worth it."""
-        with_draft = None if repaid is None else is_worth_reading(repaid, state.rows)
-        return self._loop.prefill(weights.nested(), state, chunk, with_draft)
+        Also gives the policy's new `params`, if it learns.
+        """
+        max_rounds = jnp.where(state.rows.active.sum() >= bounds[1], bounds[0], 0)
+        state, trace, rounds, learnt, _ = self._loop.run(
+            weights.nested()._replace(policy=policy_params), state, max_rounds
+        )
+        report = lax.with_sharding_constraint(
+            (trace, rounds, state.rows.active, state.rows.length), self.everywhere
+        )
+        return state, Packed.of(report), learnt if self._loop.policy and self._loop.policy.learns else None
+
+    def prefill(
+        self, state: State, weights: Flat, chunk: Span, break_even: Float32[Array, ""] | None
+    ) -> State:
+        return self._loop.prefill(weights.nested(), state, chunk, break_even)
 
     def start(self, rows: Rows) -> State:
         return self._loop.init(rows)
 
     def restart(self, used: State, rows: Rows) -> State:
-        return self._loop.restart(used, rows)
+        """As `start`, in the memory of a state that is no longer needed."""
+        return replace(self._loop.init(rows), cache=self._loop.target.reset(used.cache))
 
     def resume(self, state: State, source: State) -> State:
-        """`state` has read nothing, and takes over all that `source`, of any capacity, has read."""
+        """`state` is new, and takes over the caches of `source`, of any capacity."""
         cache, drafter = jax.tree.map(
             _in_low_corner, (source.cache, source.drafter), (state.cache, state.drafter)
         )
@@ -133,14 +187,16 @@ class Programs:
         weights: Flat,
         keep: Int[Array, " B"],
         is_whole: Bool[Array, ""],
-        repaid: Float32[Array, ""] | None,
+        break_even: Float32[Array, ""] | None,
     ) -> State:
         """To so many tokens. The target's later slots are simply written over."""
         params, drafter = weights.nested(), self._loop.drafter
         active = keep > 0
-        if repaid is not None:  # a draft that was spared the source's prompt is behind even in the whole
-            active &= is_worth_reading(repaid, state.rows) & (~is_whole | (state.drafter.read < keep))
-        context = self._loop.context(params, replace(state.rows, length=keep, active=active))
+        if break_even is not None:  # a draft that was spared the source's prompt is behind even in the whole
+            active &= state.rows.repay_prefill(break_even) & (~is_whole | (state.drafter.read < keep))
+        context = self._loop.context(
+            params, replace(state, rows=replace(state.rows, length=keep, active=active))
+        )
         return replace(
             state, drafter=drafter.catch_up(params.drafter, drafter.cut_back(state.drafter, keep), context)
         )
@@ -185,6 +241,11 @@ class Programs:
         states = state, self.start(self._idle(*shape_of(state))), self.start(smaller)
         kept = jax.tree.map(is_kept, *((each.drafter, each.policy, each.verifier) for each in states))
         return jnp.array([rows | ~state.rows.active for rows in jax.tree.leaves(kept)], bool).all()
+
+
+def for_prefill(state: State) -> State:
+    """Without the parts that prefill leaves alone, so that one program serves for any of those."""
+    return State(state.rows, state.cache, state.drafter)
 
 
 def _in_low_corner(old: Array, new: Array) -> Array:

@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from specjax.core.grammars import Automaton
-from specjax.core.processors import Adjustments
+from specjax.core.processors import PenaltyParams
 from specjax.core.protocols import PyTree, Span
-from specjax.core.sampling import Settings
+from specjax.core.sampling import SamplingArrays
 from specjax.core.state import Rows, State
 from specjax.engine import hosts
 from specjax.engine.request import Request
@@ -41,7 +41,7 @@ def idle_rows(rows: int, capacity: int, logit_width: int) -> Rows:
         limit=full(1, np.int32),
         active=full(False, bool),
         seed=full(0, np.uint32, 2),
-        settings=Settings(full(0, "f"), full(0, np.int32), full(1, "f"), full(0, "f"), full(1, "f")),
+        settings=SamplingArrays(full(0, "f"), full(0, np.int32), full(1, "f"), full(0, "f"), full(1, "f")),
         is_end=full(False, bool, logit_width),
         seen=full(False, bool, logit_width),
     )
@@ -56,38 +56,39 @@ def rows_of(requests: Sequence[Request | None], capacity: int, logit_width: int)
             continue
         host.tokens[row, : len(request.prompt)] = request.prompt
         host.length[row], host.limit[row] = len(request.prompt), len(request.prompt) + request.budget
-        host.active[row], host.seed[row] = True, request.seed
+        host.active[row], host.seed[row] = True, request.key
         host.is_end[row, list(request.end_tokens)] = host.seen[row, request.prompt] = True
-        for name, value in request.settings.items():
+        for name, value in request.params.filters.items():
             getattr(host.settings, name)[row] = value
     return rows
 
 
-def rules_of(requests: Sequence[Request | None], shapes: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
-    """`Steering.rules`, in the given shapes."""
+def request_params(requests: Sequence[Request | None], shapes: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+    """`ProcessorState.request_params`, in the given shapes."""
     every = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    for rules, (row, request) in product(every, enumerate(requests)):
-        if request is not None and isinstance(rules, Adjustments):
-            host = SimpleNamespace(**rules._asdict())
-            host.bias[row, list(request.logit_bias)] = list(request.logit_bias.values())
-            host.presence[row], host.frequency[row] = request.presence_penalty, request.frequency_penalty
-            host.min_new_tokens[row], host.is_end[row, list(request.end_tokens)] = (
-                request.min_new_tokens,
-                True,
-            )
-        elif request is not None and request.automaton and isinstance(rules, Automaton):
-            for room, own in zip(rules, request.automaton, strict=True):
-                room[row, *map(slice, own.shape)] = own
+    for arrays, (row, request) in product(every, enumerate(requests)):
+        if request is not None and isinstance(arrays, PenaltyParams):
+            host, params = SimpleNamespace(**arrays._asdict()), request.params
+            for token, bias in (params.logit_bias or {}).items():
+                host.bias[row, token] = bias
+            host.presence[row], host.frequency[row] = params.presence_penalty, params.frequency_penalty
+            host.min_new_tokens[row] = params.min_new_tokens or 0
+            host.is_end[row, list(request.end_tokens)] = True
+        elif request is not None and request.automaton and isinstance(arrays, Automaton):
+            for table, own in zip(arrays, request.automaton, strict=True):
+                table[row, *map(slice, own.shape)] = own
     return every
 
 
-def with_rules(state: State, requests: Sequence[Request | None]) -> State:
-    """A new state's rules are blank."""
-    if state.steering is None:
+def with_request_params(state: State, requests: Sequence[Request | None]) -> State:
+    """Those of a new state are blank."""
+    if state.processors is None:
         return state
-    blank = state.steering.rules
-    rules = jax.tree.map(lambda x, like: hosts.to_devices(x, like.sharding), rules_of(requests, blank), blank)
-    return replace(state, steering=replace(state.steering, rules=rules))
+    blank = state.processors.request_params
+    own = jax.tree.map(
+        lambda x, like: hosts.to_devices(x, like.sharding), request_params(requests, blank), blank
+    )
+    return replace(state, processors=replace(state.processors, request_params=own))
 
 
 def prefill_tokens(request: Request | None) -> list[int]:

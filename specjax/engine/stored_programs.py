@@ -16,8 +16,8 @@ from jax import export
 
 from specjax.core.logprobs import Logprobs
 from specjax.core.loop import Loop
-from specjax.core.protocols import PyTree
-from specjax.core.state import Round, State
+from specjax.core.protocols import PyTree, Round
+from specjax.core.state import State
 from specjax.engine.transfer import Packed
 from specjax.kernels.protocols import Backend
 from specjax.models.network import Network
@@ -28,7 +28,7 @@ from specjax.utils.paths import cache_folder, running_code, trim
 SMALLEST_BYTES = 2**26  # of weights. Less is a toy, which is soon traced
 MOST_BYTES = 2**29
 _NODES: dict[str, Callable] = {"dict": dict, "Round": Round, "Logprobs": Logprobs}
-Decode = Callable[..., tuple[State, Packed]]
+Decode = Callable[..., tuple[State, Packed, PyTree]]
 
 
 class _UnknownError(Exception):
@@ -89,11 +89,11 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
     def trace() -> bytes:
         reports = []
 
-        def on_leaves(*leaves: jax.Array) -> tuple[list[jax.Array], dict[str, jax.Array]]:
-            state, report = decode(*jax.tree.unflatten(structure, leaves))
+        def on_leaves(*leaves: jax.Array) -> PyTree:
+            state, report, learnt = decode(*jax.tree.unflatten(structure, leaves))
             nest = report.structure.unflatten(range(len(report.leaves)))
             reports.append([list(map(_spelt, nest)), [(shape, dtype.name) for shape, dtype in report.leaves]])
-            return jax.tree.leaves(state), report.buffers
+            return jax.tree.leaves(state), report.buffers, jax.tree.leaves(learnt)
 
         # Only the source that traced it will read it, so no kernel needs a stable interface.
         unchecked = [export.DisabledSafetyCheck.custom_call(name) for name in backend.custom_calls]
@@ -112,8 +112,13 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
     exported, (nest, kinds) = export.deserialize(bytearray(serialised)), json.loads(layout)
     report = jax.tree.structure(tuple(map(_read, nest))), tuple((tuple(x), np.dtype(y)) for x, y in kinds)
 
-    def stored_decode(*args: PyTree) -> tuple[State, Packed]:
-        state, buffers = exported.call(*jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(args[0]), state), Packed(buffers, *report)
+    def stored_decode(*args: PyTree) -> tuple[State, Packed, PyTree]:
+        state, buffers, learnt = exported.call(*jax.tree.leaves(args))
+        state = jax.tree.unflatten(jax.tree.structure(args[0]), state)
+        return (
+            state,
+            Packed(buffers, *report),
+            jax.tree.unflatten(jax.tree.structure(args[2]), learnt) if learnt else None,
+        )
 
     return stored_decode

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from specjax.core.state import Round
+from specjax.core.protocols import Round
 from specjax.engine.transfer import Packed
 
 

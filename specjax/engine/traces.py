@@ -37,7 +37,7 @@ def record_rounds(output: RequestOutput, report: Report, row: int, rows: int) ->
             notes=jax.tree.unflatten(structure, [leaf[index] for leaf in notes]),
             metrics={name: values[index] for name, values in metrics.items()},
         )
-        if trace.logprobs is not None and (top := output.request.logprobs) is not None:
+        if trace.logprobs is not None and (top := output.request.params.logprobs) is not None:
             for chosen, ids, values in zip(
                 *(x[index, row, :count].tolist() for x in trace.logprobs), strict=True
             ):

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED, FOLLOWS, Cell
 from specjax.study.config import read_experiment
-from specjax.study.evidence import Evidence, Reader
+from specjax.study.evidence import Evidence
 from specjax.study.folders import as_message
 from specjax.study.simulation import Sampler, TableModel
 from specjax.study.verdicts import Finding, rows_of
@@ -187,7 +187,6 @@ class Auditor:
 
     def __init__(self, bench: Bench, longest_answer: float = ANSWER_TOKENS) -> None:
         self.bench, self._longest_answer = bench, longest_answer
-        self._readers: dict[Any, Reader] = {}
         self._verifier_tests: dict[tuple, VerifierTest] = {}
         self._plain_answers: dict[tuple, list[list[int]]] = {}
 
@@ -195,15 +194,12 @@ class Auditor:
         return int(min(self._longest_answer, self.bench.experiment.value(cell, "max_new_tokens")))
 
     def _first_turns(self, cell: Cell, seed: int | None = None, **changes: object) -> Iterator[Request]:
-        changes |= {"max_new_tokens": self.length(cell), FOLLOWS: False}  # the `Reader` has plain logits
+        changes |= {"max_new_tokens": self.length(cell), FOLLOWS: False}  # `distributions` has plain logits
         return self.bench.first_turns(cell, seed, **changes)
 
     def _is_bit_exact(self, cell: Cell) -> bool:
         is_ours = not isinstance(self.bench.target(cell), OwnModel)  # a user's target runs on XLA
         return is_ours and self.bench.setup(cell).backend.is_bit_exact
-
-    def _reader(self, cell: Cell, model: Any) -> Reader:
-        return self._readers.setdefault(model, Reader(self.bench.engine(cell), model))
 
     def greedy(self, cell: Cell, answers: int) -> Finding:
         log.info("Comparing greedy output with plain decoding's")
@@ -233,11 +229,11 @@ class Auditor:
         self, cell: Cell, request: Request, plain: list[int], ours: list[int]
     ) -> tuple[float, str]:
         at = next(i for i, (a, b) in enumerate(zip(plain, ours, strict=False)) if a != b)
-        target, tokenizer = self.bench.engine(cell).loop.target, self.bench.target(cell).tokenizer
+        target, tokenizer = self.bench.runner(cell).loop.target, self.bench.target(cell).tokenizer
         if not 0 <= ours[at] < target.vocabulary:
             return np.inf, f"at token {at + 1}, where {ours[at]} is no token id"
-        unfiltered = replace(request, settings={**request.settings, **_UNFILTERED})
-        *_, (scores, index) = self._reader(cell, target).distributions(unfiltered, plain[: at + 1])
+        unfiltered = request.with_params(**_UNFILTERED)
+        *_, (scores, index) = evidence.distributions(self.bench.runner(cell), unfiltered, plain[: at + 1])
         margin = abs(float(np.diff(np.asarray(scores)[index == at][0, [plain[at], ours[at]]])[0]))
         wanted, got = (repr(tokenizer.decode([t]) if tokenizer else t) for t in (plain[at], ours[at]))
         return margin, f"at token {at + 1}: {got} in place of {wanted}, at a logit margin of {margin:.3g}"
@@ -276,18 +272,12 @@ class Auditor:
 
     def _gather(self, cell: Cell, tokens: int, seed: int) -> tuple[Evidence, Evidence]:
         """Evidence on the output and on the drafts. Every second answer has our filters."""
-        bench, loop = self.bench, self.bench.engine(cell).loop
+        bench, loop = self.bench, self.bench.runner(cell).loop
         own = self._first_turns(cell, seed, temperature=cell.temperature or 1.0)
         strict = self._first_turns(cell, seed, **FILTERED)
         requests = (pair[number % 2] for number, pair in enumerate(zip(own, strict, strict=True)))
-        models = [
-            loop.target,
-            *(
-                [loop.drafter.model]
-                if isinstance(loop.drafter, ModelDrafter) and not loop.drafter.taps
-                else []
-            ),
-        ]
+        is_plain_model = isinstance(drafter := loop.drafter, ModelDrafter) and not drafter.taps
+        models = [None, *([cast(ModelDrafter, drafter).model] if is_plain_model else [])]
         output, drafts, done = [], [], 0
         rows = min(cell.batch_size, max(len(bench.conversations(cell)), math.ceil(tokens / ANSWER_TOKENS)))
         while done < tokens:
@@ -296,7 +286,8 @@ class Auditor:
                 answer = np.clip(answered.tokens, 0, loop.target.vocabulary - 1)
                 drafts += [record.notes for record in answered.rounds]
                 chunks = [
-                    self._reader(cell, m).distributions(answered.request, answer.tolist()) for m in models
+                    evidence.distributions(bench.runner(cell), answered.request, answer.tolist(), m)
+                    for m in models
                 ]
                 for (logp, index), *others in zip(*chunks, strict=True):
                     logq = others[0][0] if others else None

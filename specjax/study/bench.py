@@ -14,21 +14,19 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from specjax.api import chats
-from specjax.api.decoder import requests_for
-from specjax.api.dry_run import check_own_parts
 from specjax.api.loading import Setup
 from specjax.api.parts import verifier_name
+from specjax.api.requests import requests_for
 from specjax.core.loop import TraceHook
 from specjax.core.protocols import Draft, Verifier
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
 from specjax.engine import memory
-from specjax.engine.batch import Batch
 from specjax.engine.controller import Controller
-from specjax.engine.engine import Engine
+from specjax.engine.engine import Engine, serve
 from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.request import Request
-from specjax.engine.scheduler import serve
+from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import open_model
 from specjax.models.sharding import sharding
@@ -74,8 +72,9 @@ class Bench:
         self._setups: dict[tuple, Setup] = {}
         self._target_in_memory: tuple | None = None
         self._loaded: dict[bool, dict] = {}  # by `shard_draft`
-        self._engines: dict[Setup, Engine] = {}
-        self._variants: dict[tuple, Engine] = {}
+        self._runners: dict[Setup, ModelRunner] = {}
+        self._variants: dict[tuple, ModelRunner] = {}
+        self._learnt: dict[tuple, dict] = {}
         self._has_warned, self._widest = False, max(1, *(cell.gamma for cell in experiment.cells))
         for cell in experiment.cells:
             self.setup(cell)
@@ -152,53 +151,55 @@ class Bench:
 
     def warm_up_request(self, cell: Cell, budget: int) -> Request:
         request = next(self.first_turns(cell))
-        return replace(request, prompt=request.prompt[:4], budget=min(request.budget, budget), end_tokens=())
+        return replace(request, prompt=request.prompt[:4]).with_params(
+            max_new_tokens=min(request.budget, budget), eos_token_ids=()
+        )
 
-    def _loaded_engine(self, cell: Cell) -> Engine:
+    def _loaded_runner(self, cell: Cell) -> ModelRunner:
         if (target := cell.labels(TARGET_KEYS)) != self._target_in_memory:
-            self._loaded, self._engines, self._variants = {}, {}, {}
+            self._loaded, self._runners, self._variants, self._learnt = {}, {}, {}, {}
             if self._target_in_memory is not None:
-                gc.collect()  # an engine and its programs refer to each other
+                gc.collect()  # a runner and its programs refer to each other
             self._target_in_memory = target
-        if (setup := self.setup(cell)) not in self._engines:
+        if (setup := self.setup(cell)) not in self._runners:
             loaded = self._loaded.setdefault(setup.shard_draft, {})
             shared = setup.target, setup.target_format
             for other in self._loaded.values():
                 loaded |= {shared: other[shared]} if shared in other else {}
-            self._engines[setup] = setup.engine(setup.load_models(loaded))
-        return self._engines[setup]
+            self._runners[setup] = setup.runner(setup.load_models(loaded))
+        return self._runners[setup]
 
-    def engine(self, cell: Cell, trace_hook: TraceHook = overlap, may_rest: bool = True) -> Engine:
-        """With `may_rest` off, gamma auto drafts in every round. Another target's engines are let go."""
-        engine = self._loaded_engine(cell)
+    def runner(self, cell: Cell, trace_hook: TraceHook = overlap, may_rest: bool = True) -> ModelRunner:
+        """With `may_rest` off, gamma auto drafts in every round. Another target's runners are let go."""
+        runner = self._loaded_runner(cell)
         if not cell.gamma:
-            return engine
-        is_auto = isinstance(engine.loop.policy, Controller)
-        key = engine, cell.verifier, cell.gamma, trace_hook, may_rest or not is_auto
+            return runner
+        is_auto = isinstance(runner.loop.policy, Controller)
+        key = runner, cell.verifier, cell.gamma, trace_hook, may_rest or not is_auto
         if key not in self._variants:
             changes: dict[str, Any] = {"trace_hook": trace_hook}
             if cell.gamma != CONTROLLED:
                 changes["width"] = cell.gamma
                 changes |= {} if self.has_own_verifier(cell) else {"verifier": self.verifier(cell)}
             elif is_auto and not may_rest:
-                changes["policy"] = replace(cast(Controller, engine.loop.policy), may_rest=False)
+                changes["policy"] = replace(cast(Controller, runner.loop.policy), may_rest=False)
             elif is_auto and self.verifier(cell).takes_trees:  # alpha is defined along a chain
                 changes = {}
-            self._variants[key] = engine.variant(**changes)
-            if cell.gamma not in (CONTROLLED, self._widest):
-                check_own_parts(self._variants[key])
+            self._variants[key] = runner.using(**changes)
         return self._variants[key]
 
-    def new_batch(self, cell: Cell, slots: int) -> Batch:
+    def new_engine(self, cell: Cell, slots: int, prefix_cache: float = 0) -> Engine:
         """Refused before anything is allocated or compiled, if the shortest texts would not fit."""
-        engine = self.engine(cell)
-        rows, capacity = engine.rows_for(slots, slots), engine.capacity_for(1)
-        shape = rows, engine.loop.width + 1, engine.loop.target.vocabulary // engine.mesh.shape["model"]
-        logits = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(engine.mesh, ("rows",)))
-        held = engine.params, engine.layout(rows, capacity), logits
-        memory.require_room_for_caches(held, engine.mesh, rows, capacity)
-        # No cell starts from what another has learnt.
-        return Batch(self._variants.setdefault((engine, cell), engine.apart()), slots, watched=True)
+        runner = self.runner(cell)
+        rows, capacity = runner.rows_for(slots, slots), runner.capacity_for(1)
+        shape = rows, runner.loop.width + 1, runner.loop.target.vocabulary // runner.mesh.shape["model"]
+        logits = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding(runner.mesh, ("rows",)))
+        held = runner.params, runner.layout(rows, capacity), logits
+        memory.require_room_for_caches(held, runner.mesh, rows, capacity)
+        # No cell starts from what another has learnt, or finds the prompts that an earlier wave left.
+        own = runner.using(prefix_cache=prefix_cache)
+        own.learnt = self._learnt.setdefault((runner, cell), {})
+        return Engine(own, slots, watched=True)
 
     def new_output(self, cell: Cell, request: Request) -> RequestOutput:
         return RequestOutput(request, self.target(cell).tokenizer)
@@ -208,6 +209,6 @@ class Bench:
     ) -> list[RequestOutput]:
         """For audits, to which a round with no draft shows nothing."""
         outputs = [self.new_output(cell, request) for request in requests]
-        for _ in serve(self.engine(cell, trace_hook, may_rest=False), outputs, cell.batch_size):
+        for _ in serve(self.runner(cell, trace_hook, may_rest=False), outputs, cell.batch_size):
             pass
         return outputs

@@ -16,13 +16,13 @@ from jaxtyping import Float
 
 from specjax.core.protocols import PyTree
 from specjax.core.protocols.model import can_cut_back
-from specjax.core.state import Params, Rows, State
+from specjax.core.state import Params, State
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.engine.batch import WATCHED_SECONDS
-from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.request import Request
 from specjax.engine.rows import shape_of
+from specjax.engine.runner import ModelRunner
 from specjax.inputs.config_files import ConfigSource
 from specjax.runs.intervals import Estimate, bootstrap
 from specjax.study.bench import Bench, reached
@@ -126,16 +126,18 @@ class _Trial:
 
     def __init__(self, bench: Bench, cell: Cell, gammas: list[int]) -> None:
         self.bench, self.cell = bench, cell
-        self.engines = {gamma: bench.engine(cell._replace(gamma=gamma)) for gamma in gammas}
-        self.plain = bench.engine(cell.baseline)
-        self.batch = bench.new_batch(cell._replace(gamma=gammas[-1]), cell.batch_size)
+        self.runners = {gamma: bench.runner(cell._replace(gamma=gamma)) for gamma in gammas}
+        self.plain = bench.runner(cell.baseline)
+        self.engine = bench.new_engine(cell._replace(gamma=gammas[-1]), cell.batch_size)
+        self.batch = self.engine.batch
         self.requests: Iterator[Request] = itertools.repeat(bench.warm_up_request(cell, 1))
         self.full_length = min(LONGEST_ANSWER, bench.experiment.value(cell, "max_new_tokens"))
         self.widths: dict[RequestOutput, list[int]] = defaultdict(list)  # of each of its rounds
 
     def _filled(self) -> State:
-        while self.batch.has_room:
-            self.batch.admit(self.bench.new_output(self.cell, next(self.requests)))
+        while self.batch.free_slots:
+            self.engine.add(self.bench.new_output(self.cell, next(self.requests)))
+            self.engine.admit()
         assert self.batch.state is not None
         return self.batch.state
 
@@ -154,15 +156,15 @@ class _Trial:
     def _round(self, gamma: int, rounds: int) -> float:
         """Seconds for one."""
         self._filled()
-        self.batch.engine, running = self.engines[gamma], list(self.batch.running.values())
-        if failed := [each.failure for each in self.batch.advance(rounds) if each.failure]:
+        self.batch.runner, running = self.runners[gamma], list(self.batch.running.values())
+        if failed := [each.failure for each in self.engine.step(rounds) if each.failure]:
             raise SpecjaxError(failed[0])
         for each in running:
             self.widths[each] += [gamma] * (len(each.rounds) - len(self.widths[each]))
         return running[0].rounds[-1].seconds
 
     def _cycle(self, rounds: int) -> list[float]:
-        return [self._plain_step(rounds), *(self._round(gamma, rounds) for gamma in self.engines)]
+        return [self._plain_step(rounds), *(self._round(gamma, rounds) for gamma in self.runners)]
 
     def _measure(self, seconds: float) -> tuple[Float[np.ndarray, " widths"], list[RequestOutput]]:
         """Seconds for a plain step and for a round of each width, and the answers that count.
@@ -174,7 +176,7 @@ class _Trial:
         warm, clock = self._cycle(1), self.plain.clock
         self.widths.clear()
         categories = len({each.category for each in self.bench.conversations(self.cell)})
-        tokens = seconds / sum(warm) * len(self.engines) * self.cell.batch_size * USUAL_TOKENS_PER_ROUND
+        tokens = seconds / sum(warm) * len(self.runners) * self.cell.batch_size * USUAL_TOKENS_PER_ROUND
         budget = min(max(int(tokens / categories), SHORTEST_ANSWER), self.full_length)
         self.requests = self.bench.first_turns(self.cell, max_new_tokens=budget)
 
@@ -208,7 +210,7 @@ class _Trial:
         draft_cost = self._draft_cost()
 
         rows = []
-        for gamma, cost in zip(self.engines, np.divide(round_seconds, plain_seconds), strict=True):
+        for gamma, cost in zip(self.runners, np.divide(round_seconds, plain_seconds), strict=True):
             tokens = bootstrap(counts, tokens_per_round(gamma))
             rows.append([gamma, cost - gamma * draft_cost, cost, tokens.value, *(x / cost for x in tokens)])
         names = ["gamma", "verify_cost", "round_cost", "tokens_per_round", "speedup", "low", "high"]
@@ -227,14 +229,16 @@ class _Trial:
 
     def _draft_cost(self) -> float:
         """Times `propose` alone. That spoils the drafter's state, so it comes last."""
-        engine, state = self.batch.engine, self._filled()
+        runner, state = self.batch.runner, self._filled()
         rows, drafter_state, ratios = state.rows, state.drafter, []
-        propose = _proposer(engine)
+        propose = _proposer(runner)
         for _ in range(1 + LEAST_CYCLES):
             cache, started = self._filled().cache, time.perf_counter()  # a plain step uses it up
-            _, drafter_state = jax.block_until_ready(propose(engine.params, drafter_state, rows, cache))
+            _, drafter_state = jax.block_until_ready(
+                propose(runner.params, drafter_state, State(rows, cache, None))
+            )
             ratios.append((time.perf_counter() - started) / self._plain_step(1))
-        return float(np.median(ratios[1:])) / engine.loop.width
+        return float(np.median(ratios[1:])) / runner.loop.width
 
     def _tokenizers(self) -> str:
         draft, target = self.bench.setup(self.cell).draft, self.bench.target(self.cell)
@@ -242,7 +246,7 @@ class _Trial:
             return "the drafter has none of its own"
         if draft.tokenizer is None or target.tokenizer is None:
             return "not compared, as a model has none"
-        if isinstance(drafter := self.batch.engine.loop.drafter, TranslatedDrafter):
+        if isinstance(drafter := self.batch.runner.loop.drafter, TranslatedDrafter):
             shared = int((drafter.params.columns >= 0).sum())
             return (
                 f"different: it drafts the {shared:,} of the target's {len(target.tokenizer):,} that it has"
@@ -250,12 +254,12 @@ class _Trial:
         return f"compatible: {min(len(draft.tokenizer), len(target.tokenizer)):,} ids mean the same to both"
 
 
-def _proposer(engine: Engine) -> Callable:
-    loop = engine.loop
+def _proposer(runner: ModelRunner) -> Callable:
+    loop = runner.loop
 
-    def propose(params: Params, state: PyTree, rows: Rows, cache: PyTree) -> PyTree:
-        keys = jax.random.split(jax.random.key(0), (len(rows.length), loop.width + 1))
-        context = loop.context(params, rows, keys, cache=cache)
+    def propose(params: Params, state: PyTree, others: State) -> PyTree:
+        keys = jax.random.split(jax.random.key(0), (len(others.rows.length), loop.width + 1))
+        context = loop.context(params, others, keys)
         return loop.drafter.propose(params.drafter, state, context, loop.width)
 
     return jax.jit(propose, donate_argnums=1)

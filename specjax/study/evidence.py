@@ -10,12 +10,11 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from scipy import stats
 
 from specjax.core import sampling
-from specjax.core.protocols import CausalModel, PyTree, Span
-from specjax.core.protocols.model import read_chunk
+from specjax.core.protocols import CausalModel
 from specjax.engine import hosts
-from specjax.engine.engine import Engine
+from specjax.engine.reader import Chunk, Reader
 from specjax.engine.request import Request
-from specjax.models.sharding import sharding
+from specjax.engine.runner import ModelRunner
 
 RAREST = -8.0  # log-probabilities are scored no lower, as one rare token must not decide the test
 RIDGE = 0.25  # the variance of one coin: scores that barely varied cannot raise an alarm
@@ -76,50 +75,31 @@ def transition_p_value(counts: Int[np.ndarray, "C V"], p: Float[np.ndarray, "C V
     return float(stats.chi2.sf(statistic, cells.sum() - used.sum()))
 
 
-class Reader:
-    """Scores a finished text with one model, in chunks, and with no draft, verifier or loop."""
+def _logits(chunk: Chunk) -> Float32[Array, "N V"]:
+    return chunk.unembed()[0]
 
-    def __init__(self, engine: Engine, model: CausalModel) -> None:
-        self._engine, self._model = engine, model
-        everywhere = sharding(engine.mesh, ())  # so that every host can read the logits
-        self._empty = jax.jit(model.init_cache, static_argnums=(0, 1), out_shardings=everywhere)
-        self._read = jax.jit(self._forward, donate_argnums=1, out_shardings=everywhere)
 
-    def _forward(self, params: PyTree, cache: PyTree, span: Span, wanted: Array) -> tuple[Array, PyTree]:
-        hidden, _, cache = read_chunk(self._model, params, cache, span)
-        return self._model.unembed(params, hidden, wanted)[0], cache
+def distributions(
+    runner: ModelRunner, request: Request, answer: list[int], draft: CausalModel | None = None
+) -> Iterator[tuple[Float32[Array, "N V"], Int[np.ndarray, " N"]]]:
+    """The target's or the `draft` model's, under the request's filters, with no verifier or loop.
 
-    def logits(
-        self, prompt: list[int], answer: list[int]
-    ) -> Iterator[tuple[Float32[np.ndarray, "N V"], Int[np.ndarray, " N"]]]:
-        """Chunks of logits, and the index in the answer of the token that each predicts, or -1."""
-        text = (prompt + answer)[:-1]
-        hosts.wait_for_all()
-        cache, start = self._empty(1, self._engine.capacity_for(len(text))), 0
-        while start < len(text):
-            span = self._engine.chunk(text, start)
-            index = start + np.arange(span.tokens.shape[1]) + 1 - len(prompt)
-            wanted = (index >= 0) & (index < len(answer))
-            logits, cache = self._read(self._model.params, cache, span, wanted[None])
-            if wanted.any():
-                yield np.where(wanted[:, None], logits, 0), np.where(wanted, index, -1)
-            start += len(index)
-
-    def distributions(
-        self, request: Request, answer: list[int]
-    ) -> Iterator[tuple[Float32[Array, "N V"], Int[np.ndarray, " N"]]]:
-        """The same after the request's filters, over the target's vocabulary."""
-        width, text = self._engine.loop.target.vocabulary, request.prompt + answer
-        first_seen = np.full(width, len(text))
-        np.minimum.at(first_seen, text, np.arange(len(text)))
-        for logits, index in self.logits(request.prompt, answer):
-            logits = np.nan_to_num(logits[:, :width])
-            logits = np.pad(logits, ((0, 0), (0, width - logits.shape[1])), constant_values=-np.inf)
-            seen = first_seen < len(request.prompt) + index[:, None]
-            yield filtered(logits, seen, **request.settings), index
+    Each chunk comes with the index in the answer of the token that each of its rows predicts, or -1.
+    """
+    width, text = runner.loop.target.vocabulary, request.prompt + answer
+    first_seen = np.full(width, len(text))
+    np.minimum.at(first_seen, text, np.arange(len(text)))
+    hosts.wait_for_all()
+    for logits, index in Reader(runner, _logits, draft=draft)(text[:-1], answer):
+        logits = np.nan_to_num(np.where(index[:, None] >= 0, logits[:, :width], 0))
+        logits = np.pad(logits, ((0, 0), (0, width - logits.shape[1])), constant_values=-np.inf)
+        seen = first_seen < len(request.prompt) + index[:, None]
+        yield filtered(logits, seen, **request.params.filters), index
 
 
 @jax.jit
 def filtered(logits: Float32[Any, "N V"], seen: Bool[Any, "N V"], **settings: float) -> Float32[Array, "N V"]:
-    columns = sampling.Settings(**{name: jnp.full(len(logits), value) for name, value in settings.items()})
+    columns = sampling.SamplingArrays(
+        **{name: jnp.full(len(logits), value) for name, value in settings.items()}
+    )
     return sampling.distribution(logits[:, None], columns, seen, jnp.zeros((len(logits), 1, 0), int))[:, 0]

@@ -10,9 +10,10 @@ import pandas as pd
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from specjax.core.loop import TRACE_ROUNDS, Loop
-from specjax.core.protocols import Span
-from specjax.core.state import Params, Round, Rows, State
+from specjax.core.loop import Loop
+from specjax.core.protocols import Round, Span
+from specjax.core.protocols.rounds import TRACE_ROUNDS
+from specjax.core.state import Params, Rows, State
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter
@@ -91,11 +92,11 @@ class Sampler:
         for name, value in ({"temperature": 1.0} | settings).items():
             getattr(rows.settings, name)[:] = value
 
-        params = loop.params
+        params = loop.initial_params()
         state = self._start(params, rows, Span(rows.tokens[:, :size], rows.length * 0, rows.length - 1))
         first_round: Any = None
         while np.any(state.rows.active):
-            state, trace, _ = self._run(params, state, TRACE_ROUNDS)
+            state, trace, *_ = self._run(params, state, TRACE_ROUNDS)
             first_round = first_round or jax.tree.map(lambda field: np.asarray(field)[0], trace)
         texts = zip(state.rows.tokens.tolist(), state.rows.length.tolist(), strict=True)
         return [tuple(text[size:length]) for text, length in texts], first_round

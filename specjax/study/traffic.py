@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from specjax.engine import hosts
-from specjax.engine.batch import Batch
+from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 
 
@@ -31,13 +31,13 @@ def poisson_arrivals(rate: float, count: int, *seed: int) -> list[float]:
     return np.random.default_rng(seed).exponential(1 / rate, count).cumsum().tolist()
 
 
-def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> None:
+def play(engine: Engine, clients: Sequence[Client], arrivals: Sequence[float]) -> None:
     """The first clients come at `arrivals`. Each of the others comes when one leaves.
 
     The clock skips the time when nobody is there, and stops while a client does its own work. Every
     host goes by process 0's, so that all admit the same requests.
     """
-    clock, outside = batch.engine.clock, deque(clients[len(arrivals) :])
+    clock, outside = engine.batch.runner.clock, deque(clients[len(arrivals) :])
     queue: list[tuple[float, int, RequestOutput]] = []
     open_requests: dict[RequestOutput, tuple[Client, Times]] = {}
     asked = 0
@@ -63,15 +63,18 @@ def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> 
         ask(client, arrival)
     now = 0.0
     while open_requests:
-        now = now if batch.running else max(now, queue[0][0])
-        while waiting := [heapq.heappop(queue)[2] for _ in range(batch.room) if queue and queue[0][0] <= now]:
-            for output in waiting:
-                open_requests[output][1].admitted = now
+        now = now if engine.has_work else max(now, queue[0][0])
+        while True:
+            while queue and queue[0][0] <= now:
+                engine.add(heapq.heappop(queue)[2])
             started = clock()
-            batch.admit(*waiting)
+            if not (admitted := engine.admit()):
+                break
+            for output in admitted:
+                open_requests[output][1].admitted = now
             now += since(started)
         started = clock()
-        running, finished = list(batch.running.values()), batch.advance()
+        running, finished = list(engine.batch.running.values()), engine.step()
         now += since(started)
         for output in running:
             if math.isnan((times := open_requests[output][1]).first_token):
@@ -80,4 +83,4 @@ def play(batch: Batch, clients: Sequence[Client], arrivals: Sequence[float]) -> 
             client, times = open_requests.pop(output)
             times.finished = now
             ask(client, now, times)
-    batch.close()
+    engine.close()

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Array, Float32
 
-from specjax.api.decoder import requests_for
 from specjax.api.prompts import Prompt
+from specjax.api.requests import requests_for
 from specjax.core.protocols import Draft
 from specjax.core.sampling import value_at
 from specjax.inputs.config_files import ConfigSource

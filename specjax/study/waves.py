@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from specjax.engine import hosts, memory
-from specjax.engine.batch import Batch
+from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput
 from specjax.study import folders, traffic
 from specjax.study.bench import Bench, reached
@@ -116,29 +116,24 @@ class Player:
 
     def _serve(self, wave: Wave) -> None:
         cell, conversations = wave.cell, wave.conversations
-        batch = self.bench.new_batch(cell, wave.slots)
+        engine = self.bench.new_engine(cell, wave.slots, self.bench.experiment["prefix_cache"])
         arrivals = [0.0] * min(cell.concurrency, len(conversations))
         if cell.rate:
             arrivals = traffic.poisson_arrivals(
                 cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
             )
-        self._tick = batch.engine.clock()
-        # It starts empty, or a cell would find the prompts that the one before it read.
-        (engine := batch.engine).reuse_prefixes(self.bench.experiment["prefix_cache"])
-        try:
-            traffic.play(batch, [self._client(wave, each, batch) for each in conversations], arrivals)
-        finally:
-            engine.reuse_prefixes(0)
+        self._tick = engine.batch.runner.clock()
+        traffic.play(engine, [self._client(wave, each, engine) for each in conversations], arrivals)
 
     def _warm_up(self, wave: Wave) -> None:
         """A program's first calls are slow. And a cell that cannot run fails here, before any result."""
-        cell, batch = wave.cell, self.bench.new_batch(wave.cell, wave.slots)
-        batch.admit(self.bench.new_output(cell, self.bench.warm_up_request(cell, 3)))
-        while batch.running:
-            batch.advance()
-        batch.close()
+        cell, engine = wave.cell, self.bench.new_engine(wave.cell, wave.slots)
+        engine.add(self.bench.new_output(cell, self.bench.warm_up_request(cell, 3)))
+        while engine.has_work:
+            engine.step()
+        engine.close()
 
-    def _client(self, wave: Wave, each: Conversation, batch: Batch) -> traffic.Client:
+    def _client(self, wave: Wave, each: Conversation, engine: Engine) -> traffic.Client:
         answers: list[Any] = []
         for turn in range(1, len(each.turns) + 1):
             key = wave.key(each, turn)
@@ -155,10 +150,10 @@ class Player:
                     outcome = {"error": str(error), "text": ""}, {}
                 else:
                     times = yield output
-                    outcome = _outcome(output, times, batch)
+                    outcome = _outcome(output, times, engine)
             if is_new:
                 self._record(key, each, *outcome)
-                self._show_progress(batch)
+                self._show_progress(engine)
             answers.append(self._answers[key])
 
     def _record(self, key: tuple, each: Conversation, result: Json, rounds: Json) -> None:
@@ -167,8 +162,8 @@ class Player:
             hosts.on_first(functools.partial(self.writer.add, about | result, rounds))
             self._answers[key], self._left = (folders.answer_of(result), max(self._left - 1, 0))
 
-    def _show_progress(self, batch: Batch) -> None:
-        now = batch.engine.clock()
+    def _show_progress(self, engine: Engine) -> None:
+        now = engine.batch.runner.clock()
         self._served += 1
         self._seconds, self._tick = self._seconds + now - self._tick, now
         seconds, done = self._seconds / self._served * self._left, len(self._answers)
@@ -176,7 +171,7 @@ class Player:
         log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
 
 
-def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple[dict, Json]:
+def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> tuple[dict, Json]:
     """A row of results, and its rounds."""
     if output.failure:
         return {"error": output.failure, "text": ""}, {}
@@ -184,7 +179,7 @@ def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple
     overlaps = [
         [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
     ]
-    assert batch.state is not None
+    assert engine.batch.state is not None
     seconds = {
         "queue": times.admitted - times.arrived,
         "first_token": times.first_token - times.arrived,
@@ -204,8 +199,8 @@ def _outcome(output: RequestOutput, times: traffic.Times, batch: Batch) -> tuple
         "scored": sum(record.scored for record in records),
         "reached": sum(map(len, overlaps)),
         "overlap": round(sum(map(sum, overlaps)), 4),
-        "memory_bytes": batch.engine.bytes_in_use(batch.state),
-        "process_peak_bytes": memory.peak_bytes(batch.engine.mesh),
+        "memory_bytes": engine.batch.runner.bytes_in_use(engine.batch.state),
+        "process_peak_bytes": memory.peak_bytes(engine.batch.runner.mesh),
         "text": result.text,
         "tokens": result.tokens,
         "piece_lengths": [len(piece.text) for piece in pieces],

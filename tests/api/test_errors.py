@@ -8,8 +8,8 @@ import pytest
 
 import specjax
 from specjax import distill
-from specjax.api.decoder import requests_for
 from specjax.api.loading import Setup
+from specjax.api.requests import requests_for
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.families import parse_config
 from specjax.utils import machine

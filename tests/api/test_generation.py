@@ -11,7 +11,7 @@ from scipy import special
 
 import specjax
 from specjax import SpecjaxError
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from tests import tiny
 from tests.tiny import END, PARROT_SAYS
@@ -48,9 +48,13 @@ def test_every_option_at_once(parrot):
     assert (result.text, result.finish_reason) == ("Hi xx", "stop")
     assert len(result.logprobs) == len(result.top_logprobs) == len(result.tokens) == 9
     assert result.top_logprobs[0][ord("H")] == result.logprobs[0] > result.logprobs[3]
-    compiled = decoder._engine.compile_seconds
+    compiled = decoder._runner.clock.compile_seconds
     (result,) = decoder.generate("a", json_schema={"enum": [[1, 2]]}, **options)
-    assert (result.text, result.finish_reason, decoder._engine.compile_seconds) == ("[1, 2]", "eos", compiled)
+    assert (result.text, result.finish_reason, decoder._runner.clock.compile_seconds) == (
+        "[1, 2]",
+        "eos",
+        compiled,
+    )
     assert decoder.generate("a")[0].text == PARROT_SAYS
 
 
@@ -71,8 +75,8 @@ def test_samples_lie_side_by_side_and_the_first_is_the_lone_one(parrot):
     target = Checkpoint(parrot)
     requests = requests_for(target, ["a", "b"], n=3, max_new_tokens=[4, 5])
     assert [request.budget for request in requests] == [4, 4, 4, 5, 5, 5]
-    assert len({request.seed for request in requests}) == 6
-    assert [request.seed for request in requests[::3]] == [x.seed for x in requests_for(target, ["a", "b"])]
+    assert len({request.key for request in requests}) == 6
+    assert [request.key for request in requests[::3]] == [x.key for x in requests_for(target, ["a", "b"])]
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 from transformers import GenerationConfig
 
 from specjax import SpecjaxError
-from specjax.api.decoder import requests_for
 from specjax.api.generation_configs import REFUSED, REFUSED_IN_SAMPLING
+from specjax.api.requests import requests_for
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from tests import tiny
 
@@ -73,10 +73,10 @@ def test_the_record_is_true(tmp_path, config, tokens):
 def test_a_calls_own_options_come_first_but_a_suppressed_token_stays_so(parrot, tmp_path):
     config = {"repetition_penalty": 2.0, "stop_strings": ["x"], "suppress_tokens": [5]}
     model = with_config(parrot, tmp_path, config)
-    assert requests_for(model, "a")[0].stop == ("x",)
+    assert requests_for(model, "a")[0].params.stop == ("x",)
     (request,) = requests_for(model, "a", repetition_penalty=1, stop=[], logit_bias={5: 9, 6: 1})
-    assert (request.settings["repetition_penalty"], request.stop) == (1, ())
-    assert request.logit_bias == {5: -np.inf, 6: 1}
+    assert (request.params.repetition_penalty, request.params.stop) == (1, ())
+    assert request.params.logit_bias == {5: -np.inf, 6: 1}
 
 
 @pytest.mark.parametrize(

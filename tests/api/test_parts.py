@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.api.decoder import requests_for, start
+from specjax.api.requests import requests_for
 from specjax.cli.main import main
 from tests import tiny
 from tests.api.test_errors import refused
@@ -74,12 +74,12 @@ class Forgives(specjax.Verifier):
 
 
 def load(target=None, draft=None, gamma=2, **options):
-    return specjax.load(target or Counts(), draft, gamma, mesh={}, **options)
+    return specjax.load(target or Counts(), draft, gamma, mesh={}, **{"batch_size": 2} | options)
 
 
 def rounds(decoder, prompts, budget):
     requests = requests_for(decoder._target, prompts, max_new_tokens=budget)
-    outputs, progress = start(decoder._engine, decoder._target, requests, 2, False)
+    outputs, progress = decoder._start(requests, False)
     list(progress)
     return [output.rounds for output in outputs]
 
@@ -113,20 +113,13 @@ def test_a_verifier_has_weights_state_the_context_and_raw_logits():
     assert once.tokens == [2, 3, 4, 5] and once.stats.compile_seconds > 0
 
 
-def test_an_old_verifier_may_have_attributes_with_the_new_names():
-    class Old(specjax.TokenVerifier):
-        params, init = {"kind": "mine"}, None
-
-    assert load(draft=Adds(), verifier=Old())._engine.params.verifier is None
-
-
 def test_parts_are_named_on_the_command_line(capsys):
     names = {"target": "Counts", "draft": "Adds", "gamma": "Grows"}
     options = [f"--{key}={__name__}:{name}" for key, name in names.items()]
     options += ["--verifier", "specjax:CoupledVerifier", "--mesh", "model=1"]
     assert main(["generate", "Hi", *options]) == 2
     assert f"'{__name__}:Counts' has no tokenizer" in capsys.readouterr().err
-    loop = load(f"{__file__}:Counts", f"{__file__}:Adds", f"{__file__}:Grows")._engine.loop
+    loop = load(f"{__file__}:Counts", f"{__file__}:Adds", f"{__file__}:Grows")._runner.loop
     assert [type(x).__name__ for x in (loop.target, loop.drafter, loop.policy)] == list(names.values())
 
 
@@ -137,7 +130,7 @@ def test_a_target_of_ones_own_ends_at_its_end_tokens_and_its_context_and_gets_no
     assert tiny.tokens(decoder, [[0, 1]], 99) == [[2, 3, 4, 5]]
     (result,) = decoder.generate([[0, 1]], 99, eos_token_ids=[])
     assert result.tokens == [i % 8 for i in range(2, 64)] and result.stats.accepted == result.stats.proposed
-    assert not decoder.using(gamma="auto")._engine.loop.policy.branches
+    assert not decoder.using(gamma="auto").policy.branches
 
 
 class Sums(Counts):
@@ -189,7 +182,7 @@ class Echo(specjax.Drafter):
 def test_a_drafter_borrows_the_targets_top_layers_and_features_are_what_it_reads():
     plain, (prompt,) = tiny.decoder(), tiny.random_prompts(70)
     decoder = plain.using(draft=Echo(), gamma=1)
-    ours, theirs = (jax.tree.leaves(each._engine.params.target) for each in (decoder, plain))
+    ours, theirs = (jax.tree.leaves(each.params.target) for each in (decoder, plain))
     assert all(a is b for a, b in zip(ours, theirs, strict=True))
 
     (records,), (answer,) = rounds(decoder, [prompt], 6), tiny.tokens(plain, [prompt], 6)
@@ -201,8 +194,8 @@ def test_a_drafter_borrows_the_targets_top_layers_and_features_are_what_it_reads
         assert record.metrics["flat"] == record.metrics["nodes"] == answer[done - 1]
         assert record.metrics["sum"] == pytest.approx(last[len(prompt) + done - 2].sum(), abs=1e-3)
 
-    loop, layout = decoder._engine.loop, decoder._engine.layout(1, 160)
-    traced = jax.make_jaxpr(lambda params, state: loop.round(params, state, 1))(loop.params, layout)
+    loop, layout = decoder._runner.loop, decoder._runner.layout(1, 160)
+    traced = jax.make_jaxpr(lambda params, state: loop.round(params, state, 1))(loop.initial_params(), layout)
     assert len(records) > 2 and not any(x is weight for x in traced.consts for weight in ours)
 
 
@@ -324,4 +317,4 @@ def test_what_using_and_features_refuse_and_allow():
     refused("the tap 3 is out of range", tiny.decoder().features, [[1]], taps=(3,))
     refused("taps is empty", tiny.decoder().features, [[1]], taps=())
     for plain in (decoder.using(draft=None), decoder.using(gamma=0), load(verifier="token")):
-        assert plain._engine.loop.width == 0 and plain.tokenizer is None
+        assert plain.generate([[1]], 2)[0].stats.plain_rounds == 2 and plain.tokenizer is None

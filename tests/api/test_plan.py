@@ -158,8 +158,8 @@ def test_so_does_each_kind_of_model(tmp_path, name, topology, kernels, options):
 @tiny.on_cpu_only
 @pytest.mark.parametrize("family", tiny.LATER_FAMILIES[:2])
 def test_the_cpu_kernels_copy_no_state_and_no_shared_cache(family):
-    engine = tiny.decoder(tiny.REFERENCE / family, "lookup")._engine
-    assert not inspection.cache_copies(engine.lower_decode(1, 1024).compile(), engine.layout(1, 1024))
+    runner = tiny.decoder(tiny.REFERENCE / family, "lookup")._runner
+    assert not inspection.cache_copies(runner.lower_decode(1, 1024).compile(), runner.layout(1, 1024))
 
 
 def test_a_copy_of_a_ring_or_of_a_recurrent_state_is_found():

@@ -4,7 +4,6 @@ import functools
 import io
 import json
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 import specjax
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.cli.main import main
 from specjax.core.grammars import FREE, START
 from specjax.engine.outputs import RequestOutput
@@ -60,7 +59,11 @@ def prefilled(text):
 
 def result_of(request, target, tokens):
     """As if the model wrote them. What is streamed must add up to the result."""
-    output, text, thoughts = RequestOutput(replace(request, budget=len(tokens)), target.tokenizer), "", []
+    output, text, thoughts = (
+        RequestOutput(request.with_params(max_new_tokens=len(tokens)), target.tokenizer),
+        "",
+        [],
+    )
     for token in tokens:
         if not output.finish_reason:
             output.add_round([token], 0, 0)

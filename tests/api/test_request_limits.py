@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specjax import SpecjaxError
-from specjax.api.decoder import agreed_requests, requests_for
+from specjax.api.requests import agreed_requests, requests_for
 from specjax.api.scoring import continuation_ids
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from tests import tiny

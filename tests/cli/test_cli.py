@@ -86,11 +86,11 @@ def test_bad_records_and_prompts_can_be_skipped_and_are_counted(generate, tmp_pa
 
 def test_a_chat_keeps_its_turns_until_they_are_taken_back(parrot, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("a\\\nb\n\nc\n/undo\nd\n/clear\ne\n/exit\nf\n"))
-    with mock.patch("specjax.api.decoder.start", wraps=decoder.start) as start:
+    with mock.patch.object(decoder, "serve", wraps=decoder.serve) as serve:
         assert main(["chat", "--target", str(parrot), "--mesh", "model=1", "--system", "s"]) == 0
     assert capsys.readouterr().out == (SHOWN + "\n") * 4
     first = f"system:s<end>user:a\nb<end>assistant:{tiny.PARROT_SAYS}<end>"
-    assert [call.args[1].tokenizer.decode(call.args[2][0].prompt) for call in start.call_args_list] == [
+    assert [x.tokenizer.decode(x.request.prompt) for call in serve.call_args_list for x in call.args[1]] == [
         "system:s<end>user:a\nb<end>>",
         first + "user:c<end>>",
         first + "user:d<end>>",

@@ -99,7 +99,13 @@ def test_whole_answers_follow_the_target(drafter, verifier):
 
 
 def controlled(drafter, verifier):
-    return Loop(TARGET, drafter, verifier, 5, policy=Controller(6 * 20_000, verifier.takes_trees))
+    return Loop(
+        TARGET,
+        drafter,
+        verifier,
+        5,
+        policy=Controller(6 * 20_000, verifier.takes_trees, learns=verifier.shares_noise),
+    )
 
 
 @each_pair(("model", "coupled"))

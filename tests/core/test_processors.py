@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 from scipy import special
 
-from specjax import LookupDrafter, ModelDrafter, Processor, SpecjaxError
+from specjax import LookupDrafter, ModelDrafter, Processor, SamplingParams, SpecjaxError
 from specjax.api.grammars.automata import automaton_of
 from specjax.api.grammars.spellings import Spellings
 from specjax.core import grammars, processors
-from specjax.core.extras import NO_EXTRAS
-from specjax.core.loop import TRACE_ROUNDS, Loop
+from specjax.core.loop import Loop, LoopFeatures
+from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.none import NoDrafter
 from specjax.engine.controller import Controller
 from specjax.engine.request import Request
-from specjax.engine.rows import chunk_of, rows_of, rules_of
+from specjax.engine.rows import chunk_of, request_params, rows_of
 from tests.toy import CAUGHT, FALSE_ALARM, enumerate_exactly, p_value, random_table
 
 TARGET, DRAFT, PROMPT, END, BUDGET, ROWS = random_table(0, 4), random_table(1, 4), [0, 1, 2, 0, 1], 3, 4, 4000
@@ -48,13 +48,16 @@ class FollowsTheSum(Processor):
 def by_hand(request, has_own, text):
     """The processed logits, written out for one text."""
     logits, answer = TARGET.next_logits(text).copy(), text[len(PROMPT) :]
+    params = request.params
     for token in range(4):
-        logits[token] += request.logit_bias.get(token, 0) - request.frequency_penalty * answer.count(token)
-        logits[token] -= request.presence_penalty * (token in answer)
+        logits[token] += (params.logit_bias or {}).get(token, 0) - params.frequency_penalty * answer.count(
+            token
+        )
+        logits[token] -= params.presence_penalty * (token in answer)
         spelt = b"".join(TEXTS[x] for x in [*answer, token]).decode()
-        if request.regex and not any(x == spelt if token == END else x.startswith(spelt) for x in MATCHES):
+        if params.regex and not any(x == spelt if token == END else x.startswith(spelt) for x in MATCHES):
             logits[token] = -np.inf
-    if len(answer) < request.min_new_tokens:
+    if len(answer) < (params.min_new_tokens or 0):
         logits[END] = -np.inf
     if has_own:
         logits[(sum(text) + len(answer)) % 4] = -np.inf
@@ -65,7 +68,8 @@ def by_hand(request, has_own, text):
 def request_with(settings=(), regex=None, **options):
     automaton = regex and automaton_of(regex, spellings(), (END,))
     settings = {"temperature": 1.0} | dict(settings)
-    return Request(PROMPT, BUDGET, settings, (0, 0), (END,), (), regex=regex, automaton=automaton, **options)
+    params = SamplingParams(BUDGET, eos_token_ids=(END,), regex=regex, **settings, **options)
+    return Request(PROMPT, params, automaton=automaton)
 
 
 spellings = functools.cache(lambda: Spellings(TEXTS))
@@ -93,17 +97,19 @@ def small_tables(monkeypatch):
 def sampler(loop, cases, own=()):
     """One program for all the cases. It gives each one's p-value, and its first round."""
     requests = [request_with(**case) for case in cases]
-    extras = NO_EXTRAS.covering(*(request.extras for request in requests))
-    loop = replace(loop, processors=own, extras=extras._replace(table_size=extras.table_size and 128))
+    features = LoopFeatures().covering(*(request.features for request in requests))
+    loop = replace(
+        loop, processors=own, features=features._replace(grammar_size=features.grammar_size and 128)
+    )
 
     @jax.jit
     def answer(rows, rules, chunk):
         state = loop.init(rows)
-        state = replace(state, steering=replace(state.steering, rules=rules))
-        state = loop.prefill(loop.params, state, chunk)
+        state = replace(state, processors=replace(state.processors, request_params=rules))
+        state = loop.prefill(loop.initial_params(), state, chunk)
 
         def go_on(carry):
-            state, trace, _ = loop.run(loop.params, carry[0], TRACE_ROUNDS)
+            state, trace, *_ = loop.run(loop.initial_params(), carry[0], TRACE_ROUNDS)
             return state, carry[1] + trace.accepted.sum()
 
         state, accepted = jax.lax.while_loop(lambda x: x[0].rows.active.any(), go_on, (state, 0))
@@ -112,11 +118,11 @@ def sampler(loop, cases, own=()):
     for request in requests:
         rows = rows_of([request] * ROWS, 16, 4)
         rows.seed[:] = np.random.default_rng(0).integers(2**32, size=(ROWS, 2))
-        rules = rules_of([request] * ROWS, jax.eval_shape(loop.init, rows).steering.rules)
+        rules = request_params([request] * ROWS, jax.eval_shape(loop.init, rows).processors.request_params)
         tokens, lengths, accepted = jax.device_get(answer(rows, rules, chunk_of([PROMPT[:-1]] * ROWS, 0, 4)))
         answers = [tuple(text[len(PROMPT) : n]) for text, n in zip(tokens.tolist(), lengths, strict=True)]
         following = functools.partial(by_hand, request, bool(own))
-        exact = enumerate_exactly(following, PROMPT, BUDGET, END, **request.settings)
+        exact = enumerate_exactly(following, PROMPT, BUDGET, END, **request.params.filters)
         yield p_value(answers, exact), accepted / sum(map(len, answers))
 
 
@@ -150,9 +156,9 @@ def test_the_draft_is_processed_too():
 
 @pytest.mark.exhaustive
 def test_a_state_that_does_not_follow_the_drafts_is_caught(monkeypatch):
-    def at_the_root(steering, draft):
+    def at_the_root(root, draft):
         nodes = draft.tokens.shape[1] + 1
-        return replace(steering, states=jax.tree.map(lambda x: x[:, None].repeat(nodes, 1), steering.states))
+        return jax.tree.map(lambda x: x[:, None].repeat(nodes, 1), root.states)
 
     monkeypatch.setattr(processors, "at_nodes", at_the_root)
     assert all(p < CAUGHT for p, _ in sampler(LOOPS["block"], ADJUSTED[1:] + GUIDED))
@@ -161,11 +167,11 @@ def test_a_state_that_does_not_follow_the_drafts_is_caught(monkeypatch):
 
 @pytest.mark.exhaustive
 def test_so_are_a_lost_bias_and_a_forced_token_that_replaces_a_drawn_one(monkeypatch):
-    def replacing(draft, steering, logit_width):
+    def replacing(draft, root, logit_width):
         return replace(draft, tokens=draft.tokens.at[:, 0].set(0))
 
-    monkeypatch.setattr(grammars, "with_forced", replacing)
-    monkeypatch.setattr(processors.Adjuster, "process", lambda self, params, state, logits: logits)
+    monkeypatch.setattr(processors, "with_forced", replacing)
+    monkeypatch.setattr(processors.Penalties, "process", lambda self, params, state, logits: logits)
     assert all(p < CAUGHT for p, _ in sampler(LOOPS["block"], [ADJUSTED[0], GUIDED[0]]))
 
 
@@ -174,15 +180,21 @@ def test_a_processor_that_changes_shapes_is_named(method):
     broken = type("Broken", (FollowsTheSum,), {method: lambda self, params, state, x: x[..., None]})()
     loop = replace(LOOPS["plain"], processors=(broken,))
     with pytest.raises(SpecjaxError, match=re.escape(f"Broken.{method}")):
-        jax.eval_shape(lambda rows: loop.round(loop.params, loop.init(rows), 0), rows_of([None], 16, 4))
+        jax.eval_shape(
+            lambda rows: loop.round(loop.initial_params(), loop.init(rows), 0), rows_of([None], 16, 4)
+        )
 
 
 def test_logprobs_are_the_targets_own_along_the_accepted_path():
     request = request_with({"temperature": 0.8, "top_k": 3}, logprobs=2)
-    loop = replace(LOOPS["block"], extras=request.extras)
-    rows = rows_of([replace(request, seed=(seed, 0), end_tokens=()) for seed in range(16)], 16, 4)
+    loop = replace(LOOPS["block"], features=request.features)
+    rows = rows_of(
+        [replace(request.with_params(eos_token_ids=()), key=(seed, 0)) for seed in range(16)], 16, 4
+    )
     first = jax.jit(
-        lambda rows, chunk: loop.round(loop.params, loop.prefill(loop.params, loop.init(rows), chunk), 2)
+        lambda rows, chunk: loop.round(
+            loop.initial_params(), loop.prefill(loop.initial_params(), loop.init(rows), chunk), 2
+        )
     )
     record = jax.device_get(first(rows, chunk_of([PROMPT[:-1]] * 16, 0, 4))[1])
     assert set(record.count) == {1, 2, 3}

@@ -19,7 +19,9 @@ NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 @jax.jit
 def probabilities(logits, history, columns):
     seen = sampling.one_hot(history, logits.shape[-1]).any(1)
-    logp = sampling.distribution(logits[:, None], sampling.Settings(*columns), seen, history[:, None, :0])
+    logp = sampling.distribution(
+        logits[:, None], sampling.SamplingArrays(*columns), seen, history[:, None, :0]
+    )
     return jax.nn.softmax(logp[:, 0])
 
 
@@ -101,7 +103,7 @@ def test_filters_match_sorting_at_extreme_temperatures(temperature):
 def test_a_mesh_gives_what_one_device_does_and_gathers_no_logits(rows, vocabulary):
     mesh = make_mesh({"data": 2, "model": 4})
     logits = np.random.default_rng(0).normal(0, 3, (rows, 2, 4096)).round(1).astype("f")  # with many ties
-    settings = sampling.Settings(*(np.full(rows, value) for value in (0.9, 300, 0.9, 0.0, 1.0)))
+    settings = sampling.SamplingArrays(*(np.full(rows, value) for value in (0.9, 300, 0.9, 0.0, 1.0)))
 
     @jax.jit
     def results(logits):

@@ -78,7 +78,7 @@ def test_the_loop_is_traced_with_the_annotated_shapes(case):
     setup = Setup.with_defaults(
         **dict(zip(("target", "draft", "gamma", "verifier"), CASES[case], strict=True)), mesh={}
     )
-    loop = setup.engine(setup.abstract_models(setup.backend.unpacked)).loop
+    loop = setup.runner(setup.abstract_models(setup.backend.unpacked)).loop
 
     def prefill_and_run(params, rows):
         state = loop.prefill(
@@ -86,5 +86,5 @@ def test_the_loop_is_traced_with_the_annotated_shapes(case):
         )
         return loop.run(params, state, jnp.int32(1))[1]
 
-    trace = jax.eval_shape(prefill_and_run, loop.params, idle_rows(2, 96, loop.target.logit_width))
+    trace = jax.eval_shape(prefill_and_run, loop.initial_params(), idle_rows(2, 96, loop.target.logit_width))
     assert trace.tokens.shape[1:] == (2, loop.widths(2)[-1] + 1)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax import SpecjaxError
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.distill.batches import Example, Position, Stream, lay_out, pack
 from specjax.distill.corpus import Sources
 from specjax.distill.given import examples_of

@@ -6,12 +6,12 @@ import numpy as np
 import optax
 import pytest
 
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.distill.batches import Example
 from specjax.distill.muon import muon
 from specjax.distill.replay import Replay
+from specjax.engine.engine import serve
 from specjax.engine.outputs import RequestOutput
-from specjax.engine.scheduler import serve
 from specjax.models.transformer import Transformer
 from specjax.study.bench import overlap
 from specjax.utils import files
@@ -130,13 +130,13 @@ def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
         decoder._target, prompts, max_new_tokens=40, temperature=[0.0, 1.0, 1.0, 3.0], seed=0
     )
     live = [RequestOutput(request, None) for request in requests]
-    list(serve(decoder._engine.variant(trace_hook=overlap), live, 4))
+    list(serve(decoder._runner.using(trace_hook=overlap), live, 4))
     texts = [Example(prompt + each.tokens, len(prompt)) for prompt, each in zip(prompts, live, strict=True)]
     accepted = [[record.accepted for record in each.rounds] for each in live]
 
     teacher = parts.trainer.teacher
     replay = Replay(teacher, 4, lambda text: teacher.live_features_of(text, 64))
-    assert replay.accepted(decoder._engine.loop.drafter, requests, texts) == accepted
+    assert replay.accepted(decoder.drafter, requests, texts) == accepted
     assert sum(map(sum, accepted)) > 5
 
     # Scored only where the loop began a round, the trainer's first step sees what the loop's first draft did.
@@ -146,5 +146,5 @@ def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
         batch = parts.part([[text]])
         batch.trained[0] = np.isin(np.arange(64), starts)
         sums, _ = gradient(parts.state, parts.teacher, batch)
-        measured = sums.alpha if each.request.settings["temperature"] else sums.agreement
+        measured = sums.alpha if each.request.params.temperature else sums.agreement
         assert measured[0] == pytest.approx(sum(record.notes[0] for record in each.rounds), abs=1e-3)

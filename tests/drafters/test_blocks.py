@@ -21,7 +21,7 @@ from specjax.drafters import growth
 from specjax.drafters.block.config import BlockConfig
 from specjax.drafters.lookup import LookupDrafter
 from specjax.engine import costs
-from specjax.engine.controller import Controller, Costs, Record
+from specjax.engine.controller import Acceptance, Controller, Costs, Estimates
 from specjax.engine.rows import idle_rows
 from specjax.models.checkpoints.shapes import BUILT_IN
 from specjax.utils import files
@@ -107,9 +107,9 @@ def proposer(drafter, width, effort=None, **fields):
     @jax.jit
     def propose(rows):
         chunk = specjax.Span(rows.tokens[:, :6], rows.length * 0, rows.length - 1)
-        state = loop.prefill(loop.params, loop.init(rows), chunk)
+        state = loop.prefill(loop.initial_params(), loop.init(rows), chunk)
         keys = jax.random.split(jax.random.key(0), (1, width + 1))
-        context = loop.context(loop.params, rows, keys, Choice(0, effort, True), steering=state.steering)
+        context = loop.context(loop.initial_params(), state, keys, Choice(0, effort, True))
         state = state.drafter
         step_at, _ = drafter.read_block(
             drafter.params, state, rows.tokens[:, 5], rows.length - 1, rows.active, 9
@@ -183,18 +183,28 @@ def test_a_confidence_moves_the_best_child_and_the_others_make_room():
 
 def test_the_controller_gives_a_block_wide_trees_and_no_backlog():
     drafter = random_block("dflash")
-    trees, chains = (Controller.of(WrappedDrafter(drafter), 256, branches) for branches in (True, False))
-    assert (trees.widths(1), trees.widths(8), chains.widths(1)) == ((0, 21, 63), (0, 10, 31), (0, 1, 3))
-    assert Controller.of(LookupDrafter(), 256, True) == Controller(256, True)
+    trees, chains = (
+        Controller(256, branches, block=WrappedDrafter(drafter).block_size) for branches in (True, False)
+    )
+    assert (trees.round_widths(1), trees.round_widths(8), chains.round_widths(1)) == (
+        (0, 21, 63),
+        (0, 10, 31),
+        (0, 1, 3),
+    )
+    assert LookupDrafter().block_size == 0
+
+    context = tiny.context_of(np.ones(1, bool))
 
     def width_index(controller, base, step, waited=0):
         means = np.float32([[[2, 3, 21], [0.5, 0, 42]]])
-        record = Record(means, np.zeros((1, 2)), np.ones((1, 2)), np.array([[waited, 0]]))
+        record = Acceptance(means, np.zeros((1, 2)), np.ones((1, 2)), np.array([[waited, 0]]))
         table = Costs(*np.float32([base, [step] * 2, [0.002] * 2]))
-        return jax.jit(controller.choose)(table, record, np.ones(1, bool)).width_index
+        return jax.jit(controller.choose)(Estimates(table, None), record, context).width_index
 
     assert (
-        jax.jit(trees.choose)(trees.params._replace(node=np.zeros(2)), trees.init(1), np.ones(1, bool))[0]
+        jax.jit(trees.choose)(
+            Estimates(trees.params.costs._replace(node=np.zeros(2)), None), trees.init(1), context
+        )[0]
         == 2
     )
     assert [width_index(trees, [1.2, wide], 0) for wide in (1.25, 1.5)] == [2, 1]

@@ -29,7 +29,7 @@ class Forced(specjax.Context):
 
 def drafted_logits(decoder, tokens, length):
     """Of three drafts after `tokens[:length]`, of which all but the last were read in two ragged chunks."""
-    loop = decoder._engine.loop
+    loop = decoder._runner.loop
 
     @jax.jit
     def draft(params, tokens):
@@ -44,7 +44,7 @@ def drafted_logits(decoder, tokens, length):
         )
         return loop.drafter.propose(params.drafter, state, context, 3)[0].logq[0]
 
-    return np.asarray(draft(decoder._engine.params, jnp.array(tokens)))
+    return np.asarray(draft(decoder.params, jnp.array(tokens)))
 
 
 @pytest.mark.parametrize(

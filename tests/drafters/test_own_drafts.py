@@ -57,15 +57,15 @@ def pairs(tmp_path_factory):
     return found
 
 
-def engine_of(target, draft, **options):
+def runner_of(target, draft, **options):
     options = {"dtype": "float32", "gamma": 3, "mesh": {}} | options
     setup = Setup.with_defaults(target=target, draft=draft, **options)
-    return setup.engine(setup.load_models({}))
+    return setup.runner(setup.load_models({}))
 
 
-def drafted_logits(engine, tokens):
+def drafted_logits(runner, tokens):
     """Of three drafts after 18 tokens, of which all but the last were read in two ragged chunks."""
-    loop, tokens = engine.loop, jnp.pad(jnp.array(tokens, jnp.int32), (0, 8))
+    loop, tokens = runner.loop, jnp.pad(jnp.array(tokens, jnp.int32), (0, 8))
 
     class Forced(specjax.Context):
         def draw(self, logits, step, drafts):
@@ -81,12 +81,12 @@ def drafted_logits(engine, tokens):
             jnp.stack([tokens[None, :16], tokens[None, 5:21]]), *jnp.array([[[0], [5]], [[5], [12]]])
         )
         state = jax.lax.scan(read, loop.init(rows), chunks)[0]
-        context = Forced(**vars(loop.context(params, rows, cache=state.cache)))
+        context = Forced(**vars(loop.context(params, replace(state, rows=rows))))
         return loop.drafter.propose(params.drafter, state.drafter, context, 3)[0].logq[0]
 
     rows = idle_rows(1, 32, loop.target.logit_width)
     rows.tokens[0], rows.length[:], rows.active[:] = tokens, 18, True
-    return np.asarray(draft(engine.params, rows))[:, : loop.target.vocabulary]
+    return np.asarray(draft(runner.params, rows))[:, : loop.target.vocabulary]
 
 
 @pytest.mark.parametrize(
@@ -103,18 +103,18 @@ def drafted_logits(engine, tokens):
 )
 def test_drafts_have_the_logits_of_their_references(pairs, name, options):
     expected = np.load(REFERENCE / name / "expected.npz")
-    logits = drafted_logits(engine_of(*pairs[name], **options), expected["tokens"])
+    logits = drafted_logits(runner_of(*pairs[name], **options), expected["tokens"])
     np.testing.assert_allclose(logits, expected["logits"], atol=3e-4)
 
 
 @pytest.mark.parametrize("name", [DENSE, MOE])
 def test_a_head_that_speculators_took_out_has_the_same_weights(pairs, name):
-    native, taken = engine_of(*pairs[name]), engine_of(REFERENCE / TARGETS[name], REFERENCE / name)
+    native, taken = runner_of(*pairs[name]), runner_of(REFERENCE / TARGETS[name], REFERENCE / name)
     jax.tree.map(np.testing.assert_array_equal, native.params.drafter, taken.params.drafter)
 
 
 def test_a_head_copies_only_what_it_holds_in_another_form(pairs):
-    full, cut = engine_of(*pairs[DENSE]).params, engine_of(*pairs[DENSE], draft_vocabulary=20).params
+    full, cut = runner_of(*pairs[DENSE]).params, runner_of(*pairs[DENSE], draft_vocabulary=20).params
     assert all(full.drafter[name] is full.target[name] for name in (EMBEDDING, OUTPUT))
     assert (
         cut.drafter[EMBEDDING] is cut.target[EMBEDDING] and cut.drafter[OUTPUT].size < cut.target[OUTPUT].size
@@ -235,7 +235,7 @@ def test_a_head_is_fine_tuned_and_its_export_loads(pairs, prompts, tmp_path):
     del theirs["verifier_lm_head.weight"]  # which its own reader passes over
     assert {name: x.shape for name, x in stored.items()} == {name: x.shape for name, x in theirs.items()}
     expected = np.load(REFERENCE / MOE / "expected.npz")
-    logits = drafted_logits(engine_of(target, finished.draft), expected["tokens"])
+    logits = drafted_logits(runner_of(target, finished.draft), expected["tokens"])
     assert np.isfinite(logits).all() and not np.allclose(logits, expected["logits"], atol=0.1)
 
 

@@ -11,19 +11,20 @@ import pytest
 import specjax
 from specjax import SpecjaxError
 from specjax.api import loading
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.cli.main import main
-from specjax.core.loop import TRACE_ROUNDS, Loop
-from specjax.core.state import Params
+from specjax.core.loop import Loop
+from specjax.core.protocols.rounds import TRACE_ROUNDS
+from specjax.core.state import Params, State
 from specjax.core.verifiers import VERIFIERS, CoupledVerifier
 from specjax.drafters.lookup import LookupDrafter, longest_copy
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import batch, costs, inspection
-from specjax.engine.controller import TYPICAL, Controller, Costs, Record
-from specjax.engine.experience import Learner
+from specjax.engine.controller import TYPICAL, Acceptance, Controller, Costs, Estimates
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
 from specjax.engine.rows import idle_rows
+from specjax.engine.sampling_params import SamplingParams
 from specjax.engine.timing import Report
 from specjax.engine.traces import record_rounds
 from specjax.models.checkpoints.names import open_model
@@ -43,7 +44,7 @@ class Priced(Controller):
 
     @property
     def params(self):
-        return Costs(*np.array([[1, 1.03], [self.step] * 2, [self.node] * 2], np.float32))
+        return Estimates(Costs(*np.array([[1, 1.03], [self.step] * 2, [self.node] * 2], np.float32)), None)
 
 
 class RightWhen(specjax.Drafter):
@@ -65,7 +66,9 @@ def rounds_of(drafter, policy, length, rows=1):
     texts.limit[:], texts.active[:] = length, True
     state, run, found = loop.init(texts), jax.jit(loop.run), []
     while np.any(state.rows.active):
-        state, trace, done = run(Params(target.params, drafter.params, policy.params), state, TRACE_ROUNDS)
+        state, trace, done, *_ = run(
+            Params(target.params, drafter.params, policy.params), state, TRACE_ROUNDS
+        )
         found.append(np.stack([trace.width, trace.count, trace.proposed, trace.steps])[:, :done, 0])
     width, count, proposed, steps = np.concatenate(found, 1)
     return (
@@ -95,8 +98,13 @@ def test_a_batch_that_drains_counts_its_cheaper_step_and_the_drafts_backlog(live
     """With 8 rows a plain step costs 0.68 of the full batch's, and a draft for each adds 0.6: 1.88 times."""
     table = Costs(*np.array([[1.18, 1.24], [0.1, 0.1], [0.64, 0.6]], np.float32))
     means = np.tile(np.float32([[alpha, 1, 1], [alpha**2, 1, 1]]), (16, 1, 1))
-    record = Record(means, np.zeros((16, 2)), np.ones((16, 2)), np.full((16, 2), missed))
-    assert (Controller(12, True).choose(table, record, np.arange(16) < live).width_index > 0) == drafts
+    record = Acceptance(means, np.zeros((16, 2)), np.ones((16, 2)), np.full((16, 2), missed))
+    assert (
+        Controller(12, True)
+        .choose(Estimates(table, None), record, tiny.context_of(np.arange(16) < live))
+        .width_index
+        > 0
+    ) == drafts
 
 
 def test_a_batch_that_gains_only_from_a_very_good_draft_finds_that_out():
@@ -172,17 +180,17 @@ slow = pytest.mark.exhaustive
 )
 def test_greedy_and_seeded_text_is_that_of_plain_decoding(typical_costs, monkeypatch, draft, options):
     if draft == PLAIN_HEAD:  # it would be given up before lookup's first right guess
-        monkeypatch.setattr(Learner, "take_back", lambda *_: None)
+        monkeypatch.setattr(Controller, "learn", lambda self, params, record: params)
     plain = tiny.decoder(dtype=options.get("dtype", "float32"), batch_size=1)
     decoder = tiny.decoder.__wrapped__(tiny.LLAMA, draft, gamma="auto", **options)
     results = decoder.generate(PROMPTS, **OPTIONS)
     assert [each.tokens for each in results] == tiny.tokens(plain, PROMPTS, **OPTIONS)
     assert sum(each.stats.accepted for each in results) > (100 if draft == tiny.LLAMA else 0)
-    compiled = decoder._engine._decoding._compiled.programs
+    compiled = decoder._runner.runtime.programs.programs
     ((shape, program),) = [(key[1], each) for key, each in compiled.items() if key[0] == "decode"]
     # XLA copies caches this small under any gamma. test_mesh.py has larger ones.
-    assert decoder._engine.mesh.size > 1 or not inspection.cache_copies(
-        program, decoder._engine.layout(*shape)
+    assert decoder._runner.mesh.size > 1 or not inspection.cache_copies(
+        program, decoder._runner.layout(*shape)
     )
 
 
@@ -190,10 +198,12 @@ def test_a_draft_that_was_left_behind_catches_up(typical_costs):
     decoder = tiny.decoder.__wrapped__(
         tiny.LLAMA, tiny.LLAMA, gamma="auto", verifier="token", draft_weights="full"
     )
-    engine, (request,) = decoder._engine, requests_for(decoder._target, PROMPTS[:1], max_new_tokens=99)
-    state = engine.prefilled(request, engine.capacity_for(9))
+    runner, (request,) = decoder._runner, requests_for(decoder._target, PROMPTS[:1], max_new_tokens=99)
+    state = runner.prefilled(request, runner.capacity_for(9))
     for rounds, index in ((40, 0), (1, 2)):
-        state, trace, _ = engine.run(state, rounds, engine.params.policy._replace(trial=np.int32([index, 3])))
+        state, trace, _ = runner.run(
+            state, rounds, runner.params.policy.costs._replace(trial=np.int32([index, 3]))
+        )
     assert trace.accepted[0, 0] == trace.proposed[0, 0] == 11
 
 
@@ -208,27 +218,29 @@ def test_costs_are_measured_once_and_a_useless_draft_is_said_to_be_left(
     arguments = ["generate", "Hi", "--target", str(talker), "--draft", str(stranger), "--mesh", "model=1"]
     assert main(arguments) == 0 and "fell back to plain decoding in" in capsys.readouterr().err
     (path,) = tmp_path.glob("*.json")
-    stored, engine = json.loads(path.read_text()), specjax.load(talker, stranger, mesh={})._engine
+    stored, runner = json.loads(path.read_text()), specjax.load(talker, stranger, mesh={})._runner
     assert stored["widths"] == [4, 11] and min(stored["base"]) >= 1
 
     monkeypatch.setattr(costs, "_measure", lambda *_: (np.full((3, 2), 7, "f"), 1))
-    assert costs.cost_table(engine, 1).step.tolist() == stored["step"]
-    assert costs.cost_table(engine, 2).step.tolist() == [7, 7]
+    assert costs.cost_table(runner, 1)[0].step.tolist() == stored["step"]
+    assert costs.cost_table(runner, 2)[0].step.tolist() == [7, 7]
     for damaged in ("{", json.dumps(stored | {"node": [1]}), json.dumps(stored | {"base": [0, None]})):
         path.write_text(damaged)
-        assert costs.cost_table(engine, 1).step.tolist() == [7, 7]
+        assert costs.cost_table(runner, 1)[0].step.tolist() == [7, 7]
 
     path.unlink()
     monkeypatch.setattr(costs, "_measure", lambda *_: (np.zeros((3, 2), "f"), 1))
-    assert costs.cost_table(engine, 1) is TYPICAL and not path.exists()
+    assert costs.cost_table(runner, 1)[0] is TYPICAL and not path.exists()
     monkeypatch.setattr(costs, "_measure", lambda *_: (np.full((3, 2), 7, "f"), 1))
-    before, own = set(tmp_path.glob("*.json")), specjax.load(talker, RightWhen(0, 0), mesh={})._engine
-    assert costs.cost_table(own, 1).step[0] == 7 and set(tmp_path.glob("*.json")) == before
+    before, own = set(tmp_path.glob("*.json")), specjax.load(talker, RightWhen(0, 0), mesh={})._runner
+    assert costs.cost_table(own, 1)[0].step[0] == 7 and set(tmp_path.glob("*.json")) == before
 
 
 def test_costs_are_measured_on_tokens_that_would_wake_different_experts():
-    engine = specjax.load(tiny.REFERENCE / "qwen3_moe", "lookup", mesh={})._engine
-    drafts, matched = longest_copy(costs._texts(engine, 4).context(None, 67, None), engine.loop.width)
+    runner = specjax.load(tiny.REFERENCE / "qwen3_moe", "lookup", mesh={})._runner
+    drafts, matched = longest_copy(
+        runner.loop.context(runner.params, State(costs._texts(runner, 4), None, None)), runner.loop.width
+    )
     assert matched.min() > 0 and len(np.unique(drafts)) > drafts.size / 2
 
 
@@ -258,7 +270,7 @@ def first_round(drafter, verifier=VERIFIERS["coupled"]):
 
 @pytest.mark.parametrize(("nodes", "origin"), [(2, "bonus"), (3, "resampled")])
 def test_the_token_after_a_leaf_is_a_bonus(nodes, origin):
-    output = RequestOutput(Request([0], 8, {}, (0, 0), (), ()), open_model("toy:draft").tokenizer)
+    output = RequestOutput(Request([0], SamplingParams(8)), open_model("toy:draft").tokenizer)
     trace = jax.tree.map(lambda x: np.asarray(x)[None], first_round(Forks(nodes)))
     record_rounds(output, Report(trace, 1, None, None, 1.0), 0, 1)
     assert (output.tokens, output.stats.proposed, output.stats.accepted) == ([1, 2], nodes, 1)
@@ -280,7 +292,7 @@ def test_the_clock_does_not_pace_a_loop_whose_widths_change_its_samples():
 
 def test_each_replica_drafts_as_widely_as_one_alone():
     setup = loading.Setup.with_defaults(target=tiny.LLAMA, draft="lookup", mesh={"data": 2})
-    assert setup.engine(setup.abstract_models()).loop.widths(2) == (0, 4, 11)
+    assert setup.runner(setup.abstract_models()).loop.widths(2) == (0, 4, 11)
 
 
 def test_the_toy_pair_of_the_smoke_configs_can_generate(capsys):
@@ -293,10 +305,7 @@ def test_a_target_drafts_for_itself_in_four_bits():
     decoder, plain = (tiny.decoder(draft=draft, dtype="bfloat16", batch_size=1) for draft in ("self", None))
     (result,) = decoder.generate(PROMPTS[:1], 60)
     assert [result.tokens] == tiny.tokens(plain, PROMPTS[:1], 60)
-    assert (
-        decoder._engine.loop.drafter.model.weight_format.bits == 4
-        and 0 < result.stats.accepted < result.stats.proposed
-    )
+    assert decoder.drafter.model.weight_format.bits == 4 and 0 < result.stats.accepted < result.stats.proposed
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.engine import costs
 from specjax.utils import machine
 from tests import tiny
@@ -20,14 +20,14 @@ class Bench:
     def __init__(self):
         self.measured, self.free_share = [], 1.0
 
-    def measure(self, engine, rows):
-        self.measured.append(costs._texts(engine, rows).settings)
+    def measure(self, runner, rows):
+        self.measured.append(costs._texts(runner, rows).settings)
         return np.full((3, 2), len(self.measured), "f"), self.free_share
 
     def table(self, decoder, prompts=([1],), **options):
-        engine = decoder._engine.for_call(requests_for(decoder._target, list(prompts), seed=0, **options))
-        engine.prepare(1)
-        return int(engine.costs_for(1).base[0])
+        runner = decoder._runner.for_requests(requests_for(decoder._target, list(prompts), seed=0, **options))
+        runner.prepare(1)
+        return int(runner.policy_params(1).costs.base[0])
 
 
 @pytest.fixture

@@ -136,13 +136,13 @@ def test_bfloat16_is_bit_identical_to_plain_decoding_with_the_cpu_kernels(talker
 
 def test_a_cache_grows_and_shrinks_without_changing_the_text(talker, monkeypatch):
     each, capacities = decoder(talker, talker, batch_size=2), []
-    launch = each._engine.launch
+    launch = each._runner.launch
 
     def watched(state, *arguments):
         capacities.append(state.rows.tokens.shape[1])
         return launch(state, *arguments)
 
-    monkeypatch.setattr(each._engine, "launch", watched)
+    monkeypatch.setattr(each._runner, "launch", watched)
     prompts, budgets = random_prompts(800, 10, 1500, 10, 10, 10), [300, 300, 100, 300, 300, 300]
     results = each.generate(prompts, budgets, eos_token_ids=[])
     assert [capacity for capacity, _ in itertools.groupby(capacities)] == [1024, 2048, 1024]
@@ -170,23 +170,23 @@ def test_new_settings_and_prompts_compile_nothing(caplog):
 @pytest.mark.parametrize("kernels", ["auto", "xla"])
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.exhaustive)])
 def test_the_loop_copies_no_cache(kernels, dtype):
-    engine = decoder(LLAMA, QWEN, kernels, dtype=dtype, gamma=2)._engine
-    program = engine.lower_decode(3, 1024).compile()
-    assert inspection.cache_copies(program, engine.layout(3, 1024)) == []
+    runner = decoder(LLAMA, QWEN, kernels, dtype=dtype, gamma=2)._runner
+    program = runner.lower_decode(3, 1024).compile()
+    assert inspection.cache_copies(program, runner.layout(3, 1024)) == []
 
 
 def test_a_copied_cache_would_be_seen():
-    engine = plain()._engine
-    layout = engine.layout(3, 1024)
+    runner = plain()._runner
+    layout = runner.layout(3, 1024)
 
     def keeps_the_old_keys(state, params):
         def step(_, carry):
             state, _ = carry
-            return engine.loop.round(params, state, 0)[0], state.cache[0].keys
+            return runner.loop.round(params, state, 0)[0], state.cache[0].keys
 
         return jax.lax.fori_loop(0, state.rows.limit[0], step, (state, state.cache[0].keys))
 
-    assert inspection.cache_copies(jax.jit(keeps_the_old_keys).lower(layout, engine.params).compile(), layout)
+    assert inspection.cache_copies(jax.jit(keeps_the_old_keys).lower(layout, runner.params).compile(), layout)
 
 
 def test_non_finite_logits_are_an_error_in_the_target_and_harmless_in_the_draft(tmp_path):

@@ -24,7 +24,7 @@ PROMPTS = ["Hi", STORY, STORY + "One day", STORY[:50] + "nobody", STORY * 2, (ST
 SAMPLING = [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_k": 9, "repetition_penalty": 1.2}]
 EXTRAS = [{}, {"stop": ["a", "e"]}, {"regex": "(yes|no)[a-f]{5,9}"}, {"presence_penalty": 1.0}]
 USING = [{"prefix_cache": 0}, {"batch_size": 1}, {"draft": None}, {}]
-HOST_CODE = tuple(str(Path(specjax.__file__).with_name(name)) for name in ("engine", "api"))
+HOST_CODE = tuple(str(Path(specjax.__file__).with_name(name)) for name in ("runner", "api"))
 
 
 def load(folder, draft=None, **options):
@@ -153,7 +153,7 @@ class Life:
         for _ in list(self.streams):
             self.read_stream(None, 0, 99)
         with ThreadPoolExecutor(1) as other:  # no turn was left taken
-            assert all(other.submit(is_free, each._engine.turn).result() for each in self.decoders)
+            assert all(other.submit(is_free, each._runner.runtime.lock).result() for each in self.decoders)
 
 
 def is_free(lock):
@@ -185,9 +185,9 @@ def test_calls_that_interleave_and_are_interrupted(talker, short_calls):
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("kind", ["lookup", "auto"])
 def test_calls_of_every_kind(talker, short_calls, monkeypatch, kind, overlaps, seed):
-    monkeypatch.setattr("specjax.api.loading.cost_table", lambda *_: TYPICAL)
+    monkeypatch.setattr("specjax.api.loading.cost_table", lambda *_: (TYPICAL, np.inf))
     decoder = compiled(talker, kind).using()
-    decoder._engine.overlaps = overlaps
+    monkeypatch.setattr(decoder._runner.runtime, "overlaps", overlaps)
     Life(talker, decoder).run(calls(seed + 10 * overlaps, 100))
 
 

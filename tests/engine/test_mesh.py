@@ -105,18 +105,18 @@ def held(arrays):
     [pytest.param(1, 8, 2, marks=pytest.mark.exhaustive), (2, 4, 2), (1, 8, "auto")],
 )
 def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, data, model, gamma):
-    engine = decoder(wide, QWEN, data=data, model=model, gamma=gamma)._engine
-    state = engine.empty(2, 2048)
-    np.testing.assert_allclose(held(engine.params.target), 1 / model, rtol=0.01)
+    runner = decoder(wide, QWEN, data=data, model=model, gamma=gamma)._runner
+    state = runner.empty(2, 2048)
+    np.testing.assert_allclose(held(runner.params.target), 1 / model, rtol=0.01)
     np.testing.assert_allclose(held(state.cache), 1 / 8)
-    assert held(engine.params.drafter) == [1] * 8
+    assert held(runner.params.drafter) == [1] * 8
 
-    program = engine.lower_decode(2, 2048).compile()
+    program = runner.lower_decode(2, 2048).compile()
     activations = (
-        4 * (2 // data) * (engine.loop.widths(2)[-1] + 1) * 192
+        4 * (2 // data) * (runner.loop.widths(2)[-1] + 1) * 192
     )  # smaller than any matrix, cache or row of logits
     assert max(each.size for each in inspection.collectives(program)) == activations
-    assert not inspection.cache_copies(program, engine.layout(2, 2048))
+    assert not inspection.cache_copies(program, runner.layout(2, 2048))
     text = program.as_text()
     if gamma == "auto":  # a tree sorts its nodes, but never the vocabulary
         lengths = [int(length) for length in re.findall(r"(\d+)\]\S* sort\(", text)]
@@ -126,8 +126,8 @@ def test_each_device_holds_its_share_and_the_loop_gathers_nothing_large(wide, da
 
 
 def test_a_gather_would_be_seen(wide):
-    engine = decoder(wide, QWEN, data=1, model=8, gamma=2)._engine
-    weight = engine.params.target["lm_head.weight"]
+    runner = decoder(wide, QWEN, data=1, model=8, gamma=2)._runner
+    weight = runner.params.target["lm_head.weight"]
     program = (
         jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, y: y.sort(0), x)).lower(weight, 2).compile()
     )
@@ -162,9 +162,9 @@ def assert_lowers_for_accelerators(traced):
     ids=["chain", "tree", "self", "head"],
 )
 def test_the_sharded_loop_lowers_for_accelerators(draft, options):
-    engine = decoder(LLAMA, draft, data=2, model=4, **{"gamma": "auto"} | options)._engine
+    runner = decoder(LLAMA, draft, data=2, model=4, **{"gamma": "auto"} | options)._runner
     assert_lowers_for_accelerators(
-        jax.jit(engine.decode).trace(engine.layout(2, 256), engine.params, np.int32(1))
+        jax.jit(runner.decode).trace(runner.layout(2, 256), runner.params, np.int32(1))
     )
 
 

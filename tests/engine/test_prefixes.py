@@ -1,6 +1,5 @@
 """Prefix reuse: the same output, with fewer tokens read."""
 
-import copy
 import functools
 from dataclasses import replace
 
@@ -10,11 +9,12 @@ import pytest
 import specjax
 from specjax.core.loop import Loop
 from specjax.core.verifiers import VERIFIERS
-from specjax.engine.engine import Engine
+from specjax.engine.engine import serve
 from specjax.engine.memory import bytes_per_device
 from specjax.engine.outputs import RequestOutput
+from specjax.engine.programs import Runtime
 from specjax.engine.request import Request
-from specjax.engine.scheduler import serve
+from specjax.engine.runner import ModelRunner
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.sharding import make_mesh
 from tests import tiny
@@ -87,20 +87,18 @@ class SmallChunks(XlaBackend):
 @functools.cache
 def compiled(kind, data):
     backend = SmallChunks(make_mesh({"data": data}))
-    return Engine(Loop(*PARTS[kind](), VERIFIERS["token"], 1), backend, 2048)
+    return ModelRunner(Loop(*PARTS[kind](), VERIFIERS["token"], 1), Runtime(backend), 2048)
 
 
-def engine_of(kind, gibibytes=1.0, data=1):
-    engine = copy.copy(compiled(kind, data))
-    engine.reuse_prefixes(gibibytes)
-    return engine
+def runner_of(kind, gibibytes=1.0, data=1):
+    return compiled(kind, data).using(prefix_cache=gibibytes)
 
 
-def answered(engine, prompts, batch_size=1, budget=20, has_twins=False):
+def answered(runner, prompts, batch_size=1, budget=20, n=1):
     """Checks the texts, and that the drafter's state is whole. Gives the texts, and the tokens spared."""
-    requests = [Request(x, budget, {}, (0, 0), (), (), has_twins=has_twins) for x in prompts]
+    requests = [Request(x, specjax.SamplingParams(budget, n=n)) for x in prompts]
     outputs = [RequestOutput(request, None) for request in requests]
-    list(serve(engine, outputs, batch_size))
+    list(serve(runner, outputs, batch_size))
     texts = [output.request.prompt + output.tokens for output in outputs]
     for text, output in zip(texts, outputs, strict=True):
         assert all(text[n] == (sum(text[:n]) + n) % V for n in range(len(text) - budget, len(text)))
@@ -121,30 +119,30 @@ FIRST, MORE, OTHER = tiny.random_prompts(100, 30, 50, vocabulary=V)
     ],
 )
 def test_a_later_turn_goes_on_from_the_earlier(kind, spared):
-    engine = engine_of(kind)
-    (text,), _ = answered(engine, [FIRST])
-    (text,), second = answered(engine, [text + MORE])
-    _, third = answered(engine, [text + MORE])
-    assert second + third + answered(engine, [text[:70] + OTHER])[1] == spared
-    assert answered(engine, [text[:70] + MORE])[1] == [70 if kind == "cuttable" else 64]
+    runner = runner_of(kind)
+    (text,), _ = answered(runner, [FIRST])
+    (text,), second = answered(runner, [text + MORE])
+    _, third = answered(runner, [text + MORE])
+    assert second + third + answered(runner, [text[:70] + OTHER])[1] == spared
+    assert answered(runner, [text[:70] + MORE])[1] == [70 if kind == "cuttable" else 64]
 
 
 @pytest.mark.parametrize(("kind", "shared"), [("cuttable", 100), ("recurrent", 96)])
 def test_a_batch_reads_a_common_start_and_twins_once(kind, shared):
-    engine = engine_of(kind)
-    assert answered(engine, [FIRST + MORE, FIRST + OTHER, OTHER], 2)[1] == [0, shared, 0]
-    assert answered(engine, [MORE[:9]] * 3, 2, has_twins=True)[1] == [0, 8, 8]
+    runner = runner_of(kind)
+    assert answered(runner, [FIRST + MORE, FIRST + OTHER, OTHER], 2)[1] == [0, shared, 0]
+    assert answered(runner, [MORE[:9]] * 3, 2, n=3)[1] == [0, 8, 8]
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["cuttable", "recurrent"])
-def test_on_replicas_across_capacities_and_with_calls_in_flight(kind):
-    engine = engine_of(kind, data=2)
-    engine.overlaps = True
-    texts, _ = answered(engine, [FIRST, OTHER * 2], 2)
-    assert min(answered(engine, [text + MORE for text in texts], 2)[1]) >= 96
-    assert answered(engine, [FIRST[::-1]] * 4, 4, has_twins=True)[1] == [0, 0, 99, 99]
-    alone = engine_of(kind)
+def test_on_replicas_across_capacities_and_with_calls_in_flight(kind, monkeypatch):
+    runner = runner_of(kind, data=2)
+    monkeypatch.setattr(runner.runtime, "overlaps", True)
+    texts, _ = answered(runner, [FIRST, OTHER * 2], 2)
+    assert min(answered(runner, [text + MORE for text in texts], 2)[1]) >= 96
+    assert answered(runner, [FIRST[::-1]] * 4, 4, n=3)[1] == [0, 0, 99, 99]
+    alone = runner_of(kind)
     (text,), _ = answered(alone, [FIRST])
     assert answered(alone, [text + OTHER * 20])[1][0] >= 96
     assert answered(alone, [text + MORE])[1][0] >= 96
@@ -152,13 +150,12 @@ def test_on_replicas_across_capacities_and_with_calls_in_flight(kind):
 
 def test_the_budget_holds_and_the_least_recently_used_goes():
     size = bytes_per_device(compiled("cuttable", 1).layout(1, 1024))
-    engine = engine_of("cuttable", 2.5 * size / 2**30)
+    runner = runner_of("cuttable", 2.5 * size / 2**30)
     prompts = [FIRST, OTHER, FIRST, MORE * 2, FIRST, OTHER]
-    assert [answered(engine, [prompt])[1][0] for prompt in prompts] == [0, 0, 99, 0, 99, 0]
-    assert bytes_per_device(engine.prefixes.states) == 2 * size
-    assert answered(engine_of("cuttable", 0), [FIRST, FIRST])[1] == [0, 0]
-    engine.use(None, None)
-    assert answered(engine, [FIRST])[1] == [0]
+    assert [answered(runner, [prompt])[1][0] for prompt in prompts] == [0, 0, 99, 0, 99, 0]
+    assert bytes_per_device(runner.prefixes.states) == 2 * size
+    assert answered(runner_of("cuttable", 0), [FIRST, FIRST])[1] == [0, 0]
+    assert answered(runner.using(prefix_cache=1), [FIRST])[1] == [0]
 
 
 def test_a_subclass_that_handles_its_state_is_not_cut_back_unless_it_says_how():
@@ -202,9 +199,10 @@ def test_the_output_is_bit_identical_on_the_cpu_kernels(tmp_path, target, draft,
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_a_text_that_a_stop_string_ended_is_kept(talker, overlaps):
+def test_a_text_that_a_stop_string_ended_is_kept(talker, overlaps, monkeypatch):
     decoder = tiny.decoder(talker, "lookup").using(prefix_cache=1)
-    decoder._engine.overlaps, prompt = overlaps, FIRST[:40]
+    monkeypatch.setattr(decoder._runner.runtime, "overlaps", overlaps)
+    prompt = FIRST[:40]
     (first,) = decoder.generate([prompt], 300, stop="b", regex="abc{200}", eos_token_ids=tiny.END)
     later = [prompt + first.tokens + MORE]
     (second,), (fresh,) = (each.generate(later, 9) for each in (decoder, decoder.using(prefix_cache=0)))

@@ -9,7 +9,7 @@ import pytest
 
 import specjax
 from specjax.engine import program_cache
-from specjax.engine.program_cache import Shelf
+from specjax.engine.program_cache import ProgramCache
 from specjax.engine.timing import Clock
 from specjax.utils import machine
 from tests import tiny
@@ -21,8 +21,8 @@ pytestmark = [tiny.on_cpu_only, pytest.mark.skipif(not machine.mappings(), reaso
 def allow(monkeypatch):
     """Allows so many more mappings, and spares the programs that other tests share."""
     monkeypatch.setattr(program_cache, "COUNTING_SECONDS", 0)
-    monkeypatch.setattr(program_cache._CACHE, "shelves", weakref.WeakSet())
-    monkeypatch.setattr(program_cache._CACHE, "_unreleased", 0)
+    monkeypatch.setattr(program_cache._LIMIT, "caches", weakref.WeakSet())
+    monkeypatch.setattr(program_cache._LIMIT, "_unreleased", 0)
     count = machine.mappings
 
     def allow(more):
@@ -40,7 +40,7 @@ def adder(number):
 
 def test_the_least_recently_used_program_of_any_loop_goes(allow, monkeypatch):
     monkeypatch.setattr(program_cache, "MOST_PROGRAMS", 3)
-    shelves, compiled = (Shelf(), Shelf()), []
+    shelves, compiled = (ProgramCache(), ProgramCache()), []
     for number in (0, 1, 2, 0, 3, 0, 2, 1):
         program = shelves[number % 2].get(number, lambda x=number: compiled.append(x) or adder(x), Clock())
         assert program(10) == 10 + number
@@ -51,7 +51,7 @@ def test_mappings_that_are_not_ours_do_not_cost_every_program_each_time(allow, m
     monkeypatch.setattr(machine, "mappings", lambda: 40_000)
     monkeypatch.setattr(machine, "most_mappings", lambda: 65_530)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)
-    shelf = Shelf()
+    shelf = ProgramCache()
     for number in range(3):
         shelf.get(number, lambda x=number: adder(x), Clock())
     assert len(shelf.programs) == 3
@@ -78,7 +78,7 @@ def test_a_loop_that_was_let_go_takes_its_mappings_along_and_is_compiled_again(a
     decoder = specjax.load(Counts(), mesh={"model": 1})
     assert tiny.tokens(decoder, [[1]], 3) == [[2, 3, 4]]
     held = machine.mappings()
-    program_cache._CACHE.keep(0)
+    program_cache._LIMIT.keep(0)
     assert machine.mappings() < held - 50
     (again,) = decoder.generate([[1]], 3)
     assert again.tokens == [2, 3, 4] and again.stats.compile_seconds > 0
@@ -113,5 +113,5 @@ def test_one_decoder_goes_through_120_loops_in_bounded_memory(allow, tmp_path):
         assert answers.setdefault(length, answer[0]) == answer[0]
         mappings.append(machine.mappings())
         memory.append(resident_bytes())
-    assert sum(key[0] == "decode" for key in decoder._engine._decoding._compiled.last_used) == 120
+    assert sum(key[0] == "decode" for key in decoder._runner.runtime.programs.last_used) == 120
     assert max(mappings) < 4000 + 1600 and max(memory[80:]) < max(memory[:40]) + 2**28

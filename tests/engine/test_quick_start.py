@@ -162,8 +162,8 @@ def test_the_compiled_programs_on_disk_are_bounded(cache, monkeypatch):
 
 def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing(cache):
     def name(draft="lookup", **options):
-        engine = tiny.decoder(tiny.LLAMA, draft, **options)._engine
-        return stored_programs._name(engine.loop, engine.backend, [])
+        runner = tiny.decoder(tiny.LLAMA, draft, **options)._runner
+        return stored_programs._name(runner.loop, runner.backend, [])
 
     class Mine(specjax.LookupDrafter):
         pass

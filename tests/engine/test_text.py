@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from specjax.api.decoder import requests_for
+from specjax.api.requests import requests_for
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
+from specjax.engine.sampling_params import SamplingParams
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.utils.errors import SpecjaxError
 from tests import tiny
@@ -62,7 +63,7 @@ def test_the_generation_config_gives_end_tokens_and_nothing_else(tmp_path):
     tiny.write_model(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3, 4], "temperature": 2.0}')
     (request,) = requests_for(Checkpoint(tmp_path), [[1]])
-    assert (request.end_tokens, request.settings["temperature"]) == ((3, 4), 0)
+    assert (request.end_tokens, request.params.temperature) == ((3, 4), 0)
 
 
 LETTERS = "ab 🙂é日"
@@ -110,7 +111,10 @@ def ids_of(words):
 
 
 def answered(prompt, answer, stop=()):
-    output, streamed = RequestOutput(Request(prompt, len(answer), {}, (0, 0), (), stop), sentencepiece()), ""
+    output, streamed = (
+        RequestOutput(Request(prompt, SamplingParams(len(answer), stop=stop)), sentencepiece()),
+        "",
+    )
     while not output.finish_reason:
         output.add_round([answer[len(output.tokens)]], 0, 0)
         streamed += "".join(piece.text for piece in output.take_pieces())

@@ -9,7 +9,7 @@ import pytest
 
 import specjax
 from specjax import Verdict, Verifier, study
-from specjax.api.decoder import requests_for, start
+from specjax.api.requests import requests_for
 from specjax.core.protocols import Span, TreeSpan
 from specjax.distill.batches import Example
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -107,7 +107,7 @@ def test_greedy_tokens_match_transformers_with_a_poor_draft_and_rows_that_are_re
     decoder = tiny.decoder.__wrapped__(tiny.REFERENCE / family, "self", batch_size=2)
     prompts = [expected["tokens"][:length] for length in expected["prompts"]]
     requests = requests_for(decoder._target, prompts, max_new_tokens=expected["greedy"].shape[1])
-    outputs, progress = start(decoder._engine, decoder._target, requests, 2, streaming=False)
+    outputs, progress = decoder._start(requests, streaming=False)
     list(progress)
     results, experts = [output.result() for output in outputs], decoder._target.config.experts
     for each in outputs[0].rounds if experts else ():

@@ -46,7 +46,7 @@ def test_a_published_model_matches_transformers(name):
     (result,) = decoder.generate(expected["prompt"], 32)
     assert (result.tokens, result.text) == (expected["greedy"], expected["text"])
     assert result.stats.prompt_tokens == len(expected["prompt_tokens"])
-    logits = tiny.logits_of(decoder._engine.loop.target, [expected["prompt_tokens"]])[0, -1]
+    logits = tiny.logits_of(decoder._runner.loop.target, [expected["prompt_tokens"]])[0, -1]
     np.testing.assert_allclose(np.asarray(logits)[expected["top_ids"]], expected["top_logits"], atol=1e-3)
 
 

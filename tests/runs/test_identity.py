@@ -18,6 +18,7 @@ from specjax.distill.corpus import Sources
 from specjax.distill.students.registry import choose_student
 from specjax.distill.teacher import LoadedTeacher
 from specjax.engine.request import Request
+from specjax.engine.sampling_params import SamplingParams
 from specjax.models.checkpoints import fingerprints
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs import manifests, parts
@@ -93,7 +94,7 @@ def test_one_weight_makes_another_model(start, model, tmp_path):
 
 
 def test_stored_answers_and_features_are_of_one_model(model, tmp_path):
-    kept, request = store.Store(tmp_path / "data"), Request([1], 2, {}, (0, 0), (), ())
+    kept, request = store.Store(tmp_path / "data"), Request([1], SamplingParams(2))
 
     def teacher():
         student = choose_student(distilling.recipe(distilling.NEW_HEAD | {"target": model}))
@@ -113,8 +114,8 @@ def test_stored_answers_and_features_are_of_one_model(model, tmp_path):
 
 @pytest.mark.parametrize("field", [{"logit_bias": {3: -1.0}}, {"min_new_tokens": 1}, {"regex": "a"}])
 def test_a_stored_answer_is_of_its_whole_request(field):
-    usual = [1], 2, {}, (0, 0), (), ()
-    assert store._key("m", Request(*usual, **field)) != store._key("m", Request(*usual))
+    usual = Request([1], SamplingParams(2))
+    assert store._key("m", usual.with_params(**field)) != store._key("m", usual)
 
 
 @both

@@ -20,8 +20,12 @@ def test_each_key_reaches_the_requests():
     bench = Bench(read_experiment(SMOKE, changes))
     request = next(bench.first_turns(bench.experiment.cells[0]))
     assert bytes(request.prompt[:16]) == b"system:Be brief."
-    assert (request.regex, request.logit_bias, request.min_new_tokens) == ("a+", {97: 2}, 3)
-    assert (request.presence_penalty, request.frequency_penalty) == (0.5, 0.25)
+    assert (request.params.regex, request.params.logit_bias, request.params.min_new_tokens) == (
+        "a+",
+        {97: 2},
+        3,
+    )
+    assert (request.params.presence_penalty, request.params.frequency_penalty) == (0.5, 0.25)
 
 
 @pytest.mark.parametrize("command", [study.check, study.audit])

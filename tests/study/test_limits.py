@@ -9,7 +9,7 @@ import pytest
 from specjax import SpecjaxError, study
 from specjax.engine import memory
 from specjax.engine.batch import Batch
-from specjax.engine.engine import Engine
+from specjax.engine.runner import ModelRunner
 from specjax.study import runner
 from specjax.study.bench import Bench
 from specjax.study.config import read_experiment
@@ -29,8 +29,8 @@ def run(tmp_path, monkeypatch):
 
 
 def test_rows_follow_the_prompts(run, monkeypatch):
-    rows, start = set(), Engine.empty
-    monkeypatch.setattr(Engine, "empty", lambda self, n, *x, **y: rows.add(n) or start(self, n, *x, **y))
+    rows, start = set(), ModelRunner.empty
+    monkeypatch.setattr(ModelRunner, "empty", lambda self, n, *x, **y: rows.add(n) or start(self, n, *x, **y))
     requests = run(batch_size=(1024, 65_536)).requests
     assert max(rows) == 2 and len(requests) == 8 and requests.error.isna().all()
 
@@ -40,7 +40,7 @@ def test_a_cell_that_runs_out_of_memory_is_recorded_and_the_rest_run(run, monkey
     admit, calls = Batch.admit, iter(range(99))
 
     def admit_unless_wide(batch, *outputs):
-        if batch.engine.loop.width and batch.room > 1 and next(calls) >= calls_that_work:
+        if batch.runner.loop.width and batch.free_slots > 1 and next(calls) >= calls_that_work:
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes")
         admit(batch, *outputs)
 
@@ -63,7 +63,7 @@ def test_a_run_of_which_nothing_fits_is_refused_and_leaves_the_folder_free(run, 
 
 def test_a_check_of_a_batch_that_cannot_fit_is_refused_before_it_is_allocated(monkeypatch):
     monkeypatch.setattr(memory, "room_on_each_device", lambda mesh: 2**30)
-    monkeypatch.delattr(Engine, "empty")
+    monkeypatch.delattr(ModelRunner, "empty")
     with pytest.raises(SpecjaxError, match=r"65536 cache.* use a smaller batch"):
         study.check(SMOKE, **OPTIONS, batch_size=65_536)
 

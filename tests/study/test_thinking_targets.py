@@ -74,4 +74,4 @@ def test_experiments_follow_the_generation_config_and_audits_and_distillations_d
     with pytest.raises(SpecjaxError, match="does not take use_generation_config"):
         study.audit(**KEYS, target=target, use_generation_config=True)
     recipe = distilling.recipe({"target": target, "data.prompts": "builtin:tasks", "train.length": 128})
-    assert not any(each.logit_bias for each in Sources(recipe, Checkpoint(target)).split().for_target)
+    assert not any(each.params.logit_bias for each in Sources(recipe, Checkpoint(target)).split().for_target)

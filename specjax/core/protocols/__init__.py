@@ -7,13 +7,13 @@ Node 0 is the last committed token, and node i is draft i - 1.
 from specjax.core.protocols.context import Context, Effort
 from specjax.core.protocols.drafter import Draft, Drafter
 from specjax.core.protocols.model import CausalModel, Model
-from specjax.core.protocols.policy import BatchPolicy, Choice, Policy
-from specjax.core.protocols.processor import Processor, Steering
-from specjax.core.protocols.spans import Branches, LayerCache, Metrics, PyTree, Span, TreeSpan
+from specjax.core.protocols.policy import Choice, Policy
+from specjax.core.protocols.processor import Processor, ProcessorState
+from specjax.core.protocols.rounds import Round
+from specjax.core.protocols.spans import Branches, LayerCache, Metrics, Part, PyTree, Span, TreeSpan
 from specjax.core.protocols.verifier import Scores, Verdict, Verifier
 
 __all__ = [
-    "BatchPolicy",
     "Branches",
     "CausalModel",
     "Choice",
@@ -24,12 +24,14 @@ __all__ = [
     "LayerCache",
     "Metrics",
     "Model",
+    "Part",
     "Policy",
     "Processor",
+    "ProcessorState",
     "PyTree",
+    "Round",
     "Scores",
     "Span",
-    "Steering",
     "TreeSpan",
     "Verdict",
     "Verifier",

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int, Key
 
 from specjax.core import sampling
 from specjax.core.protocols.model import CausalModel
-from specjax.core.protocols.processor import Steering
+from specjax.core.protocols.processor import ProcessorState
 from specjax.core.protocols.spans import PyTree
 from specjax.utils.errors import SpecjaxError
 
@@ -19,7 +19,7 @@ class Effort:
     """How far drafting should go in this round. The bounds are in accepted tokens."""
 
     least_step: Float32[Array, ""]  # what one more pass of the drafter must be expected to gain
-    least_node: Float32[Array, ""]  # a draft with a smaller chance is not worth verifying
+    least_node: Float32[Array, ""]  # a draft with a smaller path probability is not worth verifying
     branches: bool = struct.field(pytree_node=False)  # may the draft be a tree?
 
 
@@ -39,20 +39,22 @@ class Context:
     tokens: Int[Array, "B S"]
     length: Int[Array, " B"]
     active: Bool[Array, " B"]  # drafts for other rows are ignored
-    _settings: sampling.Settings
+    remaining: Int[Array, " B"]  # the most tokens that are still to come
+    _settings: sampling.SamplingArrays
     _seen: Bool[Array, "B V"]
     _keys: Key[Array, "B N"] | None  # a policy has none
     _vocabulary: int = struct.field(pytree_node=False)  # V, less any padding
     effort: Effort | None = None  # None unless gamma is "auto"
     max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
+    unread: Int[Array, " B"] | None = None  # for a policy: the tokens that a deferring drafter lacks
     # Not among the leaves, which all lead with B under a fixed gamma, so that a drafter can map over rows.
     _target: BoundModel | None = struct.field(pytree_node=False, default=None)
-    _steering: Steering | None = None
+    _processors: ProcessorState | None = None
 
     @property
-    def is_steered(self) -> bool:
+    def has_processors(self) -> bool:
         """Are there processors or a grammar, for `draw` and `preferences` to apply?"""
-        return self._steering is not None
+        return self._processors is not None
 
     @property
     def logit_width(self) -> int:
@@ -80,15 +82,15 @@ class Context:
     def _usable(self, logits: Float[Array, "... any"]) -> Float32[Array, "... any"]:
         return jnp.nan_to_num(logits[..., : self._vocabulary].astype(jnp.float32), posinf=1e30, neginf=-1e30)
 
-    def _steered(
+    def _processed(
         self, logits: Float32[Array, "B any"], path: Int[Array, "B D"] | None, step: int | Int[Array, ""]
     ) -> Float32[Array, "B any"]:
         """After `path[:, :step]`. Without a path, only the first step's state is known."""
-        if self._steering is None:
+        if self._processors is None:
             return logits
-        steering = self._steering if path is None else self._steering.along(path, step)
+        state = self._processors if path is None else self._processors.along(path, step)
         whole = jnp.pad(logits, ((0, 0), (0, self.logit_width - logits.shape[1])), constant_values=-jnp.inf)
-        changed = steering.processed(whole)[0][:, : logits.shape[1]]
+        changed = state.processed(whole)[0][:, : logits.shape[1]]
         is_known = (path is not None) | (step == 0)
         return jnp.where(is_known & (changed > -jnp.inf).any(-1, keepdims=True), changed, logits)
 
@@ -103,8 +105,10 @@ class Context:
 
         Processors need `paths`: the drafts on the way to each of the K nodes, its own included.
         """
-        if self.is_steered:
-            logits = jax.vmap(lambda x, path: self._steered(x, path, step), 1, 1)(self._usable(logits), paths)
+        if self.has_processors:
+            logits = jax.vmap(lambda x, path: self._processed(x, path, step), 1, 1)(
+                self._usable(logits), paths
+            )
         is_sampled = self._settings.temperature > 0
         warm = replace(self._settings, temperature=jnp.where(is_sampled, self._settings.temperature, 1))
 
@@ -132,7 +136,7 @@ class Context:
         The logits may be narrower or wider than the target's. The repetition penalty and the processors
         also follow `drafts[:, :step]`, if they are given.
         """
-        logits = self._steered(self._usable(logits), drafts, step)
+        logits = self._processed(self._usable(logits), drafts, step)
         missing = self.logit_width - logits.shape[1]
         logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
         drafts = self.tokens[:, :0] if drafts is None else drafts

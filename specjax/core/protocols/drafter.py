@@ -6,8 +6,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols.context import Context
-from specjax.core.protocols.spans import Metrics, PyTree, Span
-from specjax.utils.user_code import is_own_module
+from specjax.core.protocols.spans import Metrics, Part, PyTree, Span
 
 _MAKERS_OF_STATE = {"init", "prefill", "propose", "observe", "read_features"}
 
@@ -31,13 +30,19 @@ class Draft:
     metrics: Metrics = struct.field(default_factory=dict)  # for the round's record
 
 
-class Drafter(ABC):
+class Drafter(Part, ABC):
     """Proposes tokens. Only `propose` is required. Every method is traced into a compiled program."""
 
-    #: Weights. They reach the methods as an argument, so that they are not compiled in as constants.
-    params: PyTree = None
     #: Layers of the target whose inputs `read_features` gets. One past the last layer names its output.
     taps: tuple[int, ...] = ()
+    #: May `prefill` be skipped? Then `propose` catches up, and `state.read[B]` counts the tokens that it has.
+    defers_prefill: bool = False
+    #: If one forward pass gives a whole block of drafts, how many. "auto" then tries far wider trees.
+    block_size: int = 0
+
+    def __init_subclass__(cls) -> None:
+        if vars(cls).keys() & {"init", "prefill"} and "defers_prefill" not in vars(cls):
+            cls.defers_prefill = False  # it may count on its own `prefill`, or have another state
 
     def init(self, rows: int, capacity: int) -> PyTree:
         """The state for rows that hold no text. Every array in it has one leading entry per row."""
@@ -69,24 +74,15 @@ class Drafter(ABC):
         return state
 
     def can_cut_back(self, read: int, keep: int) -> bool:
-        """From `read` tokens to `keep`. A user's subclass that handles its state must say anew how."""
+        """From `read` tokens to `keep`. A subclass that handles its state must say anew how."""
         is_stateless = type(self).init is Drafter.init
         for kind in type(self).__mro__:
             if "cut_back" in vars(kind):
                 return kind is not Drafter or is_stateless
-            if is_own_module(kind.__module__) and vars(kind).keys() & _MAKERS_OF_STATE:
+            if vars(kind).keys() & _MAKERS_OF_STATE:
                 break
         return is_stateless
 
     def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
         """After `cut_back`, reads whatever of the text it has put off, so that `prefill` can go on."""
         return state
-
-
-class DeferringDrafter(Drafter):
-    """Its `propose` reads whatever it has missed, and its state counts the tokens `read`."""
-
-
-def may_defer(drafter: Drafter) -> bool:
-    """Can it be spared a prompt? A user's subclass may count on its `prefill`."""
-    return isinstance(drafter, DeferringDrafter) and not is_own_module(type(drafter).__module__)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols.spans import Metrics, PyTree, Span
+from specjax.core.protocols.spans import Metrics, Part, PyTree, Span
 from specjax.core.trees import pick
 from specjax.utils.errors import SpecjaxError
 
@@ -45,12 +45,10 @@ class CausalModel(Protocol):
     ) -> Float32[Array, "B N V"]: ...
 
 
-class Model:
+class Model(Part):
     """A `CausalModel` of one's own. Give `vocabulary`, and either `logits` or `init_cache` and `forward`."""
 
     vocabulary: int
-    #: Weights. They reach the methods as an argument.
-    params: PyTree = None
     #: The longest text.
     context: int = 4096
     #: Without one, it takes and gives token ids alone.

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols.spans import PyTree, Span
+from specjax.core.protocols.spans import Part, PyTree, Span
 from specjax.utils.errors import SpecjaxError
 
 
-class Processor(ABC):
+class Processor(Part, ABC):
     """Changes logits by the text before them. Only `process` is required. Every method is traced.
 
     It sees one text in each row. The loop keeps a state for every draft, and goes on from the accepted one.
     """
 
-    #: Weights. They reach the methods as an argument.
-    params: PyTree = None
+    #: If it defines `forced`: the most forced tokens to verify in a round with no drafter.
+    forced_width: int = 0
 
     def init(self, prompts: Span) -> PyTree:
         """The state after each row's prompt. Every array in it leads with the rows."""
@@ -34,6 +34,19 @@ class Processor(ABC):
     def process(self, params: PyTree, state: PyTree, logits: Float32[Array, "B V"]) -> Float[Array, "B V"]:
         """The logits of the next token. -inf forbids one."""
 
+    def request_params(self, rows: int) -> PyTree:
+        """Blank arrays that the engine fills in from each row's request. They take the place of `params`."""
+        return None
+
+    def forced(self, params: PyTree, state: PyTree) -> Int[Array, " B"]:
+        """The only token that can come next, or -1. The loop drafts such tokens for nothing."""
+        raise SpecjaxError(f"{type(self).__name__} sets forced_width; define `forced`")
+
+    def allows(self, params: PyTree, state: PyTree, token: Int[Array, " B"]) -> Bool[Array, " B"]:
+        """Can this token come next? A forced token replaces a fixed guess that cannot."""
+        forced = self.forced(params, state)
+        return (forced < 0) | (forced == token)
+
 
 @dataclass(frozen=True, eq=False)
 class BoundProcessors:
@@ -45,17 +58,17 @@ class BoundProcessors:
 
 
 @struct.dataclass
-class Steering:
+class ProcessorState:
     """What the processors, in their order, hold for each row."""
 
     states: tuple[PyTree, ...]
-    rules: tuple[PyTree, ...]  # a request's own arrays, which a built-in one takes in the place of weights
+    request_params: tuple[PyTree, ...]
     bound: BoundProcessors | None = struct.field(pytree_node=False, default=None)  # only inside a round
 
     def _each(self) -> list[tuple[Processor, PyTree, PyTree]]:
         assert self.bound is not None
-        pairs = zip(self.bound.params, self.rules, strict=True)
-        params = [weights if rules is None else rules for weights, rules in pairs]
+        pairs = zip(self.bound.params, self.request_params, strict=True)
+        params = [weights if own is None else own for weights, own in pairs]
         return list(zip(self.bound.processors, params, self.states, strict=True))
 
     def after(self, token: Int[Array, " B"]) -> Self:
@@ -72,13 +85,22 @@ class Steering:
             states.append(jax.tree.map(chosen, old, new))
         return replace(self, states=tuple(states))
 
-    def along(self, tokens: Int[Array, "B D"], count: int | Int[Array, ""]) -> Self:
-        """After the first `count` tokens."""
+    def along(self, tokens: Int[Array, "B D"], count: int | Int[Array, "*rows"]) -> Self:
+        """After each row's first `count` tokens."""
 
         def step(index: Array, states: tuple) -> tuple:
-            return replace(self, states=states).after(tokens[:, index]).states
+            return replace(self, states=states).after(jnp.where(index < count, tokens[:, index], -1)).states
 
-        return replace(self, states=jax.lax.fori_loop(0, count, step, self.states)) if tokens.size else self
+        if not tokens.size:
+            return self
+        return replace(self, states=jax.lax.fori_loop(0, jnp.max(count), step, self.states))
+
+    def forced(self) -> Int[Array, " B"]:
+        """The token that some processor forces in each row, or -1."""
+        return jnp.stack([x.forced(*rest) for x, *rest in self._each() if x.forced_width]).max(0)
+
+    def allows(self, token: Int[Array, " B"]) -> Bool[Array, " B"]:
+        return jnp.stack([x.allows(p, state, token) for x, p, state in self._each() if x.forced_width]).all(0)
 
     def processed(self, logits: Float32[Array, "B V"]) -> tuple[Float32[Array, "B V"], Bool[Array, " B"]]:
         """Also says whether the result can be drawn from. A row where it cannot keeps the given logits."""

@@ -1,4 +1,4 @@
-"""Tokens on their way into a model."""
+"""What every protocol builds on: parts, and the spans of tokens that they are given."""
 
 from typing import Any
 
@@ -11,6 +11,13 @@ PyTree = Any  # arrays in any nesting that JAX can flatten
 Metrics = dict[str, Shaped[Array, "*rows"]]  # a part's own numbers: one for each row, or one for all
 # A tree's first slot, and which slots from there on lead to each node, its own included.
 Branches = tuple[Int[Array, " B"], Bool[Array, "B N M"]]
+
+
+class Part:
+    """A target, drafter, verifier, policy or processor. Its methods are pure, and JAX traces them."""
+
+    #: How weights are handed in. They go into the decoder's `params`, and reach the methods as an argument.
+    params: PyTree = None
 
 
 @struct.dataclass(kw_only=True)

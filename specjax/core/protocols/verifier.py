@@ -5,7 +5,7 @@ from jaxtyping import Array, Float32, Int, Key, Shaped
 
 from specjax.core.protocols.context import Context
 from specjax.core.protocols.drafter import Draft
-from specjax.core.protocols.spans import Metrics, PyTree
+from specjax.core.protocols.spans import Metrics, Part, PyTree
 from specjax.utils.errors import SpecjaxError
 
 
@@ -28,7 +28,7 @@ class Scores:
     hidden: Shaped[Array, "B N H"]  # what the output layer read
 
 
-class Verifier:
+class Verifier(Part):
     """Decides how much of a draft stands, and what follows it. Define `verify` or `verify_in_context`."""
 
     #: If True, key i is the one that drew draft i, and depends only on the seed and the position.
@@ -36,8 +36,6 @@ class Verifier:
     shares_noise: bool = False
     #: Can it verify a draft that has `parents`? Key i is then for the nodes at depth i.
     takes_trees: bool = False
-    #: Weights, for `verify_in_context`.
-    params: PyTree = None
 
     def verify(self, draft: Draft, logp: Float32[Array, "B N V"], keys: Key[Array, "B N"]) -> Verdict:
         """`logp[:, i]` is the target's distribution after i drafts. `valid` and `logq` are filled in."""
@@ -58,8 +56,3 @@ class Verifier:
     ) -> tuple[Verdict, PyTree]:
         """As `verify`, with all that the loop knows. Also gives the new state."""
         return self.verify(draft, scores.logp, keys), state
-
-
-def uses_context(verifier: Verifier) -> bool:
-    """If not, it has no weights or state for the loop to keep, whatever its attributes are called."""
-    return type(verifier).verify_in_context is not Verifier.verify_in_context

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.api.dry_run import check_own_parts, explained_faults
 from specjax.api.loading import Setup
 from specjax.api.parts import checked_taps
 from specjax.core.loop import Loop
@@ -20,7 +19,9 @@ from specjax.distill.students import protocol
 from specjax.distill.students.base import Arrays, Card, InitialiserInputs, Prediction, Trainable
 from specjax.distill.students.protocol import Student, TrainingBatch
 from specjax.distill.teacher import TeacherPass
-from specjax.engine.engine import Engine
+from specjax.engine.dry_run import explained_faults
+from specjax.engine.programs import Runtime
+from specjax.engine.runner import ModelRunner
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
@@ -74,7 +75,7 @@ class CustomStudent(Trainable):
             protocol.changed(self._student, params=params, taps=self.taps),
         )
         loop = Loop(target, drafter, VERIFIERS["coupled"], self.recipe.eval.gamma)
-        check_own_parts(Engine(loop, backend, target.config.context))
+        ModelRunner(loop, Runtime(backend), target.config.context)  # which traces it
 
     def _checked_sizes(self) -> tuple[int, int]:
         """How many drafts it predicts, and over how many tokens."""

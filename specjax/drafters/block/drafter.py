@@ -80,7 +80,7 @@ class BlockDrafter(Drafter):
         if effort and not config.is_sequential:  # the pass has paid for every depth
             context = replace(context, effort=replace(effort, least_step=jnp.float32(1e-9)))
         if effort and effort.branches:
-            beam = -(-width // NODES_FOR_A_BEAM) if config.is_sequential or context.is_steered else width
+            beam = -(-width // NODES_FOR_A_BEAM) if config.is_sequential or context.has_processors else width
             shape = growth.Shape(depth, beam, min(CHILDREN, width), 1.0)
             draft, _ = growth.tree(advance, root, context.length, context, width, shape)
         else:

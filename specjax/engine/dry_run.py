@@ -14,28 +14,37 @@ import numpy as np
 from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Span
 from specjax.core.state import Params, Rows, State
-from specjax.engine.engine import Engine
+from specjax.engine.identity import parts_of
 from specjax.engine.rows import idle_rows
+from specjax.kernels.protocols import Backend
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import digest
 from specjax.utils.user_code import is_own, is_own_module
 
 _STATES = {"cache": "the target's cache"} | {x: f"the {x}'s state" for x in ("drafter", "verifier", "policy")}
-_STATES["steering"] = "a processor's state"
+_STATES["processors"] = "a processor's state"
 
 
-def check_own_parts(engine: Engine) -> str | None:
+def require_arrays(params: Params) -> None:
+    for part, weights in params._asdict().items():
+        for leaf in jax.tree.leaves(weights):
+            if not hasattr(leaf, "dtype") and not isinstance(leaf, int | float):
+                raise SpecjaxError(
+                    f"the {part}'s params hold a {type(leaf).__name__}; keep only arrays there"
+                )
+
+
+def check_own_parts(loop: Loop, params: Params, backend: Backend, capacity: int) -> str | None:
     """At the smallest batch. A larger one goes through the loop's own checks when it is compiled.
 
-    Gives a hash of what was traced, with every value that a part closed over.
+    Gives a hash of what was traced, with every value that a part closed over. None if all are built in.
     """
-    loop = engine.loop
-    if not any(map(is_own, (loop.target, loop.drafter, loop.verifier, loop.policy, *loop.processors))):
+    if not any(map(is_own, parts_of(loop))):
         return None
-    rows = idle_rows(engine.rows_for(1, 1), engine.capacity_for(1), loop.target.logit_width)
-    try_out = functools.partial(_try_out, loop, engine.backend.prefill_chunk)
+    rows = idle_rows(backend.mesh.shape["data"], capacity, loop.target.logit_width)
+    try_out = functools.partial(_try_out, loop, backend.prefill_chunk)
     with explained_faults():
-        traced = jax.make_jaxpr(try_out)(engine.params, rows)
+        traced = jax.make_jaxpr(try_out)(params, rows)
     return digest([re.sub(r" at 0x\w+", "", str(traced)), list(map(_contents, traced.consts))])
 
 

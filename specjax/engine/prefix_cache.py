@@ -1,7 +1,7 @@
-"""Texts that have been read, with the states that stand for them, so that later prompts can go on there.
+"""The prefix cache: earlier texts with their states, from which later prompts can go on.
 
 A state whose parts can all be cut back serves for any prefix of its text. Any other serves only for the
-whole of it, and is therefore taken during prefill, where reading again would have given the very same.
+whole of it, and is therefore taken during prefill, where prefilling again would have given the very same.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from specjax.core.state import State
 from specjax.engine.memory import bytes_per_device
 from specjax.engine.rows import shape_of
 
-LEAST_TOKENS = 32  # fewer are read again, which costs about as much as copying a cache
+LEAST_TOKENS = 32  # fewer are prefilled again, which costs about as much as copying a cache
 MOST_PREFIXES = 32
 
 
@@ -34,11 +34,11 @@ def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.
     return int(np.append(np.not_equal(first[:length], second[:length]), True).argmax())
 
 
-class Prefixes:
-    """Within `budget` bytes on each device. The least recently used goes first."""
+class PrefixCache:
+    """Within so many GiB on each device. The least recently used goes first."""
 
-    def __init__(self, loop: Loop, budget: int) -> None:
-        self._loop, self.budget, self._kept = loop, budget, list[Prefix]()
+    def __init__(self, loop: Loop, gibibytes: float) -> None:
+        self._loop, self.budget, self._kept = loop, int(gibibytes * 2**30), list[Prefix]()
 
     @property
     def states(self) -> list[State]:
@@ -72,9 +72,9 @@ class Prefixes:
     def touch(self, prefix: Prefix) -> None:
         self._kept.sort(key=lambda each: each is prefix)
 
-    def wants(self, text: list[int], reached: int, replica: int, has_twins: bool) -> bool:
+    def wants(self, text: list[int], reached: int, replica: int, has_siblings: bool) -> bool:
         """Would a finished text be of use?"""
-        if not self.budget or (len(text) < LEAST_TOKENS and not has_twins):
+        if not self.budget or (len(text) < LEAST_TOKENS and not has_siblings):
             return False
         is_there = any(
             length == len(text) and self.can_cut_back(prefix.reached, length)

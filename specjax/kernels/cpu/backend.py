@@ -59,6 +59,11 @@ class CpuBackend(XlaBackend):
         return True
 
     @property
+    def loop_compiler_options(self) -> dict[str, str | int | bool]:
+        """That pass splits a reduction of integers into four kernels, which run no faster than one."""
+        return {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+
+    @property
     def custom_calls(self) -> Sequence[str]:
         return panels.registered_kernels()
 

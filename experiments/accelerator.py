@@ -9,14 +9,14 @@ import os
 
 from experiments.static_transformers import StaticTransformers
 from specjax import SpecjaxError
-from specjax.benchmark.measurements import Bench
+from specjax.benchmark.measurements import Benchmark
 from specjax.benchmark.runner import NODES, Measurements, Workload, measurements
 from specjax.cli import bench as command
 from specjax.cli.terminal import Terminal
 from specjax.models.checkpoints.shapes import Shape
 
 
-def with_transformers(bench: Bench, workload: Workload) -> Measurements:
+def with_transformers(bench: Benchmark, workload: Workload) -> Measurements:
     found, short, long = measurements(bench, workload), workload.context, workload.long_context
     if importlib.util.find_spec("torch") and bench.mesh.size == 1:
         peer = StaticTransformers(Shape(bench.folders["target"]).raw, bench.dtype, not bench.is_cut_down)

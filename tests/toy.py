@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from scipy import special, stats
 
-from specjax.study.simulation import Sampler, TableModel
+from specjax.study.simulation import TableModel, TableSampler
 
 FALSE_ALARM = 1e-4  # a right implementation has a smaller p-value this often
 CAUGHT = 1e-9  # a wrong one must have a smaller p-value than this
@@ -44,7 +44,7 @@ def enumerate_exactly(next_logits, prompt, budget, end=None, **settings):
     return answers
 
 
-_sampler = functools.cache(Sampler)
+_sampler = functools.cache(TableSampler)
 
 
 def sample(loop, *arguments, **options):

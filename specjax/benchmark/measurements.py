@@ -1,4 +1,4 @@
-"""Times the real programs, on random weights and texts that are all zeros."""
+"""Checks and times the real programs, on random weights. What is timed has texts that are all zeros."""
 
 import functools
 import math
@@ -6,30 +6,34 @@ import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from specjax.api.loading import Setup
+from specjax.api.decoder import Decoder
+from specjax.api.loading import Setup, load
 from specjax.core import trees
 from specjax.core.protocols import PyTree, Span, TreeSpan
 from specjax.distill.batches import Example
 from specjax.distill.config import read_recipe
 from specjax.distill.planning import abstract_step
 from specjax.engine import memory
-from specjax.engine.controller import FULL
+from specjax.engine.controller import FULL, Controller
 from specjax.engine.request import Request
 from specjax.engine.rows import rows_of
 from specjax.engine.runner import ModelRunner
 from specjax.engine.sampling_params import SamplingParams
 from specjax.kernels.selection import choose_backend
+from specjax.models.checkpoints import toy
 from specjax.models.checkpoints.shapes import Shape
 
 Figures = dict[str, float]  # by unit
 REPEATS = 3
+# The longer prompt ends a few slots before a seam between blocks of the cache.
+PROMPT_LENGTHS, NEW_TOKENS = (5, 245), 32
 SAMPLED: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 0.9}
 
 
@@ -47,17 +51,39 @@ def best_seconds(work: Callable[[], object]) -> float:
     return min(timeit.repeat(work, number=1, repeat=1 + REPEATS)[1:])
 
 
-class Bench:
+def inexact_modes(folder: Path, head_dim: int, mesh: Mesh) -> list[str]:
+    """Does the loop, with this chip's kernels, graphs and collectives, give plain decoding's tokens?
+
+    On a small model with the target's heads. In float32, rounding is too small to decide a token.
+    """
+    folder.mkdir()
+    toy.write_toy(folder, toy.CONFIG | {"hidden_size": 128, "intermediate_size": 256, "head_dim": head_dim})
+    random = np.random.default_rng(0)
+    prompts = [random.integers(256, size=length).tolist() for length in PROMPT_LENGTHS]
+    options: dict = {"max_new_tokens": NEW_TOKENS, "temperature": [1, 0], "seed": 0, "eos_token_ids": []}
+    plain = load(folder, dtype="float32", mesh=mesh, batch_size=len(prompts))
+    expected = [result.tokens for result in plain.generate(prompts, **options)]
+
+    def is_exact(decoder: Decoder) -> bool:
+        results = decoder.generate(prompts, **options)
+        return [each.tokens for each in results] == expected and any(each.stats.accepted for each in results)
+
+    # The model's 4-bit copy is right often enough to be accepted, and wrong often enough to be rejected.
+    auto = plain.using(draft="self")
+    decoders = {
+        "chains": plain.using(draft="self", gamma=4, verifier="coupled"),
+        "trees": auto.using(gamma=replace(cast(Controller, auto.policy), may_rest=False)),
+    }
+    return [mode for mode, decoder in decoders.items() if not is_exact(decoder)]
+
+
+class Benchmark:
     def __init__(self, folders: dict[str, Path], mesh: Mesh, is_cut_down: bool) -> None:
-        self.folders, self.mesh, self.is_cut_down, self.backend = (
-            folders,
-            mesh,
-            is_cut_down,
-            choose_backend(mesh),
-        )
+        self.folders, self.mesh, self.is_cut_down = folders, mesh, is_cut_down
+        self.backend = choose_backend(mesh)
         self.dtype, self._rounds = ("float32", 2) if is_cut_down else ("bfloat16", 16)
         self._models: dict[str, Any] = {}
-        self._runners: dict[tuple, ModelRunner] = {}
+        self._runner = functools.cache(self._new_runner)
 
     @functools.cached_property
     def bandwidth(self) -> float:
@@ -78,19 +104,15 @@ class Bench:
         """A language model, or for "head" a head's network."""
         if role not in self._models:
             model = self._setup(role, "auto" if role == "head" else 1).abstract_models()[-1]
-            memory.require_room(
-                [*self._models.values(), model], self.mesh, memory.room_on_each_device(self.mesh)
-            )
+            room = memory.room_on_each_device(self.mesh)
+            memory.require_room([*self._models.values(), model], self.mesh, room)
             shapes = model.stored_shapes()
             model.load_weights(lambda name: random_weight(name, shapes[name], self.dtype))
             self._models[role] = model
         return self._models[role]
 
-    def _runner(self, role: str, gamma: int | str) -> ModelRunner:
-        if (role, gamma) not in self._runners:
-            models = [self._model(each) for each in dict.fromkeys(["target", role])]
-            self._runners[role, gamma] = self._setup(role, gamma).runner(models)
-        return self._runners[role, gamma]
+    def _new_runner(self, role: str, gamma: int | str) -> ModelRunner:
+        return self._setup(role, gamma).runner([self._model(x) for x in dict.fromkeys(["target", role])])
 
     def _floor(self, role: str, rows: int, context: int) -> float:
         """Seconds to read a model's weights, and its rows' keys and values."""
@@ -170,12 +192,8 @@ class Bench:
         """With the target's pass over a row for each replica, and five unrolled drafts."""
         rows = self.mesh.shape["data"]
         changes = {"target": self.folders["target"], "student": self.folders["head"], "dtype": self.dtype}
-        changes |= {
-            "mesh": dict(self.mesh.shape),
-            "head.unroll": 5,
-            "train.length": length,
-            "train.rows": rows,
-        }
+        changes |= {"mesh": dict(self.mesh.shape), "head.unroll": 5}
+        changes |= {"train.length": length, "train.rows": rows}
         trainer, teacher, _ = abstract_step(read_recipe(None, changes), list(self.mesh.devices.flat))
 
         def placed(weights: PyTree) -> dict[str, jax.Array]:

@@ -14,8 +14,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from specjax.benchmark.exactness import inexact_modes
-from specjax.benchmark.measurements import Bench, Figures
+from specjax.benchmark.measurements import Benchmark, Figures, inexact_modes
 from specjax.core.protocols import PyTree
 from specjax.drafters.eagle.config import new_head, usual_taps
 from specjax.kernels.devices import shares_host_memory
@@ -44,7 +43,7 @@ class Workload:
             checked_number(name.replace("_", "-"), getattr(self, name), (True, 1, 2**20))
 
 
-def measurements(bench: Bench, workload: Workload) -> Measurements:
+def measurements(bench: Benchmark, workload: Workload) -> Measurements:
     """By name, with those that the goals rest on first."""
     short, long, rows = workload.context, workload.long_context, workload.batch
     return {
@@ -95,9 +94,8 @@ def write_shapes(folder: Path, workload: Workload, cut_down: bool) -> dict[str, 
     def config_of(name: str) -> dict:
         shape = Shape(name)
         layers, vocabulary = math.ceil(len(shape.config.layers) / 16), shape.config.vocabulary // 16
-        return (shape.raw or {}) | (
-            {"num_hidden_layers": layers, "vocab_size": vocabulary} if cut_down else {}
-        )
+        smaller = {"num_hidden_layers": layers, "vocab_size": vocabulary}
+        return (shape.raw or {}) | (smaller if cut_down else {})
 
     folders = {role: write(role, config_of(getattr(workload, role))) for role in ("target", "draft")}
     target: Any = Shape(folders["target"])
@@ -106,19 +104,13 @@ def write_shapes(folder: Path, workload: Workload, cut_down: bool) -> dict[str, 
     return folders | {"head": write("head", new_head(target, taps, 32_000, None))}
 
 
-def _about(bench: Bench, workload: Workload) -> files.Json:
+def _about(bench: Benchmark, workload: Workload) -> files.Json:
     """What a run is of. The file is for sending, so it has no path and no name of a host or a user."""
-    device, names = (
-        bench.mesh.devices.flat[0],
-        {x: Path(getattr(workload, x)).name for x in ("target", "draft")},
-    )
+    device, mesh = bench.mesh.devices.flat[0], dict(bench.mesh.shape)
+    names = {role: Path(getattr(workload, role)).name for role in ("target", "draft")}
     return FORMAT | {
         "settings": asdict(workload) | names | {"cut down": bench.is_cut_down},
-        "devices": {
-            "kind": device.device_kind,
-            "mesh": dict(bench.mesh.shape),
-            "kernels": bench.backend.name,
-        },
+        "devices": {"kind": device.device_kind, "mesh": mesh, "kernels": bench.backend.name},
         "compiler options": bench.backend.loop_compiler_options,
         "machine": machine.describe(),
         "software": {name: version(name) for name in ("specjax", "jax", "jaxlib")}
@@ -164,14 +156,14 @@ def run(
     out: Path,
     only: str = "",
     minutes: float = math.inf,
-    choose: Callable[[Bench, Workload], Measurements] = measurements,
+    choose: Callable[[Benchmark, Workload], Measurements] = measurements,
 ) -> Iterator[str]:
     """Gives lines to show. A measurement that fails does not stop the others."""
     if jax.process_count() > 1:
         raise SpecjaxError("the benchmark runs in one process; run it on one host's devices")
     deadline, cut_down = time.monotonic() + 60 * minutes, shares_host_memory(mesh)
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(write_shapes(Path(folder), workload, cut_down), mesh, cut_down)
+        bench = Benchmark(write_shapes(Path(folder), workload, cut_down), mesh, cut_down)
         wanted = {name: work for name, work in choose(bench, workload).items() if only in name}
         if not wanted:
             raise SpecjaxError(f"no measurement has {only!r} in its name; try 'plain' or 'auto'")

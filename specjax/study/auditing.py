@@ -24,10 +24,10 @@ from specjax.models.checkpoints.own import OwnModel
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED, FOLLOWS, Cell
-from specjax.study.config import read_experiment
+from specjax.study.config import read_with_plain_logits
 from specjax.study.evidence import Evidence
 from specjax.study.folders import as_message
-from specjax.study.simulation import Sampler, TableModel
+from specjax.study.simulation import TableModel, TableSampler
 from specjax.study.verdicts import Finding, rows_of
 from specjax.utils.errors import OutOfMemoryError, brief
 from specjax.utils.files import Json
@@ -36,13 +36,13 @@ from specjax.utils.values import checked_number
 log = logging.getLogger(__name__)
 
 LEVEL, TOKENS = 0.01, 384
-UNASKED_LEVEL = 1e-4  # for a user's verifier, which every run tests
 ANSWER_TOKENS = 64
 FILTERED = {"temperature": 1.2, "top_k": 4, "top_p": 0.95}  # some faults show only under a filter
 _UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # XLA orders sums by shape, so two right passes can disagree by this much in a logit.
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.25}
 CUT_OFF_SHARE = 0.02  # of tokens that such rounding may put on the wrong side of a filter's cut
+Compared = tuple[Request, list[int], list[int]]  # with its plain tokens and its speculative ones
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,8 @@ class Audit:
     def __repr__(self) -> str:
         lines = [line for name, found in self.findings.items() for line in (name, *(f"  {f}" for f in found))]
         ending = "Passed" if self.passed else "FAILED: the output is not the target's"
-        return "\n".join(
-            [*lines, f"{ending}. Exact decoding fails about {self.level:.2%} of audits by chance."]
-        )
+        ending += f". Exact decoding fails about {self.level:.2%} of audits by chance."
+        return "\n".join([*lines, ending])
 
 
 def audit(
@@ -68,15 +67,10 @@ def audit(
     """As `specjax audit`. Each cell samples `tokens`. `level` is the false-alarm rate."""
     tokens = checked_number("tokens", tokens, (True, 1, 10**9))
     level = checked_number("level", level, (False, 1e-9, 1))
-    bench = Bench(read_experiment(config, {FOLLOWS: False} | changes))
-    bench.experiment.require_plain_logits("an audit")
-    bench.experiment.leave_out("an audit")
+    bench = Bench(read_with_plain_logits("an audit", config, changes))
     # Each audit is of greedy output too, and samples at 1 unless it is given another temperature.
     groups = [
-        dict.fromkeys(
-            cell._replace(temperature=cell.temperature or 1.0, concurrency=cell.batch_size, rate=0.0)
-            for cell in cells
-        )
+        dict.fromkeys(cell.at_full_batch._replace(temperature=cell.temperature or 1.0) for cell in cells)
         for cells in bench.experiment.by_target()
     ]
     varying = [key for key in ("temperature", "batch_size") if len({getattr(x, key) for x in groups[0]}) > 1]
@@ -91,58 +85,6 @@ def audit(
             greedy = auditor.greedy(cell, math.ceil(tokens / 2 / max(auditor.length(cell), ANSWER_TOKENS)))
             findings[name + cell.others_in_words] = [greedy, *sampled]
     return Audit(findings, level)
-
-
-def inexact_verifiers(
-    bench: Bench, cells: list[Cell], requests: Callable[[], pd.DataFrame]
-) -> dict[str, str]:
-    """The user's verifiers that fail an audit, of all their greedy cells or a sampled one, and why."""
-    own = [cell for cell in cells if bench.has_own_verifier(cell)]
-    sampled = {cell.verifier: cell for cell in sorted(own) if cell.temperature}
-    found: dict[str, str] = {}
-    for cell in [*(cell for cell in own if not cell.temperature), *sampled.values()]:
-        if cell.verifier not in found:
-            faults = [
-                x.text for x in audit_results(bench, cell, requests, UNASKED_LEVEL) if x.passed is False
-            ]
-            found |= {cell.verifier: faults[0]} if faults else {}
-    return found
-
-
-def audit_results(
-    bench: Bench, cell: Cell, requests: Callable[[], pd.DataFrame], level: float
-) -> list[Finding]:
-    """For a run's verdict: its own outputs if they are greedy, and otherwise the tests of sampled output.
-
-    Only process 0 can read the `requests`.
-    """
-    try:
-        return _audit_results(bench, cell, requests, level)
-    except OutOfMemoryError as error:
-        if jax.process_count() > 1:  # the others may be waiting for this one
-            raise
-        return [Finding(None, f"it could not be audited: {error}")]
-
-
-def _audit_results(
-    bench: Bench, cell: Cell, requests: Callable[[], pd.DataFrame], level: float
-) -> list[Finding]:
-    auditor = Auditor(bench)
-    if cell.temperature:
-        if bench.experiment.steering:
-            return [Finding(None, f"sampled output cannot be audited with {bench.experiment.steering[0]}")]
-        return auditor.sampled(cell, TOKENS, level, bench.experiment["seed"][0])
-    columns = ["seed", "prompt_id", "turn", "text", "reasoning", "plain_tokens", "tokens"]
-    rows = hosts.on_first(lambda: rows_of(metrics.paired(requests()), cell)[columns].to_numpy().tolist())
-    conversations, compared = {each.prompt_id: each for each in bench.conversations(cell)}, []
-    for (seed, prompt_id), turns in itertools.groupby(sorted(rows), lambda row: row[:2]):
-        answers: list[Json] = []
-        for *_, text, reasoning, plain, ours in turns:
-            compared.append((bench.request(cell, seed, conversations[prompt_id], answers), plain, ours))
-            answers.append(as_message(text, reasoning))
-            if plain != ours:  # later turns were asked different things
-                break
-    return [auditor.compare(cell, compared)]
 
 
 def draft_evidence(draft: Draft, logp: Float32[Array, "B N V"]) -> Evidence:
@@ -160,17 +102,15 @@ class VerifierTest:
         draft = TableModel(self._logits + random.normal(0, 0.7, self._logits.shape).astype("f"))
         loop = Loop(TableModel(self._logits), ModelDrafter(draft), verifier, gamma)
         if gamma == CONTROLLED:
-            loop = replace(
-                loop, width=5, policy=Controller(6 * self.ROWS, verifier.takes_trees, may_rest=False)
-            )
-        self._sample = Sampler(loop)
+            policy = Controller(6 * self.ROWS, verifier.takes_trees, may_rest=False)
+            loop = replace(loop, width=5, policy=policy)
+        self._sample = TableSampler(loop)
 
     def p_value(self, seed: int) -> float:
         capacity, counts, distributions = self.LENGTH + self._sample.loop.width + 4, [], []
         for top_k in (self.SIZE, 4):
-            answers, _ = self._sample(
-                [0, 0], self.LENGTH, self.ROWS, None, capacity, 2 * seed + (top_k == 4), top_k=top_k
-            )
+            own_seed = 2 * seed + (top_k == 4)
+            answers, _ = self._sample([0, 0], self.LENGTH, self.ROWS, None, capacity, own_seed, top_k=top_k)
             texts = np.pad(answers, ((0, 0), (1, 0)))
             if texts.min() < 0 or texts.max() >= self.SIZE:
                 return 0.0
@@ -209,8 +149,7 @@ class Auditor:
         ours = [each.tokens for each in self.bench.answer(cell, requests, draft_evidence)]
         return self.compare(cell, list(zip(requests, self._plain_answers[key], ours, strict=True)))
 
-    def compare(self, cell: Cell, answers: list[tuple[Request, list[int], list[int]]]) -> Finding:
-        """`answers` holds each request with its plain tokens and its speculative ones."""
+    def compare(self, cell: Cell, answers: list[Compared]) -> Finding:
         parted = [each for each in answers if each[1] != each[2]]
         if not parted:
             tokens = sum(len(plain) for _, plain, _ in answers)
@@ -219,15 +158,14 @@ class Auditor:
         rounding = -1 if self._is_bit_exact(cell) else ROUNDING[self.bench.experiment.value(cell, "dtype")]
         text, near_ties = f"greedy output differs in {len(parted)} of {len(answers)} answers", []
         for each in parted:
-            margin, where = self._divergence(cell, *each)
+            margin, where = self._divergence(cell, each)
             if not margin <= rounding:
                 return Finding(False, f"{text}, first {where}")
             near_ties.append(where)
         return Finding(True, f"{text}, each time at a near tie, first {near_ties[0]}")
 
-    def _divergence(
-        self, cell: Cell, request: Request, plain: list[int], ours: list[int]
-    ) -> tuple[float, str]:
+    def _divergence(self, cell: Cell, answer: Compared) -> tuple[float, str]:
+        request, plain, ours = answer
         at = next(i for i, (a, b) in enumerate(zip(plain, ours, strict=False)) if a != b)
         target, tokenizer = self.bench.runner(cell).loop.target, self.bench.target(cell).tokenizer
         if not 0 <= ours[at] < target.vocabulary:
@@ -248,7 +186,8 @@ class Auditor:
         output, drafts = self._gather(cell, tokens, seed)
         name = f"{output.tokens:,.0f} sampled tokens against the target's probabilities"
         name += f", {output.impossible:.0f} of them with none at all" if output.impossible else ""
-        tests = {name: self._p_value(cell, output)}
+        excused = 0 if self._is_bit_exact(cell) else np.ceil(CUT_OFF_SHARE * output.tokens)
+        tests = {name: 0.0 if output.impossible > excused else output.p_value()}
 
         log.info("Testing the verifier on table models")
         if key not in self._verifier_tests:
@@ -257,18 +196,13 @@ class Auditor:
         try:
             tests[name] = self._verifier_tests[key].p_value(seed)
         except Exception as error:  # its weights may fit only the real target
-            log.warning(
-                "%s cannot run on table models (%s), so that test is left out", cell.verifier, brief(error)
-            )
+            cause = f"{cell.verifier} cannot run on table models ({brief(error)})"
+            log.warning("%s, so that test is left out", cause)
 
         # Shared noise comes back after a rejection, so drafts are not fresh draws. Nor is a fixed guess.
         if not verifier.shares_noise and drafts.covariance.any():
             tests[f"{drafts.tokens:,.0f} drafts against their own `logq`"] = drafts.p_value()
         return tests
-
-    def _p_value(self, cell: Cell, output: Evidence) -> float:
-        excused = 0 if self._is_bit_exact(cell) else np.ceil(CUT_OFF_SHARE * output.tokens)
-        return 0.0 if output.impossible > excused else output.p_value()
 
     def _gather(self, cell: Cell, tokens: int, seed: int) -> tuple[Evidence, Evidence]:
         """Evidence on the output and on the drafts. Every second answer has our filters."""
@@ -294,3 +228,31 @@ class Auditor:
                     output.append(evidence.weigh(logp, answer[index], index >= 0, logq))
                 done += len(answer)
         return evidence.total(output), evidence.total(drafts)
+
+    def of_run(self, cell: Cell, requests: Callable[[], pd.DataFrame], level: float) -> list[Finding]:
+        """For a verdict: the run's own outputs if they are greedy, and otherwise the tests of sampled output.
+
+        Only process 0 can read the `requests`.
+        """
+        try:
+            if not cell.temperature:
+                return [self.compare(cell, list(self._stored_answers(cell, requests)))]
+            if keys := self.bench.experiment.logit_keys:
+                return [Finding(None, f"sampled output cannot be audited with {keys[0]}")]
+            return self.sampled(cell, TOKENS, level, self.bench.experiment["seed"][0])
+        except OutOfMemoryError as error:
+            if jax.process_count() > 1:  # the others may be waiting for this one
+                raise
+            return [Finding(None, f"it could not be audited: {error}")]
+
+    def _stored_answers(self, cell: Cell, requests: Callable[[], pd.DataFrame]) -> Iterator[Compared]:
+        columns = ["seed", "prompt_id", "turn", "text", "reasoning", "plain_tokens", "tokens"]
+        rows = hosts.on_first(lambda: rows_of(metrics.paired(requests()), cell)[columns].to_numpy().tolist())
+        conversations = {each.prompt_id: each for each in self.bench.conversations(cell)}
+        for (seed, prompt_id), turns in itertools.groupby(sorted(rows), lambda row: row[:2]):
+            answers: list[Json] = []
+            for *_, text, reasoning, plain, ours in turns:
+                yield self.bench.request(cell, seed, conversations[prompt_id], answers), plain, ours
+                answers.append(as_message(text, reasoning))
+                if plain != ours:  # later turns were asked different things
+                    break

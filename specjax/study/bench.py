@@ -30,17 +30,7 @@ from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import open_model
 from specjax.models.sharding import sharding
-from specjax.study.cells import (
-    CONTROLLED,
-    DECODING_KEYS,
-    DRAFT_KEYS,
-    FOLLOWS,
-    REQUEST_KEYS,
-    SEPARATES,
-    TARGET_KEYS,
-    Cell,
-    prompt_set,
-)
+from specjax.study.cells import CONTROLLED, DECODING_KEYS, DRAFT_KEYS, REQUEST_KEYS, TARGET_KEYS, Cell
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
 from specjax.utils.errors import SpecjaxError
@@ -50,14 +40,14 @@ log = logging.getLogger(__name__)
 
 
 def overlap(draft: Draft, logp: Float32[Array, "B N V"]) -> Float32[Array, "B W"]:
-    """Σ min(p, q) at each draft: the chance that one token drawn there can be accepted."""
+    """Σ min(p, q) at each draft: the probability that one token drawn there is accepted."""
     assert draft.logq is not None
     before = logp[:, :-1] if draft.parents is None else pick(logp, draft.parents)
     return jnp.minimum(jax.nn.softmax(before), jax.nn.softmax(draft.logq)).sum(-1)
 
 
 def reached(record: RoundRecord) -> int:
-    """Drafts with no rejection before them. Later ones follow a text that never came to be."""
+    """Drafts with no rejection before them. Later ones follow a text that was never written."""
     return min(record.proposed, record.accepted + 1)
 
 
@@ -67,7 +57,7 @@ class Bench:
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self._open_model = experiment, functools.cache(open_model)
         self.date = str(date.today())  # a chat template's; a run that resumes puts its own here
-        examples = {prompt_set(cell.columns): cell for cell in experiment.cells}
+        examples = {cell.prompt_set: cell for cell in experiment.cells}
         self.prompt_sets = {name: choose_conversations(experiment, cell) for name, cell in examples.items()}
         self._setups: dict[tuple, Setup] = {}
         self._target_in_memory: tuple | None = None
@@ -75,14 +65,14 @@ class Bench:
         self._runners: dict[Setup, ModelRunner] = {}
         self._variants: dict[tuple, ModelRunner] = {}
         self._learnt: dict[tuple, dict] = {}
-        self._has_warned, self._widest = False, max(1, *(cell.gamma for cell in experiment.cells))
+        self._has_warned = False
         for cell in experiment.cells:
             self.setup(cell)
         for cell in {cell.baseline.others: cell for cell in experiment.cells}.values():
             next(self.first_turns(cell))
 
     def conversations(self, cell: Cell) -> list[Conversation]:
-        return self.prompt_sets[prompt_set(cell.columns)]
+        return self.prompt_sets[cell.prompt_set]
 
     def target(self, cell: Cell) -> Checkpoint:
         return self.setup(cell.baseline).target
@@ -101,11 +91,10 @@ class Bench:
         is_apart = is_controlled or self.has_own_verifier(cell)
         name = cell.labels(keys), cell.draft, is_apart and cell.verifier, is_controlled and cell.gamma_name
         if name not in self._setups:
+            widest = max(1, *(each.gamma for each in self.experiment.cells))
             arguments = {key: self.experiment.value(cell, key) for key in keys}
             arguments["draft"] = self.experiment.value(cell, "draft") if cell.gamma else None
-            arguments["gamma"] = (
-                self.experiment.values["gamma"][cell.gamma_name] if is_controlled else self._widest
-            )
+            arguments["gamma"] = self.experiment.values["gamma"][cell.gamma_name] if is_controlled else widest
             arguments["processors"] = self.experiment.processors
             if is_apart:
                 arguments["verifier"] = self.verifier(cell)
@@ -115,7 +104,7 @@ class Bench:
     def decoding(self, cell: Cell) -> dict[str, Any]:
         """Arguments of `generate`."""
         options = {key: self.experiment.value(cell, key) for key in DECODING_KEYS}
-        options |= {key: self.experiment[key] for key in (*REQUEST_KEYS, FOLLOWS, SEPARATES)}
+        options |= {key: self.experiment[key] for key in REQUEST_KEYS}
         variables = chats.checked_variables(options["chat_template_kwargs"])
         options["chat_template_kwargs"] = chats.fixed_date(self.target(cell), self.date) | variables
         return options | {"temperature": cell.temperature}

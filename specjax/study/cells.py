@@ -4,6 +4,7 @@ import json
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
+from specjax.engine.sampling_params import DEFAULTS
 from specjax.utils.files import Json
 
 PLAIN, AUTO = "none", "auto"
@@ -29,10 +30,11 @@ PROMPT_KEYS = ["prompts", "categories", "rename", "per_category", "turns"]
 FILTER_KEYS = ["top_k", "top_p", "min_p", "repetition_penalty"]
 DECODING_KEYS = ["max_new_tokens", *FILTER_KEYS, "stop", "eos_token_ids", "raw"]
 OTHER_KEYS = [*TARGET_KEYS, *PROMPT_KEYS, *DECODING_KEYS, *DRAFT_KEYS]
-# These take one value, and here are their defaults. The first group changes the logits.
-STEERING_KEYS: Json = dict.fromkeys(["json_schema", "regex", "logit_bias"])
-STEERING_KEYS |= dict.fromkeys(["presence_penalty", "frequency_penalty", "min_new_tokens"], 0)
-REQUEST_KEYS: Json = STEERING_KEYS | dict.fromkeys(["system", "chat_template_kwargs"])
+# A run has no use for the generation config's penalty and least length, as it states its own.
+SAMPLING_DEFAULTS: Json = DEFAULTS | {"repetition_penalty": 1.0, "min_new_tokens": 0}
+_APART = *DECODING_KEYS, "temperature", "seed", "n", "logprobs", "on_error"
+REQUEST_KEYS = [key for key in DEFAULTS if key not in _APART]  # the other options, which take one value
+LOGIT_KEYS = "json_schema", "regex", "logit_bias", "presence_penalty", "frequency_penalty", "min_new_tokens"
 FOLLOWS, SEPARATES = "use_generation_config", "separate_reasoning"
 ZERO_IS_ALL = "draft_vocabulary", "per_category", "turns"
 PART_KEYS = "target", "draft", "verifier", "policy"
@@ -95,6 +97,15 @@ class Cell(NamedTuple):
     def baseline(self) -> "Cell":
         others = tuple((key, DRAFT_KEYS.get(key, label)) for key, label in self.others)
         return self._replace(draft=PLAIN, verifier=PLAIN, gamma=0, others=others)
+
+    @property
+    def prompt_set(self) -> str:
+        return prompt_set(self.columns)
+
+    @property
+    def at_full_batch(self) -> "Cell":
+        """With no queue, as a check or an audit decodes."""
+        return self._replace(concurrency=self.batch_size, rate=0.0)
 
     @property
     def slots(self) -> int:

@@ -6,7 +6,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +23,10 @@ from specjax.engine.request import Request
 from specjax.engine.rows import shape_of
 from specjax.engine.runner import ModelRunner
 from specjax.inputs.config_files import ConfigSource
-from specjax.runs.intervals import Estimate, bootstrap
+from specjax.runs.intervals import Estimate, bootstrap, rate
 from specjax.study.bench import Bench, reached
-from specjax.study.cells import AUTO, CONTROLLED, FOLLOWS, Cell
-from specjax.study.config import read_experiment
+from specjax.study.cells import AUTO, CONTROLLED, Cell
+from specjax.study.config import read_with_plain_logits
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_number
 
@@ -70,10 +69,8 @@ class Prediction:
         if not best.low > 1 or best.speedup < WORTHWHILE:
             return f"Unclear: gamma {best.gamma:.0f} may give {gain}, or lose. Try more prompts or --seconds."
         is_edge = len(self.by_gamma) > 1 and best.gamma == self.by_gamma.gamma.max()
-        return (
-            f"Speculate with gamma {best.gamma:.0f}, for about {gain}."
-            + " A longer draft may be better." * int(is_edge)
-        )
+        hint = " A longer draft may be better." if is_edge else ""
+        return f"Speculate with gamma {best.gamma:.0f}, for about {gain}.{hint}"
 
     def __repr__(self) -> str:
         lines = [
@@ -101,14 +98,11 @@ def check(config: ConfigSource = None, *, seconds: float = SECONDS, **changes: o
     seconds = checked_number("seconds", seconds, (False, 0, 1e6))
     if jax.process_count() > 1:
         raise SpecjaxError("a check runs on one host; start a single process, or use `specjax run`")
-    bench = Bench(read_experiment(config, {FOLLOWS: False} | changes))
-    bench.experiment.require_plain_logits("a check")
-    bench.experiment.leave_out("a check")
+    bench = Bench(read_with_plain_logits("a check", config, changes))
     gammas = {cell.gamma for cell in bench.experiment.cells} - {CONTROLLED}
     gammas |= set(GAMMAS if len(gammas) <= 1 else ())
     rivals = defaultdict(list)  # cells that differ only in gamma
-    for cell in bench.experiment.cells:
-        cell = cell._replace(concurrency=cell.batch_size, rate=0.0)
+    for cell in (each.at_full_batch for each in bench.experiment.cells):
         rivals[Cell.of({k: x for k, x in cell.columns.items() if k != "policy"} | {"gamma": 1})].append(cell)
     if any(cell.gamma == CONTROLLED and cell.gamma_name != AUTO for cell in bench.experiment.cells):
         log.warning("A check leaves out policies other than auto; `specjax run` measures them")
@@ -194,10 +188,10 @@ class _Trial:
     def speedup(self, seconds: float) -> Estimate:
         """Of the one way of decoding that this trial has, as measured."""
         (plain_seconds, round_seconds), answers = self._measure(seconds)
-        counts: dict[tuple, Any] = defaultdict(int)
+        counts: dict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(2))
         for each in answers:
-            counts[tuple(each.request.prompt)] += np.array([len(each.tokens), len(each.rounds)], float)
-        tokens = bootstrap(np.array([*counts.values()]), lambda x: x[..., 0].sum(1) / x[..., 1].sum(1))
+            counts[tuple(each.request.prompt)] += len(each.tokens), len(each.rounds)
+        tokens = rate(np.array([*counts.values()]))
         return Estimate(*(x * plain_seconds / round_seconds for x in tokens))
 
     def predict(self, seconds: float) -> Prediction:
@@ -219,7 +213,7 @@ class _Trial:
             title=f"{self.bench.target(cell).name} with {cell.draft}, {cell.verifier}, "
             f"temperature {cell.temperature:g}, batch {cell.batch_size}{cell.others_in_words}",
             tokenizers=self._tokenizers(),
-            alpha=bootstrap(drafted, lambda samples: samples[..., 4].sum(1) / samples[..., 5].sum(1)),
+            alpha=rate(drafted[:, 4:6]),
             prompts=len(counts),
             tokens=sum(len(each.tokens) for each in answers),
             plain_seconds=plain_seconds,
@@ -247,10 +241,8 @@ class _Trial:
         if draft.tokenizer is None or target.tokenizer is None:
             return "not compared, as a model has none"
         if isinstance(drafter := self.batch.runner.loop.drafter, TranslatedDrafter):
-            shared = int((drafter.params.columns >= 0).sum())
-            return (
-                f"different: it drafts the {shared:,} of the target's {len(target.tokenizer):,} that it has"
-            )
+            shared, size = int((drafter.params.columns >= 0).sum()), len(target.tokenizer)
+            return f"different: it drafts the {shared:,} of the target's {size:,} that it has"
         return f"compatible: {min(len(draft.tokenizer), len(target.tokenizer)):,} ids mean the same to both"
 
 

@@ -11,12 +11,13 @@ from typing import Annotated, Any, TypeVar
 
 import numpy as np
 from ml_collections import ConfigDict
-from pydantic import BeforeValidator, ValidationInfo
+from pydantic import BeforeValidator, ValidationInfo, create_model
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.api.parts import processors, verifier_name
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
+from specjax.engine.sampling_params import OPTIONS
 from specjax.inputs import config_files, schema
 from specjax.inputs.prompt_files import OnError
 from specjax.inputs.prompt_sets import read_set
@@ -27,6 +28,7 @@ from specjax.study.cells import AUTO, CONTROLLED, FOLLOWS, OTHER_KEYS, PLAIN, Ce
 from specjax.study.verdicts import Thresholds
 from specjax.utils import user_code
 from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.files import Json
 from specjax.utils.values import checked_gamma, checked_number, is_none, listed, text
 
 log = logging.getLogger(__name__)
@@ -106,10 +108,21 @@ Lists = Annotated[tuple[T, ...], check(_lists)]
 Loads = Annotated[tuple[T, ...], check(lambda k, x: [] if repr(x) in ("None", "[]", "()") else listed(k, x))]
 Categories = Annotated[list[str], check(lambda key, value: list(map(str, listed(key, value))))]
 ForTarget = Annotated[Any, BeforeValidator(lambda x: np.asarray(x, object).tolist())]  # checked against it
-_AS_FOR_GENERATE = BeforeValidator(lambda value, info: checked_number(info.field_name, value))
 
 
-class Keys(schema.Config):
+def _sampling_key(name: str) -> tuple[Any, Any]:
+    """The type and the default of a key that is a field of `SamplingParams`."""
+    usual, limits = cells.SAMPLING_DEFAULTS[name], OPTIONS[name].metadata["limits"]
+    number: Any = Annotated[Any, check(lambda key, value: checked_number(key, value, limits))]
+    kind = number if limits else Flag if isinstance(usual, bool) else AsJson
+    return kind if name in cells.REQUEST_KEYS else Listed[number], usual
+
+
+_FIELDS: Any = {x: _sampling_key(x) for x in ("temperature", *cells.FILTER_KEYS, *cells.REQUEST_KEYS)}
+_SamplingKeys: Any = create_model("SamplingKeys", __base__=schema.Config, **_FIELDS)
+
+
+class Keys(_SamplingKeys):
     """Each holds the values to sweep, but for those from `system` on, which take one."""
 
     target: Parts = default(DEFAULT_TARGET)
@@ -122,8 +135,7 @@ class Keys(schema.Config):
     draft: Parts = default(DEFAULT_DRAFT)
     verifier: Parts = default(AUTO)
     gamma: Parts = default(AUTO)
-    temperature: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(0.0)
-    batch_size: Listed[Annotated[int, _AS_FOR_GENERATE]] = default(1)
+    batch_size: Listed[Annotated[int, schema.whole(1, 2**16)]] = default(1)
     seed: Listed[Annotated[int, schema.whole(0, 2**63 - 1)]] = default(0)
     concurrency: Loads[Annotated[int, schema.whole(1, 2**16)]] = default(None)
     rate: Loads[schema.Positive] = default(None)
@@ -134,23 +146,11 @@ class Keys(schema.Config):
     turns: Listed[schema.CountOrAll] = default(None)
     raw: Listed[Flag] = default(False)
     max_new_tokens: Listed[schema.Count] = default(128)
-    top_k: Listed[Annotated[int, _AS_FOR_GENERATE]] = default(0)
-    top_p: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(1.0)
-    min_p: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(0.0)
-    repetition_penalty: Listed[Annotated[float, _AS_FOR_GENERATE]] = default(1.0)
     stop: Lists[ForTarget] = ()
     eos_token_ids: Lists[ForTarget] = default(None)
 
     system: Maybe[Text] = None
-    chat_template_kwargs: AsJson = None
-    json_schema: AsJson = None
     regex: Maybe[Text] = None
-    logit_bias: AsJson = None
-    presence_penalty: Annotated[float, schema.number(-1e6, 1e6)] = 0.0
-    frequency_penalty: Annotated[float, schema.number(-1e6, 1e6)] = 0.0
-    min_new_tokens: Annotated[int, schema.whole(0)] = 0
-    use_generation_config: Flag = True
-    separate_reasoning: Flag = True
     processors: Annotated[list[Processor], BeforeValidator(_processors)] = default(None)
     prefix_cache: Annotated[float, schema.number(0, 1e6)] = 0.0
     column: Maybe[Text] = None
@@ -197,27 +197,19 @@ class Experiment:
         return {key: list(self.values[key]) for key, _ in self.cells[0].others}
 
     @property
-    def steering(self) -> list[str]:
+    def logit_keys(self) -> list[str]:
         """The keys that are set and change the logits."""
-        return [key for key in (*cells.STEERING_KEYS, "processors") if self[key] not in (None, 0, [])]
-
-    def require_plain_logits(self, what: str) -> None:
-        if keys := self.steering + [FOLLOWS] * self[FOLLOWS]:
-            raise SpecjaxError(f"{what} does not take {keys[0]}; unset it, or use `specjax run`")
+        return [key for key in (*cells.LOGIT_KEYS, "processors") if self[key] not in (None, 0, [])]
 
     def leave_out(self, what: str, *keys: str) -> None:
         """What only `specjax run` uses, and `keys`. A config may have them, as it serves that command too."""
-        idle = [key for key in (*_ONLY_FOR_RUNS, *keys) if key in self.changed]
-        idle += ["turns"] * any(turns > 1 for turns in map(int, self.values["turns"]))
-        idle += ["seed"] * (len(self["seed"]) > 1)
-        names = {"seed": "more than one seed", "turns": "more than one turn"}
-        if refused := [key for key in idle if key in self.typed]:
-            cause = f"{what} does not take {names.get(refused[0], refused[0])}"
-            raise SpecjaxError(f"{cause}; leave it out, or use `specjax run`")
+        idle = {key: key for key in (*_ONLY_FOR_RUNS, *keys) if key in self.changed}
+        idle |= {"turns": "more than one turn"} if max(self.values["turns"]) > 1 else {}
+        idle |= {"seed": "more than one seed"} if len(self["seed"]) > 1 else {}
+        if refused := [name for key, name in idle.items() if key in self.typed]:
+            raise SpecjaxError(f"{what} does not take {refused[0]}; leave it out, or use `specjax run`")
         if idle:
-            log.warning(
-                "The config has %s, which %s leaves out", ", ".join(names.get(x, x) for x in idle), what
-            )
+            log.warning("The config has %s, which %s leaves out", ", ".join(idle.values()), what)
 
     def value(self, cell: Cell, key: str) -> Any:
         """A key that is not swept has one. Plain decoding gets the first of a draft's key, to ignore."""
@@ -236,6 +228,15 @@ def read_experiment(config: config_files.ConfigSource, changes: Mapping[str, Any
     if list(keys.target) != [DEFAULT_TARGET] and "draft" not in {*given, *changes}:
         raise SpecjaxError("there is a target but no draft; name one from the target's family, or 'lookup'")
     return Experiment(keys, folder, {key.partition(".")[0] for key in changes})
+
+
+def read_with_plain_logits(what: str, config: config_files.ConfigSource, changes: Json) -> Experiment:
+    """For a check or an audit, which read the target's own logits."""
+    experiment = read_experiment(config, {FOLLOWS: False} | changes)
+    if keys := experiment.logit_keys + [FOLLOWS] * experiment[FOLLOWS]:
+        raise SpecjaxError(f"{what} does not take {keys[0]}; unset it, or use `specjax run`")
+    experiment.leave_out(what)
+    return experiment
 
 
 def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:

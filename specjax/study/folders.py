@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat, changes_since_start
-from specjax.study.cells import AUTO, FOLLOWS, REQUEST, REQUEST_KEYS, SEPARATES, cell_columns
+from specjax.study.cells import (
+    AUTO,
+    FOLLOWS,
+    REQUEST,
+    REQUEST_KEYS,
+    SAMPLING_DEFAULTS,
+    SEPARATES,
+    cell_columns,
+)
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -16,6 +24,7 @@ log = logging.getLogger(__name__)
 
 PROMPTS, RESULTS, ROUNDS = "prompts.jsonl", "results.jsonl", "rounds.jsonl"
 SCORES, VERDICT, REPORT = "scores.jsonl", "verdict.json", "report.html"
+ROUND_COUNTS = ["tokens", "proposed", "accepted", "scored", "width", "rows"]
 VERSION = 3  # 2 added the swept keys to each row, and 3 the copies that `specjax share` makes
 _CAUSES = {
     "revisions": "other weights or code for a part",
@@ -25,10 +34,11 @@ _CAUSES = {
     "dependencies": "another tokenizer or generation config, or other code or data behind a part",
     "fields_hash": "other fields in its prompts' messages",
 }
-_SINCE_ADDED: Json = {"processors": [], "prefix_cache": 0, "draft_vocabulary": None, FOLLOWS: False}
-_SINCE_ADDED |= {"draft_weights": AUTO, "target_weights": "full", SEPARATES: False, **REQUEST_KEYS}
+_IMPLIED: Json = {key: SAMPLING_DEFAULTS[key] for key in REQUEST_KEYS} | {FOLLOWS: False, SEPARATES: False}
+_IMPLIED |= {"processors": [], "prefix_cache": 0, "draft_vocabulary": None}
+_IMPLIED |= {"draft_weights": AUTO, "target_weights": "full"}
 _OUTPUTS = PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT
-FORMAT = RunFormat("specjax-run", VERSION, "specjax run", _OUTPUTS, _CAUSES, implied=_SINCE_ADDED)
+FORMAT = RunFormat("specjax-run", VERSION, "specjax run", _OUTPUTS, _CAUSES, implied=_IMPLIED)
 
 
 def key_fields(manifest: Manifest) -> list[str]:

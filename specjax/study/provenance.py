@@ -5,7 +5,7 @@ from typing import Any
 from specjax.api.generation_configs import options_of
 from specjax.engine.thoughts import marks_after
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.runs import dependencies, parts
+from specjax.runs import parts
 from specjax.study.bench import Bench
 from specjax.study.cells import FOLLOWS, PART_KEYS, PLAIN, SEPARATES
 from specjax.utils.files import Json, digest
@@ -33,10 +33,10 @@ def inputs(bench: Bench) -> Json:
         "swept": experiment.swept,
         "parts": {key: found for key in PART_KEYS if (found := _described(experiment.values[key]))},
         "revisions": _revisions(named),
-        "dependencies": digest([dependencies.of_part(x, experiment.score) for x in used]),
+        "dependencies": digest([parts.dependencies(x, experiment.score) for x in used]),
         "tokenizer_hash": hashes if hashes[1:] else hashes[0],
         "prompts_hash": digest(prompts),
-        "fields_hash": digest(dependencies.rendered_fields(first_turns, templates)),
+        "fields_hash": digest(parts.rendered_fields(first_turns, templates)),
     }
 
 

@@ -32,6 +32,8 @@ from specjax.utils.files import Json
 
 log = logging.getLogger(__name__)
 
+UNASKED_LEVEL = 1e-4  # the false-alarm rate for a user's verifier, which every run audits
+
 
 def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) -> Run:
     """As `specjax run`. `config` is a config file's name, a ConfigDict or None, and keywords override it.
@@ -46,12 +48,9 @@ def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) ->
     hosts.require_agreement("configs, prompts or weights", inputs)
     with sole_writer(folder):
         backend = bench.setup(bench.experiment.cells[0].baseline).backend
-        bench.date = date_of(folder / MANIFEST)
-        inputs["date"] = bench.date
-        writer = folders.RunWriter(
-            folder, inputs, environment(backend), list(_prompt_records(bench)), provenance.checkpoints(bench)
-        )
-        steps = _Steps(bench, writer)
+        inputs["date"] = bench.date = date_of(folder / MANIFEST)
+        prompts, checkpoints = list(_prompt_records(bench)), provenance.checkpoints(bench)
+        steps = _Steps(bench, folders.RunWriter(folder, inputs, environment(backend), prompts, checkpoints))
         steps.finish()
         finished = None
         with hosts.failing_together():
@@ -122,9 +121,8 @@ class _Steps:
         player = Player(bench, self._writer)
         selection = [plan(bench, cells, SELECTION) for cells in groups]
         # Which cells will be confirmed is not known yet, but how many is.
-        stand_ins = [
-            plan(bench, list({x.baseline: x for x in cells}.values()), CONFIRMATION) for cells in groups
-        ]
+        one_each = [list({cell.baseline: cell for cell in cells}.values()) for cells in groups]
+        stand_ins = [plan(bench, cells, CONFIRMATION) for cells in one_each]
         for index, cells in enumerate(groups):
             later = list(itertools.chain(*selection[index + 1 :], *stand_ins[index + 1 :]))
             player.play(selection[index], stand_ins[index] + later)
@@ -149,9 +147,15 @@ class _Steps:
         level = auditing.LEVEL / len({cell.baseline for cell in self._experiment.cells})
         for cell in self._chosen if self._experiment.thresholds.exact else ():
             if cell in cells:
-                self._findings[cell] = auditing.audit_results(self._bench, cell, self._requests, level)
-        unproven = [cell for cell in cells if cell.verifier not in self._inexact]
-        self._inexact |= auditing.inexact_verifiers(self._bench, unproven, self._requests)
+                self._findings[cell] = auditing.Auditor(self._bench).of_run(cell, self._requests, level)
+        # A user's verifier is audited unasked: in all its greedy cells, and in one that samples.
+        own = list(filter(self._bench.has_own_verifier, cells))
+        sampled = {cell.verifier: cell for cell in sorted(own) if cell.temperature}
+        for cell in [*(cell for cell in own if not cell.temperature), *sampled.values()]:
+            if cell.verifier not in self._inexact:
+                findings = auditing.Auditor(self._bench).of_run(cell, self._requests, UNASKED_LEVEL)
+                if faults := [each.text for each in findings if each.passed is False]:
+                    self._inexact[cell.verifier] = faults[0]
 
     def _judge(self) -> None:
         verdict = verdicts.judge(self._requests(), self._experiment.thresholds, self._chosen, self._findings)

@@ -26,7 +26,7 @@ _ANSWER = ["finish_reason", "tokens", "piece_lengths", "piece_origins", "reasoni
 _KEY_TYPES = dict.fromkeys(["gamma", "batch_size", "concurrency", "seed", "prompt_id", "turn"], "int64")
 _KEY_TYPES |= {"temperature": "float64", "rate": "float64", "draft": "str", "verifier": "str"}
 _TYPES = dict.fromkeys(MEASURED, "float64") | dict.fromkeys(["category", "split", "text", "reasoning"], "str")
-PER_ROUND = ["tokens", "proposed", "accepted", "scored", "width", "rows", "seconds", "overlap"]
+PER_ROUND = [*folders.ROUND_COUNTS, "seconds", "overlap"]
 
 
 def load_run(folder: str | os.PathLike[str]) -> "Run":
@@ -119,7 +119,7 @@ class Run:
             frame = self._frame(rows, columns).drop_duplicates(self._key, keep="last").dropna(subset="tokens")
             frame = self.requests[[*self._key, "category", "split"]].merge(frame).explode(columns)
             numbers = dict.fromkeys(["seconds", *own.values()], "float64")
-            frame = frame.astype(dict.fromkeys(PER_ROUND[:6], "int64") | numbers)
+            frame = frame.astype(dict.fromkeys(folders.ROUND_COUNTS, "int64") | numbers)
         frame.insert(len(self._key), "round", frame.groupby(level=0).cumcount() + 1)
         return frame.reset_index(drop=True)
 

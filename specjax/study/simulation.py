@@ -62,8 +62,8 @@ def fixed_table(*probabilities: float) -> TableModel:
     return TableModel(np.log(np.maximum([[probabilities]], 1e-300)).astype("f"))
 
 
-class Sampler:
-    """Answers one prompt many times, a row for each, with one compilation."""
+class TableSampler:
+    """Answers one prompt many times, a row for each. Unlike `core.sampler`, it shows a round's trace."""
 
     def __init__(self, loop: Loop) -> None:
         def start(params: Params, rows: Rows, chunk: Span) -> State:
@@ -110,6 +110,6 @@ def simulate(points: ArrayLike = theory.LEVIATHAN_TABLE_1, rounds: int = 20_000)
         half = checked_number("alpha", alpha, (False, 0, 1)) / 2
         target, draft = fixed_table(1 - half, half), fixed_table(half, 1 - half)  # Σ min(p, q) = alpha
         loop = Loop(target, ModelDrafter(draft), VERIFIERS["token"], checked_number("gamma", gamma))
-        counts = Sampler(loop)([0, 0], gamma + 1, rounds, capacity=2 * gamma + 4)[1].count
+        counts = TableSampler(loop)([0, 0], gamma + 1, rounds, capacity=2 * gamma + 4)[1].count
         measured.append((counts.mean(), counts.std() / rounds**0.5))
     return frame.join(pd.DataFrame(measured, columns=["measured", "standard_error"]))

@@ -1,6 +1,7 @@
 """Plays clients against the continuously batched decoder, and times what each of them sees."""
 
 import heapq
+import itertools
 import math
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -40,10 +41,9 @@ def play(engine: Engine, clients: Sequence[Client], arrivals: Sequence[float]) -
     clock, outside = engine.batch.runner.clock, deque(clients[len(arrivals) :])
     queue: list[tuple[float, int, RequestOutput]] = []
     open_requests: dict[RequestOutput, tuple[Client, Times]] = {}
-    asked = 0
+    order = itertools.count()  # breaks ties between requests that arrive together
 
     def ask(client: Client, now: float, answered: Times | None = None) -> None:
-        nonlocal asked
         while True:
             try:
                 output = next(client) if answered is None else client.send(answered)
@@ -52,9 +52,8 @@ def play(engine: Engine, clients: Sequence[Client], arrivals: Sequence[float]) -
                 if not outside:
                     return
                 client, answered = outside.popleft(), None
-        asked += 1
         open_requests[output] = client, Times(now)
-        heapq.heappush(queue, (now, asked, output))
+        heapq.heappush(queue, (now, next(order), output))
 
     def since(started: float) -> float:
         return hosts.exchange(clock() - started)[0]

@@ -109,17 +109,14 @@ def _cells(requests: pd.DataFrame) -> list[Cell]:
     return sorted(map(Cell.of, distinct.to_dict("records")))
 
 
-def _failures(requests: pd.DataFrame, cell: Cell) -> int:
-    return rows_of(requests, cell).error.count()
+def _failures(requests: pd.DataFrame, cell: Cell) -> tuple[int, int]:
+    """The cell's, and its baseline's."""
+    return rows_of(requests, cell).error.count(), rows_of(requests, cell.baseline).error.count()
 
 
 def _on_failures(judged: pd.DataFrame, cell: Cell) -> Iterator[Finding]:
     """Those that plain decoding shares are not the cell's fault, but they leave less to judge it by."""
-    own, failed, plain_failed = (
-        rows_of(judged, cell),
-        _failures(judged, cell),
-        _failures(judged, cell.baseline),
-    )
+    own, (failed, plain_failed) = rows_of(judged, cell), _failures(judged, cell)
     text = f"{failed} of {len(own)} requests failed, and {plain_failed} with plain decoding"
     if failed > plain_failed:
         yield Finding(False, text)
@@ -138,7 +135,8 @@ def select(requests: pd.DataFrame, limits: Thresholds) -> list[Cell]:
         pairs = rows_of(all_pairs, cell)
         criteria = _criteria(pairs, pairs.category.unique(), limits, LEVEL)
         meets = all(each.sign * (each.estimate.value - each.limit) >= 0 for each in criteria)
-        meets &= _failures(seen, cell) <= _failures(seen, cell.baseline)
+        failed, plain_failed = _failures(seen, cell)
+        meets &= failed <= plain_failed
         if limits.exact and not cell.temperature:
             meets &= pairs.same_tokens.all()
         merit = meets, np.nan_to_num(metrics.speedup(pairs, limits.measure).value)

@@ -1,6 +1,5 @@
 """Cells take turns at serving the same conversations, and each request becomes a row of results."""
 
-import functools
 import gc
 import logging
 import math
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 
 # Conversations for each client before the next cell takes its turn. Fewer would leave a batch half empty.
 WAVE_PER_CLIENT = 4
+Outcome = tuple[Json, Json]  # a request's row of results, and its rounds
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,10 @@ class Wave:
         """A conversation has one request under way at a time, so more rows would stay empty."""
         return min(self.cell.slots, len(self.conversations))
 
-    def key(self, each: Conversation, turn: int) -> tuple:
-        return (*self.cell.columns.values(), self.seed, each.prompt_id, turn)
-
-    @property
-    def keys(self) -> list[tuple]:
-        return [self.key(each, turn + 1) for each in self.conversations for turn in range(len(each.turns))]
+    def keys(self, each: Conversation) -> list[tuple]:
+        """Of its turns, in the results."""
+        turns = range(1, len(each.turns) + 1)
+        return [(*self.cell.columns.values(), self.seed, each.prompt_id, turn) for turn in turns]
 
 
 def _wave_count(cell: Cell, conversations: int) -> int:
@@ -84,7 +82,7 @@ class Player:
         self._too_large: dict[Cell, str] = {}  # with the error
 
     def _missing(self, wave: Wave) -> int:
-        return sum(key not in self._answers for key in wave.keys)
+        return sum(key not in self._answers for each in wave.conversations for key in wave.keys(each))
 
     def play(self, waves: list[Wave], later: list[Wave]) -> None:
         self._left = sum(map(self._missing, waves + later))
@@ -98,8 +96,8 @@ class Player:
             self._attempt(self._serve, wave)
             if cause := self._too_large.get(wave.cell):
                 for each in wave.conversations:
-                    for turn in range(1, len(each.turns) + 1):
-                        self._record(wave.key(each, turn), each, {"error": cause, "text": ""}, {})
+                    for key in wave.keys(each):
+                        self._record(key, each, _failure(cause))
 
     def _attempt(self, work: Callable[[Wave], None], wave: Wave) -> None:
         """A cell that runs out of memory is not tried again, and the others go on."""
@@ -119,9 +117,8 @@ class Player:
         engine = self.bench.new_engine(cell, wave.slots, self.bench.experiment["prefix_cache"])
         arrivals = [0.0] * min(cell.concurrency, len(conversations))
         if cell.rate:
-            arrivals = traffic.poisson_arrivals(
-                cell.rate, len(conversations), wave.seed, conversations[0].prompt_id
-            )
+            seed = wave.seed, conversations[0].prompt_id
+            arrivals = traffic.poisson_arrivals(cell.rate, len(conversations), *seed)
         self._tick = engine.batch.runner.clock()
         traffic.play(engine, [self._client(wave, each, engine) for each in conversations], arrivals)
 
@@ -135,9 +132,7 @@ class Player:
 
     def _client(self, wave: Wave, each: Conversation, engine: Engine) -> traffic.Client:
         answers: list[Any] = []
-        for turn in range(1, len(each.turns) + 1):
-            key = wave.key(each, turn)
-            outcome: tuple[dict, Json]
+        for key in wave.keys(each):
             is_new = key not in self._answers
             # After a kill, a finished request runs again as load on the others, and keeps its first result.
             if is_new or wave.cell.concurrency != 1:
@@ -147,20 +142,20 @@ class Player:
                     request = self.bench.request(wave.cell, wave.seed, each, answers)
                     output = self.bench.new_output(wave.cell, request)
                 except SpecjaxError as error:
-                    outcome = {"error": str(error), "text": ""}, {}
+                    outcome = _failure(str(error))
                 else:
                     times = yield output
-                    outcome = _outcome(output, times, engine)
+                    outcome = _failure(output.failure) if output.failure else _outcome(output, times, engine)
             if is_new:
-                self._record(key, each, *outcome)
+                self._record(key, each, outcome)
                 self._show_progress(engine)
             answers.append(self._answers[key])
 
-    def _record(self, key: tuple, each: Conversation, result: Json, rounds: Json) -> None:
+    def _record(self, key: tuple, each: Conversation, outcome: Outcome) -> None:
         if key not in self._answers:
             about = dict(zip(self.writer.key, key, strict=True), category=each.category, split=each.split)
-            hosts.on_first(functools.partial(self.writer.add, about | result, rounds))
-            self._answers[key], self._left = (folders.answer_of(result), max(self._left - 1, 0))
+            hosts.on_first(lambda: self.writer.add(about | outcome[0], outcome[1]))
+            self._answers[key], self._left = folders.answer_of(outcome[0]), max(self._left - 1, 0)
 
     def _show_progress(self, engine: Engine) -> None:
         now = engine.batch.runner.clock()
@@ -171,10 +166,11 @@ class Player:
         log.info("Request %d of %d, about %s left", done, done + self._left, left, extra={"lasting": True})
 
 
-def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> tuple[dict, Json]:
-    """A row of results, and its rounds."""
-    if output.failure:
-        return {"error": output.failure, "text": ""}, {}
+def _failure(cause: str) -> Outcome:
+    return {"error": cause, "text": ""}, {}
+
+
+def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> Outcome:
     result, records, pieces = output.result(), output.rounds, output.take_pieces()
     overlaps = [
         [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
@@ -189,11 +185,7 @@ def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> tup
         "busy": result.stats.prefill_seconds + sum(record.seconds / record.rows for record in records),
         "compile": result.stats.compile_seconds,
     }
-    row: Json = {
-        "error": None,
-        "finish_reason": result.finish_reason,
-        "new_tokens": len(result.tokens),
-    }
+    row: Json = {"error": None, "finish_reason": result.finish_reason, "new_tokens": len(result.tokens)}
     row |= vars(result.stats) | {f"{name}_seconds": round(value, 7) for name, value in seconds.items()}
     row |= {
         "scored": sum(record.scored for record in records),
@@ -208,10 +200,7 @@ def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> tup
     }
     if result.reasoning is not None:
         row["reasoning"] = result.reasoning
-    rounds: Json = {
-        name: [getattr(r, name) for r in records]
-        for name in ("tokens", "proposed", "accepted", "scored", "width", "rows")
-    }
+    rounds: Json = {name: [getattr(r, name) for r in records] for name in folders.ROUND_COUNTS}
     if names := sorted({name for record in records for name in record.metrics}):
         rounds["metrics"] = {name: [r.metrics.get(name, math.nan) for r in records] for name in names}
     return row, rounds | {"seconds": [round(record.seconds, 6) for record in records], "overlap": overlaps}

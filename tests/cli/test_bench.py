@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from specjax.benchmark import exactness, runner
+from specjax.benchmark import runner
 from specjax.cli.main import main
 from specjax.kernels.xla.backend import XlaBackend
 from specjax.models.sharding import make_mesh
@@ -66,8 +66,8 @@ def test_a_measurement_that_fails_is_recorded_and_the_others_go_on(bench, monkey
         return {"ms": context}
 
     monkeypatch.setattr(runner, "inexact_modes", lambda *_: [])
-    monkeypatch.setattr(runner.Bench, "plain", plain)
-    monkeypatch.setattr(runner.Bench, "bandwidth", 1e9)
+    monkeypatch.setattr(runner.Benchmark, "plain", plain)
+    monkeypatch.setattr(runner.Benchmark, "bandwidth", 1e9)
     stored = json.loads(bench("--only", "plain")[2])
     assert (
         stored["errors"] == {"plain step, batch": "ValueError: out of memory at a.py:3"}
@@ -78,4 +78,4 @@ def test_a_measurement_that_fails_is_recorded_and_the_others_go_on(bench, monkey
 @pytest.mark.exhaustive
 def test_the_check_of_exactness_finds_a_commit_that_moves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(XlaBackend, "_move", lambda self, caches, *_: caches)
-    assert exactness.inexact_modes(tmp_path / "small", 16, make_mesh({"model": 2})) == ["trees"]
+    assert runner.inexact_modes(tmp_path / "small", 16, make_mesh({"model": 2})) == ["trees"]

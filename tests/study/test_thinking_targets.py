@@ -69,8 +69,8 @@ def test_experiments_follow_the_generation_config_and_audits_and_distillations_d
     for follows in (True, False):
         bench = Bench(read_experiment(None, KEYS | {"target": target, "use_generation_config": follows}))
         (cell,) = bench.experiment.cells
-        assert (7 in next(bench.first_turns(cell)).logit_bias) == follows
-        assert not next(Auditor(bench)._first_turns(cell)).logit_bias
+        assert (7 in next(bench.first_turns(cell)).params.logit_bias) == follows
+        assert not next(Auditor(bench)._first_turns(cell)).params.logit_bias
     with pytest.raises(SpecjaxError, match="does not take use_generation_config"):
         study.audit(**KEYS, target=target, use_generation_config=True)
     recipe = distilling.recipe({"target": target, "data.prompts": "builtin:tasks", "train.length": 128})

@@ -13,23 +13,30 @@ class Job:
 
 
 class Counter:
-    """A batch, and its engine, in which every round takes one second."""
+    """An engine, with its batch and its runner, in which every round takes one second."""
 
     def __init__(self, slots):
-        self.engine, self.slots, self.running, self.now, self.most = self, slots, {}, 0.0, 0
+        self.batch = self.runner = self
+        self.slots, self.waiting, self.running, self.now, self.most = slots, [], {}, 0.0, 0
 
     @property
-    def room(self):
-        return self.slots - len(self.running)
+    def has_work(self):
+        return bool(self.waiting or self.running)
 
     def clock(self):
         return self.now
 
-    def admit(self, *jobs):
-        self.running |= {job: job for job in jobs}
-        self.most = max(self.most, len(self.running))
+    def add(self, job):
+        self.waiting.append(job)
 
-    def advance(self):
+    def admit(self):
+        free = self.slots - len(self.running)
+        admitted, self.waiting = self.waiting[:free], self.waiting[free:]
+        self.running |= {job: job for job in admitted}
+        self.most = max(self.most, len(self.running))
+        return admitted
+
+    def step(self):
         self.now += 1
         for job in self.running:
             job.rounds -= 1

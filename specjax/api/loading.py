@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,10 +14,8 @@ from jax.sharding import Mesh
 from specjax.api import parts
 from specjax.api.decoder import Decoder
 from specjax.api.parts import AUTO
-from specjax.api.weights import Loaded, load_missing
 from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
-from specjax.core.protocols.model import takes_trees
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.mtp.config import MTP
 from specjax.drafters.mtp.native import head_of
@@ -26,17 +25,18 @@ from specjax.drafters.registry import drafter_for, method_of, network
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.drafters.translated_tokens import Translation, translation
 from specjax.drafters.wrapped import WrappedDrafter
-from specjax.engine import hosts
+from specjax.engine import hosts, memory
 from specjax.engine.controller import Controller
 from specjax.engine.costs import cost_table
 from specjax.engine.programs import Runtime
 from specjax.engine.runner import ModelRunner
 from specjax.kernels.protocols import Backend
-from specjax.kernels.selection import choose_backend
+from specjax.kernels.selection import backend_being_built, choose_backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import Name, open_model
 from specjax.models.checkpoints.own import OwnModel
 from specjax.models.checkpoints.spelling import have_same_ids
+from specjax.models.checkpoints.toy import Untrained
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.model import LanguageModel
 from specjax.models.network import Network, WeightFormat
@@ -44,6 +44,9 @@ from specjax.models.sharding import make_mesh, sharding
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_number, choice, optional
 
+log = logging.getLogger(__name__)
+
+Loaded = dict[tuple[Checkpoint, WeightFormat], Any]
 BITS = {"full": 0, "int8": 8, "int4": 4}
 _OF_THE_TARGET = ("target", "dtype", "mesh", "target_weights")  # what `Decoder.using` cannot change
 
@@ -118,6 +121,7 @@ class Setup:
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         self.dtype, self.shard_draft, self.mesh = dtype, bool(shard_draft), make_mesh(mesh, devices)
+        backend_being_built(self.mesh)  # starts the build
         self.target_format = WeightFormat(BITS[choice("target_weights", target_weights, list(BITS))])
         self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
         self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
@@ -192,7 +196,7 @@ class Setup:
 
     @functools.cached_property
     def backend(self) -> Backend:
-        """Kernels are built and checked on first use, after every quicker check."""
+        """It waits for the CPU kernels' build, and tries a GPU's, so every quicker check comes first."""
         return choose_backend(self.mesh)
 
     @functools.cached_property
@@ -203,8 +207,8 @@ class Setup:
     def _is_auto(self) -> bool:
         return self.gamma == AUTO or isinstance(self.gamma, Controller)
 
-    def _draft_format(self) -> WeightFormat:
-        fastest = self.backend.draft_weights if self._is_auto else "full"
+    def _draft_format(self, backend: Backend) -> WeightFormat:
+        fastest = backend.draft_weights if self._is_auto else "full"
         cut = self._draft_vocabulary
         return WeightFormat(
             BITS[self._draft_weights.replace(AUTO, fastest)],
@@ -221,7 +225,7 @@ class Setup:
         ]
         if not isinstance(self.draft, Drafter):
             models.append(
-                network(self.draft_config, self.dtype, backend, self.shard_draft, self._draft_format())
+                network(self.draft_config, self.dtype, backend, self.shard_draft, self._draft_format(backend))
             )
             if isinstance(head := models[1], MtpModel) and isinstance(models[0], Network):
                 head.leave_to(models[0])
@@ -240,17 +244,39 @@ class Setup:
 
     def load_models(self, loaded: Loaded, backend: Backend | None = None) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        kinds = [
-            type(part).__name__
-            for part in (self.draft, self.verifier, self._wrapper, self.gamma, *self.processors)
-        ]
+        # The CPU kernels need not be built before the checks and the download.
+        expected = backend or backend_being_built(self.mesh) or self.backend
+        models = list(zip((self.target, self.draft), self.abstract_models(expected), strict=False))
+        networks = [(source, x) for source, x in models if isinstance(x, Network)]  # a user's own has weights
+        self._require_agreement([model for _, model in networks])
+        # The draft comes first, as its download is the shorter.
+        missing = [(source, x) for source, x in networks[::-1] if (source, x.weight_format) not in loaded]
+        held = [*loaded.values(), *(model for _, model in missing[::-1])]
+        memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
+        stored = [self.stored_weights(*pair) for pair in missing]
+        if backend is None and expected != self.backend:  # the build has failed
+            return self.load_models(loaded, self.backend)
+        if jax.process_count() > 1:  # a folder's first hash reads all of it
+            revisions = [source.revision() for source, _ in missing if not isinstance(source, Untrained)]
+            hosts.require_agreement("weights", revisions)
+        for (source, model), weights in zip(missing, stored, strict=True):
+            log.info("Loading %s", source.name)
+            with memory.explained_exhaustion():
+                model.identity = getattr(weights, "identity", None)  # random weights have none
+                model.load_weights(weights.read)
+                model.identity = None
+            loaded[source, model.weight_format] = model
+        hosts.wait_for_all()
+        return [loaded[source, x.weight_format] if isinstance(x, Network) else x for source, x in models]
+
+    def _require_agreement(self, networks: list[Network]) -> None:
+        all_parts = self.draft, self.verifier, self._wrapper, self.gamma, *self.processors
+        kinds = [type(part).__name__ for part in all_parts]
         gamma = self.gamma.max_gamma if isinstance(self.gamma, Policy) else self.gamma
-        models = list(zip((self.target, self.draft), self.abstract_models(backend), strict=False))
-        formats = [(x.config, x.dtype, x.split, x.weight_format) for _, x in models if isinstance(x, Network)]
+        formats = [(x.config, x.dtype, x.split, x.weight_format) for x in networks]
         hosts.require_agreement(
             "models or options", formats, kinds, gamma, self.batch_size, self.mesh.shape, self.prefix_cache
         )
-        return load_missing(models, loaded, self.stored_weights, self.mesh)
 
     def _drafter_for(self, model: Any, target: Any) -> Drafter:
         if isinstance(model, MtpModel):
@@ -262,31 +288,24 @@ class Setup:
 
     def runner(self, models: list[Any], prefix_cache: float = 0) -> ModelRunner:
         target, *drafts = models
-        drafter, context = (
-            self._drafter_for(drafts[0], target) if drafts else self.draft,
-            self.target.config.context,
-        )
+        drafter = self._drafter_for(drafts[0], target) if drafts else self.draft
         drafter = self._wrapper.around(drafter) if self._wrapper else drafter
         gamma = self.gamma
         if isinstance(gamma, str):
-            ridge, branches = (
-                self.backend.ridge * self.mesh.shape["data"],
-                self.verifier.takes_trees and takes_trees(target),
-            )
+            ridge = self.backend.ridge * self.mesh.shape["data"]
+            branches = self.verifier.takes_trees and target.takes_trees
             gamma = Controller(ridge, branches, block=drafter.block_size, learns=self.verifier.shares_noise)
         width, policy = (gamma, None) if isinstance(gamma, int) else (int(gamma.max_gamma), gamma)
         loop = Loop(target, drafter, self.verifier, width, policy=policy, processors=self.processors)
-        measures = isinstance(policy, Controller) and policy.may_rest
-        return ModelRunner(loop, self.runtime, context, prefix_cache, cost_table if measures else None)
+        costs = cost_table if isinstance(policy, Controller) and policy.may_rest else None
+        return ModelRunner(loop, self.runtime, self.target.config.context, prefix_cache, costs)
 
     def load(self, loaded: Loaded | None = None) -> Decoder:
         loaded = dict(loaded or {})
         models = self.load_models(loaded)
         runner = self.runner(models, self.prefix_cache)
-        in_use, ours = (
-            {key: x for key, x in loaded.items() if any(x is each for each in models)},
-            runner.loop.drafter,
-        )
+        in_use = {key: x for key, x in loaded.items() if any(x is each for each in models)}
+        ours = runner.loop.drafter
 
         def remake(**changes: object) -> Decoder:
             other = self._changed(changes).load(in_use)

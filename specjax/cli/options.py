@@ -150,7 +150,7 @@ def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
     terminal.progress("Starting")
     from specjax.kernels.cpu import build
 
-    build.start_in_background()
+    build.in_background()
     from specjax.api.loading import Setup
 
     if "distributed" in args:

@@ -29,7 +29,7 @@ from specjax.utils.user_code import is_own
 log = logging.getLogger(__name__)
 
 FORMAT = {"format": "specjax-costs", "format_version": 2}
-FEWEST_TURNS, MOST_TURNS, SECONDS = 5, 25, 5.0
+FEWEST_TURNS, MOST_TURNS, SECONDS = 5, 25, 3.0
 # The share of our cores that other processes leave us: on a busy machine, and on one that is quiet again.
 BUSY, QUIET = 0.75, 0.9
 LOOKING_SECONDS, BUSY_SECONDS = 0.25, 600  # for which a machine is watched, and then taken to stay busy
@@ -46,19 +46,13 @@ def cost_table(runner: ModelRunner, rows: int) -> tuple[Costs, float]:
         return typical, math.inf
     name = files.digest(_identity(runner, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
-    loop = runner.loop
-    is_kept = not any(map(is_own, parts_of(loop)))
+    is_kept = not any(map(is_own, parts_of(runner.loop)))
     table, free_share = _stored(name) if is_kept else (_NONE, 1)
     if not (table := hosts.from_first(_NONE if free_share < BUSY and _is_quiet() else table)).any():
         table, free_share = _measure(runner, rows)
         table = hosts.from_first(table)
         if is_kept and table.any():
-            about = {
-                "rows": rows,
-                "widths": loop.widths(rows)[1:],
-                "sampling": dict(sorted(runner.costly_filters)),
-            }
-            _store(name, about | {"free_share": free_share} | dict(zip(_FIELDS, table.tolist(), strict=True)))
+            _store(name, runner, rows, table, free_share)
     is_busy = free_share < BUSY and jax.process_count() == 1  # the clocks of several would not agree
     if not table.any():
         log.info("The target's step is too short to be timed, so typical costs are used")
@@ -95,7 +89,13 @@ def _stored(name: str) -> tuple[Table, float]:
     return _NONE, 1
 
 
-def _store(name: str, fields: files.Json) -> None:
+def _store(name: str, runner: ModelRunner, rows: int, table: Table, free_share: float) -> None:
+    about = {
+        "rows": rows,
+        "widths": runner.loop.widths(rows)[1:],
+        "sampling": dict(sorted(runner.costly_filters)),
+    }
+    fields = about | {"free_share": free_share} | dict(zip(_FIELDS, table.tolist(), strict=True))
     try:
         files.write_json((folder := cache_folder("costs")) / name, FORMAT | fields)
         trim(folder, MOST_BYTES)

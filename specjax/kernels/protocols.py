@@ -1,7 +1,7 @@
 """What a model and the engine ask of a chip.
 
-Activations are float32, and are rounded to the weights' type only to enter a product. A result that can
-only enter a product may come back rounded already. Nodes that are not live may give anything.
+Activations are float32, and are rounded to the weights' type only to enter a matmul. A result that can
+only enter a matmul may come back rounded already. Nodes that are not live may give anything.
 """
 
 from collections.abc import Callable, Mapping, Sequence

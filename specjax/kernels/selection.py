@@ -31,6 +31,12 @@ def choose_backend(mesh: Mesh) -> Backend:
     return CpuBackend(mesh) if asked == "auto" and mesh.size == 1 and build.load() else XlaBackend(mesh)
 
 
+def backend_being_built(mesh: Mesh) -> Backend | None:
+    """What `choose_backend` will give once the CPU kernels are built, if that is not yet. It starts them."""
+    is_one_cpu = mesh.size == 1 and platform_of(mesh) == "cpu"
+    return CpuBackend(mesh) if is_one_cpu and build.in_background().is_alive() else None
+
+
 def _setting(name: str, *choices: str) -> str:
     """The first choice is the default."""
     value = os.environ.get(name) or choices[0]
@@ -50,7 +56,8 @@ def _uses_kernels(mesh: Mesh, asked: str, need: str | None) -> bool:
 
 
 def _for_a_tpu(mesh: Mesh, asked: str) -> Backend:
-    from specjax.kernels.tpu.backend import TpuBackend, described
+    from specjax.kernels.tpu.backend import TpuBackend
+    from specjax.kernels.tpu.tiles import described
 
     if not _uses_kernels(mesh, asked, None if described(mesh) else "a TPU from v4 to v7"):
         return TpuBackend(mesh, variant="xla")

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.protocols import LayerCache, Metrics, PyTree, Span
+from specjax.core.protocols import LayerCache, Metrics, Model, PyTree, Span
 from specjax.kernels.cache import Recurrent
 from specjax.kernels.protocols import Backend, InStack
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
@@ -39,8 +39,8 @@ def _repeated(cache: PyTree, layers: int) -> PyTree:
     return jax.tree.map(lambda x: x[:, None].repeat(layers, 1), cache)
 
 
-class LanguageModel(Network[Transformer]):
-    """Implements `protocols.Model`."""
+class LanguageModel(Network[Transformer], Model):
+    takes_trees = True
 
     def __init__(
         self,
@@ -50,10 +50,11 @@ class LanguageModel(Network[Transformer]):
         split: bool = True,
         weight_format: WeightFormat = AS_STORED,
     ) -> None:
-        # A format changes the output layer and not the embedding, so the two can no longer be one matrix.
+        # A format changes the output layer and not the embedding, so the two cannot be one matrix.
         self._copies_output = config.tied and weight_format != AS_STORED
         config = replace(config, tied=config.tied and not self._copies_output)
         super().__init__(config, dtype, backend, split, weight_format)
+        self.context, self.layers = config.context, len(config.layers)
 
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = super().stored_shapes()
@@ -117,7 +118,7 @@ class LanguageModel(Network[Transformer]):
         read = jnp.full(len(span.count), is_read.sum(dtype=jnp.float32) / len(chosen))
         return done.hidden, done.features, [*done.caches, Routing(read)]
 
-    def metrics(self, cache: list[PyTree]) -> Metrics:
+    def pass_metrics(self, cache: list[PyTree]) -> Metrics:
         """The distinct experts that the last pass read for the whole batch, as a mean over sparse layers."""
         return {"experts_read": cache[-1].experts_read} if self.is_sparse else {}
 

@@ -54,12 +54,10 @@ class Network(ABC, Generic[Module]):
         ways = self.mesh.shape if split else {}
         sources = axis_sources(config, ways.get("model", 1), weight_format.vocabulary, ways.get("expert", 1))
         self._sizes = sizes = {axis: len(indices) for axis, indices in sources.items()}
-        self.logit_width = sizes["vocabulary"]
 
-        self._graph, state = nnx.split(self._build(sizes))
-        self._structure = jax.tree.structure(state)
+        weights, self._structure = jax.tree.flatten_with_path(self._build(sizes))
         self._described: dict[str, AbstractWeight] = {
-            ".".join(map(str, path)): weight.get_value() for path, weight in nnx.to_flat_state(state)
+            jax.tree_util.keystr(path[:-1], simple=True, separator="."): weight for path, weight in weights
         }
         self._places = {
             name: placement.Placement(
@@ -77,6 +75,10 @@ class Network(ABC, Generic[Module]):
     def _stacked_names(self) -> dict[str, list[str]]:
         """Those of `params` that are stacks, [layers, ...], each with the names of its layers' weights."""
         return {}
+
+    @property
+    def logit_width(self) -> int:
+        return self._sizes["vocabulary"]
 
     @abstractmethod
     def _build(self, sizes: Sizes) -> Module: ...
@@ -118,7 +120,7 @@ class Network(ABC, Generic[Module]):
             names[0]: params[stack] for stack, names in self.stacked.items() if stack in params
         }
         leaves = [params.get(name) for name in self._described]
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves))
+        return jax.tree.unflatten(self._structure, leaves)
 
     @property
     def is_recurrent(self) -> bool:

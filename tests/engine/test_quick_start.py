@@ -6,6 +6,7 @@ import sys
 import sysconfig
 import threading
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -161,9 +162,9 @@ def test_the_compiled_programs_on_disk_are_bounded(cache, monkeypatch):
 
 
 def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing(cache):
-    def name(draft="lookup", **options):
-        runner = tiny.decoder(tiny.LLAMA, draft, **options)._runner
-        return stored_programs._name(runner.loop, runner.backend, [])
+    def name(draft="lookup", changes=(), **options):
+        loop = tiny.decoder(tiny.LLAMA, draft, **options)._runner.loop
+        return stored_programs.file_name(replace(loop, **dict(changes)), [])
 
     class Mine(specjax.LookupDrafter):
         pass
@@ -179,8 +180,7 @@ def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing(cache):
     with jax.default_matmul_precision("highest"):
         assert len(names | {name()}) == len(others) + 2
     assert name(batch_size=3) == name()
-    with pytest.raises(stored_programs._UnknownError):
-        name(Mine())
+    assert name(Mine()) is None and name(changes={"trace_hook": lambda draft, logp: logp}) is None
 
 
 def test_a_compiled_program_that_was_cut_short_is_dropped(tmp_path):

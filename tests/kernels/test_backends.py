@@ -98,7 +98,7 @@ def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, mo
         return jax.lax.scan(lambda total, pair: (total + jnp.outer(*pair), None), total, columns)[0]
 
     if jax.default_backend() == "cpu":
-        monkeypatch.setattr("specjax.kernels.gpu.products._accumulate", in_order)
+        monkeypatch.setattr("specjax.kernels.gpu.matmul._accumulate", in_order)
     backend, x = tiny.backend(name), normal(1, 130, 384)
     weight = held(backend, normal(8200, 384).astype(dtype))  # so that the GPU's tiles differ
 

@@ -4,11 +4,14 @@ import os
 import platform
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+import specjax
 from specjax.kernels.cpu import build
+from specjax.models.checkpoints.checkpoint import Checkpoint
 from tests import tiny
 
 pytestmark = tiny.on_cpu_only
@@ -42,3 +45,21 @@ def test_concurrent_starts_build_once_and_a_damaged_library_is_rebuilt(tmp_path)
     (library,) = (tmp_path / "kernels").glob("*.so")
     library.write_bytes(library.read_bytes()[: library.stat().st_size // 2])
     assert builds_after(1) == 2
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_weights_are_fetched_while_the_kernels_build_and_xla_takes_over_if_that_fails(monkeypatch, works):
+    fetched, library, weights = threading.Event(), build.load(), Checkpoint.weights
+    building = threading.Thread(target=fetched.wait, args=[60], daemon=True)
+    building.start()
+
+    def load():
+        assert fetched.is_set()
+        building.join()
+        return library if works else None
+
+    monkeypatch.setattr(build, "in_background", lambda: building)
+    monkeypatch.setattr(build, "load", load)
+    monkeypatch.setattr(Checkpoint, "weights", lambda *arguments: fetched.set() or weights(*arguments))
+    decoder = specjax.load(tiny.LLAMA, dtype="float32", mesh={"model": 1})
+    assert any(name.startswith("stacks.") for name in decoder.params.target) == works

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from scipy import special
 
 from specjax.kernels.protocols import Experts, Matrix
-from specjax.kernels.xla.experts import Runs, ragged_products, tiled_products
+from specjax.kernels.xla.experts import Runs, ragged_matmul, tiled_matmul
 from tests import tiny
 from tests.kernels.test_backends import BF16, F32, each_backend, held, normal, rounded, slow
 
@@ -86,7 +86,7 @@ def test_a_tpus_ragged_product_and_the_tiled_one(owners):
     """Rows whose owner is past the last expert have none."""
     owners, x, stack = np.int32(owners), normal(20, HIDDEN), stacks(F32)[0]
     runs, owned = Runs(owners, np.bincount(owners, minlength=EXPERTS)[:EXPERTS]), owners < EXPERTS
-    for products in (ragged_products, tiled_products):
+    for products in (ragged_matmul, tiled_matmul):
         found = np.asarray(jax.jit(products)(x, [stack], runs)[0])[owned]
         np.testing.assert_allclose(found, np.einsum("mk,mok->mo", x[owned], stack[owners[owned]]), atol=1e-5)
 

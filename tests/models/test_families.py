@@ -206,7 +206,9 @@ def test_the_experts_that_a_pass_reads_are_counted_once_each():
     @jax.jit
     def experts_read(count):
         span = Span(np.tile(tokens[:32], (2, 1)), np.zeros(2, np.int32), count)
-        return model.metrics(model.forward(model.params, model.init_cache(2, 32), span)[2])["experts_read"][0]
+        return model.pass_metrics(model.forward(model.params, model.init_cache(2, 32), span)[2])[
+            "experts_read"
+        ][0]
 
     assert [experts_read(np.array(x, np.int32)) for x in ([0, 0], [1, 0], [1, 1])] == [0, 2, 2]
     assert 3 < experts_read(np.array([32, 0], np.int32)) <= 5

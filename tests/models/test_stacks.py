@@ -43,7 +43,7 @@ def passes(model, taps=(0, 1, -1)):
             span = Span(tokens, start * count, count)
             hidden, features, cache = model.forward(params, cache, span, taps)
             path = np.tile(np.arange(5, dtype=np.int32), (2, 1))
-            return model.commit(cache, span, path, count), (hidden, features, model.metrics(cache))
+            return model.commit(cache, span, path, count), (hidden, features, model.pass_metrics(cache))
 
         return jax.lax.scan(step, cache, jnp.arange(3))
 

@@ -82,16 +82,18 @@ def open_library() -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def start_in_background() -> None:
-    """If the kernels are likely to be wanted. `load` then waits for the build, and reports any failure."""
+@functools.cache
+def in_background() -> threading.Thread:
+    """Builds the kernels if they are likely to be wanted. `load` waits for that, and reports any failure."""
 
     def build() -> None:
-        with contextlib.suppress(OSError, ValueError):
-            open_library()
+        has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+        if not has_accelerator and (os.environ.get("SPECJAX_KERNELS") or "auto") == "auto":
+            with contextlib.suppress(OSError, ValueError):
+                open_library()
 
-    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if not has_accelerator and (os.environ.get("SPECJAX_KERNELS") or "auto") == "auto":
-        threading.Thread(target=build, name="specjax-kernels", daemon=True).start()
+    (thread := threading.Thread(target=build, name="specjax-kernels", daemon=True)).start()
+    return thread
 
 
 @functools.cache

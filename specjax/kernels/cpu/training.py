@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.cpu import panels
 from specjax.kernels.protocols import Matrix
-from specjax.kernels.xla.training import Texts, XlaTraining
+from specjax.kernels.xla.training import Sequences, XlaTraining
 
 
 def _times(x: Float32[Array, "M K"], arranged: Array, outputs: int) -> Float32[Array, "M O"]:
@@ -19,7 +19,7 @@ def _times(x: Float32[Array, "M K"], arranged: Array, outputs: int) -> Float32[A
 
 
 @jax.custom_vjp
-def _product(x: Float32[Array, "M K"], matrix: Array, forward: Array, backward: Array) -> Array:
+def _matmul(x: Float32[Array, "M K"], matrix: Array, forward: Array, backward: Array) -> Array:
     return _times(x, forward, len(matrix))
 
 
@@ -29,7 +29,7 @@ def _gradients(kept: tuple[Array, Array], gradient: Float32[Array, "M O"]) -> tu
     return _times(gradient, backward, x.shape[1]), by_matrix.astype(backward.dtype), None, None
 
 
-_product.defvjp(lambda x, *matrices: (_product(x, *matrices), (x, matrices[-1])), _gradients)
+_matmul.defvjp(lambda x, *matrices: (_matmul(x, *matrices), (x, matrices[-1])), _gradients)
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class CpuTraining(XlaTraining):
         forward, backward = panels.arranged(matrix), panels.arranged(matrix.T)
 
         def apply(x: Array) -> Array:
-            flat = _product(x.reshape(-1, x.shape[-1]), matrix, forward, backward)
+            flat = _matmul(x.reshape(-1, x.shape[-1]), matrix, forward, backward)
             return flat.reshape(*x.shape[:-1], -1)
 
         return apply
@@ -53,6 +53,6 @@ class CpuTraining(XlaTraining):
     ) -> Sequence[Float32[Array, "B N _"]]:
         return [self.multiplier(jnp.asarray(matrix.weight))(x) for matrix in matrices]
 
-    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Texts:
+    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
         """Attention is XLA's, which on a CPU is faster in float32."""
-        return Texts(positions, jnp.float32)
+        return Sequences(positions, jnp.float32)

@@ -22,8 +22,8 @@ from specjax.kernels.pallas import checks, trials
 from specjax.kernels.protocols import Experts, LayerStep, Rotation, TrainingOperations
 from specjax.kernels.xla.attention import Tree, tree_of
 from specjax.kernels.xla.backend import XlaBackend
-from specjax.kernels.xla.experts import GroupedProducts, expert_axes
-from specjax.kernels.xla.training import Texts, XlaTraining
+from specjax.kernels.xla.experts import GroupedMatmul, expert_axes
+from specjax.kernels.xla.training import Sequences, XlaTraining
 
 # More of any only repeats the same tiles, and a check may run when the weights have left little memory.
 TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS = 4, 4096, 16
@@ -223,14 +223,14 @@ class PallasBackend(XlaBackend, ABC):
         call = self.on_each_device(self.kernels.commit, (stored, rows, rows, rows), stored, wraps=wraps)
         return jax.tree.unflatten(structure, call(halves, start, path, count))
 
-    def _grouped_products(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedProducts:
+    def _grouped_matmul(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedMatmul:
         (rows, nodes, top), (over, inner) = chosen.shape, expert_axes(self.mesh, self.split, experts)
         gate = self.shards(experts.gate.weight, P(over, inner), TRIAL_EXPERTS)
         down = self.shards(experts.down.weight, P(over, None, inner), TRIAL_EXPERTS)
         tokens = nodes * rows // (self.mesh.shape["data"] if row_axis(self.mesh, rows) else 1)
         variant = self.variant_for(trials.experts, tokens, top, gate, down)
         if variant is None:
-            return super()._grouped_products(experts, chosen)
+            return super()._grouped_matmul(experts, chosen)
         return functools.partial(self.kernels.grouped_matmul, variant=variant)
 
 
@@ -243,7 +243,7 @@ class PallasTraining(XlaTraining):
     def _attend_to_passes(
         self,
         queries: Float32[Array, "B N kv_heads G D"],
-        texts: Texts,
+        texts: Sequences,
         window: int,
         sinks: Float32[Array, "kv_heads G"] | None,
     ) -> Float32[Array, "B N kv_heads G D"]:
@@ -262,9 +262,9 @@ class PallasTraining(XlaTraining):
         is_taken = dtype in backend.training_dtypes
         if not is_taken or backend.variant_for(trials.training_attention, *case) is None:
             return super()._attend_to_passes(queries, texts, window, sinks)
-        specs = by_head, Texts(P(rows), texts.dtype, by_head), P("model")  # type: ignore[arg-type]
+        specs = by_head, Sequences(P(rows), texts.dtype, by_head), P("model")  # type: ignore[arg-type]
 
-        def kernel(queries: Array, texts: Texts, sinks: Array | None) -> Array:
+        def kernel(queries: Array, texts: Sequences, sinks: Array | None) -> Array:
             return backend.kernels.attend_to_passes(queries, texts, window, sinks)
 
         return backend.on_each_device(kernel, specs, by_head)(queries, texts, sinks)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from specjax.kernels.cache import KeyValues
 from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, PallasBackend, Queries, Stored
 from specjax.kernels.tpu import attention, stock, store
-from specjax.kernels.tpu.tiles import chip, described  # noqa: F401 (for selection.py)
+from specjax.kernels.tpu.tiles import chip
 from specjax.kernels.xla.backend import write_slots
 from specjax.kernels.xla.operations import rotate
 

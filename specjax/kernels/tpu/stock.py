@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Float32
 from specjax.kernels.pallas.backend import is_interpreted
 from specjax.kernels.tpu import tiles
 from specjax.kernels.xla.experts import Runs
-from specjax.kernels.xla.training import Texts
+from specjax.kernels.xla.training import Sequences
 
 WEIGHT_BYTES = (2**21, 2**20, 2**22)  # in a block, for each variant
 LONGEST_SUM = 4096  # inputs in a block. It is the same in every variant, and so is the order of the sums
@@ -44,7 +44,7 @@ def grouped_matmul(
 
 def attend_to_passes(
     queries: Float32[Array, "B N kv_heads G D"],
-    texts: Texts,
+    texts: Sequences,
     window: int,
     sinks: Float32[Array, "kv_heads G"] | None,
 ) -> Float32[Array, "B N kv_heads G D"]:

@@ -45,7 +45,7 @@ def _for_each_head(x: Float32[Array, "B N key_heads D"], heads: int) -> Float32[
 def _inverse(lower: Float32[Array, "... N N"]) -> Float32[Array, "... N N"]:
     """Of the identity plus the part below the diagonal, by diagonal blocks that double.
 
-    It is all products, which shard and fit in a CUDA graph, as a library's triangular solve may not.
+    It is all matmuls, which shard and fit in a CUDA graph, as a library's triangular solve may not.
     """
     index = jnp.arange(lower.shape[-1])
     inverse = jnp.broadcast_to(jnp.eye(len(index)), lower.shape)

@@ -22,12 +22,12 @@ class Runs(NamedTuple):
 
 
 # Each row through its expert's matrix, in each of several stacks. A row that has none may give anything.
-GroupedProducts = Callable[
+GroupedMatmul = Callable[
     [Float[Array, "M K"], list[Float[Array, "E O K"]], Runs], list[Float32[Array, "M O"]]
 ]
 
 
-def ragged_products(
+def ragged_matmul(
     x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs
 ) -> list[Float32[Array, "M O"]]:
     x, precision = x.astype(stacks[0].dtype), "highest" if stacks[0].dtype == jnp.float32 else None
@@ -41,7 +41,7 @@ def most_tiles(rows: int, experts: int, size: int) -> int:
     return min(rows, experts) + max(rows - experts, 0) // size
 
 
-def tiled_products(
+def tiled_matmul(
     x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs
 ) -> list[Float32[Array, "M O"]]:
     """A tile of one expert's rows at a time. Off a TPU, `ragged_dot` takes every row through every expert."""
@@ -81,7 +81,7 @@ def expert_axes(mesh: Mesh, split: bool, experts: Experts) -> tuple[str | None, 
 def mix(
     mesh: Mesh,
     split: bool,
-    multiply: GroupedProducts,
+    multiply: GroupedMatmul,
     activate: Callable[[Array, Array], Array],
     x: Float[Array, "B N H"],
     experts: Experts,

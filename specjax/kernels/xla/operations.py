@@ -15,7 +15,7 @@ from specjax.core.protocols import PyTree
 from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.protocols import Activation, Experts, LayerStep, Matrix, Rotation
 from specjax.kernels.quantised import Quantised
-from specjax.kernels.xla.experts import GroupedProducts, mix, ragged_products, tiled_products
+from specjax.kernels.xla.experts import GroupedMatmul, mix, ragged_matmul, tiled_matmul
 
 CLAMP = 7.0
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -106,7 +106,7 @@ class XlaOperations:
         self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
     ) -> Sequence[Float32[Array, "B N _"]]:
         nodes = x.shape[1]
-        if nodes == 1 and self.on_cpu:  # XLA's one-row bfloat16 product is several times slower there
+        if nodes == 1 and self.on_cpu:  # XLA's one-row bfloat16 matmul is several times slower there
             x = jnp.pad(x, ((0, 0), (0, 1), (0, 0)))
         return [_through(x, matrix.weight)[:, :nodes] for matrix in matrices]
 
@@ -152,8 +152,8 @@ class XlaOperations:
         best, chosen = jax.lax.top_k(logits, top)
         return chosen, jnp.exp(best - jax.nn.logsumexp(best if renormalise else logits, -1, keepdims=True))
 
-    def _grouped_products(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedProducts:
-        return ragged_products if platform_of(self.mesh) == "tpu" else tiled_products
+    def _grouped_matmul(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedMatmul:
+        return ragged_matmul if platform_of(self.mesh) == "tpu" else tiled_matmul
 
     def experts(
         self,
@@ -164,6 +164,6 @@ class XlaOperations:
         shares: Float32[Array, "B N top"],
         live: Bool[Array, "B N"],
     ) -> Float32[Array, "B N H"]:
-        multiply = self._grouped_products(experts, chosen)
+        multiply = self._grouped_matmul(experts, chosen)
         activate = functools.partial(activated, activation)
         return mix(self.mesh, self.split, multiply, activate, x, experts, chosen, shares, live)

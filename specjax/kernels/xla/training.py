@@ -16,7 +16,7 @@ from specjax.kernels.xla.operations import XlaOperations, product, rotate
 
 
 @struct.dataclass
-class Texts:
+class Sequences:
     """Takes a cache's place. Each pass over the same texts adds its keys and values to `passes`."""
 
     positions: Int[Array, "B N"]  # within each text
@@ -35,8 +35,8 @@ class XlaTraining(XlaOperations):
     def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
         return lambda x: product("...k,ok->...o", x, matrix)
 
-    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Texts:
-        return Texts(positions, dtype)
+    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
+        return Sequences(positions, dtype)
 
     def attend(
         self,
@@ -44,7 +44,7 @@ class XlaTraining(XlaOperations):
         k: Float32[Array, "B N kv_heads D"] | None,
         v: Float32[Array, "B N kv_heads D"] | None,
         rotation: Rotation | None,
-        cache: Texts,
+        cache: Sequences,
         start: Int[Array, " B"],
         count: Int[Array, " B"],
         window: int,
@@ -52,7 +52,7 @@ class XlaTraining(XlaOperations):
         scale: float | None = None,
         sinks: Float32[Array, " heads"] | None = None,
         from_base: bool = False,
-    ) -> tuple[Float32[Array, "B N heads D"], Texts]:
+    ) -> tuple[Float32[Array, "B N heads D"], Sequences]:
         """A node sees the first pass of its text up to itself, and its own place in each later pass.
 
         That is what a head sees in decoding: slots made from the target's features, and then its own drafts.
@@ -61,11 +61,11 @@ class XlaTraining(XlaOperations):
         if k is not None and v is not None:
             passes += ((rotate(k, rotation).astype(cache.dtype), v.astype(cache.dtype)),)
         queries = rotate(q, rotation).reshape(*passes[0][0].shape[:3], -1, dim) * (scale or dim**-0.5)
-        texts = Texts(cache.positions, cache.dtype, passes)
+        texts = Sequences(cache.positions, cache.dtype, passes)
         sinks = None if sinks is None else sinks.reshape(queries.shape[2:4])
         return self._attend_to_passes(queries, texts, window, sinks).reshape(q.shape), texts
 
-    def _attend_to_passes(self, queries: Array, texts: Texts, window: int, sinks: Array | None) -> Array:
+    def _attend_to_passes(self, queries: Array, texts: Sequences, window: int, sinks: Array | None) -> Array:
         return attend_to_passes(queries, texts, window, sinks)
 
     def delta_rule(
@@ -76,10 +76,10 @@ class XlaTraining(XlaOperations):
         a: Float32[Array, "B N heads"],
         b: Float32[Array, "B N heads"],
         weights: DeltaWeights,
-        cache: Texts,
+        cache: Sequences,
         count: Int[Array, " B"],
         branches: Branches | None = None,
-    ) -> tuple[Float32[Array, "B N heads Dv"], Texts]:
+    ) -> tuple[Float32[Array, "B N heads Dv"], Sequences]:
         return delta.over_texts((q, k, v), a, b, weights, cache.positions), cache
 
 
@@ -102,7 +102,7 @@ def attend_to_texts(
 
 def attend_to_passes(
     queries: Float32[Array, "B N kv_heads G D"],
-    texts: Texts,
+    texts: Sequences,
     window: int,
     sinks: Float32[Array, "kv_heads G"] | None,
     attend_to_first: Callable[..., tuple[Array, Array]] = attend_to_texts,

@@ -17,7 +17,7 @@ class Norm(nnx.Module):
     def __call__(
         self, ops: Operations, x: Float32[Array, "*rows K"], feeds: Linear | None = None
     ) -> Float[Array, "*rows K"]:
-        """If it `feeds` only products like that one, it may come rounded for them."""
+        """If it `feeds` only matmuls like that one, it may come rounded for them."""
         bias = None if self.bias is None else self.bias.get_value()
         matrix = None if feeds is None else feeds.matrix
         return ops.normalise(x, self.weight.get_value(), bias, self.epsilon, matrix)

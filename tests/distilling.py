@@ -1,4 +1,4 @@
-"""Small recipes, and the trainer's parts without the run around them."""
+"""Small configs, and the trainer's parts without the run around them."""
 
 import json
 import tempfile
@@ -10,12 +10,12 @@ import numpy as np
 from specjax import distill
 from specjax.distill.checkpoints import Checkpoints
 from specjax.distill.config import read_recipe
-from specjax.distill.metrics import MetricsLog
+from specjax.distill.folders import MetricsLog
+from specjax.distill.optimisers import optimiser_for
 from specjax.distill.store import Store
-from specjax.distill.students.base import InitialiserInputs
 from specjax.distill.students.registry import choose_student
-from specjax.distill.teacher import LoadedTeacher, Teacher
-from specjax.distill.trainer import TeacherParams, Trainer
+from specjax.distill.teacher import LoadedTeacher
+from specjax.distill.trainer import Trainer
 from tests import tiny
 
 PLAIN_HEAD, NORMED_HEAD = tiny.REFERENCE / "head-plain", tiny.REFERENCE / "head-normed"
@@ -74,9 +74,13 @@ def kill():
     raise Killed
 
 
-def stored_state(folder, step, changes):
+def trainer_for(changes, optimiser=None):
     student = choose_student(recipe(changes))
-    layout = Trainer(student, Teacher(student.setup, student.taps), 1).layout
+    return Trainer(student, optimiser or optimiser_for(student, 10), student.options.train.batch_shape)
+
+
+def stored_state(folder, step, changes):
+    layout = trainer_for(changes).layout
     state, progress = Checkpoints(folder / "checkpoints").restore(step, layout)
     return [np.asarray(leaf) for leaf in jax.tree.leaves(state)], progress
 
@@ -88,14 +92,13 @@ def untimed(folder):
 class Parts:
     """A trainer at its start, with the teacher online."""
 
-    def __init__(self, changes, examples=()):
-        self.student = student = choose_student(recipe(changes))
+    def __init__(self, changes, examples=(), optimiser=None):
+        self.trainer = trainer_for(changes, optimiser)
+        self.student = student = self.trainer.student
         with tempfile.TemporaryDirectory() as folder:
-            teacher = LoadedTeacher(student.setup, student.taps, Store(Path(folder)), 1)
-        self.trainer = Trainer(student, teacher, 10)
-        inputs = InitialiserInputs(teacher.weight, examples, lambda each: teacher.live_features_of(each, 64))
-        self.state = self.trainer.start(student.initial(inputs))
-        self.teacher = TeacherParams(teacher.top(student.dtype), teacher.body())
+            self.loaded = LoadedTeacher(student.setup, student.taps, Store(Path(folder)), 1)
+        self.state = self.trainer.start(student.initial(self.loaded, examples))
+        self.teacher = self.loaded.params(student.dtype, is_online=True)
 
     def part(self, rows):
         return jax.tree.map(lambda field: field[0], self.trainer.batch(rows))
@@ -105,9 +108,10 @@ class Parts:
 
         @jax.jit
         def predict(state, teacher, batch):
-            target = self.trainer.teacher.finish(teacher.top, self.trainer.teacher.read(teacher.body, batch))
+            target = self.trainer.teacher(teacher, batch)
             output, counted = self.student.predict(state.trained | state.frozen, batch, target)
-            return output.finish(output.hidden @ output.matrix.T), counted
+            logits = output.finish(output.hidden @ output.matrix.T)
+            return logits.transpose(2, 0, 1, 3), counted.transpose(2, 0, 1)
 
         return jax.tree.map(np.asarray, predict(self.state, self.teacher, self.part(rows)))
 

@@ -24,7 +24,7 @@ if "LATE" in os.environ and sys.argv[-1] == "1":
     LanguageModel.load_weights = lambda *arguments: time.sleep(int(os.environ["LATE"])) or fill(*arguments)
 if "AT_STEP" in os.environ and sys.argv[-1] == "1":
     from specjax import SpecjaxError
-    from specjax.distill.metrics import MetricsLog
+    from specjax.distill.folders import MetricsLog
     from specjax.distill.trainer import Trainer
 
     add, (last, event) = MetricsLog.add, os.environ["AT_STEP"].split(":")

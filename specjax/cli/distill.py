@@ -27,9 +27,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             raise SpecjaxError("--topology compiles in one process; leave out --distributed")
         from specjax.distill.planning import make_plan
 
-        plan = make_plan(args.config, args.topology, args.overrides)
-        terminal.write("\n".join([plan.title, *memory_lines(plan.needs, plan.fits, plan.room)]) + "\n")
-        if not plan.fits:
+        title, needs, room = make_plan(args.config, args.topology, args.overrides)
+        fits = sum(needs.values()) <= room
+        terminal.write("\n".join([title, *memory_lines(needs, fits, room)]) + "\n")
+        if not fits:
             raise SpecjaxError("it does not fit; use fewer train.rows, a shorter train.length or more chips")
         return
     options.join_hosts(args, terminal)

@@ -6,6 +6,7 @@ A batch's rows are spread over the mesh's `data` axis, and so over the hosts.
 import logging
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +29,12 @@ from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
 
-OnFeatures = Callable[[list[int], Float[np.ndarray, "T-1 F"]], None]
+
+class FeatureSink(NamedTuple):
+    """Takes each finished sequence, with its features at `taps`."""
+
+    taps: tuple[int, ...]
+    add: Callable[[list[int], Float[np.ndarray, "T-1 F"]], None]
 
 
 class _Recorder(NoDrafter):
@@ -62,28 +68,17 @@ class Generator:
         self._runner = None
 
     def answer(
-        self,
-        requests: Sequence[Request],
-        what: str,
-        taps: tuple[int, ...] = (),
-        on_features: OnFeatures | None = None,
+        self, requests: Sequence[Request], what: str, sink: FeatureSink | None = None
     ) -> list[list[int]]:
         store, identity = self._store, self.identity
         missing = [request for request in requests if store.answer(identity, request) is None]
         if missing:
-            self._generate(missing, len(requests), what, taps if on_features else (), on_features)
+            self._generate(missing, len(requests), what, sink)
         self.seconds += sum(store.seconds(identity, request) for request in requests)
         return [store.answer(identity, request) or [] for request in requests]
 
-    def _generate(
-        self,
-        requests: list[Request],
-        total: int,
-        what: str,
-        taps: tuple[int, ...],
-        on_features: OnFeatures | None,
-    ) -> None:
-        model = self._load()
+    def _generate(self, requests: list[Request], total: int, what: str, sink: FeatureSink | None) -> None:
+        model, taps = self._load(), sink.taps if sink else ()
         if self._runner is None or self._runner.loop.drafter.taps != taps:
             # Under `coupled` a seed gives the same text with any draft, so a replay can stand in for it.
             loop = Loop(model, _Recorder(taps, model), VERIFIERS["coupled"], 0)
@@ -99,7 +94,7 @@ class Generator:
                 if output.failure:
                     raise SpecjaxError(output.failure)
                 text = output.request.prompt + output.tokens
-                if on_features and (state := engine.batch.state):
-                    on_features(text, hosts.to_host(state.drafter[output.row])[: len(text) - 1])
+                if sink and (state := engine.batch.state):
+                    sink.add(text, hosts.to_host(state.drafter[output.row])[: len(text) - 1])
                 seconds, last = time.perf_counter() - last, time.perf_counter()
                 self._store.add_answer(self.identity, output.request, output.tokens, seconds)

@@ -1,13 +1,15 @@
 """Examples, packed into rows and dealt out in an order that the seed and the position alone decide."""
 
 import bisect
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.protocols import Span
@@ -29,11 +31,18 @@ class Example(NamedTuple):
 
 
 Row = list[Example]
+FeatureReader = Callable[[Example], Float[np.ndarray, "T-1 F"]]
+
+
+class BatchShape(NamedTuple):
+    accumulation: int  # microbatches in a step
+    rows: int  # of each
+    length: int
 
 
 @struct.dataclass
 class PackedSpan(Span):
-    """Several texts in a row, each with positions from 0."""
+    """Several sequences in a row, each with positions from 0."""
 
     offsets: Int[Array, "B N"]
 
@@ -43,65 +52,63 @@ class PackedSpan(Span):
 
 
 @struct.dataclass
-class Packed:
+class PackedBatch:
     tokens: Int[Array, "B N"]
+    labels: Int[Array, "B N"]  # the token that follows
     positions: Int[Array, "B N"]
-    trained: Bool[Array, "B N"]  # the token that follows is part of an answer
+    trained: Bool[Array, "B N"]  # the label is part of an answer
     features: Float[Array, "B N F"] | None = None  # the target's, if they were stored
+    anchors: Int[Array, "B A"] | None = None  # where a block draft's blocks start; -1 where a row has too few
 
     @property
     def span(self) -> PackedSpan:
         start = self.positions[:, 0]
         return PackedSpan(self.tokens, start, start + self.tokens.shape[1], self.positions)
 
-    def counted(self, drafts: int, needs_features: bool) -> Bool[Array, "drafts B N"]:
+    def counted(self, depth: int, needs_features: bool) -> Bool[Array, "B N depth"]:
         """Where each draft of a round is trained: its first must be in the same answer."""
-        return jnp.stack(
-            [
-                self.trained & jnp.roll(self.trained, k, 1) & (self.positions >= k + needs_features)
-                for k in range(drafts)
-            ]
-        )
-
-
-class StoredFeatures(NamedTuple):
-    read: Callable[[Example], Float[np.ndarray, "T-1 F"]]
-    width: int
-    dtype: np.dtype
+        starts_in_answer = jnp.stack([jnp.roll(self.trained, k, 1) for k in range(depth)], -1)
+        starts_in_sequence = self.positions[..., None] >= jnp.arange(depth) + needs_features
+        return self.trained[..., None] & starts_in_answer & starts_in_sequence
 
 
 def pack(sizes: Sequence[int], length: int) -> list[list[int]]:
     """Indices for each row. The longest go first, each into the fullest row that takes it."""
     rows: list[list[int]] = []
-    room: list[tuple[int, int]] = []  # free places and the row, in order
+    gaps: list[tuple[int, int]] = []  # free slots and the row, in order
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        found = bisect.bisect_left(room, (sizes[index], 0))
-        free, row = room.pop(found) if found < len(room) else (length, len(rows))
+        found = bisect.bisect_left(gaps, (sizes[index], 0))
+        free, row = gaps.pop(found) if found < len(gaps) else (length, len(rows))
         if row == len(rows):
             rows.append([])
         rows[row].append(index)
-        bisect.insort(room, (free - sizes[index], row))
+        bisect.insort(gaps, (free - sizes[index], row))
     return rows
 
 
-def lay_out(rows: Sequence[Row], count: int, length: int, stored: StoredFeatures | None = None) -> Packed:
+def side_by_side(
+    rows: Sequence[Row], shape: tuple[int, ...], dtype: DTypeLike, values_of: Callable[[Example], Any]
+) -> Any:
+    """An array with each row's values one after another, and then zeros."""
+    array = np.zeros(shape, dtype)
+    for row, examples in zip(array, rows, strict=False):
+        for each, end in zip(examples, np.cumsum([each.size for each in examples]), strict=True):
+            row[end - each.size : end] = values_of(each)
+    return array
+
+
+def lay_out(rows: Sequence[Row], count: int, length: int) -> PackedBatch:
     """`count` rows, of which any past those given are empty."""
-    tokens = np.zeros((count, length), np.int32)
-    positions, trained = np.zeros_like(tokens), np.zeros_like(tokens, bool)
-    features = np.zeros((count, length, stored.width), stored.dtype) if stored else None
-    for row, examples in enumerate(rows):
-        start = 0
-        for example in examples:
-            place = row, slice(start, start + example.size)
-            tokens[place], positions[place] = example.tokens[:-1], range(example.size)
-            trained[place] = positions[place] >= example.prompt_length - 1
-            if stored and features is not None:
-                features[place] = stored.read(example)
-            start += example.size
-    return Packed(tokens, positions, trained, features)  # type: ignore[arg-type]
+    filled = functools.partial(side_by_side, rows, (count, length))
+    return PackedBatch(
+        tokens=filled(np.int32, lambda each: each.tokens[:-1]),
+        labels=filled(np.int32, lambda each: each.tokens[1:]),
+        positions=filled(np.int32, lambda each: np.arange(each.size)),
+        trained=filled(bool, lambda each: np.arange(each.size) >= each.prompt_length - 1),
+    )
 
 
-class Position(NamedTuple):
+class StreamPosition(NamedTuple):
     block: int = 0
     row: int = 0
 
@@ -127,7 +134,7 @@ class Stream:
         sizes = [x.size if isinstance(x, Example) else len(x.prompt) + x.budget - 1 for x in self.items]
         return len(pack(sizes, self._length))
 
-    def must_sample(self, position: Position, count: int) -> bool:
+    def must_sample(self, position: StreamPosition, count: int) -> bool:
         """Would `take` have to get new answers?"""
         block, rows = self._held
         return self._is_on_policy and (position.block != block or position.row + count > len(rows))
@@ -145,13 +152,13 @@ class Stream:
             self._held = block, [[examples[index] for index in rows[row]] for row in order]
         return self._held[1]
 
-    def take(self, position: Position, count: int) -> tuple[list[Row], Position]:
+    def take(self, position: StreamPosition, count: int) -> tuple[list[Row], StreamPosition]:
         taken: list[Row] = []
         while len(taken) < count:
             rows = self._rows(position.block)
             end = position.row + count - len(taken)
             taken += rows[position.row : end]
-            position = Position(position.block, end) if end < len(rows) else Position(position.block + 1)
+            position = position._replace(row=end) if end < len(rows) else StreamPosition(position.block + 1)
         return taken, position
 
 

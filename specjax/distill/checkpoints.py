@@ -15,20 +15,22 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from specjax.core.protocols import PyTree
-from specjax.distill.batches import Position
+from specjax.distill.batches import StreamPosition
 from specjax.distill.trainer import TrainState
 from specjax.engine import hosts
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError, brief
 
+log = logging.getLogger(__name__)
+
 ITEM, DELETED = "default", ".deleted"  # Orbax's folder inside a step's, and where it moves old steps
 
 
-class Progress(NamedTuple):
+class TrainProgress(NamedTuple):
     """The data's order and the student's samples follow from `seed` and `position`: the random state."""
 
     step: int
-    position: Position
+    position: StreamPosition
     seed: int
 
 
@@ -95,9 +97,10 @@ class Checkpoints:
         return sorted(map(int, self._manager.all_steps()))
 
     @_unlogged()
-    def save(self, state: TrainState, progress: Progress) -> None:
+    def save(self, state: TrainState, progress: TrainProgress) -> None:
         if progress.step in (earlier := self.steps()):
             return
+        log.info("Saving step %d", progress.step)
         numbers = np.array([progress.step, *progress.position, progress.seed], np.int64)
         hosts.wait_for_all()
         try:
@@ -113,22 +116,19 @@ class Checkpoints:
             ) from None
 
     @_unlogged()
-    def restore(self, step: int, layout: TrainState) -> tuple[TrainState, Progress]:
+    def restore(self, step: int, layout: TrainState) -> tuple[TrainState, TrainProgress]:
         """Onto the mesh of `layout`, whichever it was saved from."""
         abstracts, path = _named(layout), self._folder / str(step)
         wanted = ocp.args.StandardRestore(abstracts | {"progress": np.zeros(4, np.int64)})
-        is_format_1 = hosts.on_first(lambda: not (path / ITEM).exists())  # its item is the step's folder
+        item = path / hosts.on_first(lambda: ITEM if (path / ITEM).exists() else "")  # format 1 had none
         try:
-            if is_format_1:
-                stored = ocp.Checkpointer(ocp.StandardCheckpointHandler()).restore(path, args=wanted)
-            else:
-                stored = self._manager.restore(step, args=wanted)
+            stored = ocp.Checkpointer(ocp.StandardCheckpointHandler()).restore(item, args=wanted)
         except Exception as error:
             remedy = "delete that folder to go on from an earlier step"
             raise SpecjaxError(f"{str(path)!r} cannot be read ({brief(error)}); {remedy}") from None
         step, block, row, seed = stored["progress"].tolist()
         state = jax.tree.unflatten(jax.tree.structure(layout), [stored[name] for name in abstracts])
-        return state, Progress(step, Position(block, row), seed)
+        return state, TrainProgress(step, StreamPosition(block, row), seed)
 
     def keep_only(self, steps: Collection[int]) -> None:
         with files.explained_writing(self._folder):

@@ -1,8 +1,9 @@
 """A distillation's config, checked and frozen. docs/distillation.md explains each key."""
 
+import itertools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from pydantic import ValidationInfo, field_validator
 
 from specjax.api.defaults import DEFAULT_TARGET
 from specjax.distill import losses
+from specjax.distill.batches import BatchShape
 from specjax.distill.students.protocol import Student
 from specjax.inputs import config_files, schema
 from specjax.inputs.config_files import ConfigSource
@@ -31,6 +33,13 @@ _FILE_OF_COLUMN = {
     "data.answer_column": "data.given",
     "eval.column": "eval.prompts",
 }
+# Keys that only some students take, by how they start, and the `student` that takes them.
+_STUDENT_KEYS = {
+    ("layers", "data.student_share", "train.embeddings"): "a model",
+    ("head.",): NEW_HEAD,
+    ("block.",): "dflash or dspark",
+}
+_AUTO_LOSSES = {"dflash": "cross_entropy", "dspark": "dspark"}  # any other student's is the forward KL
 
 
 def _layers(key: str, value: object) -> tuple[int, ...]:
@@ -105,14 +114,16 @@ class TrainOptions(Config):
     @field_validator("loss", mode="before")
     @classmethod
     def _loss(cls, loss: object, info: ValidationInfo) -> losses.Loss:
-        if isinstance(loss, str) and user_code.names_code(loss):
-            name, loss = loss, user_code.import_object(loss, _folder(info))
-            loss = user_code.import_instance(name, loss, _folder(info)) if isinstance(loss, type) else loss
-        elif isinstance(loss, str):
+        loss = user_code.resolve("train.loss", loss, Callable, _folder(info))
+        if isinstance(loss, str):
             return losses.LOSSES[values.choice("train.loss", loss, losses.LOSSES)]
-        if not callable(loss) or isinstance(loss, type):
+        if not callable(loss):
             raise SpecjaxError(f"train.loss is {loss!r:.80}; give a name, or a function of logp and logq")
         return loss
+
+    @property
+    def batch_shape(self) -> BatchShape:
+        return BatchShape(self.accumulation, self.rows, self.length)
 
 
 class EvalOptions(Config):
@@ -128,7 +139,7 @@ class EvalOptions(Config):
     focus: Maybe[Text] = None
 
 
-class Recipe(Config):
+class DistillConfig(Config):
     target: Text = DEFAULT_TARGET
     student: str | Student = NEW_HEAD
     layers: Maybe[Layers] = None
@@ -145,8 +156,7 @@ class Recipe(Config):
     @field_validator("student", mode="before")
     @classmethod
     def _student(cls, student: object, info: ValidationInfo) -> str | Student:
-        if isinstance(student, str) and user_code.names_code(student):
-            student = user_code.import_instance(student, Student, _folder(info))
+        student = user_code.resolve("student", student, Student, _folder(info))
         if not isinstance(student, str | os.PathLike | Student):
             raise SpecjaxError(
                 f"student is {student!r:.80}; give {NEW_HEAD}, dflash, dspark, mtp, a model or a Student()"
@@ -157,7 +167,7 @@ class Recipe(Config):
     @classmethod
     def _train(cls, train: object, info: ValidationInfo) -> object:
         if isinstance(train, Mapping) and train.get("loss") == "auto":
-            return {**train, "loss": losses.usual_for(info.data.get("student"))}
+            return {**train, "loss": _AUTO_LOSSES.get(str(info.data.get("student")), "forward_kl")}
         return train
 
     @property
@@ -170,16 +180,33 @@ class Recipe(Config):
         found: dict[str, object] = {"student": self.student} if isinstance(self.student, Student) else {}
         return found | ({} if self.train.loss in losses.LOSSES.values() else {"loss": self.train.loss})
 
+    def _dotted(self) -> Iterator[tuple[str, Any, Any]]:
+        """Each key, with its value and its default."""
+        for name, default in self.defaults().items():
+            if isinstance(value := getattr(self, name), Config):
+                yield from ((f"{name}.{key}", each, default[key]) for key, each in value)
+            else:
+                yield name, value, default
+
+    def changed_keys(self) -> list[str]:
+        return [key for key, value, default in self._dotted() if value not in (default, ())]
+
+    def require_keys_for(self, student: str, *taken: str) -> None:
+        """Refuses any key of other students. `student` describes this one, which takes the keys `taken`."""
+        for key, (starts, other) in itertools.product(self.changed_keys(), _STUDENT_KEYS.items()):
+            if key.startswith(starts) and not key.startswith(taken):
+                raise SpecjaxError(
+                    f"{key} is set, but the student is {student}; unset it, or set student to {other}"
+                )
+
     def settings(self) -> dict[str, Any]:
         """What a run's folder is known by, under dotted keys."""
-        found: dict[str, Any] = {}
-        for name, value in self:
-            found |= {f"{name}.{k}": v for k, v in value} if isinstance(value, Config) else {name: value}
+        found = {key: value for key, value, _ in self._dotted() if key not in _FREE_KEYS}
         found["train.loss"] = parts.name_of(self.train.loss)
         found["student"] = self.student if isinstance(self.student, str) else parts.name_of(self.student)
         if isinstance(self.student, Student) and self.student.params is not None:
             found["student_is_loaded"] = True
-        return {key: value for key, value in found.items() if key not in _FREE_KEYS}
+        return found
 
 
 def _folder(info: ValidationInfo) -> Path:
@@ -188,36 +215,30 @@ def _folder(info: ValidationInfo) -> Path:
 
 def default_config() -> ConfigDict:
     """Every key with its default. A config's `get_config` changes some, and returns it."""
-    return Recipe.default_config()
+    return DistillConfig.default_config()
 
 
-def read_recipe(config: ConfigSource, changes: Mapping[str, Any]) -> Recipe:
-    folder, given = config_files.folder_and_values(config)
+def read_recipe(source: ConfigSource, changes: Mapping[str, Any]) -> DistillConfig:
+    folder, given = config_files.folder_and_values(source)
     if "draft" in given:
         raise SpecjaxError(
             "the config has the key 'draft', as those of `specjax run` do; here it is 'student'"
         )
-    recipe = Recipe.read(given, changes, folder=folder)
-    recipe._beside = folder
-    if recipe.eval.prompts is None and (recipe.eval.focus or recipe.eval.per_category or recipe.eval.rename):
+    config = DistillConfig.read(given, changes, folder=folder)
+    config._beside = folder
+    if config.eval.prompts is None and (config.eval.focus or config.eval.per_category or config.eval.rename):
         raise SpecjaxError("eval.focus, per_category and rename choose from a file; name it in eval.prompts")
-    settings = recipe.settings()
+    settings = config.settings()
     for key, file in _FILE_OF_COLUMN.items():
         if settings[key] and not settings[file]:
             others = [other for other, its in _FILE_OF_COLUMN.items() if settings[its]]
             remedy = f"name that file{f', or use {others[0]}' if others else ''}"
             raise SpecjaxError(f"{key} is a column of {file}, which is not set; {remedy}")
-    _warn_of_idle_keys(recipe)
-    return recipe
-
-
-def _warn_of_idle_keys(recipe: Recipe) -> None:
-    """They change no result, and a config that is shared between runs may have them."""
-    data, idle = recipe.data, {}
-    if not data.student_share:
-        idle["refresh"] = "data.student_share is 0"
+    # These change no result, and a config that is shared between runs may have them.
+    data = config.data
+    idle = {} if data.student_share else {"data.refresh": "data.student_share is 0"}
     if data.given and not data.prompts and data.count is None:
-        idle |= dict.fromkeys(("max_new_tokens", "temperature"), "all the training data is given")
-    for key, cause in idle.items():
-        if getattr(data, key) != DataOptions.model_fields[key].default:
-            log.warning("data.%s is not used, as %s", key, cause)
+        idle |= dict.fromkeys(("data.max_new_tokens", "data.temperature"), "all the training data is given")
+    for key in filter(idle.__contains__, config.changed_keys()):
+        log.warning("%s is not used, as %s", key, idle[key])
+    return config

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from specjax.api import chats
@@ -12,13 +12,13 @@ from specjax.api.prompts import encode, is_chat
 from specjax.api.requests import requests_for
 from specjax.distill import given
 from specjax.distill.batches import Example
-from specjax.distill.config import DataOptions, EvalOptions, Recipe
+from specjax.distill.config import DataOptions, DistillConfig, EvalOptions
 from specjax.engine.request import Request
 from specjax.inputs.messages import essence, is_ids, messages_of
 from specjax.inputs.prompt_files import OFFER, FilePrompt, read_documents
 from specjax.inputs.prompt_sets import by_category, evenly_spaced, read_set
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.runs.dependencies import rendered_fields
+from specjax.runs.parts import rendered_fields
 from specjax.utils.errors import ContextError, SpecjaxError, suggestion
 from specjax.utils.files import digest, digest_of_lists
 from specjax.utils.user_code import locate
@@ -71,19 +71,19 @@ class Corpus:
 
 
 class Sources:
-    """The recipe's files. Making one finds their mistakes, and needs no weights."""
+    """The config's files. Making one finds their mistakes, and needs no weights."""
 
-    def __init__(self, recipe: Recipe, target: Checkpoint, date: str | None = None) -> None:
+    def __init__(self, config: DistillConfig, target: Checkpoint, date: str | None = None) -> None:
         """`date` is today's, for a chat template that writes it."""
-        self._recipe, self._target, data = recipe, target, recipe.data
+        self._config, self._target, data = config, target, config.data
         self._variables = chats.fixed_date(target, date) if date else {}
         self._errors: list[str] = []  # of the records that the target cannot take
         self._prompts, self._given = self._read(data.prompts, data.column) if data.prompts else [], []
         if data.given:
-            path = locate(data.given, recipe.folder)
+            path = locate(data.given, config.folder)
             rows = read_documents(path, data.given_column, data.answer_column, data.on_error)
             self._given = [Entry(row, data.given, is_given=True) for row in rows]
-        self._test, self._reserved = self._test_entries() if recipe.eval.prompts else ([], set())
+        self._test, self._reserved = self._test_entries() if config.eval.prompts else ([], set())
         self.writes_prompts = not data.prompts and (not data.given or data.count is not None)
         if data.student_share and not self.writes_prompts and not data.prompts:
             raise SpecjaxError("data.student_share needs prompts to answer; set data.prompts or data.count")
@@ -99,13 +99,13 @@ class Sources:
         return digest([fields, [each.category for each in (*self._prompts, *self._test)]])
 
     def _read(self, name: str, column: str | None, rename: dict[str, str] | None = None) -> list[Entry]:
-        found = read_set(name, self._recipe.folder, column, self._recipe.data.on_error)
+        found = read_set(name, self._config.folder, column, self._config.data.on_error)
         groups = by_category(name, found, rename or {}).items()
         return [Entry(row, name, key) for key, rows in groups for _, row in rows]
 
     def _test_entries(self) -> tuple[list[Entry], set[str]]:
         """Those that are used, and the fingerprints of the whole file, none of which is trained on."""
-        options = self._recipe.eval
+        options = self._config.eval
         distinct = {x.digest: x for x in self._read(options.prompts or "", options.column, options.rename)}
         groups: dict[str, list[Entry]] = {}
         for each in distinct.values():
@@ -118,16 +118,16 @@ class Sources:
 
     def split(self, generate: Callable[[list[Request]], list[list[int]]] | None = None) -> Corpus:
         """`generate` answers with the target, and is needed if it writes the prompts."""
-        recipe, wanted = self._recipe, self._recipe.eval.held_out * (1 if self._test else 2)
+        config, wanted = self._config, self._config.eval.held_out * (1 if self._test else 2)
         prompts = self._prompts
         if generate and self.writes_prompts:
-            prompts = self._self_written((recipe.data.count or SELF_WRITTEN) + wanted, generate)
+            prompts = self._self_written((config.data.count or SELF_WRITTEN) + wanted, generate)
         groups: dict[str, dict[str, Entry]] = {}
         for each in [*prompts, *self._given]:
             if self._reserved.isdisjoint(fingerprints := each.fingerprints):
                 groups.setdefault(fingerprints[0], {}).setdefault(each.digest, each)
         # In order of a hash, so that a larger `count` only adds to a smaller one.
-        order = sorted(groups, key=lambda fingerprint: digest([recipe.seed, fingerprint]))
+        order = sorted(groups, key=lambda fingerprint: digest([config.seed, fingerprint]))
         if len(order) <= wanted:
             raise SpecjaxError(
                 f"there are {len(order)} distinct prompt(s) or text(s) to train on, and {wanted} are to be "
@@ -138,8 +138,8 @@ class Sources:
         unseen = set(order[:wanted])
         kept = [each for each in others if unseen.isdisjoint(each.fingerprints)]
         seen: set[tuple[int, ...]] = set()
-        test = self._evaluated(self._test or aside[recipe.eval.held_out :], "test", seen)
-        held_out = self._evaluated(aside[: recipe.eval.held_out], "held-out", seen)
+        test = self._evaluated(self._test or aside[config.eval.held_out :], "test", seen)
+        held_out = self._evaluated(aside[: config.eval.held_out], "held-out", seen)
         trained = self._trained(kept)
         if self._errors:
             log.warning(
@@ -162,19 +162,19 @@ class Sources:
             return None
         except SpecjaxError as error:
             self._errors.append(f"{each.file!r}: {each.row.where}: {error}")
-            if self._recipe.data.on_error == "skip":
+            if self._config.data.on_error == "skip":
                 return None
             raise SpecjaxError(f"{self._errors[-1]} {OFFER}") from None
 
     def _request(self, each: Entry, options: DataOptions | EvalOptions) -> Request | None:
         def request(content: Any) -> Request:
             prompt = self._opening(content) if each.is_given else content
-            seed = int(digest([self._recipe.seed, essence(prompt)])[-15:], 16)
+            seed = int(digest([self._config.seed, essence(prompt)])[-15:], 16)
             settings = {"max_new_tokens": options.max_new_tokens, "temperature": options.temperature}
             tokens = encode(prompt, self._target, raw=False, variables=self._variables)
             made = requests_for(self._target, [tokens], (), seed=[seed], **settings, **_AS_WRITTEN)[0]
             is_asked = is_chat(content, self._target, raw=each.is_given)
-            return replace(made, end_tokens=self._target.chat_end_tokens) if is_asked else made
+            return made.with_params(eos_token_ids=self._target.chat_end_tokens) if is_asked else made
 
         return self._attempt(each, request)
 
@@ -194,7 +194,7 @@ class Sources:
         """A prompt that is in `seen` would count twice in an interval, or both choose and judge."""
         pairs, bad_before = [], len(self._errors)
         for each in entries:
-            request = self._request(each, self._recipe.eval)
+            request = self._request(each, self._config.eval)
             if request and tuple(request.prompt) not in seen:
                 seen.add(tuple(request.prompt))
                 pairs.append((each, request))
@@ -206,17 +206,17 @@ class Sources:
         return pairs
 
     def _trained(self, entries: list[Entry]) -> tuple[list[Request], list[Request], list[Example]]:
-        data, length = self._recipe.data, min(self._recipe.train.length, self._target.config.context - 1)
+        data, length = self._config.data, min(self._config.train.length, self._target.config.context - 1)
         prompts = [each for each in entries if not each.is_given][: data.count]
         bad_before = len(self._errors)
         asked = [self._request(each, data) for each in prompts]
         requests = [
-            replace(request, budget=min(request.budget, length + 1 - len(request.prompt)))
+            request.with_params(max_new_tokens=min(request.budget, length + 1 - len(request.prompt)))
             for request in asked
             if request and len(request.prompt) <= length
         ]
 
-        beyond: list[int] = []  # how many of each chat's later answers find no room
+        beyond: list[int] = []  # how many of each chat's later answers lie past `length`
 
         def examples(document: Any) -> list[Example]:
             found = list(given.examples_of(document, self._target, length, self._variables))
@@ -251,14 +251,14 @@ class Sources:
         if has_template:
             template = chats.render([{"role": "user", "content": mark}], target, self._variables, False)
             start = tokenizer.encode(template.partition(mark)[0], add_special_tokens=False) or start
-        budget = min(SELF_WRITTEN_TOKENS, self._recipe.train.length // 4)
+        budget = min(SELF_WRITTEN_TOKENS, self._config.train.length // 4)
         ends = target.chat_end_tokens if has_template else target.end_tokens
         found: dict[str, Entry] = {}
         for attempt in range(ATTEMPTS):
-            seed, missing = self._recipe.seed * ATTEMPTS + attempt, count - len(found)
+            seed, missing = self._config.seed * ATTEMPTS + attempt, count - len(found)
             settings = {"max_new_tokens": budget, "temperature": 1.0, **_AS_WRITTEN}
             asked = requests_for(target, [start] * missing, seed=seed, **settings)
-            for tokens in generate([replace(each, end_tokens=ends) for each in asked]):
+            for tokens in generate([each.with_params(eos_token_ids=ends) for each in asked]):
                 tokens = [token for token in tokens if token not in ends]
                 prompt = (
                     tokenizer.decode(tokens, skip_special_tokens=True).strip() if has_template else tokens

@@ -7,19 +7,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+from specjax.distill.folders import write_folder
 from specjax.distill.results import DRAFT, FLAT_DRAFT, Distillation
-from specjax.distill.students.base import Arrays, Card, Trainable
+from specjax.distill.students.base import Arrays, CardHeader, Trainable
 from specjax.distill.students.protocol import signature
 from specjax.distill.students.registry import FROM_SCRATCH
 from specjax.models.checkpoints.hub import public_name
-from specjax.runs.folders import written_whole
-from specjax.utils import files
 from specjax.utils.text import harmless
 
 log = logging.getLogger(__name__)
 
 # Where configs that are handed on from a checkpoint say what they were loaded from.
 _PATH_KEY = re.compile(r"(path|_file|_dir)$")
+_FILE_KEYS = "data.prompts", "data.given", "eval.prompts"
 
 
 def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> None:
@@ -31,16 +31,12 @@ def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> 
 
 
 def _write_folder(path: Path, contents: dict[str, str | bytes]) -> None:
-    with written_whole(path) as folder:
-        for name, content in contents.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            if name.endswith("config.json"):
-                try:
-                    content = json.dumps(_without_paths(json.loads(content)), indent=1) + "\n"
-                except ValueError:  # some trainer's own file, which lay beside the student
-                    log.warning("%s is not JSON, and is left out of the draft", name)
-                    continue
-            files.write_atomically(folder / name, content)
+    for name in [name for name in contents if name.endswith("config.json")]:
+        try:
+            contents[name] = json.dumps(_without_paths(json.loads(contents.pop(name))), indent=1) + "\n"
+        except ValueError:  # some trainer's own file, which lay beside the student
+            log.warning("%s is not JSON, and is left out of the draft", name)
+    write_folder(path, contents)
 
 
 def _without_paths(value: Any, key: str = "") -> Any:
@@ -66,34 +62,20 @@ def _short(name: str) -> str:
     return _plain("/".join(path.parts[-2:]) if path.name in (DRAFT, FLAT_DRAFT) else public_name(name))
 
 
-def model_card(finished: Distillation, card: Card) -> str:
+def model_card(finished: Distillation, card: CardHeader) -> str:
     config, results, table = finished.manifest["config"], finished.results or {}, finished.table_as_text()
     counts, target = results["data"], _short(config["target"])
-    prompts = (
-        _plain(Path(config["data.prompts"]).name)
-        if config["data.prompts"]
-        else "the target, which wrote them"
-    )
-    data = [
-        f"{counts[source]:,} answers by the {source}, to prompts from {prompts}"
-        for source in ("target", "student")
-        if counts[source]
-    ]
-    data += (
-        [f"{counts['given']:,} examples from {_plain(Path(config['data.given']).name)}"]
-        if counts["given"]
-        else []
-    )
-    own = {
-        role: _plain(signature(_without_paths(part)))
-        for role, part in finished.manifest.get("parts", {}).items()
-    }
-    start = own.get("student") or (
-        "scratch" if config["student"] in FROM_SCRATCH else _short(config["student"])
-    )
+    file = {key: _plain(Path(config[key] or "").name) for key in _FILE_KEYS}
+    prompts = file["data.prompts"] or "the target, which wrote them"
+    sources = {who: f"answers by the {who}, to prompts from {prompts}" for who in ("target", "student")}
+    sources["given"] = f"examples from {file['data.given']}"
+    data = [f"{counts[source]:,} {what}" for source, what in sources.items() if counts[source]]
+    parts = finished.manifest.get("parts", {})
+    own = {role: _plain(signature(_without_paths(part))) for role, part in parts.items()}
+    start = own.get("student", "scratch" if config["student"] in FROM_SCRATCH else _short(config["student"]))
     start += f" (layers {', '.join(map(str, config['layers']))})" if config["layers"] else ""
     loss = own.get("loss") or _plain(config["train.loss"])
-    tested = _plain(Path(config["eval.prompts"]).name) if config["eval.prompts"] else "the same source"
+    tested = file["eval.prompts"] or "the same source"
     rows = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]
     lines = [
         "---",
@@ -109,11 +91,7 @@ def model_card(finished: Distillation, card: Card) -> str:
         f"- Training: the {loss} loss. This is step {results['best_step']:,} of "
         f"{results['steps']:,}, the best on held-out prompts",
         *[f"- Extended after step {step:,}" for step in finished.manifest.get("extended", [])],
-        *(
-            ["- Loading: this folder holds no code; give it to the student's `load`"]
-            if "student" in own
-            else []
-        ),
+        *["- Loading: this folder holds no code; give it to the student's `load`"] * ("student" in own),
         "",
         "## Measured gain",
         "",

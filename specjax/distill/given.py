@@ -61,7 +61,7 @@ def _answers(messages: list[Json]) -> Iterator[int]:
 def _answer(chat: list[Json], target: Checkpoint, length: int, variables: Json) -> Example | None:
     """The chat is rendered up to this answer, as a template may write earlier ones otherwise than the last.
 
-    None if the prompt leaves no room.
+    None if the prompt alone is longer than `length`.
     """
     if has_template := bool(getattr(target.tokenizer, "chat_template", None)):
         whole = chats.render(chat, target, variables, opens_answer=False)

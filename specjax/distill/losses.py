@@ -2,15 +2,17 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core import sampling
+from specjax.core.protocols import PyTree
+from specjax.core.trees import pick
 from specjax.kernels.protocols import TrainingOperations
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.user_code import explained_failure
@@ -28,7 +30,7 @@ def _kl(logp: Log, logq: Log) -> PerPosition:
 
 
 def acceptance(logp: Log, logq: Log) -> PerPosition:
-    """Alpha: the chance that a token drawn from q is accepted."""
+    """Alpha: the probability that a token drawn from q is accepted."""
     return jnp.minimum(jnp.exp(logp), jnp.exp(logq)).sum(-1)
 
 
@@ -73,11 +75,6 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def usual_for(student: object) -> str:
-    """The loss that `auto` stands for."""
-    return "cross_entropy" if student == "dflash" else "dspark" if student == "dspark" else "forward_kl"
-
-
 def require_value_per_position(loss: Loss, tokens: int) -> None:
     """It is traced with its gradient, over so many tokens, and not run."""
     logs = jax.ShapeDtypeStruct((3, 5, tokens), jnp.float32)
@@ -97,7 +94,7 @@ def require_value_per_position(loss: Loss, tokens: int) -> None:
 
 
 class Sums(NamedTuple):
-    """Over the trained positions, for each of the K steps of an unroll."""
+    """Over the trained positions, for each of the K depths of a draft."""
 
     loss: Float32[Array, " K"]
     alpha: Float32[Array, " K"]
@@ -106,72 +103,85 @@ class Sums(NamedTuple):
 
 
 @struct.dataclass
-class Output:
-    """Logits, before they are multiplied out."""
+class FactoredLogits:
+    """Logits, before the output layer's matmul. A student's have K drafts at each position."""
 
-    hidden: Float32[Array, "*K B N H"]
+    hidden: Float32[Array, "B N *K H"]
     matrix: Float[Array, "V H"]
-    # All that follows the product in its model, such as a soft cap.
-    finish: Callable[[Array], Array] = struct.field(pytree_node=False, default=lambda products: products)
+    # All that follows the matmul in its model, such as a soft cap.
+    finish: Callable[[Array], Array] = struct.field(pytree_node=False, default=lambda logits: logits)
+
+
+def sum_in_chunks(
+    score: Callable[[PyTree, PyTree, PyTree], tuple[PerPosition, PerPosition, Bool[Array, "B N K"]]],
+    arguments: tuple[PyTree, PyTree, PyTree],
+    counted: Bool[Array, "B N K"],
+    depth_weights: Float32[Array, " K"],
+    logits_per_position: float,  # on each device
+) -> tuple[Sums, PyTree, PyTree]:
+    """Sums the loss, alpha and agreement that `score(weights, inputs, wanted)` gives for a chunk.
+
+    `inputs` and `wanted` lead with [B, N]. Also gives the gradients of `depth_weights @ sums.loss` in the
+    first two. Each chunk's is taken while its logits are at hand, so none is kept or computed twice.
+    """
+    (weights, *by_position), (rows, length, depth) = arguments, counted.shape
+    chunks = -(-length // max(1, int(CHUNK_LOGITS / (logits_per_position * rows))))
+    size = -(-length // chunks)
+    # Trained positions go first, so that whole chunks of prompts and padding can be skipped.
+    order = jnp.argsort(~counted.any(-1), axis=1)
+
+    def split(x: Array) -> Array:
+        x = jnp.pad(pick(x, order), [(0, 0), (0, chunks * size - length), *[(0, 0)] * (x.ndim - 2)])
+        return x.reshape(rows, chunks, size, *x.shape[2:]).swapaxes(0, 1)
+
+    def joined(x: Array) -> Array:
+        return pick(x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:]), jnp.argsort(order, axis=1))
+
+    def weighted(weights: PyTree, inputs: PyTree, wanted: PyTree, mask: Array) -> tuple[Array, Sums]:
+        sums = Sums(*(jnp.where(mask, x, 0.0).sum((0, 1)) for x in (*score(weights, inputs, wanted), 1)))
+        return depth_weights @ sums.loss, sums
+
+    def add(total: PyTree, chunk: PyTree) -> tuple[PyTree, PyTree]:
+        (of_weights, of_inputs), sums = jax.grad(weighted, (0, 1), has_aux=True)(weights, *chunk)
+        return jax.tree.map(jnp.add, total, (sums, of_weights)), of_inputs
+
+    def skip(total: PyTree, chunk: PyTree) -> tuple[PyTree, PyTree]:
+        return total, jax.tree.map(jnp.zeros_like, chunk[0])
+
+    (sums, of_weights), of_inputs = jax.lax.scan(
+        lambda total, chunk: sampling.if_any(chunk[-1], add, skip, total, chunk),
+        (Sums(*jnp.zeros((4, depth))), optax.tree.zeros_like(weights, jnp.float32)),
+        jax.tree.map(split, (*by_position, counted)),
+    )
+    return sums, optax.tree.cast_like(of_weights, weights), jax.tree.map(joined, of_inputs)
 
 
 def compare(
     ops: TrainingOperations,
     loss: Loss,
-    student: Output,
-    teacher: Output,
-    trained: Bool[Array, "K B N"],
-    step_weights: Float32[Array, " K"],
+    student: FactoredLogits,
+    teacher: FactoredLogits,
+    counted: Bool[Array, "B N K"],
+    depth_weights: Float32[Array, " K"],
     ids: Int[Array, " D"] | None = None,
     temperature: float = 1.0,
-) -> tuple[Sums, Output]:
-    """The sums, and the gradient of `step_weights @ sums.loss` with respect to `student`.
+) -> tuple[Sums, FactoredLogits]:
+    """The sums, and the gradient of their weighted loss with respect to `student`.
 
-    `ids` are the student's tokens among the target's. Each chunk's gradient is taken while its logits are at
-    hand, so they are neither kept nor computed twice.
+    `ids` are the student's tokens among the target's, if they are not the first so many.
     """
-    steps, rows, length = trained.shape
-    widest = max(len(teacher.matrix), steps * len(student.matrix))
-    chunks = -(-length // max(1, CHUNK_LOGITS * ops.mesh.size // (widest * rows)))
-    size = -(-length // chunks)
-    # Trained positions go first, so that whole chunks of prompts and padding can be skipped.
-    order = jnp.argsort(~trained.any(0), axis=1)
+    teacher_matmul = ops.multiplier(teacher.matrix)
 
-    def in_chunks(x: Array) -> Array:
-        """[K, B, N, _] to [chunks, K, B, size, _]"""
-        x = jnp.take_along_axis(x, order[None, :, :, None], 2)
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, chunks * size - length), (0, 0)))
-        return jnp.moveaxis(x.reshape(len(x), rows, chunks, size, -1), 2, 0)
-
-    teacher_products = ops.multiplier(teacher.matrix)
-
-    def score(own: Output, theirs: Array, mask: Array) -> tuple[Array, Sums]:
-        wanted = teacher.finish(teacher_products(theirs)) / temperature
+    def score(matrix: Array, hidden: Array, teacher_hidden: Array) -> tuple[Array, Array, Array]:
+        wanted = teacher.finish(teacher_matmul(teacher_hidden))[:, :, None] / temperature
         best, total = wanted.max(-1), jax.nn.logsumexp(wanted, -1, keepdims=True)
-        wanted = wanted if ids is None else jnp.take(wanted, ids, -1, mode="clip")
-        logits = own.finish(ops.multiplier(own.matrix)(own.hidden)) / temperature
+        wanted = wanted[..., : len(matrix)] if ids is None else jnp.take(wanted, ids, -1, mode="clip")
+        logits = student.finish(ops.multiplier(matrix)(hidden)) / temperature
         logp, logq = wanted - total, jax.nn.log_softmax(logits)
         agrees = jnp.where(logits == logits.max(-1, keepdims=True), wanted, -jnp.inf).max(-1) == best
-        values = jax.vmap(loss, (None, 0))(logp[0], logq), acceptance(logp, logq), agrees, mask
-        sums = Sums(*(jnp.where(mask, value, 0.0).sum((1, 2)) for value in values))
-        return step_weights @ sums.loss, sums
+        return jax.vmap(loss, (None, 2), 2)(logp[:, :, 0], logq), acceptance(logp, logq), agrees
 
-    def visit(
-        carry: tuple[Sums, Array], chunk: tuple[Array, Array, Array]
-    ) -> tuple[tuple[Sums, Array], Array]:
-        hidden, theirs, mask = chunk
-
-        def add(sums: Sums, matrix: Array) -> tuple[tuple[Sums, Array], Array]:
-            gradient, more = jax.grad(score, has_aux=True)(
-                replace(student, hidden=hidden), theirs, mask[..., 0]
-            )
-            return (jax.tree.map(jnp.add, sums, more), matrix + gradient.matrix), gradient.hidden
-
-        return sampling.if_any(mask, add, lambda *kept: (kept, jnp.zeros_like(hidden)), *carry)
-
-    nothing = Sums(*jnp.zeros((4, steps))), jnp.zeros(student.matrix.shape)
-    parts = in_chunks(student.hidden), in_chunks(teacher.hidden[None]), in_chunks(trained[..., None])
-    (sums, matrix), hidden = jax.lax.scan(visit, nothing, parts)
-    hidden = jnp.moveaxis(hidden, 0, 2).reshape(steps, rows, chunks * size, -1)
-    hidden = jnp.take_along_axis(hidden, jnp.argsort(order, axis=1)[None, :, :, None], 2)
-    return sums, Output(hidden, matrix.astype(student.matrix.dtype), student.finish)
+    widest = max(len(teacher.matrix), len(depth_weights) * len(student.matrix))
+    arguments = student.matrix, student.hidden, teacher.hidden
+    sums, matrix, hidden = sum_in_chunks(score, arguments, counted, depth_weights, widest / ops.mesh.size)
+    return sums, FactoredLogits(hidden, matrix, student.finish)

@@ -5,7 +5,7 @@ output only along that text. So a recording gives the counts of a live run, for 
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,8 +16,9 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, PyTree, Span
 from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.state import Params
+from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
-from specjax.distill.batches import Example
+from specjax.distill.batches import Example, FeatureReader
 from specjax.distill.teacher import LoadedTeacher
 from specjax.engine import hosts
 from specjax.engine.programs import Runtime
@@ -43,9 +44,8 @@ class RecordedTarget:
     Hidden states that a drafter brings are floats, and go through the real norm and output layer.
     """
 
-    params = None
-
-    def __init__(self, model: LanguageModel) -> None:
+    def __init__(self, model: LanguageModel, params: Recording) -> None:
+        self.params = params
         self._model, self.vocabulary, self.logit_width = model, model.vocabulary, model.logit_width
 
     def init_cache(self, rows: int, capacity: int) -> None:
@@ -54,11 +54,10 @@ class RecordedTarget:
     def forward(
         self, params: Recording, cache: None, span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Int[Array, "B N 1"], Float32[Array, "B N F"] | None, None]:
-        following = jnp.take_along_axis(params.tokens, span.positions + 1, 1, mode="clip")[..., None]
-        if not taps:
-            return following, None, None
-        features = jnp.take_along_axis(params.features, span.positions[..., None], 1, mode="clip")
-        return following, features.astype(jnp.float32), None
+        rows = len(span.tokens)  # fewer than were recorded, when a user's drafter is checked on shapes
+        following = pick(params.tokens[:rows], span.positions + 1)[..., None]
+        features = pick(params.features[:rows], span.positions).astype(jnp.float32) if taps else None
+        return following, features, None
 
     def commit(self, cache: None, span: Span, path: Array, count: Array) -> None:
         return None
@@ -79,42 +78,37 @@ class Replay:
     """Keeps its compiled programs from one draft of a shape to the next."""
 
     def __init__(
-        self,
-        teacher: LoadedTeacher,
-        gamma: int,
-        features_of: Callable[[Example], np.ndarray],
-        with_top: bool = False,
+        self, teacher: LoadedTeacher, gamma: int, features_of: FeatureReader, with_top: bool = False
     ) -> None:
         self._teacher, self._gamma, self._features_of = teacher, gamma, features_of
         self._top = teacher.decoding_top() if with_top else None
         self._runner: ModelRunner | None = None
 
     def accepted(
-        self, drafter: Drafter, requests: Sequence[Request], texts: Sequence[Example]
+        self, drafter: Drafter, requests: Sequence[Request], examples: Sequence[Example]
     ) -> list[list[int]]:
-        """For each request, how many drafts each round accepted. `texts` are the target's answers."""
+        """For each request, how many drafts each round accepted. `examples` are the target's answers."""
         if self._runner is None:
-            loop = Loop(RecordedTarget(self._teacher.model), drafter, VERIFIERS["coupled"], self._gamma)
-            self._runner = ModelRunner(
-                loop, Runtime(self._teacher.setup.backend), self._teacher.config.context
-            )
+            teacher, empty = self._teacher, self._recording([], 1, 1, drafter.taps)
+            loop = Loop(RecordedTarget(teacher.model, empty), drafter, VERIFIERS["coupled"], self._gamma)
+            self._runner = ModelRunner(loop, Runtime(teacher.setup.backend), teacher.config.context)
         rows = self._runner.rows_for(ROWS, ROWS)
-        order = sorted(range(len(texts)), key=lambda index: texts[index].size)
+        order = sorted(range(len(examples)), key=lambda index: examples[index].size)
         counts: dict[int, list[int]] = {}
         for first in range(0, len(order), rows):
             log.info("Measuring acceptance: %d of %d prompts", first, len(order))
             hosts.stop_if_terminated()
             group = order[first : first + rows]
-            pairs = [(requests[index], texts[index]) for index in group]
+            pairs = [(requests[index], examples[index]) for index in group]
             counts |= dict(zip(group, self._decode(self._runner, drafter, pairs, rows), strict=False))
-        return [counts[index] for index in range(len(texts))]
+        return [counts[index] for index in range(len(examples))]
 
     def _decode(
         self, runner: ModelRunner, drafter: Drafter, pairs: list[tuple[Request, Example]], rows: int
     ) -> list[list[int]]:
-        capacity = runner.capacity_for(max(len(text.tokens) for _, text in pairs))
+        capacity = runner.capacity_for(max(len(example.tokens) for _, example in pairs))
         with hosts.failing_together():
-            recording = self._recording([text for _, text in pairs], rows, capacity, drafter.taps)
+            recording = self._recording([example for _, example in pairs], rows, capacity, drafter.taps)
         runner = runner.using(Params(recording, drafter.params))
         state, counts = runner.prefilled_together([request for request, _ in pairs], rows, capacity), []
         while hosts.to_host(state.rows.active).any():
@@ -122,11 +116,13 @@ class Replay:
             counts.append(np.where(trace.count, trace.accepted, -1)[:rounds])
         return [row[row >= 0].tolist() for row in np.concatenate(counts).T]
 
-    def _recording(self, texts: list[Example], rows: int, capacity: int, taps: tuple[int, ...]) -> Recording:
+    def _recording(
+        self, examples: list[Example], rows: int, capacity: int, taps: tuple[int, ...]
+    ) -> Recording:
         tokens: PyTree = np.zeros((rows, capacity), np.int32)
         features: PyTree = np.zeros((rows, capacity, len(taps) * self._teacher.config.hidden), np.float32)
-        for row, text in enumerate(texts):
-            tokens[row, : len(text.tokens)] = text.tokens
+        for row, example in enumerate(examples):
+            tokens[row, : len(example.tokens)] = example.tokens
             if taps:
-                features[row, : text.size] = self._features_of(text)[:, : features.shape[2]]
+                features[row, : example.size] = self._features_of(example)[:, : features.shape[2]]
         return Recording(tokens, features, self._top)

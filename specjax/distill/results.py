@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from specjax.runs.intervals import Estimate, ratio_of_rates
+from specjax.runs.intervals import Estimate, acceptance_by_position, ratio_of_rates
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat
-from specjax.runs.positions import acceptance_by_position
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json

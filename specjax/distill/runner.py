@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
@@ -12,28 +13,29 @@ from typing import cast
 import jax
 import numpy as np
 
-from specjax.distill import export, folders, results, room
+from specjax.distill import export, planning, results
 from specjax.distill.answers import Generator
-from specjax.distill.batches import Example, Stream
-from specjax.distill.config import Recipe, read_recipe
+from specjax.distill.batches import Example, PackedBatch, Stream, StreamPosition
+from specjax.distill.checkpoints import Checkpoints, TrainProgress
+from specjax.distill.config import read_recipe
 from specjax.distill.corpus import Corpus, Sources
+from specjax.distill.folders import MetricsLog, RunFolder, held
+from specjax.distill.optimisers import learning_rate, optimiser_for
 from specjax.distill.replay import Replay
-from specjax.distill.results import Distillation
+from specjax.distill.results import ELSEWHERE, HELD_OUT, TRAIN, Distillation
 from specjax.distill.store import MARKER, Store
 from specjax.distill.students import registry
-from specjax.distill.students.base import InitialiserInputs, NetworkStudent, Trainable
+from specjax.distill.students.base import Arrays, NetworkStudent, Trainable
 from specjax.distill.teacher import LoadedTeacher
-from specjax.distill.trainer import Trainer, TrainState
-from specjax.distill.training import Training
+from specjax.distill.trainer import StepMetrics, Trainer
 from specjax.engine import hosts, memory
 from specjax.engine.request import Request
 from specjax.inputs.config_files import ConfigSource
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.model import LanguageModel
-from specjax.runs import dependencies, parts
-from specjax.runs.dates import date_of
+from specjax.runs import parts
 from specjax.runs.manifests import MANIFEST
-from specjax.runs.provenance import environment
+from specjax.runs.provenance import date_of, environment
 from specjax.utils import files, termination
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -41,42 +43,42 @@ from specjax.utils.files import Json
 log = logging.getLogger(__name__)
 
 
-def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object) -> Distillation:
+def run(source: ConfigSource, out: str | os.PathLike[str], /, **changes: object) -> Distillation:
     """Trains a draft into `out/draft`, or resumes or extends that.
 
-    `config` is a file's name, a ConfigDict or None. `changes` override its keys: `train={"steps": 10}`
-    changes that one key of the section.
+    `source` is a config file's name, a ConfigDict or None. `changes` override its keys:
+    `train={"steps": 10}` changes that one key of the section.
     """
     path = Path(out).expanduser()
     with hosts.failing_together():
-        recipe = read_recipe(config, changes)
-        setup = registry.setup_for(recipe)
-        data_folder = Path(recipe.data.folder or path / results.DATA).expanduser()
+        config = read_recipe(source, changes)
+        setup = registry.setup_for(config)
+        data_folder = Path(config.data.folder or path / results.DATA).expanduser()
         if data_folder.resolve() == path.resolve():
             raise SpecjaxError("data.folder is the run's own folder; give another, or leave it unset")
     date = date_of(path / MANIFEST, data_folder / MARKER)
     with hosts.failing_together():
-        sources = Sources(recipe, setup.target, date)
+        sources = Sources(config, setup.target, date)
         corpus = None if sources.writes_prompts else sources.split()
-    free = recipe.data.batch_size, recipe.train.remat, dict(setup.mesh.shape)
-    hosts.require_agreement("configs", recipe.settings(), free)
-    if recipe.train.rows < (ways := setup.mesh.shape["data"]):
+    free = config.data.batch_size, config.train.remat, dict(setup.mesh.shape)
+    hosts.require_agreement("configs", config.settings(), free)
+    if config.train.rows < (ways := setup.mesh.shape["data"]):
         log.warning("train.rows is less than the mesh's data=%d, so some devices will train on nothing", ways)
     backend = setup.backend  # it may run a program on every host, so none may have left
     with hosts.failing_together():
-        student = registry.choose_student(recipe, setup)
+        student = registry.choose_student(config, setup)
         if not (path / results.RESULTS).exists():  # a run that has ended may need no step
-            room.require_room(student)
+            planning.require_room(student)
         inputs = _inputs(student, sources) | {"date": date}
     hosts.require_agreement("weights, code or data", inputs)
 
     # A host that left at once on SIGTERM would strand the others, so they leave together.
     in_step = termination.deferred() if jax.process_count() > 1 else contextlib.nullcontext()
-    with termination.listening(), in_step, memory.explained_exhaustion(), folders.held(path, "--out"):
-        folder = folders.RunFolder(path, inputs, environment(backend), _checkpoints(student).values())
-        if folder.claim():
-            with folders.held(data_folder, "data.folder"):
-                _Run(student, folder, Store(data_folder, date)).finish(sources, corpus)
+    with termination.listening(), in_step, memory.explained_exhaustion(), held(path, "--out"):
+        folder, machine = RunFolder(path), environment(backend)
+        if hosts.on_first(lambda: folder.claim(inputs, machine, _checkpoints(student).values())):
+            with held(data_folder, "data.folder"):
+                _Run(student, folder, Store(data_folder, date), sources, corpus).finish()
         else:
             log.warning("This run had already ended; to go on, ask for more train.steps or train.epochs")
         hosts.stop_if_terminated()
@@ -85,87 +87,66 @@ def run(config: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
 
 
 def _checkpoints(student: Trainable) -> dict[str, Checkpoint]:
-    setup = student.setup
-    return {"target": setup.target} | ({"student": setup.draft} if registry.source_of(student.recipe) else {})
+    source = {"student": student.setup.draft} if registry.source_of(student.options) else {}
+    return {"target": student.setup.target} | source
 
 
 def _inputs(student: Trainable, sources: Sources) -> Json:
     """A run resumes only if none of this has changed."""
-    recipe, own = student.recipe, student.recipe.own_parts()
+    config, own = student.options, student.options.own_parts()
     used = _checkpoints(student) | own
     return {
-        "config": recipe.settings(),
+        "config": config.settings(),
         "parts": {role: parts.describe(part) for role, part in own.items()},
         "revisions": {"student": False} | {role: parts.revision(part) for role, part in used.items()},
-        "dependencies": files.digest(list(map(dependencies.of_part, used.values()))),
+        "dependencies": files.digest(list(map(parts.dependencies, used.values()))),
         "data_hash": sources.digest(),
         "fields_hash": sources.digest_of_fields(),
     }
 
 
 class _Run:
-    def __init__(self, student: Trainable, folder: folders.RunFolder, store: Store) -> None:
-        self._student, self._folder = student, folder
-        self._recipe: Recipe = student.recipe
-        self._teacher = LoadedTeacher(student.setup, student.taps, store, self._recipe.data.batch_size)
-        self._replay = Replay(
-            self._teacher, self._recipe.eval.gamma, self._teacher.features_of, student.uses_target_output
-        )
+    """Making one gathers the data, and takes up the training state from wherever it last stopped."""
 
-    def finish(self, sources: Sources, corpus: Corpus | None) -> None:
-        recipe, student, teacher = self._recipe, self._student, self._teacher
-        corpus = corpus or sources.split(lambda requests: teacher.generator.answer(requests, "prompts"))
-        held_out, test, examples = self._gather(corpus)
-        items: list[Example | Request] = [*examples, *corpus.for_student]
-        stream = Stream(items, recipe.train.length, recipe.seed, recipe.data.refresh, self._sample)
-        rows = recipe.train.rows * recipe.train.accumulation
-        steps = recipe.train.steps or math.ceil(recipe.train.epochs * stream.rows_in_epoch() / rows)
-        trainer, extended_from = Trainer(student, teacher, steps), self._folder.begin(steps)
-        initial = functools.cache(lambda: student.initial(self._initialiser_inputs(examples)))
+    def __init__(
+        self, student: Trainable, folder: RunFolder, store: Store, sources: Sources, corpus: Corpus | None
+    ) -> None:
+        config, train = student.options, student.options.train
+        self._student, self._config, self._path = student, config, folder.path
+        self._teacher = teacher = LoadedTeacher(student.setup, student.taps, store, config.data.batch_size)
+        self._replay = Replay(teacher, config.eval.gamma, teacher.features_of, student.uses_target_output)
+        self._corpus = corpus or sources.split(lambda requests: teacher.generator.answer(requests, "prompts"))
+        self._held_out, self._test, examples = self._gather(self._corpus)
+        self._initial = functools.cache(lambda: student.initial(teacher, examples))
 
-        def measure(state: TrainState) -> dict[str, float]:
-            drafter = student.drafter(state.weights())
-            accepted = np.concatenate(self._replay.accepted(drafter, corpus.held_out, held_out))
-            return {
-                "tokens_per_round": sum(each.answer_length for each in held_out) / len(accepted),
-                "first_accepted": float(np.mean(accepted > 0)),
-            }
+        items: list[Example | Request] = [*examples, *self._corpus.for_student]
+        self._stream = Stream(items, train.length, config.seed, config.data.refresh, self._sample)
+        rows = train.rows * train.accumulation
+        self._steps = steps = train.steps or math.ceil(train.epochs * self._stream.rows_in_epoch() / rows)
+        self._trainer = trainer = Trainer(student, optimiser_for(student, steps), train.batch_shape)
+        self._learning_rate = learning_rate(train, steps)
+        self._compiled_step: jax.stages.Compiled | None = None
 
-        training = Training(self._folder.path, trainer, teacher, lambda: trainer.start(initial()))
-        self._training = training
-        with contextlib.closing(training.metrics):
-            training.run(stream, measure, extended_from)
-
-        best = training.best_state().weights()
-        start = {name: np.asarray(initial()(name), x.dtype) for name, x in student.layout.items()}
-        before, after = (self._replay.accepted(student.drafter(x), corpus.test, test) for x in (start, best))
-        outcome = {
-            "steps": steps,
-            "best_step": training.best_step(),
-            "data": {
-                "target": len(corpus.for_target),
-                "student": len(corpus.for_student),
-                "given": len(corpus.given),
-            },
-            "generating_seconds": round(teacher.generator.seconds, 1),
-            "prompts": [
-                {"category": category, "tokens": text.answer_length, "before": old, "after": new}
-                for category, text, old, new in zip(corpus.categories, test, before, after, strict=True)
-            ],
-        }
-
-        def write() -> None:
-            export.write_draft(student, best, replace(results.load(self._folder.path), results=outcome))
-            files.write_atomically(self._folder.path / results.RESULTS, files.as_line(outcome))
-
-        hosts.on_first(write)
+        self._extended_from = hosts.on_first(lambda: folder.begin(steps))
+        self._checkpoints = Checkpoints(self._path / results.CHECKPOINTS)
+        if saved := self._checkpoints.steps():
+            log.warning("Resuming from step %d of %d", saved[-1], steps)
+            self._state, self._progress = self._checkpoints.restore(saved[-1], trainer.layout)
+        else:
+            self._state = trainer.start(self._initial())
+            self._progress = TrainProgress(0, StreamPosition(), config.seed)
+        self._metrics = MetricsLog(self._path, self._progress.step)
 
     def _gather(self, corpus: Corpus) -> tuple[list[Example], list[Example], list[Example]]:
         """The answers to the held-out and the test prompts, and the examples that need no student."""
-        teacher, cached = self._teacher, self._recipe.data.cache_features
+        teacher, train, cached = self._teacher, self._config.train, self._config.data.cache_features
         evaluated = [*corpus.held_out, *corpus.test]
         requests = [*(corpus.for_target if cached else ()), *(evaluated if self._student.taps else ())]
-        sampled = self._sampled_tokens(corpus) * cached
+        # The most that the student will write, with its prompts.
+        in_epoch = cached * sum(len(each.prompt) + each.budget for each in corpus.for_student)
+        sampled = in_epoch * math.ceil(train.epochs)
+        if train.steps and in_epoch:
+            sampled = in_epoch + train.steps * math.prod(train.batch_shape)
         hosts.on_first(lambda: teacher.state_disk_cost(requests, corpus.given * cached, sampled))
         answers = teacher.answer(evaluated, "held-out answers", with_features=bool(self._student.taps))
         examples = teacher.answer(corpus.for_target, "training answers", cached) + corpus.given
@@ -174,20 +155,110 @@ class _Run:
         teacher.unload_unless_needed(not cached)
         return answers[: len(corpus.held_out)], answers[len(corpus.held_out) :], examples
 
-    def _sampled_tokens(self, corpus: Corpus) -> int:
-        """The most that the student will write, with its prompts."""
-        train, in_epoch = self._recipe.train, sum(len(x.prompt) + x.budget for x in corpus.for_student)
-        if train.steps and in_epoch:
-            return in_epoch + train.steps * train.accumulation * train.rows * train.length
-        return in_epoch * math.ceil(train.epochs)
+    def finish(self) -> None:
+        """`eval.times` measurements are spread over the steps since the run began, or was last extended."""
+        first = self._extended_from
+        last = max(self._steps, self._progress.step)  # an older release may have counted more rows
+        times = min(self._config.eval.times, last - first)
+        measured = sorted({0, *(first + round((last - first) * i / times) for i in range(times + 1))})
+        with contextlib.closing(self._metrics):
+            self._checkpoints.save(self._state, self._progress)
+            while True:
+                if (step := self._progress.step) in measured and step not in self._metrics.scores:
+                    self._measure(step)
+                # The earliest of equals, among those that are on disk.
+                best = max(self._checkpoints.steps(), key=lambda saved: self._metrics.scores.get(saved, 0))
+                self._checkpoints.keep_only({best, step})
+                if step == last:
+                    break
+                self._train(until=min(later for later in measured if later > step))
+        state = self._state if best == last else self._checkpoints.restore(best, self._trainer.layout)[0]
+        self._export(best, state.weights())
 
-    def _initialiser_inputs(self, examples: list[Example]) -> InitialiserInputs:
-        teacher, length = self._teacher, self._recipe.train.length
-        if self._recipe.data.cache_features:
-            return InitialiserInputs(teacher.weight, examples, teacher.features_of)
-        return InitialiserInputs(
-            teacher.weight, examples, lambda each: teacher.live_features_of(each, length)
-        )
+    def _train(self, until: int) -> None:
+        """Until that step or until something calls for a checkpoint, and saves one."""
+        trainer, teacher, config = self._trainer, self._teacher, self._config
+        count, cached = config.train.rows * config.train.accumulation, config.data.cache_features
+
+        def next_batch() -> tuple[PackedBatch, StreamPosition]:
+            rows, position = self._stream.take(self._progress.position, count)
+            seed = config.seed, 2, self._progress.step  # the 2 sets it apart from the stream's seeds
+            with hosts.failing_together():
+                batch = trainer.batch(rows, teacher.features_of if cached else None, seed)
+            return trainer.placed(batch), position
+
+        # Sampling and compiling are slow, so they happen here, where nothing is unsaved.
+        batch, position = next_batch()
+        if self._compiled_step is None:
+            log.info("Compiling the training step")
+            self._teacher_params = teacher.params(self._student.dtype, is_online=not cached)
+            self._compiled_step = trainer.compile(self._teacher_params, batch)
+            with hosts.failing_together():
+                planning.require_room_for(self._compiled_step, trainer.mesh)
+        deadline = time.monotonic() + 60 * config.train.save_minutes
+        with termination.deferred():
+            for step in range(self._progress.step + 1, until + 1):
+                started = time.perf_counter()
+                self._state, metrics = self._compiled_step(self._state, self._teacher_params, batch)
+                self._record(step, jax.device_get(metrics), time.perf_counter() - started)
+                self._progress = self._progress._replace(step=step, position=position)
+                is_due = hosts.anywhere(time.monotonic() >= deadline or termination.requested.is_set())
+                if is_due or step == until or self._stream.must_sample(position, count):
+                    break
+                batch, position = next_batch()
+            self._checkpoints.save(self._state, self._progress)
+        hosts.stop_if_terminated()
+
+    def _record(self, step: int, metrics: StepMetrics, seconds: float) -> None:
+        if not np.isfinite([metrics.loss, metrics.gradient_norm, metrics.weight_norm]).all():
+            raise SpecjaxError(
+                f"the loss or the weights are not finite at step {step}, and the checkpoint of step "
+                f"{max(self._checkpoints.steps())} is intact; try a lower train.learning_rate {ELSEWHERE}"
+            )
+        _, alpha, agreement, positions = (float(by_depth[0]) for by_depth in metrics.sums)
+        values = {
+            "loss": float(metrics.loss),
+            "alpha": alpha / max(positions, 1),
+            "agreement": agreement / max(positions, 1),
+            "positions": positions,
+            "gradient_norm": float(metrics.gradient_norm),
+            "learning_rate": float(self._learning_rate(step - 1)),
+            "seconds": seconds,
+        }
+        self._metrics.add(TRAIN, step, **{name: float(f"{value:.5g}") for name, value in values.items()})
+        status = f"loss {values['loss']:.3f}, about {(self._steps - step) * seconds / 60:.0f} min to go"
+        log.info("Step %d of %d: %s", step, self._steps, status, extra={"lasting": True})
+
+    def _measure(self, step: int) -> None:
+        started, drafter = time.perf_counter(), self._student.drafter(self._state.weights())
+        accepted = np.concatenate(self._replay.accepted(drafter, self._corpus.held_out, self._held_out))
+        score = sum(each.answer_length for each in self._held_out) / len(accepted)
+        first, seconds = float(np.mean(accepted > 0)), time.perf_counter() - started
+        self._metrics.add(HELD_OUT, step, tokens_per_round=score, first_accepted=first, seconds=seconds)
+        log.warning("Step %d of %d: %.2f tokens per round on held-out prompts", step, self._steps, score)
+
+    def _export(self, best_step: int, best: Arrays) -> None:
+        """Judges the first and the best weights on the test prompts, and writes the draft and the results."""
+        student, corpus, test = self._student, self._corpus, self._test
+        start = {name: np.asarray(self._initial()(name), x.dtype) for name, x in student.layout.items()}
+        before, after = (self._replay.accepted(student.drafter(x), corpus.test, test) for x in (start, best))
+        data: Json = {"target": corpus.for_target, "student": corpus.for_student, "given": corpus.given}
+        outcome = {
+            "steps": self._steps,
+            "best_step": best_step,
+            "data": {source: len(items) for source, items in data.items()},
+            "generating_seconds": round(self._teacher.generator.seconds, 1),
+            "prompts": [
+                {"category": category, "tokens": text.answer_length, "before": old, "after": new}
+                for category, text, old, new in zip(corpus.categories, test, before, after, strict=True)
+            ],
+        }
+
+        def write() -> None:
+            export.write_draft(student, best, replace(results.load(self._path), results=outcome))
+            files.write_atomically(self._path / results.RESULTS, files.as_line(outcome))
+
+        hosts.on_first(write)
 
     @functools.cached_property
     def _student_generator(self) -> Generator:
@@ -195,21 +266,21 @@ class _Run:
 
         def load() -> LanguageModel:  # no other kind of student takes `data.student_share`
             student = cast(NetworkStudent, self._student)
-            return cast(LanguageModel, student.loaded(self._training.state.weights()))
+            return cast(LanguageModel, student.loaded(self._state.weights()))
 
-        store = Store(self._folder.path / results.CHECKPOINTS / "samples")
-        return Generator(None, load, store, self._recipe.data.batch_size)
+        store = Store(self._path / results.CHECKPOINTS / "samples")
+        return Generator(None, load, store, self._config.data.batch_size)
 
     def _sample(self, block: int, requests: list[Request]) -> list[Example]:
         generator = self._student_generator
         generator.identity = block
-        fresh = [replace(each, seed=(each.seed[0], (each.seed[1] + block) % 2**32)) for each in requests]
+        fresh = [replace(each, key=(each.key[0], (each.key[1] + block) % 2**32)) for each in requests]
         answers = generator.answer(fresh, "the student's answers")
         known = self._teacher.config.vocabulary
         examples = [
             Example(each.prompt + [min(token, known - 1) for token in answer], len(each.prompt))
             for each, answer in zip(fresh, answers, strict=True)
         ]
-        if self._recipe.data.cache_features:
+        if self._config.data.cache_features:
             self._teacher.store_features(examples)
         return examples

@@ -91,8 +91,5 @@ class Store:
     def add_features(
         self, reader: object, tokens: Sequence[int], features: Float[np.ndarray, "T-1 F"]
     ) -> None:
-        path, content = (
-            self._features_path(reader, tokens),
-            save({"features": np.ascontiguousarray(features)}),
-        )
-        hosts.on_first(lambda: files.write_atomically(path, content))
+        content = save({"features": np.ascontiguousarray(features)})
+        hosts.on_first(lambda: files.write_atomically(self._features_path(reader, tokens), content))

@@ -14,9 +14,9 @@ from jaxtyping import Array, Float, Float32
 
 from specjax.api.loading import Setup
 from specjax.core.protocols import PyTree
-from specjax.distill.answers import Generator
-from specjax.distill.batches import Example, Packed, StoredFeatures, lay_out, pack
-from specjax.distill.losses import Output
+from specjax.distill.answers import FeatureSink, Generator
+from specjax.distill.batches import Example, PackedBatch, lay_out, pack
+from specjax.distill.losses import FactoredLogits
 from specjax.distill.store import Store
 from specjax.engine import hosts
 from specjax.engine.request import Request
@@ -31,16 +31,21 @@ from specjax.utils.errors import SpecjaxError
 log = logging.getLogger(__name__)
 
 
+class TeacherParams(NamedTuple):
+    top: Weights  # the final norm and the output layer
+    body: Weights | None  # None if batches bring their features
+
+
 class TeacherPass(NamedTuple):
     """The target on a batch."""
 
     features: Float32[Array, "B N F"]  # at the student's taps
-    output: Output  # what the student should match
+    logits: FactoredLogits  # what the student should match
     final_norm: Callable[[Float32[Array, "B N H"]], Float32[Array, "B N H"]]
 
 
 class Teacher:
-    """Its features are the student's taps, and then the last layer's output, which gives its logits."""
+    """Holds no weights. Its features are the student's taps, and then the last layer's output."""
 
     def __init__(self, setup: Setup, taps: tuple[int, ...]) -> None:
         self.setup, self.config = setup, setup.target.config
@@ -50,26 +55,26 @@ class Teacher:
         self.layers = taps if last in taps else (*taps, last)
         self._last_at, self._tapped = self.layers.index(last), len(taps) * self.config.hidden
         self.feature_width = len(self.layers) * self.config.hidden
-        self._finish = self.model.module({}).finished_logits
 
     def top_layout(self, dtype: DTypeLike) -> PyTree:
         """The final norm and the output layer: all that stored features still need."""
         layout, names = self.model.stored_layout().items(), self.model.top_names
         return {name: x.update(dtype=dtype) if x.ndim > 1 else x for name, x in layout if name in names}
 
-    def read(self, body: Weights, batch: Packed) -> Float32[Array, "B N F"]:
-        texts = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
-        features = self.model.module(body)(self.ops, texts, batch.span, self.layers)[1]
+    def features(self, body: Weights, batch: PackedBatch) -> Float32[Array, "B N F"]:
+        sequences = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
+        features = self.model.module(body)(self.ops, sequences, batch.span, self.layers)[1]
         assert features is not None
         return features
 
-    def finish(self, top: Weights, features: Float[Array, "B N F"]) -> TeacherPass:
-        """Takes the features through the model's own way to its logits."""
-        module, features = self.model.module(top), features.astype(jnp.float32)
+    def __call__(self, params: TeacherParams, batch: PackedBatch) -> TeacherPass:
+        features = batch.features if params.body is None else self.features(params.body, batch)
+        module, features = self.model.module(params.top), jnp.asarray(features, jnp.float32)
         final_norm = functools.partial(module.norm, self.ops)
         hidden = final_norm(jnp.split(features, len(self.layers), -1)[self._last_at])
-        output = Output(hidden, jnp.asarray(module.output_layer.matrix.weight), self._finish)
-        return TeacherPass(features[..., : self._tapped], output, final_norm)
+        matrix = jnp.asarray(module.output_layer.matrix.weight)
+        logits = FactoredLogits(hidden, matrix, module.finished_logits)
+        return TeacherPass(features[..., : self._tapped], logits, final_norm)
 
 
 class LoadedTeacher(Teacher):
@@ -81,8 +86,7 @@ class LoadedTeacher(Teacher):
         self._store, self._reader = store, [identity, self.layers]
         self._models: dict[Backend, LanguageModel] = {}
         self.generator = Generator(identity, lambda: self._loaded(setup.backend), store, batch_size)
-        self._read = jax.jit(self.read)
-        self.stored_features = StoredFeatures(self.features_of, self.feature_width, self.model.dtype)
+        self._read = jax.jit(self.features)
 
     def _loaded(self, backend: Backend) -> LanguageModel:
         if backend not in self._models:
@@ -104,12 +108,13 @@ class LoadedTeacher(Teacher):
         return self.setup.stored_weights(self.setup.target, self.model)
 
     def weight(self, name: str) -> np.ndarray:
-        output = OUTPUT if has_output(self._stored.read) else EMBEDDING
-        return self._stored.read(output if name == "output" else name)
+        """A tied model's output layer is its embedding."""
+        return self._stored.read(EMBEDDING if name == OUTPUT and not has_output(self._stored.read) else name)
 
-    def top(self, dtype: DTypeLike) -> Weights:
+    def params(self, dtype: DTypeLike, is_online: bool) -> TeacherParams:
         """For training."""
-        return {name: self._placed(name, abstract) for name, abstract in self.top_layout(dtype).items()}
+        top = {name: self._placed(name, abstract) for name, abstract in self.top_layout(dtype).items()}
+        return TeacherParams(top, self.body() if is_online else None)
 
     def decoding_top(self) -> Weights:
         """For `self.model`'s own `final_norm` and `unembed`."""
@@ -117,18 +122,15 @@ class LoadedTeacher(Teacher):
 
     def _placed(self, name: str, abstract: jax.ShapeDtypeStruct) -> Array:
         """A mesh may need rows of padding. A tied model's embedding stands for its output layer here."""
-        stored = self.weight("output" if name == EMBEDDING else name)
+        stored = self.weight(OUTPUT if name == EMBEDDING else name)
         padded = np.zeros(abstract.shape, abstract.dtype)
         padded[: len(stored)] = stored
         return hosts.to_devices(padded, abstract.sharding)
 
     def answer(self, requests: Sequence[Request], what: str, with_features: bool) -> list[Example]:
-        answers = self.generator.answer(
-            requests, what, self.layers, self._add_features if with_features else None
-        )
-        examples = [
-            Example(r.prompt + answer, len(r.prompt)) for r, answer in zip(requests, answers, strict=True)
-        ]
+        sink = FeatureSink(self.layers, self._add_features) if with_features else None
+        answers = zip(requests, self.generator.answer(requests, what, sink), strict=True)
+        examples = [Example(request.prompt + answer, len(request.prompt)) for request, answer in answers]
         if with_features:
             self.store_features(examples)
         return examples
@@ -144,12 +146,11 @@ class LoadedTeacher(Teacher):
 
     def _read_rows(self, rows: list[list[Example]], length: int) -> Float[np.ndarray, "B N F"]:
         batch = lay_out(rows, self.setup.mesh.shape["data"], length)
-        return hosts.to_host(
-            self._read(self.body(), hosts.to_devices(batch, sharding(self.setup.mesh, ["rows"])))
-        )
+        batch = hosts.to_devices(batch, sharding(self.setup.mesh, ["rows"]))
+        return hosts.to_host(self._read(self.body(), batch))
 
     def store_features(self, examples: Sequence[Example]) -> None:
-        """Of texts that the target did not write, or wrote for a run that kept other features."""
+        """Of sequences that the target did not write, or wrote for a run that kept other features."""
         stored = hosts.on_first(lambda: [self._store.has_features(self._reader, x.tokens) for x in examples])
         missing = [each for each, is_stored in zip(examples, stored, strict=True) if not is_stored]
         length = 1 << (max((each.size for each in missing), default=1) - 1).bit_length()
@@ -168,11 +169,11 @@ class LoadedTeacher(Teacher):
     ) -> None:
         """Of the features that the store lacks."""
         answers = [self._store.answer(self.generator.identity, each) for each in requests]
-        texts: list[Sequence[int]] = [
+        sequences: list[Sequence[int]] = [
             r.prompt + (answer or [0] * r.budget) for r, answer in zip(requests, answers, strict=True)
         ]
-        texts += [each.tokens for each in given]
-        tokens = more_tokens + sum(len(x) for x in texts if not self._store.has_features(self._reader, x))
+        sequences += [each.tokens for each in given]
+        tokens = more_tokens + sum(len(x) for x in sequences if not self._store.has_features(self._reader, x))
         needed = tokens * self.feature_width * self.model.dtype.itemsize
         free, folder = shutil.disk_usage(self._store.folder).free, str(self._store.folder)
         cost = f"the target's features take up to {needed / 1e9:.2f} GB more in {folder!r}"

@@ -1,7 +1,7 @@
-"""One step of training, for any student, on the mesh and rules of decoding."""
+"""One step of training, for any student and optax optimiser, on the mesh and rules of decoding."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -11,20 +11,17 @@ import optax
 from jaxtyping import Array, Float32
 
 from specjax.core.protocols import PyTree
-from specjax.distill import losses
-from specjax.distill.batches import Packed, Row, StoredFeatures, lay_out
-from specjax.distill.muon import muon
-from specjax.distill.results import ELSEWHERE
+from specjax.distill.batches import BatchShape, FeatureReader, PackedBatch, Row, lay_out, side_by_side
+from specjax.distill.losses import Sums
 from specjax.distill.students.base import Arrays, Prediction, Trainable
-from specjax.distill.teacher import Teacher
+from specjax.distill.teacher import Teacher, TeacherParams
 from specjax.engine import hosts
 from specjax.models.network import Weights
 from specjax.models.sharding import sharding
-from specjax.utils.errors import SpecjaxError
 
 
 class TrainState(NamedTuple):
-    trained: Weights  # float32, whatever the products are computed in
+    trained: Weights  # float32, whatever the matmuls are computed in
     frozen: Weights
     optimiser: PyTree
 
@@ -33,152 +30,101 @@ class TrainState(NamedTuple):
         return {name: hosts.to_host(weight) for name, weight in (self.trained | self.frozen).items()}
 
 
-class TeacherParams(NamedTuple):
-    top: Weights
-    body: Weights | None  # None if batches bring their features
-
-
-class Report(NamedTuple):
-    sums: losses.Sums
+class StepMetrics(NamedTuple):
+    sums: Sums
     loss: Float32[Array, ""]
     gradient_norm: Float32[Array, ""]
     weight_norm: Float32[Array, ""]  # after the step
 
 
 class Trainer:
-    SMALLER = "use fewer train.rows with more train.accumulation, a shorter train.length, or more devices"
+    """It holds no weights: the student's and the target's are arguments of each step."""
 
-    def __init__(self, student: Trainable, teacher: Teacher, steps: int) -> None:
-        self.student, self.teacher, self.mesh = student, teacher, student.setup.mesh
-        self.steps = steps
-        self.options = options = student.recipe.train
-        # Rows that the mesh needs beyond those asked for stay empty.
-        self._padded_rows = options.rows + -options.rows % self.mesh.shape["data"]
+    def __init__(
+        self, student: Trainable, optimiser: optax.GradientTransformation, shape: BatchShape
+    ) -> None:
+        self.student, self._optimiser, self.shape, self.mesh = student, optimiser, shape, student.setup.mesh
+        self.teacher = Teacher(student.setup, student.taps)
         self._batch_sharding = sharding(self.mesh, (None, "rows"))
-        self._step_weights: PyTree = student.step_weights
-        warm, peak = round(options.warmup * steps), options.learning_rate
-        decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
-        self.schedule = optax.join_schedules(
-            [optax.linear_schedule(peak / (warm + 1), peak, warm), decay], [warm]
-        )
-        self._optimiser = optax.chain(optax.clip_by_global_norm(options.clip), self._rule())
+        trained: PyTree = {name: x for name, x in student.layout.items() if student.is_trained(name)}
+        frozen: PyTree = {name: x for name, x in student.layout.items() if name not in trained}
 
-    def _rule(self) -> optax.GradientTransformation:
-        def matrices(weights: Weights) -> dict[str, bool]:
-            return {name: getattr(weight, "ndim", 0) == 2 for name, weight in weights.items()}
-
-        decay, student = self.options.weight_decay, self.student
-        adamw = optax.adamw(self.schedule, b2=0.95, weight_decay=decay, mask=matrices)
-        if self.options.optimiser == "adamw":
-            return adamw
-        rules: PyTree = {True: muon(self.schedule, decay, student.ops, student.dtype), False: adamw}
-        return optax.partition(
-            rules, lambda x: {k: v and k not in student.tables for k, v in matrices(x).items()}
-        )
-
-    @functools.cached_property
-    def layout(self) -> TrainState:
-        """The state's shapes and shardings. The optimiser's moments lie where their weights do."""
-        weights: PyTree = self.student.layout
-        trained = {name: abstract for name, abstract in weights.items() if self.student.is_trained(name)}
-
-        def place(path: tuple, abstract: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def beside_its_weight(path: tuple, moment: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             weight = trained.get(getattr(path[-1], "key", ""))
-            return abstract.update(sharding=weight.sharding if weight else sharding(self.mesh, ()))
+            is_like = weight and weight.shape == moment.shape
+            return moment.update(sharding=weight.sharding if is_like else sharding(self.mesh, ()))
 
-        optimiser = jax.tree.map_with_path(place, jax.eval_shape(self._optimiser.init, trained))
-        return TrainState(
-            trained, {name: weights[name] for name in weights if name not in trained}, optimiser
-        )
+        moments = jax.tree.map_with_path(beside_its_weight, jax.eval_shape(optimiser.init, trained))
+        self.layout = TrainState(trained, frozen, moments)  # shapes and shardings
 
     def start(self, read: Callable[[str], np.ndarray]) -> TrainState:
-        trained, frozen = (
-            {
-                name: hosts.to_devices(np.array(read(name), x.dtype, order="C"), x.sharding)
-                for name, x in part.items()
-            }
-            for part in self.layout[:2]
-        )
-        optimiser = jax.jit(self._optimiser.init, out_shardings=_shardings(self.layout.optimiser))(trained)
-        return TrainState(trained, frozen, optimiser)
+        def placed(name: str, abstract: PyTree) -> Array:
+            return hosts.to_devices(np.array(read(name), abstract.dtype, order="C"), abstract.sharding)
 
-    def batch(self, rows: list[Row], stored: StoredFeatures | None = None, step: int = 0) -> Packed:
-        """Each field leads with the accumulation's parts. Rows that lie on other hosts are left empty."""
-        size, length = self.options.rows, self.options.length
-        parts = [rows[start : start + size] for start in range(0, size * self.options.accumulation, size)]
-        own = [[row if index in self._own_rows else [] for index, row in enumerate(part)] for part in parts]
-        # Neither the mesh nor the split into parts changes a row's seed. The 2 sets it apart from `Stream`.
-        seeds = [(self.student.recipe.seed, 2, step, row) for row in range(len(rows))]
-        laid_out = [
-            self.student.completed(lay_out(part, self._padded_rows, length, stored), part, seeds[i * size :])
-            for i, part in enumerate(own)
-        ]
-        return jax.tree.map(lambda *fields: np.stack(fields), *laid_out)
+        trained, frozen = ({name: placed(name, x) for name, x in part.items()} for part in self.layout[:2])
+        moments = jax.jit(self._optimiser.init, out_shardings=_shardings(self.layout.optimiser))(trained)
+        return TrainState(trained, frozen, moments)
 
-    @functools.cached_property
-    def _own_rows(self) -> set[int]:
-        shards = self._batch_sharding.addressable_devices_indices_map((1, self._padded_rows)).values()
-        return {row for index in shards if index for row in range(self._padded_rows)[index[1]]}
+    def batch(
+        self, rows: Sequence[Row], features_of: FeatureReader | None = None, seed: Sequence[int] = ()
+    ) -> PackedBatch:
+        """Each field leads with the microbatches. Rows of other hosts, and the mesh's padding, stay empty."""
+        (parts, size, length), teacher = self.shape, self.teacher
+        padded = range(size + -size % self.mesh.shape["data"])
+        shards = self._batch_sharding.addressable_devices_indices_map((1, len(padded))).values()
+        own = {row for index in shards if index for row in range(size)[index[1]]}
+        numbers = [part * size + row if row in own else len(rows) for part in range(parts) for row in padded]
+        rows = [rows[number] if number < len(rows) else [] for number in numbers]
+        # Neither the mesh nor the split into microbatches changes a row's seed.
+        batch = self.student.completed(lay_out(rows, len(rows), length), [(*seed, x) for x in numbers])
+        if features_of:
+            shape = len(rows), length, teacher.feature_width
+            batch = replace(batch, features=side_by_side(rows, shape, teacher.model.dtype, features_of))
+        return jax.tree.map(lambda field: field.reshape(parts, -1, *field.shape[1:]), batch)
 
-    def placed(self, batch: Packed) -> Packed:
+    def placed(self, batch: PackedBatch) -> PackedBatch:
         return hosts.to_devices(batch, self._batch_sharding)
 
-    def gradient(
-        self, state: TrainState, teacher: TeacherParams, batch: Packed
-    ) -> tuple[losses.Sums, Weights]:
-        """Of the summed loss over one part."""
-        student = self.student
-        features = batch.features if teacher.body is None else self.teacher.read(teacher.body, batch)
-        assert features is not None
-        target = self.teacher.finish(teacher.top, features)
+    def gradient(self, state: TrainState, teacher: TeacherParams, batch: PackedBatch) -> tuple[Sums, Weights]:
+        """Of the summed loss over one microbatch."""
+        target = self.teacher(teacher, batch)
 
         def predict(trained: Weights) -> Prediction:
-            return student.predict(trained | state.frozen, batch, target)
+            return self.student.predict(trained | state.frozen, batch, target)
 
-        output, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
-        sums, gradient = student.compare(output, counted, target.output, batch, state.frozen)
+        logits, backward, counted = jax.vjp(predict, state.trained, has_aux=True)
+        sums, gradient = self.student.compare(logits, counted, target.logits, batch, state.frozen)
         return sums, backward(gradient)[0]
 
-    def _step(self, state: TrainState, teacher: TeacherParams, parts: Packed) -> tuple[TrainState, Report]:
-        def add(total: PyTree, part: Packed) -> tuple[PyTree, None]:
-            return jax.tree.map(jnp.add, total, self.gradient(state, teacher, part)), None
+    def step(
+        self, state: TrainState, teacher: TeacherParams, batch: PackedBatch
+    ) -> tuple[TrainState, StepMetrics]:
+        def add(total: PyTree, microbatch: PackedBatch) -> tuple[PyTree, None]:
+            return jax.tree.map(jnp.add, total, self.gradient(state, teacher, microbatch)), None
 
-        if self.options.accumulation == 1:
-            sums, gradient = self.gradient(state, teacher, jax.tree.map(lambda field: field[0], parts))
+        if len(batch.tokens) == 1:
+            sums, gradient = self.gradient(state, teacher, jax.tree.map(lambda field: field[0], batch))
         else:
-            zeros = (
-                losses.Sums(*jnp.zeros((4, self.student.steps))),
-                jax.tree.map(jnp.zeros_like, state.trained),
-            )
-            (sums, gradient), _ = jax.lax.scan(add, zeros, parts)
-        # Dividing once gives every position the same weight, however the parts are filled.
-        count = jnp.maximum(sums.positions @ self._step_weights, 1)
+            zeros = Sums(*jnp.zeros((4, self.student.depth))), optax.tree.zeros_like(state.trained)
+            (sums, gradient), _ = jax.lax.scan(add, zeros, batch)
+        # Dividing once gives every position the same weight, however the microbatches are filled.
+        count = jnp.maximum(sums.positions @ self.student.depth_weights, 1)
         gradient = jax.tree.map(lambda part: part / count, gradient)
-        updates, optimiser = self._optimiser.update(gradient, state.optimiser, state.trained)
+        updates, moments = self._optimiser.update(gradient, state.optimiser, state.trained)
         trained: PyTree = optax.apply_updates(state.trained, updates)
-        norms = optax.tree.norm(gradient), optax.tree.norm(trained)
-        return TrainState(trained, state.frozen, optimiser), Report(
-            sums, sums.loss @ self._step_weights / count, *norms
-        )
+        loss = sums.loss @ self.student.depth_weights / count
+        metrics = StepMetrics(sums, loss, optax.tree.norm(gradient), optax.tree.norm(trained))
+        return TrainState(trained, state.frozen, moments), metrics
 
-    def trace(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Traced:
-        """The step as `(state, teacher, batch) -> (state, report)`. It needs only the arguments' shapes."""
+    def trace(self, teacher: TeacherParams, batch: PackedBatch) -> jax.stages.Traced:
+        """`step` on the mesh, reusing the state's memory. It needs only the arguments' shapes."""
         state, everywhere = _shardings(self.layout), sharding(self.mesh, ())
         inputs = state, _shardings(teacher), self._batch_sharding
-        step = jax.jit(self._step, in_shardings=inputs, out_shardings=(state, everywhere), donate_argnums=0)
+        step = jax.jit(self.step, in_shardings=inputs, out_shardings=(state, everywhere), donate_argnums=0)
         return step.trace(self.layout, teacher, batch)
 
-    def compile(self, teacher: TeacherParams, batch: Packed) -> jax.stages.Compiled:
+    def compile(self, teacher: TeacherParams, batch: PackedBatch) -> jax.stages.Compiled:
         return self.trace(teacher, batch).lower().compile(dict(self.student.compiler_options) or None)
-
-    def require_room(self, step: jax.stages.Compiled, room: float) -> None:
-        """On a CPU, running out would get the process killed without a word."""
-        analysis: PyTree = step.memory_analysis()
-        if (needed := analysis.argument_size_in_bytes + analysis.temp_size_in_bytes) > room:
-            raise SpecjaxError(
-                f"a step needs {needed / 2**30:.1f} GiB on each device, which has {room / 2**30:.1f}; "
-                f"{self.SMALLER}, {ELSEWHERE}"
-            )
 
 
 def _shardings(arrays: PyTree) -> PyTree:

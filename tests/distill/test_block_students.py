@@ -11,19 +11,19 @@ from hypothesis import strategies as st
 
 import specjax
 from specjax import SpecjaxError
-from specjax.distill import anchors, losses
+from specjax.distill import losses
 from specjax.distill.batches import Example, lay_out
+from specjax.distill.students import block
 from specjax.distill.students.registry import choose_student
-from specjax.distill.teacher import Teacher
-from specjax.distill.trainer import TeacherParams, Trainer
+from specjax.distill.teacher import TeacherParams
 from tests import distilling, tiny
 from tests.blocks import ANCHORS, RECORDED, drafted
 from tests.distill.test_trainer import EXAMPLES, ROWS, export
-from tests.distilling import Parts, recipe
+from tests.distilling import Parts, recipe, trainer_for
 
 NEW = {"target": tiny.LLAMA, "block.layers": 1, "block.size": 4, "block.anchors": 6}
 BEFORE = Example(list(range(9)), 3)  # another text, in the row's first 8 places
-PLACES = jax.jit(lambda batch: batch.places(4))
+PLACES = jax.jit(lambda batch: block.drafted_places(batch, 4))
 
 
 def batch_at(parts, tokens, places):
@@ -36,7 +36,7 @@ def batch_at(parts, tokens, places):
 def trained_logits(parts, tokens):
     @jax.jit
     def predict(state, teacher, batch):
-        target = parts.trainer.teacher.finish(teacher.top, parts.trainer.teacher.read(teacher.body, batch))
+        target = parts.trainer.teacher(teacher, batch)
         output, _ = parts.student.predict(state.trained | state.frozen, batch, target)
         bias = 0 if output.markov is None else output.before @ output.markov.T
         return (output.finish(output.hidden @ output.matrix.T) + bias)[0, : len(ANCHORS)]
@@ -61,11 +61,11 @@ def test_packed_blocks_have_the_logits_of_their_own_package(name, mesh):
 
 def test_the_loss_is_that_of_deepspec_in_chunks_of_any_size(monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_LOGITS", 2 * 2 * 4 * 67)
-    monkeypatch.setattr(anchors, "CHUNK_SCORES", 1)
+    monkeypatch.setattr(block, "CHUNK_SCORES", 1)
     expected = np.load(RECORDED["deepspec"] / "expected.npz")
     changes = {"student": RECORDED["deepspec"], "train.loss": "dspark", "block.anchors": 5}
     parts = Parts({"target": tiny.LLAMA} | changes)
-    batch, weights = batch_at(parts, expected["tokens"], [*ANCHORS, 21]), parts.student.step_weights
+    batch, weights = batch_at(parts, expected["tokens"], [*ANCHORS, 21]), parts.student.depth_weights
     gradient = jax.jit(parts.trainer.gradient)
     sums, slope = gradient(parts.state, parts.teacher, batch)
     assert sums.positions.tolist() == [3, 3, 2, 2]
@@ -90,7 +90,7 @@ def test_the_loss_is_that_of_deepspec_in_chunks_of_any_size(monkeypatch):
 )
 def test_every_counted_draft_lies_in_the_answer_of_its_anchor(sizes, count, seed):
     row = [Example([100 * i + t for t in range(p + a)], p) for i, (p, a) in enumerate(sizes)]
-    batch = anchors.anchored(lay_out([row], 1, 52), [row], count, [(seed,)])
+    batch = block.anchored(lay_out([row], 1, 52), count, [(seed,)])
     chosen = batch.anchors[batch.anchors >= 0]
     assert len(set(chosen)) == len(chosen) == min(count, sum(answer for _, answer in sizes))
     padded = replace(batch, anchors=np.pad(batch.anchors, ((0, 0), (0, 20 - count)), constant_values=-1))
@@ -99,13 +99,12 @@ def test_every_counted_draft_lies_in_the_answer_of_its_anchor(sizes, count, seed
     for anchor, at, counts in zip(chosen, places[0], counted[0], strict=False):
         text, position = divmod(batch.tokens[0, anchor], 100)
         assert position + 1 >= row[text].prompt_length
-        assert batch.following[0, at[counts]].tolist() == row[text].tokens[position + 1 :][:4]
+        assert batch.labels[0, at[counts]].tolist() == row[text].tokens[position + 1 :][:4]
 
 
 def test_anchors_change_with_the_step_and_not_with_the_split_into_parts():
     def drawn(step, **train):
-        student = choose_student(recipe(NEW | {"student": "dflash", "train": train}))
-        batch = Trainer(student, Teacher(student.setup, student.taps), 9).batch(ROWS, None, step)
+        batch = trainer_for(NEW | {"student": "dflash", "train": train}).batch(ROWS, None, (0, 2, step))
         return batch.anchors.reshape(3, -1).tolist()
 
     assert drawn(1, rows=3) == drawn(1, rows=1, accumulation=3) != drawn(2, rows=3)
@@ -150,18 +149,14 @@ def test_a_run_learns_and_resumes_to_the_same_bits(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 def test_memory_holds_neither_all_logits_nor_the_square_of_the_anchors(tmp_path, monkeypatch):
-    monkeypatch.setattr(anchors, "CHUNK_SCORES", 2**20)
+    monkeypatch.setattr(block, "CHUNK_SCORES", 2**20)
     target = tiny.write_model(tmp_path, vocab_size=32_000, max_position_embeddings=2048)
 
     def temporaries(count):
         changes = {"target": target, "student": "dspark", "block.anchors": count, "block.size": 8}
         changes |= {"block.markov_rank": 4, "train.length": 2048, "train.rows": 1}
-        student = choose_student(recipe(NEW | changes))
-        teacher = Teacher(student.setup, student.taps)
-        trainer, params = (
-            Trainer(student, teacher, 9),
-            TeacherParams(teacher.top_layout("f"), teacher.model.params),
-        )
+        trainer = trainer_for(NEW | changes)
+        params = TeacherParams(trainer.teacher.top_layout("f"), trainer.teacher.model.params)
         return trainer.compile(params, trainer.batch([])).memory_analysis().temp_size_in_bytes
 
     more_slots = 8 * (2048 - 256)
@@ -175,8 +170,8 @@ def test_memory_holds_neither_all_logits_nor_the_square_of_the_anchors(tmp_path,
         ({"student": "dflash", "block.mask_token": 67}, "give an id below 67"),
         ({"student": "dflash", "block.kv_heads": 3}, "give a divisor of 4"),
         ({"student": "dflash", "block.markov_rank": 4}, "DFlash has no Markov head"),
-        ({"student": "dspark", "head.unroll": 2}, "not for a block draft"),
-        ({"student": "dspark", "train.embeddings": True}, "not for a block draft"),
+        ({"student": "dspark", "head.unroll": 2}, "head.unroll is set, but the student is a block draft"),
+        ({"student": "dspark", "train.embeddings": True}, "the student is a block draft; unset it"),
         ({"student": tiny.LLAMA, "block.size": 4}, "set student to dflash or dspark"),
         ({"student": RECORDED["dspark"], "block.size": 4}, "has its shape already"),
         ({"student": RECORDED["dflash2"]}, "DFlash 2, which cannot be trained"),

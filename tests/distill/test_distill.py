@@ -194,7 +194,10 @@ def test_a_draft_that_got_no_better_is_called_so(tmp_path):
         ({"student": "eagle3"}, "set head.taps"),
         ({"head.unroll": 2}, "the student is a model"),
         (NEW_HEAD | {"head.kv_heads": 3}, "give a divisor of 4"),
-        (NEW_HEAD | {"data.student_share": 0.5}, "not a head"),
+        (
+            NEW_HEAD | {"data.student_share": 0.5},
+            "the student is a head; unset it, or set student to a model",
+        ),
         ({"eval.focus": "qa"}, "name it in eval.prompts"),
         ({"eval.prompts": "builtin:tasks", "eval.focus": "nothing"}, "eval.focus is 'nothing'"),
         ({"data.prompts": "nowhere.jsonl"}, "cannot be read"),

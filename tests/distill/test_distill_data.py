@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from specjax import SpecjaxError
 from specjax.api.requests import requests_for
-from specjax.distill.batches import Example, Position, Stream, lay_out, pack
+from specjax.distill.batches import Example, Stream, StreamPosition, lay_out, pack
 from specjax.distill.corpus import Sources
 from specjax.distill.given import examples_of
 from specjax.distill.store import Store
@@ -91,10 +91,11 @@ def test_a_stream_goes_on_from_its_position_and_deals_whole_epochs(count, at_onc
     def stream():
         return Stream([Example([index] * 9, 1) for index in range(count)], 8, 3, 4, None)
 
-    whole, _ = stream().take(Position(), 2 * count + stop * at_once)
-    _, position = stream().take(Position(), stop * at_once)
+    whole, _ = stream().take(StreamPosition(), 2 * count + stop * at_once)
+    _, position = stream().take(StreamPosition(), stop * at_once)
     assert (
-        stream().take(position, at_once)[0] == stream().take(Position(), (stop + 1) * at_once)[0][-at_once:]
+        stream().take(position, at_once)[0]
+        == stream().take(StreamPosition(), (stop + 1) * at_once)[0][-at_once:]
     )
     for epoch in (whole[:count], whole[count : 2 * count]):
         assert sorted(example.tokens[0] for (example,) in epoch) == list(range(count))

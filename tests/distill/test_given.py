@@ -17,7 +17,7 @@ from specjax.distill.corpus import Sources
 from specjax.distill.trainer import Trainer
 from specjax.inputs.prompt_files import read_documents
 from specjax.models.checkpoints.names import open_model
-from specjax.runs.dates import date_of
+from specjax.runs.provenance import date_of
 from specjax.utils import files, machine
 from tests.distilling import Killed, kill, recipe, run, write_lines
 from tests.inputs.test_prompt_files import repeatable, turn
@@ -185,7 +185,7 @@ def test_a_template_writes_the_date_that_it_is_given(tmp_path):
 
 def test_a_run_takes_its_date_from_its_manifest_or_else_its_data_folder(tmp_path, monkeypatch):
     dates = []
-    monkeypatch.setattr(runner._Run, "finish", lambda _, sources, corpus: kill())
+    monkeypatch.setattr(runner, "_Run", lambda *_: kill())
     monkeypatch.setattr(runner, "Sources", lambda *x: dates.append(x[2]) or Sources(*x))
 
     def begin(name, data):

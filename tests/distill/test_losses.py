@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import spatial, special, stats
 
 from specjax.distill import losses
-from specjax.distill.losses import LOSSES, Output
+from specjax.distill.losses import LOSSES, FactoredLogits
 from tests import tiny
 
 
@@ -46,14 +46,14 @@ def test_no_gradient_passes_through_the_blend():
 @pytest.mark.parametrize(("name", "ids"), [("lk", np.array([0, 3, 4, 9])), ("jensen_shannon", None)])
 def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch):
     monkeypatch.setattr(losses, "CHUNK_LOGITS", 150)
-    capped = functools.partial(Output, finish=lambda products: 2 * jnp.tanh(products / 2))
+    capped = functools.partial(FactoredLogits, finish=lambda products: 2 * jnp.tanh(products / 2))
     random, weights = np.random.default_rng(0), np.array([1, 0.5], "f")
     student = capped(
-        *(random.normal(size=shape).astype("f") for shape in ((2, 2, 13, 5), (11 if ids is None else 4, 5)))
+        *(random.normal(size=shape).astype("f") for shape in ((2, 13, 2, 5), (11 if ids is None else 4, 5)))
     )
     teacher = capped(*(random.normal(size=shape).astype("f") for shape in ((2, 13, 6), (11, 6))))
-    trained = random.random((2, 2, 13)) < 0.3
-    full = jax.nn.log_softmax(teacher.finish(teacher.hidden @ teacher.matrix.T) / 0.7)
+    trained = random.random((2, 13, 2)) < 0.3
+    full = jax.nn.log_softmax(teacher.finish(teacher.hidden @ teacher.matrix.T) / 0.7)[:, :, None]
     covered = np.arange(11) if ids is None else ids
 
     def whole(student):
@@ -63,7 +63,7 @@ def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch)
             jnp.minimum(jnp.exp(full[..., covered]), jnp.exp(logq)).sum(-1),
         )
         agrees = jnp.array(covered)[logq.argmax(-1)] == full.argmax(-1)
-        sums = [(value * trained).sum((1, 2)) for value in (*values, agrees, 1)]
+        sums = [(value * trained).sum((0, 1)) for value in (*values, agrees, 1)]
         return weights @ sums[0], sums
 
     gradient, sums = jax.jit(jax.grad(whole, has_aux=True))(student)
@@ -77,9 +77,9 @@ def test_chunks_give_the_sums_and_gradients_of_the_whole(name, ids, monkeypatch)
 def test_whole_logits_are_never_held():
     abstract = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32)
     student, teacher = (
-        Output(abstract((*steps, 1, 2048, 64)), abstract((128_000, 64))) for steps in ((1,), ())
+        FactoredLogits(abstract((1, 2048, *steps, 64)), abstract((128_000, 64))) for steps in ((1,), ())
     )
-    arguments = student, teacher, abstract((1, 1, 2048), dtype=bool), abstract((1,))
+    arguments = student, teacher, abstract((1, 2048, 1), dtype=bool), abstract((1,))
     program = (
         jax.jit(functools.partial(losses.compare, tiny.backend().training, losses.lk))
         .lower(*arguments)

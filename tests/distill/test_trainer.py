@@ -8,7 +8,7 @@ import pytest
 
 from specjax.api.requests import requests_for
 from specjax.distill.batches import Example
-from specjax.distill.muon import muon
+from specjax.distill.optimisers import muon
 from specjax.distill.replay import Replay
 from specjax.engine.engine import serve
 from specjax.engine.outputs import RequestOutput
@@ -84,6 +84,20 @@ def test_meshes_accumulation_and_remat_do_not_change_a_step():
     assert "model" in split.state.trained["layers.0.self_attn.q_proj.weight"].sharding.spec
 
 
+@pytest.mark.parametrize("optimiser", [optax.sgd(0.5), optax.adafactor(0.01, 8)], ids=["sgd", "factored"])
+def test_a_step_applies_any_optax_optimiser_to_the_mean_gradient(optimiser):
+    changes = {"target": tiny.LLAMA, "student": tiny.LLAMA, "layers": [0], "mesh": {"model": 2}}
+    parts = Parts(changes, optimiser=optimiser)
+    before = jax.tree.map(np.array, parts.state.trained)
+    sums, summed = jax.jit(parts.trainer.gradient)(parts.state, parts.teacher, parts.part(ROWS[:2]))
+    mean = jax.tree.map(lambda x: np.asarray(x) / float(sums.positions[0]), summed)
+    updates, _ = jax.jit(optimiser.update)(mean, optimiser.init(before), before)
+    parts.step(ROWS[:2])
+    for name, weight in parts.state.trained.items():
+        assert np.abs(updates[name]).max() > 1e-4
+        np.testing.assert_allclose(weight, before[name] + updates[name], atol=2e-5)
+
+
 def test_both_models_logits_are_finished_as_in_decoding(monkeypatch):
     monkeypatch.setattr(Transformer, "finished_logits", lambda self, products: jnp.tanh(products))
     own = {"target": tiny.LLAMA, "student": tiny.LLAMA}
@@ -134,7 +148,7 @@ def test_the_trainer_and_a_replay_count_what_the_live_loop_does(draft):
     texts = [Example(prompt + each.tokens, len(prompt)) for prompt, each in zip(prompts, live, strict=True)]
     accepted = [[record.accepted for record in each.rounds] for each in live]
 
-    teacher = parts.trainer.teacher
+    teacher = parts.loaded
     replay = Replay(teacher, 4, lambda text: teacher.live_features_of(text, 64))
     assert replay.accepted(decoder.drafter, requests, texts) == accepted
     assert sum(map(sum, accepted)) > 5

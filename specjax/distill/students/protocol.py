@@ -1,7 +1,6 @@
 """The public base of a drafter that `specjax distill` can train, and the folder that it is saved in."""
 
 import copy
-import json
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
@@ -14,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int, Key
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load_file
 
 from specjax.core.protocols import Drafter, PyTree
-from specjax.runs import parts
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError, brief
 
@@ -102,13 +100,6 @@ def changed(student: S, **attributes: object) -> S:
     other = copy.copy(student)
     vars(other).update(attributes)
     return other
-
-
-def saved_files(
-    student: Student, taps: tuple[int, ...], hidden: int, vocabulary: int, weights: Mapping[str, np.ndarray]
-) -> dict[str, str | bytes]:
-    config = {"student": parts.describe(student), "taps": taps, "hidden": hidden, "vocabulary": vocabulary}
-    return {CONFIG: json.dumps(FORMAT | config, indent=1) + "\n", WEIGHTS: save(dict(weights))}
 
 
 def signature(described: Mapping[str, PyTree]) -> str:

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024). optax's own multiplies in float32 with XLA: on a CPU, half of a head's step."""
+"""The optimisers that a config names, as optax transformations."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,9 @@ import optax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
 
+from specjax.core.protocols import PyTree
+from specjax.distill.config import TrainOptions
+from specjax.distill.students.base import Trainable
 from specjax.kernels.protocols import TrainingOperations
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -33,10 +36,30 @@ def orthogonalised(
 def muon(
     schedule: optax.Schedule, decay: float, ops: TrainingOperations, dtype: DTypeLike
 ) -> optax.GradientTransformation:
-    """For matrices."""
+    """For matrices (Jordan et al., 2024). optax's has XLA's float32 matmuls: on a CPU, half of a step."""
     return optax.chain(
         optax.trace(0.9, nesterov=True),
         optax.stateless_with_tree_map(lambda update, _: orthogonalised(update, ops, dtype)),
         optax.add_decayed_weights(decay),
         optax.scale_by_learning_rate(schedule),
     )
+
+
+def learning_rate(train: TrainOptions, steps: int) -> optax.Schedule:
+    warm, peak = round(train.warmup * steps), train.learning_rate
+    decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
+    return optax.join_schedules([optax.linear_schedule(peak / (warm + 1), peak, warm), decay], [warm])
+
+
+def optimiser_for(student: Trainable, steps: int) -> optax.GradientTransformation:
+    """Checkpoints name the state by its place in this structure."""
+    train, schedule = student.options.train, learning_rate(student.options.train, steps)
+
+    def matrices(weights: PyTree, but: tuple[str, ...] = ()) -> PyTree:
+        return {name: getattr(x, "ndim", 0) == 2 and name not in but for name, x in weights.items()}
+
+    rule = optax.adamw(schedule, b2=0.95, weight_decay=train.weight_decay, mask=matrices)
+    if train.optimiser == "muon":
+        rules: PyTree = {True: muon(schedule, train.weight_decay, student.ops, student.dtype), False: rule}
+        rule = optax.partition(rules, lambda weights: matrices(weights, but=student.tables))
+    return optax.chain(optax.clip_by_global_norm(train.clip), rule)

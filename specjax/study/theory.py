@@ -1,4 +1,4 @@
-"""What speculation gives if each draft is accepted with chance alpha (Leviathan et al., 2023, section 3).
+"""What speculation gives if each draft is accepted at the rate alpha (Leviathan et al., 2023, section 3).
 
 `cost` is a draft step over a target step. Arguments may be arrays.
 """

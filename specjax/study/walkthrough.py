@@ -75,12 +75,12 @@ def walk_through(prompt: Prompt, config: ConfigSource = None, **changes: Any) ->
     (output,) = bench.answer(cell, requests_for(target, [prompt], **options), _notes)
     tokenizer = target.tokenizer
 
-    def spelt(*tokens: Any) -> str:
+    def decoded(*tokens: Any) -> str:
         return repr(tokenizer.decode(list(map(int, tokens)))) if tokenizer else " ".join(map(str, tokens))
 
     def listed(top: Any, node: int) -> str:
         return ", ".join(
-            f"{spelt(t)} {x:.2f}" for x, t in zip(top[0][node], top[1][node], strict=True) if x > 0
+            f"{decoded(t)} {x:.2f}" for x, t in zip(top[0][node], top[1][node], strict=True) if x > 0
         )
 
     drafts, draws, rounds, done = [], [], [], 0
@@ -90,11 +90,13 @@ def walk_through(prompt: Prompt, config: ConfigSource = None, **changes: Any) ->
             p, q = notes["p"][at], notes["q"][at]
             fate = ("accepted", "rejected", "discarded")[np.sign(at - record.accepted) + 1]
             favourites = listed(notes["favourites"], at)
-            drafts.append([number, at + 1, spelt(notes["tokens"][at]), q, p, favourites, min(1, p / q), fate])
+            drafts.append(
+                [number, at + 1, decoded(notes["tokens"][at]), q, p, favourites, min(1, p / q), fate]
+            )
         if record.tokens > record.accepted:
             source = "max(p - q, 0)" if record.accepted < record.proposed else "p"
-            draws.append([number, source, listed(notes["residual"], record.accepted), spelt(kept[-1])])
-        rounds.append([number, record.accepted, record.tokens, spelt(*kept)])
+            draws.append([number, source, listed(notes["residual"], record.accepted), decoded(kept[-1])])
+        rounds.append([number, record.accepted, record.tokens, decoded(*kept)])
 
     def frame(rows: list[list], *columns: str) -> pd.DataFrame:
         return pd.DataFrame(rows, columns=["round", *columns]).set_index("round")

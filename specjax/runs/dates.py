@@ -1,1 +1,0 @@
-from specjax.runs.provenance import date_of as date_of

@@ -1,1 +1,0 @@
-from specjax.runs.manifests import written_whole as written_whole

@@ -1,1 +1,0 @@
-from specjax.runs.intervals import acceptance_by_position as acceptance_by_position

@@ -1,1 +1,0 @@
-from specjax.runs.provenance import sole_writer as sole_writer

@@ -36,7 +36,8 @@ def load_run(folder: str | os.PathLike[str]) -> "Run":
 
 def _migrated(row: Json) -> Json:
     """A result of any version. An older one lacks what the release that wrote it did not have."""
-    implied = {"cached_tokens": 0, "plain_rounds": row.get("rounds") and row["rounds"] * (row["gamma"] == 0)}
+    plain_rounds = row["rounds"] if float(row["gamma"]) == 0 and "rounds" in row else 0
+    implied = {"cached_tokens": 0} | ({} if row["error"] else {"plain_rounds": plain_rounds})
     return implied | row | {"reasoning": row.get("reasoning") or ""}
 
 

@@ -51,7 +51,7 @@ def claim_experiment(folder, **keys):
 
 def claim_distillation(folder, **keys):
     student = choose_student(distilling.recipe(distilling.NEW_HEAD | keys))
-    inputs = runner._inputs(student, Sources(student.recipe, student.setup.target))
+    inputs = runner._inputs(student, Sources(student.options, student.setup.target))
     return claim(distill.results.FORMAT, folder, inputs, runner._checkpoints(student).values())
 
 

@@ -91,6 +91,13 @@ def test_a_run_that_an_editor_saved_reads_the_same(copy):
         pd.testing.assert_frame_equal(*(getattr(specjax.load_run(each), name) for each in (copy, STORED)))
 
 
+def test_numbers_that_were_saved_as_text_read_the_same(copy):
+    rows = [row for _, row in files.read_records(copy / "results.jsonl")]
+    as_text = [row | {key: str(row[key]) for key in ("gamma", "rounds") if key in row} for row in rows]
+    (copy / "results.jsonl").write_text("".join(map(files.as_line, as_text)))
+    pd.testing.assert_frame_equal(specjax.load_run(copy).requests, specjax.load_run(STORED).requests)
+
+
 @pytest.mark.parametrize(
     "name, old, new, message",
     [

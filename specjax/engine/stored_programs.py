@@ -60,8 +60,8 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
 
     def stored_decode(*args: PyTree) -> tuple[State, Packed, PyTree]:
         state, buffers, learnt = exported.call(*jax.tree.leaves(args))
-        learnt = jax.tree.structure(args[2]).unflatten(learnt) if learnt else None
-        return jax.tree.structure(args[0]).unflatten(state), Packed(buffers, *report), learnt
+        learnt = jax.tree.unflatten(jax.tree.structure(args[2]), learnt) if learnt else None
+        return jax.tree.unflatten(jax.tree.structure(args[0]), state), Packed(buffers, *report), learnt
 
     return stored_decode
 
@@ -71,7 +71,7 @@ def _exported(decode: Decode, backend: Backend, args: PyTree) -> bytes:
     (leaves, structure), layout = jax.tree.flatten(args), list[object]()
 
     def on_leaves(*leaves: jax.Array) -> PyTree:
-        state, report, learnt = decode(*structure.unflatten(leaves))
+        state, report, learnt = decode(*jax.tree.unflatten(structure, leaves))
         trace, *others = report.structure.unflatten(range(len(report.leaves)))
         layout.extend([vars(trace), others, [(shape, dtype.name) for shape, dtype in report.leaves]])
         return jax.tree.leaves(state), report.buffers, jax.tree.leaves(learnt)

@@ -1,4 +1,4 @@
-"""A transformer as the loop sees it: pure functions of a flat dict of weights."""
+"""A transformer as the loop sees it: pure functions of a flat dict of weights, which may be stacked."""
 
 from collections.abc import Callable
 from dataclasses import replace

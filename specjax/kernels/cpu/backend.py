@@ -53,10 +53,7 @@ class CpuBackend(XlaBackend):
     name = "cpu"
     draft_weights = "int8"
     stacks_layers = True
-
-    @property
-    def is_bit_exact(self) -> bool:
-        return True
+    is_bit_exact = True
 
     @property
     def loop_compiler_options(self) -> dict[str, str | int | bool]:

@@ -31,7 +31,7 @@ from specjax.engine.costs import cost_table
 from specjax.engine.programs import Runtime
 from specjax.engine.runner import ModelRunner
 from specjax.kernels.protocols import Backend
-from specjax.kernels.selection import backend_being_built, choose_backend
+from specjax.kernels.selection import backend_being_built, choose_backend, start_building
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import Name, open_model
 from specjax.models.checkpoints.own import OwnModel
@@ -121,7 +121,7 @@ class Setup:
         if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         self.dtype, self.shard_draft, self.mesh = dtype, bool(shard_draft), make_mesh(mesh, devices)
-        backend_being_built(self.mesh)  # starts the build
+        start_building(self.mesh)
         self.target_format = WeightFormat(BITS[choice("target_weights", target_weights, list(BITS))])
         self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
         self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
@@ -244,7 +244,7 @@ class Setup:
 
     def load_models(self, loaded: Loaded, backend: Backend | None = None) -> list[Any]:
         """The target and any draft model. Those that are not in `loaded` are read, and added to it."""
-        # The CPU kernels need not be built before the checks and the download.
+        # The CPU kernels may go on compiling while weights download and load.
         expected = backend or backend_being_built(self.mesh) or self.backend
         models = list(zip((self.target, self.draft), self.abstract_models(expected), strict=False))
         networks = [(source, x) for source, x in models if isinstance(x, Network)]  # a user's own has weights
@@ -254,8 +254,6 @@ class Setup:
         held = [*loaded.values(), *(model for _, model in missing[::-1])]
         memory.require_room(held, self.mesh, memory.room_on_each_device(self.mesh))
         stored = [self.stored_weights(*pair) for pair in missing]
-        if backend is None and expected != self.backend:  # the build has failed
-            return self.load_models(loaded, self.backend)
         if jax.process_count() > 1:  # a folder's first hash reads all of it
             revisions = [source.revision() for source, _ in missing if not isinstance(source, Untrained)]
             hosts.require_agreement("weights", revisions)
@@ -265,7 +263,11 @@ class Setup:
                 model.identity = getattr(weights, "identity", None)  # random weights have none
                 model.load_weights(weights.read)
                 model.identity = None
-            loaded[source, model.weight_format] = model
+        if backend is None and expected != self.backend:  # the build has failed
+            for _, model in missing:
+                model.params.clear()  # to make room
+            return self.load_models(loaded, self.backend)
+        loaded |= {(source, model.weight_format): model for source, model in missing}
         hosts.wait_for_all()
         return [loaded[source, x.weight_format] if isinstance(x, Network) else x for source, x in models]
 

@@ -150,7 +150,8 @@ def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
     terminal.progress("Starting")
     from specjax.kernels.cpu import build
 
-    build.in_background()
+    if build.is_wanted():
+        build.in_background()
     from specjax.api.loading import Setup
 
     if "distributed" in args:

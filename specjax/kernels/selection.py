@@ -28,13 +28,22 @@ def choose_backend(mesh: Mesh) -> Backend:
         return _for_a_tpu(mesh, asked)
     if platform != "cpu" or asked == "gpu":
         return _for_a_gpu(mesh, asked)
-    return CpuBackend(mesh) if asked == "auto" and mesh.size == 1 and build.load() else XlaBackend(mesh)
+    is_built = asked == "auto" and mesh.size == 1 and build.packing() and build.load()
+    return CpuBackend(mesh) if is_built else XlaBackend(mesh)
+
+
+def start_building(mesh: Mesh) -> bool:
+    """Any kernels that this mesh needs, in the background. Says whether that is still going on."""
+    is_wanted = mesh.size == 1 and platform_of(mesh) == "cpu" and build.is_wanted()
+    return is_wanted and build.in_background().is_alive()
 
 
 def backend_being_built(mesh: Mesh) -> Backend | None:
-    """What `choose_backend` will give once the CPU kernels are built, if that is not yet. It starts them."""
-    is_one_cpu = mesh.size == 1 and platform_of(mesh) == "cpu"
-    return CpuBackend(mesh) if is_one_cpu and build.in_background().is_alive() else None
+    """While the CPU kernels compile, what `choose_backend` will give if they do. It can load weights."""
+    is_building = (
+        start_building(mesh) and build.thread_count()
+    )  # a bad setting is refused before any download
+    return CpuBackend(mesh) if is_building and build.packing() else None
 
 
 def _setting(name: str, *choices: str) -> str:

@@ -32,6 +32,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(user_code, "may_have_run", lambda: False)
     monkeypatch.setattr(stored_programs, "SMALLEST_BYTES", 0)
     monkeypatch.setattr(stored_panels, "SMALLEST_BYTES", 0)
+    monkeypatch.setattr(stored_panels, "PUBLISH_AFTER_SECONDS", 0)
     monkeypatch.setattr(stored_panels, "_bytes_in_huge_pages", iter(range(0, 2**50, 2**30)).__next__)
     return tmp_path
 

@@ -11,7 +11,7 @@ import pytest
 
 import specjax
 from specjax.kernels.cpu import build
-from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models import placement
 from tests import tiny
 
 pytestmark = tiny.on_cpu_only
@@ -48,18 +48,19 @@ def test_concurrent_starts_build_once_and_a_damaged_library_is_rebuilt(tmp_path)
 
 
 @pytest.mark.parametrize("works", [True, False])
-def test_weights_are_fetched_while_the_kernels_build_and_xla_takes_over_if_that_fails(monkeypatch, works):
-    fetched, library, weights = threading.Event(), build.load(), Checkpoint.weights
-    building = threading.Thread(target=fetched.wait, args=[60], daemon=True)
+def test_weights_load_while_the_kernels_build_and_xla_takes_over_if_that_fails(monkeypatch, works):
+    loading, library, place = threading.Event(), build.load(), placement.load
+    building = threading.Thread(target=loading.wait, args=[60], daemon=True)
     building.start()
 
     def load():
-        assert fetched.is_set()
+        assert loading.is_set()
         building.join()
         return library if works else None
 
+    monkeypatch.setattr(build, "is_wanted", lambda: True)
     monkeypatch.setattr(build, "in_background", lambda: building)
     monkeypatch.setattr(build, "load", load)
-    monkeypatch.setattr(Checkpoint, "weights", lambda *arguments: fetched.set() or weights(*arguments))
+    monkeypatch.setattr(placement, "load", lambda *arguments: loading.set() or place(*arguments))
     decoder = specjax.load(tiny.LLAMA, dtype="float32", mesh={"model": 1})
     assert any(name.startswith("stacks.") for name in decoder.params.target) == works

@@ -126,11 +126,4 @@ KERNEL(activate) {
   });
 }
 
-extern "C" int specjax_panel() { return kPanel; }
-extern "C" void specjax_arrange(const char* matrix, int64_t outputs, int64_t lanes, uint32_t* panels) {
-  arrange(matrix, outputs, lanes, panels);
-}
-extern "C" void specjax_quantise(const float* matrix, int64_t outputs, int64_t width, int bits, uint32_t* panels) {
-  (bits == 8 ? quantise<Codes<8>> : quantise<Codes<4>>)(matrix, outputs, width, panels);
-}
 extern "C" void specjax_start(int threads) { team = new Team(threads); }

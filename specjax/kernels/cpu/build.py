@@ -47,7 +47,7 @@ def thread_count() -> int:
     return int(asked)
 
 
-def _compile(flags: list[str], library: Path) -> None:
+def _compile(source: str, flags: list[str], library: Path) -> None:
     compiler = (
         shlex.split(os.environ.get("CXX", "")) or list(filter(shutil.which, ["c++", "g++", "clang++"]))[:1]
     )
@@ -57,53 +57,69 @@ def _compile(flags: list[str], library: Path) -> None:
     headers = Path(importlib.util.find_spec("jaxlib").origin).with_name("include")  # type: ignore[union-attr,arg-type]
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
-        command = [*compiler, *flags, "-I", headers, SOURCES / "bindings.cc", "-o", built]
+        command = [*compiler, *flags, "-I", headers, SOURCES / source, "-o", built]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise OSError(f"{compiler[0]} failed: {done.stderr}")
         built.replace(library)
 
 
-def open_library() -> ctypes.CDLL:
-    """The kernels for this source, compiler, processor and jaxlib. One process builds while others wait."""
+def open_library(source: str) -> ctypes.CDLL:
+    """Built for this source, compiler, processor and jaxlib. One process builds while others wait."""
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = [*FLAGS, *shlex.split(os.environ.get("SPECJAX_CXXFLAGS", native))]
     sources = [path.read_text() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cc")])]
-    inputs = sources, flags, os.environ.get("CXX"), _processor(), importlib.metadata.version("jaxlib")
+    inputs = source, sources, flags, os.environ.get("CXX"), _processor(), importlib.metadata.version("jaxlib")
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
     library = cache_folder("kernels") / f"{digest[:24]}.so"
     with FileLock(library.with_suffix(".lock")):
         if is_intact(library):  # opening one that was cut short would kill the process
             with contextlib.suppress(OSError):  # built against another machine's C++ library
                 return ctypes.CDLL(str(library))
-        _compile(flags, library)
+        _compile(source, flags, library)
         seal(library)
         trim(library.parent, MOST_BYTES)
         return ctypes.CDLL(str(library))
 
 
+def is_wanted() -> bool:
+    """As far as can be told before JAX is imported."""
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    return not has_accelerator and (os.environ.get("SPECJAX_KERNELS") or "auto") == "auto"
+
+
 @functools.cache
 def in_background() -> threading.Thread:
-    """Builds the kernels if they are likely to be wanted. `load` waits for that, and reports any failure."""
+    """Builds both libraries. `packing` and `load` wait for theirs, and report any failure."""
 
     def build() -> None:
-        has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-        if not has_accelerator and (os.environ.get("SPECJAX_KERNELS") or "auto") == "auto":
-            with contextlib.suppress(OSError, ValueError):
-                open_library()
+        with contextlib.suppress(OSError, ValueError):
+            for source in ("packing.cc", "bindings.cc"):
+                open_library(source)
 
     (thread := threading.Thread(target=build, name="specjax-kernels", daemon=True)).start()
     return thread
 
 
-@functools.cache
-def load() -> ctypes.CDLL | None:
-    """Makes the CPU backend usable, or says in one line why it cannot be."""
-    threads = thread_count()
+def _opened(source: str) -> ctypes.CDLL | None:
+    """Or says in one line why it cannot be."""
     try:
-        library = open_library()
+        return open_library(source)
     except OSError as error:
         log.warning("Using XLA, which is slower than the CPU kernels: %s", brief(error))
         return None
-    library.specjax_start(threads)
+
+
+@functools.cache
+def packing() -> ctypes.CDLL | None:
+    """All that loading weights needs."""
+    return _opened("packing.cc")
+
+
+@functools.cache
+def load() -> ctypes.CDLL | None:
+    """The kernels, with their threads started."""
+    threads = thread_count()
+    if library := _opened("bindings.cc"):
+        library.specjax_start(threads)
     return library

@@ -82,15 +82,6 @@ __attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t w
         store(out[r] + column + c, load(results[p][r] + c), columns - column - c);
 }
 
-// Turns [outputs, lanes] 32-bit words into panels, a cache line of each output at a time.
-inline void arrange(const char* matrix, int64_t outputs, int64_t lanes, uint32_t* panels) {
-  for (int64_t first = 0; first < outputs; first += kPanel, panels += lanes * kPanel)
-    for (int64_t line = 0; line < lanes; line += 16)
-      for (int c = 0; c < kPanel; c++)
-        for (int64_t lane = line; lane < std::min(line + 16, lanes); lane++)
-          std::memcpy(panels + lane * kPanel + c, matrix + ((first + c) * lanes + lane) * 4, 4);
-}
-
 // Rows that pass through the same matrices, in groups that fit a tile.
 struct Batch {
   const int64_t *from, *to;  // each one's row in the input, and in the outputs

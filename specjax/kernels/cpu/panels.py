@@ -1,4 +1,4 @@
-"""Matrices in the layout that the C++ matmul streams. `build.load()` must come first."""
+"""Matrices in the layout that the C++ matmul streams."""
 
 import functools
 import itertools
@@ -23,8 +23,8 @@ _GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in qua
 _ARRANGED_AT_ONCE = 2**22  # bytes
 
 
-def _library() -> CDLL:
-    library = build.load()
+def _packing() -> CDLL:
+    library = build.packing()
     assert library is not None
     return library
 
@@ -33,7 +33,7 @@ def _library() -> CDLL:
 def registered_kernels() -> list[str]:
     found = re.findall(r"KERNEL\((\w+)", (build.SOURCES / "bindings.cc").read_text())
     for name in (names := [f"specjax_{name}" for name in found]):
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(_library(), name)), platform="cpu")
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(build.load(), name)), platform="cpu")
     return names
 
 
@@ -62,7 +62,7 @@ def allocate(
 
     It is all one block of huge pages, which stream up to half as fast again.
     """
-    panel, shapes = _library().specjax_panel(), []
+    panel, shapes = _packing().specjax_panel(), []
     for matrix, size in itertools.zip_longest(matrices, bits):
         *stacks, outputs, width = matrix.shape
         panels, parts = math.ceil(outputs / panel), 4 // matrix.dtype.itemsize
@@ -82,7 +82,7 @@ def arrange(matrix: Float[np.ndarray, "*E O K"], room: np.ndarray, bits: int = 0
         for index, part in enumerate(room):
             arrange(matrix[index], part, bits)
         return
-    panel, step = _library().specjax_panel(), max(1, _ARRANGED_AT_ONCE // room[0].nbytes)
+    panel, step = _packing().specjax_panel(), max(1, _ARRANGED_AT_ONCE // room[0].nbytes)
     for first in range(0, len(room), step):
         _arrange_rows(matrix[first * panel : (first + step) * panel], room[first : first + step], bits)
 
@@ -90,17 +90,17 @@ def arrange(matrix: Float[np.ndarray, "*E O K"], room: np.ndarray, bits: int = 0
 def _arrange_rows(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int) -> None:
     if bits:
         matrix = np.ascontiguousarray(matrix, np.float32)
-        _library().specjax_quantise(matrix.ctypes, *map(c_int64, matrix.shape), bits, room.ctypes)
+        _packing().specjax_quantise(matrix.ctypes, *map(c_int64, matrix.shape), bits, room.ctypes)
         return
     panels, lanes, panel, parts = room.shape
     missing = (0, panels * panel - matrix.shape[0]), (0, lanes * parts - matrix.shape[1])
     matrix = np.ascontiguousarray(np.pad(matrix, missing) if np.any(missing) else matrix, room.dtype)
-    _library().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
+    _packing().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
 
 
 def arranged(matrix: Float[Array, "O K"]) -> Float[Array, "panels lanes panel parts"]:
     """As `arrange`, inside a program."""
-    panel, parts = _library().specjax_panel(), 4 // matrix.dtype.itemsize
+    panel, parts = _packing().specjax_panel(), 4 // matrix.dtype.itemsize
     matrix = jnp.pad(matrix, ((0, -matrix.shape[0] % panel), (0, -matrix.shape[1] % parts)))
     return matrix.reshape(len(matrix) // panel, panel, -1, parts).swapaxes(1, 2)
 

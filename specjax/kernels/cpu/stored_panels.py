@@ -21,6 +21,7 @@ from specjax.utils.paths import cache_folder, running_code, trim
 
 SMALLEST_BYTES = 2**26  # less is packed in no time
 DEFAULT_GB = 16
+PUBLISH_AFTER_SECONDS = 30  # or at exit. Flushing so much holds up other files, and with them the first token
 _HUGE_PAGE = 2**21
 _UNTOUCHED = 10**18  # a finished file's time of modification, which any later write would change
 
@@ -79,6 +80,7 @@ class Block:
             threading.Thread(target=self._publish, name="specjax-weights", daemon=False).start()
 
     def _publish(self) -> None:
+        threading.main_thread().join(PUBLISH_AFTER_SECONDS)
         with contextlib.suppress(OSError), open(self._descriptor, "rb") as file:
             os.fsync(file.fileno())
             _mark(file.fileno())

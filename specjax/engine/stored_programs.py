@@ -22,7 +22,6 @@ from specjax.engine.identity import described, parts_of
 from specjax.engine.transfer import Packed
 from specjax.kernels.protocols import Backend
 from specjax.utils import files
-from specjax.utils.errors import SpecjaxError
 from specjax.utils.paths import cache_folder, running_code, trim
 from specjax.utils.user_code import is_own
 
@@ -50,8 +49,9 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
         content = zlib.decompress((cache_folder("traced") / name).read_bytes())  # which checks it too
     except (OSError, zlib.error):
         content = _exported(decode, backend, args)
-        with contextlib.suppress(OSError, SpecjaxError):  # it is only a cache
-            files.write_atomically(cache_folder("traced") / name, zlib.compress(content))
+        # It is only a cache, and is checked as it is read. A sync would wait behind the packed weights.
+        with contextlib.suppress(OSError):
+            (cache_folder("traced") / name).write_bytes(zlib.compress(content))
             trim(cache_folder("traced"), MOST_BYTES)
     layout, _, program = content.partition(b"\n")
     exported, (fields, others, kinds) = export.deserialize(bytearray(program)), json.loads(layout)

@@ -57,8 +57,10 @@ class CpuBackend(XlaBackend):
 
     @property
     def loop_compiler_options(self) -> dict[str, str | int | bool]:
-        """That pass splits a reduction of integers into four kernels, which run no faster than one."""
-        return {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
+        """They shorten the compilation, and the loop runs no slower."""
+        # That pass splits a reduction of integers into four kernels. Later versions lack the older emitters.
+        emitters = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+        return {"xla_disable_hlo_passes": "tree_reduction_rewriter", **emitters}
 
     @property
     def custom_calls(self) -> Sequence[str]:

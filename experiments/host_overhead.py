@@ -60,7 +60,7 @@ def call_costs() -> dict[str, float]:
         pair = [deep_toy(Path(folder, name), layers) for name, layers in LAYERS.items()]
         decoder = specjax.load(*pair, gamma=4, batch_size=1, mesh={}, prefix_cache=0)
     runner, (request,) = decoder._runner, requests_for(decoder._target, [[1]])
-    states = [runner.prefilled(request, SMALLEST_CAPACITY)]
+    states = [runner.prefilled([request], SMALLEST_CAPACITY)]
 
     def call() -> None:
         states[0] = runner.run(states[0], 0)[0]

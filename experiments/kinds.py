@@ -82,7 +82,7 @@ def measure(folder: Path, llama_folder: Path, context: int, turns: int) -> dict[
     prompt = np.random.default_rng(0).integers(0, 500, context).tolist()
     request = Request(prompt, SamplingParams(10**6, temperature=10.0))
     capacity = plain.capacity_for(context + (turns + 2) * ROUNDS * 5)
-    states = [each.run(each.prefilled(request, capacity), ROUNDS)[0] for each in runners]
+    states = [each.run(each.prefilled([request], capacity), ROUNDS)[0] for each in runners]
 
     seconds = np.zeros((len(runners), turns))
     for turn in range(turns):

@@ -62,7 +62,9 @@ def main() -> None:
     prompt = np.random.default_rng(0).integers(100, min(10_000, runner.loop.target.vocabulary), args.context)
     (request,) = requests_for(decoder._target, [prompt], max_new_tokens=10**6, eos_token_ids=[])
     capacity = runner.capacity_for(args.context + (args.turns + 1) * ROUNDS * (runner.loop.width + 1))
-    states = {name: each.run(each.prefilled(request, capacity), ROUNDS)[0] for name, each in runners.items()}
+    states = {
+        name: each.run(each.prefilled([request], capacity), ROUNDS)[0] for name, each in runners.items()
+    }
 
     weight_bytes = sum(weight.nbytes for weight in jax.tree.leaves(runner.params.target))
     memory = np.ones((2 * thread_count(), max(weight_bytes // thread_count() // 2**16, 1) * 8192), np.float32)

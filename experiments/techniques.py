@@ -27,9 +27,10 @@ from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt
 from specjax.api.loading import Setup
 from specjax.api.requests import requests_for
 from specjax.core.state import State
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.engine.batch import UNWATCHED_SECONDS
 from specjax.engine.request import Request
+from specjax.engine.rows import chunks_of
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.names import open_model
 
@@ -80,7 +81,9 @@ SUITES = {
 
 
 def patched_for(name: str) -> AbstractContextManager:
-    return mock.patch.object(growth, "COPY_CHANCE", (0,) if name == NO_LOOKUP else growth.COPY_CHANCE)
+    return mock.patch.object(
+        expansion, "LOOKUP_WEIGHT", (0,) if name == NO_LOOKUP else expansion.LOOKUP_WEIGHT
+    )
 
 
 class Race:
@@ -113,12 +116,12 @@ class Race:
         def prefilled(length: int) -> tuple[State, float]:
             state = jax.block_until_ready(runner.start(jax.tree.map(np.array, read.rows)))
             drafter, started = state.drafter, runner.clock()
-            for chunk in runner.chunks([request.prompt[:-1][:length] for request in requests]):
+            for chunk in chunks_of([x.prompt[:-1][:length] for x in requests], runner.backend.prefill_chunk):
                 drafter = jax.block_until_ready(prefill(runner.params.drafter, drafter, chunk))
             return replace(state, drafter=drafter), runner.clock() - started
 
         if runner.loop.drafter.taps:  # a head reads along with the target, and is not timed apart
-            state, seconds = runner.prefilled_together(requests, *read.rows.tokens.shape), 0.0
+            state, seconds = runner.prefilled(requests, read.rows.tokens.shape[1]), 0.0
         else:
             prefilled(1)  # compiles
             is_spared = runner.break_even is not None and not read.rows.repay_prefill(runner.break_even)
@@ -129,7 +132,7 @@ class Race:
     def run(self, names: Sequence[str], requests: list[Request]) -> dict[str, dict[str, Any]]:
         plain, longest = self.runner("plain")[0], max(len(x.prompt) + x.budget for x in requests)
         started = plain.clock()
-        read = plain.prefilled_together(requests, len(requests), plain.capacity_for(longest + 16))
+        read = plain.prefilled(requests, plain.capacity_for(longest + 16))
         shared, states, found = plain.clock() - started, {}, dict[str, Any]()
         for name in names:
             with patched_for(name):

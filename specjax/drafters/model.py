@@ -11,7 +11,7 @@ from specjax.core import sampling
 from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
 from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.drafters.wrapped import ParamsOf
 
 BACKLOG_CHUNK = 16  # tokens read at once under a controller, which may have drafted nothing for long
@@ -98,12 +98,14 @@ class ModelDrafter(Drafter):
                 over_vocabulary if getattr(self.model, "split", True) else sampling.unsplit(over_vocabulary)
             )
 
-        def advance(span: Span, carried: PyTree, cache: PyTree) -> growth.Step:
+        def advance(span: Span, carried: PyTree, cache: PyTree) -> expansion.Step:
             hidden, carried, cache = self._forward(params, span, carried, cache)
-            return growth.Step(as_held(self.model.unembed(params, hidden, span.live)), carried, cache)
+            return expansion.Step(as_held(self.model.unembed(params, hidden, span.live)), carried, cache)
 
-        root = growth.Step(as_held(self.model.unembed(params, hidden, ready[:, None])), carried, state.cache)
-        grow = growth.tree if effort and effort.branches and takes_trees(self.model) else growth.chain
-        draft, cache = grow(advance, root, context.length - self.offset, context, width)
+        root = expansion.Step(
+            as_held(self.model.unembed(params, hidden, ready[:, None])), carried, state.cache
+        )
+        expand = expansion.tree if effort and effort.branches and takes_trees(self.model) else expansion.chain
+        draft, cache = expand(advance, root, context.length - self.offset, context, width)
         valid, logq = jnp.asarray(draft.valid) & ready[:, None], jax.tree.map(as_held, draft.logq)
         return replace(draft, valid=valid, logq=logq), state._replace(cache=cache)

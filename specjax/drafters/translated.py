@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float32, Int
 from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
 from specjax.core.protocols.model import can_cut_back, takes_trees
 from specjax.core.trees import pick
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.drafters.model import BACKLOG_CHUNK
 from specjax.drafters.translated_tokens import MOST_PIECES, Translation
 from specjax.kernels.cache import SLOT_BLOCK
@@ -123,13 +123,13 @@ class TranslatedDrafter(Drafter):
         has_room = state.filled + 2 * width <= self._room(state.ends.shape[1])
         ready = context.active & (state.read == context.length) & has_room
 
-        def advance(span: Span, carried: None, cache: PyTree) -> growth.Step:
+        def advance(span: Span, carried: None, cache: PyTree) -> expansion.Step:
             # Lookup's guess, or a token that a grammar forces, may not be shared. Its first piece stands in.
             span = replace(span, tokens=params.pieces[span.tokens, 0])
             hidden, _, cache = self.model.forward(params.model, cache, span)
-            return growth.Step(self._logits(params, hidden, span.live), None, cache)
+            return expansion.Step(self._logits(params, hidden, span.live), None, cache)
 
-        root = growth.Step(self._logits(params, hidden, ready[:, None]), None, state.cache)
-        grow = growth.tree if effort and effort.branches and takes_trees(self.model) else growth.chain
-        draft, cache = grow(advance, root, state.filled, replace(context, active=ready), width)
+        root = expansion.Step(self._logits(params, hidden, ready[:, None]), None, state.cache)
+        expand = expansion.tree if effort and effort.branches and takes_trees(self.model) else expansion.chain
+        draft, cache = expand(advance, root, state.filled, replace(context, active=ready), width)
         return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state._replace(cache=cache)

@@ -68,7 +68,7 @@ def prefilled(
 ) -> tuple[State, Hit]:
     """A state with a row on each replica. This replica's holds all of the prompt but its last token."""
     if not runner.prefixes.budget:
-        return runner.prefilled(request, capacity), Hit()
+        return runner.prefilled([request], capacity), Hit()
     members = [request if each == replica else None for each in range(runner.replicas)]
     state, text = runner.pending(members, capacity), prefill_tokens(request)
     source, cached = _best(runner, request, replica, capacity)

@@ -55,13 +55,15 @@ class Keys(NamedTuple):
 
     loop: str
     prefill: str  # only the target and the drafter take part in it
+    trace: str | None  # if a part is the user's: of what it does, whatever its attributes are
 
     @classmethod
     def of(cls, loop: Loop, params: Params, trace: str | None) -> "Keys":
         """`trace` is from `check_own_parts`."""
         shapes = jax.tree.map(lambda x: f"{x.shape}{x.dtype}{x.weak_type}{x.sharding.spec}", params)
         prefill = digest([described(loop.target, loop.drafter), repr(shapes[:2]), trace])
-        return cls(digest([prefill, described(*parts_of(loop)[2:]), repr(shapes[2:]), loop.width]), prefill)
+        whole = digest([prefill, described(*parts_of(loop)[2:]), repr(shapes[2:]), loop.width])
+        return cls(whole, prefill, trace and digest([trace, repr(shapes)]))
 
 
 class Programs:

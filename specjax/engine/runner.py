@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import zip_longest
@@ -54,12 +54,8 @@ class ModelRunner:
         prefix_cache: float = 0,
         cost_table: Callable[["ModelRunner", int], PyTree] | None = None,
         params: Params | None = None,
-        like: "ModelRunner | None" = None,
     ) -> None:
-        """`prefix_cache` is in GiB. `cost_table` measures a `Controller`'s costs for a number of rows.
-
-        `like` has the same parts, perhaps with other weights or attributes.
-        """
+        """`prefix_cache` is in GiB. `cost_table` measures a `Controller`'s costs for a number of rows."""
         self.loop, self.runtime, self.context, self._cost_table = loop, runtime, context, cost_table
         self.backend, self.mesh, self.clock = runtime.backend, runtime.backend.mesh, runtime.clock
         self.measures_costs = cost_table is not None
@@ -69,12 +65,8 @@ class ModelRunner:
         # Flattened once, and without the policy's, which change from call to call.
         self._weights = Flat.of(self.params._replace(policy=None))
         self._prefill_weights = Flat.of(Params(*self.params[:2]))
-        self._trace = check_own_parts(loop, self.params, self.backend, self.capacity_for(1))
-        # A trace shows every attribute that counts. Others, such as a part's tallies, cost no compilation.
-        self._placing = [x.sharding for x in jax.tree.leaves(self.params)]
-        is_alike = like and self._trace and (like._trace, like._placing) == (self._trace, self._placing)
-        keys = like.programs.keys if like and is_alike else Keys.of(loop, self.params, self._trace)
-        self.programs: Programs = Programs(loop, runtime, keys)
+        trace = check_own_parts(loop, self.params, self.backend, self.capacity_for(1))
+        self.programs: Programs = Programs(loop, runtime, Keys.of(loop, self.params, trace))
         self.costly_filters = frozenset[tuple[str, float]]()  # under which costs are measured
         self._released: dict[int, State] = {}  # to prefill into, by their rows: fresh memory is slow to touch
         self._start_afresh(prefix_cache)
@@ -95,9 +87,8 @@ class ModelRunner:
         params = (params or self.params)._replace(**of_new_parts)
         cost_table = None if "policy" in changes else self._cost_table
         other = ModelRunner(loop, self.runtime, self.context, prefix_cache, cost_table, params)
-        if is_same_weights and not changes.keys() & {"target", "drafter"}:
+        if is_same_weights and not changes.keys() & {"target", "drafter"}:  # so it prefills alike
             other.programs.keys = other.programs.keys._replace(prefill=self.programs.keys.prefill)
-        if other.programs.keys.prefill == self.programs.keys.prefill:
             other._released = self._released
         return other
 
@@ -109,7 +100,10 @@ class ModelRunner:
         if self.loop.policy and self.loop.policy.max_gamma != self.loop.width:
             raise SpecjaxError("the policy's max_gamma has changed; call decoder.using(gamma=policy)")
         gibibytes = self.prefixes.budget / 2**30
-        other = ModelRunner(self.loop, self.runtime, self.context, gibibytes, self._cost_table, like=self)
+        other = ModelRunner(self.loop, self.runtime, self.context, gibibytes, self._cost_table)
+        # A trace shows every attribute that counts. Others, such as a part's tallies, cost no compilation.
+        if (trace := self.programs.keys.trace) and other.programs.keys.trace == trace:
+            other.programs = self.programs
         if other.programs.keys == self.programs.keys and self.measures_costs:
             other.learnt = dict(self.learnt)
         return other
@@ -245,9 +239,6 @@ class ModelRunner:
 
     # Prefill.
 
-    def chunks(self, prompts: Sequence[list[int]]) -> Iterator[Span]:
-        return chunks_of(prompts, self.backend.prefill_chunk)
-
     def pending(self, requests: Sequence[Request | None], capacity: int) -> State:
         """A row for each request that is yet to be prefilled, in a released state if one has the shape."""
         state = self._released.pop(len(requests), None)
@@ -277,21 +268,10 @@ class ModelRunner:
         # Left to queue up, a CPU's chunks would delay Ctrl-C.
         return state if self.runtime.overlaps else jax.block_until_ready(state)
 
-    def prefilled(self, request: Request, capacity: int) -> State:
-        """A one-row state with all of the prompt prefilled but its last token."""
-        chunks = self.chunks([prefill_tokens(request)])
-        return jax.block_until_ready(
-            functools.reduce(self.prefill, chunks, self.pending([request], capacity))
-        )
-
-    def prefilled_together(self, requests: Sequence[Request], rows: int, capacity: int) -> State:
-        """As `prefilled`, for all the rows of a new state at once."""
-        padded = [*requests, *[None] * (rows - len(requests))]
-        state = with_request_params(
-            self.start(rows_of(padded, capacity, self.loop.target.logit_width)), padded
-        )
-        chunks = self.chunks([prefill_tokens(request) for request in padded])
-        return jax.block_until_ready(functools.reduce(self.prefill, chunks, state))
+    def prefilled(self, requests: Sequence[Request | None], capacity: int) -> State:
+        """A row for each, with all of its prompt prefilled but the last token."""
+        chunks = chunks_of([prefill_tokens(request) for request in requests], self.backend.prefill_chunk)
+        return jax.block_until_ready(functools.reduce(self.prefill, chunks, self.pending(requests, capacity)))
 
     # Decoding.
 

@@ -97,6 +97,48 @@ def test_a_policy_sets_each_rows_length_and_parts_report_their_numbers():
     assert plain.width == 0 and np.isnan(plain.metrics["first"]) and plain.metrics["next"] == 1
 
 
+class Learns(specjax.Policy):
+    """Drafts one more for each round that it has seen, in any request."""
+
+    max_gamma, widths, learns, params = 3, (1, 2), True, np.int32(0)
+
+    def choose(self, params, state, context):
+        return specjax.Choice(jnp.minimum(params, 3))
+
+    def learn(self, params, record):
+        return params + (record.count > 0).any()
+
+
+def test_a_policy_chooses_for_the_whole_batch_and_learns_across_requests():
+    decoder = load(draft=Adds(), gamma=Learns(), batch_size=1)
+    assert [[x.width for x in each] for each in rounds(decoder, [[0], [0]], [3, 7])] == [[0, 1], [2, 3]]
+    assert [x.width for x in rounds(decoder.using(), [[0]], 3)[0]] == [0, 1]
+
+
+class ForcesEvens(specjax.Processor):
+    """After an odd token, the next must follow."""
+
+    forced_width = 2
+
+    def init(self, prompts):
+        return prompts.tokens[:, 0]
+
+    def update(self, params, state, token):
+        return token
+
+    def forced(self, params, state):
+        return jnp.where(state % 2 == 1, (state + 1) % 8, -1)
+
+    def process(self, params, state, logits):
+        forced = self.forced(params, state)[:, None]
+        return jnp.where((forced < 0) | (jnp.arange(8) == forced), logits, -jnp.inf)
+
+
+def test_a_processor_has_its_forced_tokens_drafted_as_a_grammar_does():
+    (result,) = load(processors=[ForcesEvens()]).generate([[1]], specjax.SamplingParams(6))
+    assert (result.tokens, result.stats.rounds, result.stats.accepted) == ([2, 3, 4, 5, 6, 7], 3, 3)
+
+
 def test_a_verifier_has_weights_state_the_context_and_raw_logits():
     decoder = load(draft=Adds(2), verifier=Forgives(1.5), batch_size=1)
     assert tiny.tokens(decoder, [[0], [0]], 6) == [[2, 3, 5, 6, 7, 0]] * 2

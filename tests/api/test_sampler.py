@@ -37,8 +37,12 @@ def answers(out):
         pytest.param(QWEN, LLAMA, {"data": 2, "model": 2}, marks=[slow, tiny.on_cpu_only]),
         pytest.param(tiny.REFERENCE / "qwen3_5", "self", {"gamma": 2}, marks=slow),
         pytest.param(LLAMA, "lookup", {"kernels": "tpu"}, marks=slow),
+        pytest.param(LLAMA, "lookup", {"kernels": "gpu"}, marks=slow),
+        pytest.param(LLAMA, tiny.REFERENCE / "head-plain", {"gamma": "auto"}, marks=slow),
+        pytest.param(LLAMA, tiny.REFERENCE / "block-dflash", {}, marks=slow),
+        pytest.param(tiny.REFERENCE / "gemma4_text", tiny.REFERENCE / "assistant-plain", {}, marks=slow),
     ],
-    ids=["model", "plain", "auto", "mesh", "recurrent", "tpu"],
+    ids=["model", "plain", "auto", "mesh", "recurrent", "tpu", "gpu", "head", "block", "assistant"],
 )
 def test_under_jit_and_map_it_gives_the_greedy_tokens_of_generate(target, draft, options):
     decoder, prompts = tiny.decoder(target, draft, **options), tiny.random_prompts(9, 1, 30, 17)

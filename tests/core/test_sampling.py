@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax.core import sampling
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.models.sharding import make_mesh, sharding
 from tests import tiny, toy
 
@@ -109,7 +109,7 @@ def test_a_mesh_gives_what_one_device_does_and_gathers_no_logits(rows, vocabular
     def results(logits):
         logits = logits[..., :vocabulary]
         logp = sampling.distribution(logits, settings, np.zeros((rows, 1), bool), np.zeros((rows, 1, 0), int))
-        favourite = growth.likeliest(logits + np.arange(vocabulary, dtype="f") * 1e-5, 1)[0]
+        favourite = expansion.likeliest(logits + np.arange(vocabulary, dtype="f") * 1e-5, 1)[0]
         return (logp > -np.inf).sum(-1), sampling.top(logits, 20), favourite
 
     split = jax.device_put(logits, sharding(mesh, ("rows" if rows == 2 else None, None, "vocabulary")))
@@ -117,7 +117,7 @@ def test_a_mesh_gives_what_one_device_does_and_gathers_no_logits(rows, vocabular
     sent = re.findall(
         r"= (.*) (?:all-[a-z-]+|collective-permute)\(", results.lower(split).compile().as_text()
     )
-    assert 0 < max(int(size) for size in re.findall(r"\d+(?=[,\]])", " ".join(sent))) <= growth.CLASSES
+    assert 0 < max(int(size) for size in re.findall(r"\d+(?=[,\]])", " ".join(sent))) <= expansion.CLASSES
 
 
 def test_tokens_that_tie_at_a_cut_all_stay_and_greedy_takes_the_first():

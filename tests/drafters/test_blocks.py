@@ -17,7 +17,7 @@ from specjax import SpecjaxError, WrappedDrafter
 from specjax.core.loop import Loop
 from specjax.core.protocols import Choice, Effort
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.drafters.block.config import BlockConfig
 from specjax.drafters.lookup import LookupDrafter
 from specjax.engine import costs
@@ -140,7 +140,7 @@ TREE = proposer(random_block("dflash", 7), 12, Effort(np.inf, 0.0, True))
 @given(st.permutations(range(7)))
 def test_a_tree_holds_the_likeliest_prefixes_however_dear_a_step_is(order):
     draft, steps = TREE(order[:6])  # no token comes twice, so lookup has no guess
-    chances = [special.softmax(step.logits[0, 0] / growth.SPREAD) for step in steps]
+    chances = [special.softmax(step.logits[0, 0] / expansion.SPREAD) for step in steps]
     every = {
         path: np.prod([chances[depth][token] for depth, token in enumerate(path)])
         for length in (1, 2, 3)
@@ -177,7 +177,7 @@ def test_each_node_of_a_tree_is_processed_along_its_own_path():
 
 
 def test_a_confidence_moves_the_best_child_and_the_others_make_room():
-    chances = growth._tempered(jnp.array([[[0.6, 0.3, 0.1]]]), jnp.array([[0.2, 1.0]]))
+    chances = expansion._tempered(jnp.array([[[0.6, 0.3, 0.1]]]), jnp.array([[0.2, 1.0]]))
     np.testing.assert_allclose(chances[0], [[0.4, 0.3, 0.1], [0.8, 0.15, 0.05]], atol=1e-6)
 
 

@@ -199,7 +199,7 @@ def test_a_draft_that_was_left_behind_catches_up(typical_costs):
         tiny.LLAMA, tiny.LLAMA, gamma="auto", verifier="token", draft_weights="full"
     )
     runner, (request,) = decoder._runner, requests_for(decoder._target, PROMPTS[:1], max_new_tokens=99)
-    state = runner.prefilled(request, runner.capacity_for(9))
+    state = runner.prefilled([request], runner.capacity_for(9))
     for rounds, index in ((40, 0), (1, 2)):
         state, trace, _ = runner.run(
             state, rounds, runner.params.policy.costs._replace(trial=np.int32([index, 3]))

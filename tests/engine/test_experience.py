@@ -42,7 +42,7 @@ def spoil_draft(decoder):
 def read_by_draft(decoder, prompt, budget):
     runner, (request,) = decoder._runner, requests_for(decoder._target, [prompt], max_new_tokens=budget)
     runner.prepare(1)
-    return int(runner.prefilled(request, runner.capacity_for(len(prompt))).drafter.read[0])
+    return int(runner.prefilled([request], runner.capacity_for(len(prompt))).drafter.read[0])
 
 
 def drafting_rounds(results):

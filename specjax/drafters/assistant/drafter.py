@@ -8,7 +8,7 @@ from jaxtyping import Array, Float32
 
 from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span, TreeSpan
 from specjax.core.trees import pick
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.drafters.assistant.network import AssistantModel
 from specjax.models.model import LanguageModel
 
@@ -33,14 +33,14 @@ class AssistantDrafter(Drafter):
         target, ready = cast(LanguageModel, bound.model), context.active & (anchor > 0)
         caches = target.layer_caches(bound.cache)
 
-        def advance(nodes: Span, before: Array, cache: None = None) -> growth.Step:
+        def advance(nodes: Span, before: Array, cache: None = None) -> expansion.Step:
             tokens, unseen = nodes.tokens, jnp.zeros((*nodes.tokens.shape, 1), bool)
             span = TreeSpan(tokens, anchor, nodes.count, anchor, unseen, jnp.zeros_like(tokens))
             pair = jnp.concatenate([target.module(bound.params).embed(target.backend, tokens), before], -1)
-            return growth.Step(*self.model.module(params)(self.model.backend, pair, caches, span), None)
+            return expansion.Step(*self.model.module(params)(self.model.backend, pair, caches, span), None)
 
         last = Span(jnp.maximum(context.last(1), 0), anchor, ready.astype(jnp.int32))
         root = advance(last, context.final_norm(state))
-        grow = growth.tree if context.effort and context.effort.branches else growth.chain
-        draft, _ = grow(advance, root, anchor, replace(context, active=ready), width)
+        expand = expansion.tree if context.effort and context.effort.branches else expansion.chain
+        draft, _ = expand(advance, root, anchor, replace(context, active=ready), width)
         return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core import sampling
 from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
-from specjax.drafters import growth
+from specjax.drafters import expansion
 from specjax.drafters.block.network import BlockModel, Heads, Sight
 from specjax.kernels.cache import SLOT_BLOCK
 from specjax.kernels.protocols import Operations, Rotation
@@ -23,7 +23,7 @@ CHILDREN = 16
 NODES_FOR_A_BEAM = 4  # where each node that has children needs logits of its own
 
 # From a draft's number, and K tokens that may come before it. The step's `cache` is the next number.
-StepAt = Callable[[Int[Array, ""], Int[Array, "B K"]], growth.Step]
+StepAt = Callable[[Int[Array, ""], Int[Array, "B K"]], expansion.Step]
 
 
 def _attend(
@@ -73,7 +73,7 @@ class BlockDrafter(Drafter):
             params, state, anchors[:, 0], context.length - 1, context.active, depth
         )
 
-        def advance(span: Span, _: None, index: Int[Array, ""]) -> growth.Step:
+        def advance(span: Span, _: None, index: Int[Array, ""]) -> expansion.Step:
             return step_at(index, span.tokens)
 
         root = step_at(jnp.int32(0), anchors)
@@ -81,10 +81,10 @@ class BlockDrafter(Drafter):
             context = replace(context, effort=replace(effort, least_step=jnp.float32(1e-9)))
         if effort and effort.branches:
             beam = -(-width // NODES_FOR_A_BEAM) if config.is_sequential or context.has_processors else width
-            shape = growth.Shape(depth, beam, min(CHILDREN, width), 1.0)
-            draft, _ = growth.tree(advance, root, context.length, context, width, shape)
+            shape = expansion.TreeShape(depth, beam, min(CHILDREN, width), 1.0)
+            draft, _ = expansion.tree(advance, root, context.length, context, width, shape)
         else:
-            draft, _ = growth.chain(advance, root, context.length, context, width, depth)
+            draft, _ = expansion.chain(advance, root, context.length, context, width, depth)
         return draft if config.is_sequential else replace(draft, steps=1), state
 
     def read_block(
@@ -112,7 +112,7 @@ class BlockDrafter(Drafter):
             logits, candidates = sampling.top(model.over_target(params, logits), model.config.selector_top_k)
             projected = through(selector.hidden_projection, hidden)
 
-        def step_at(index: Int[Array, ""], before: Int[Array, "B K"]) -> growth.Step:
+        def step_at(index: Int[Array, ""], before: Int[Array, "B K"]) -> expansion.Step:
             scores, embedded, acceptance = logits[:, index, None], None, None
             if markov is not None:
                 embedded = markov.markov_w1.rows(ops, before)
@@ -120,10 +120,12 @@ class BlockDrafter(Drafter):
             if confidence is not None:
                 acceptance = jax.nn.sigmoid(confidence(hidden[:, index, None], embedded))
             if selector is None:
-                return growth.Step(model.over_target(params, scores), None, index + 1, acceptance)
+                return expansion.Step(model.over_target(params, scores), None, index + 1, acceptance)
             scores = scores + selector(ops, projected[:, index, None], before, candidates[:, index])
             nothing = jnp.full((*before.shape, model.vocabulary), -jnp.inf)
             ids = jnp.broadcast_to(candidates[:, index, None], scores.shape)
-            return growth.Step(jnp.put_along_axis(nothing, ids, scores, -1, inplace=False), None, index + 1)
+            return expansion.Step(
+                jnp.put_along_axis(nothing, ids, scores, -1, inplace=False), None, index + 1
+            )
 
         return step_at, state

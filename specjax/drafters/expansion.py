@@ -1,4 +1,7 @@
-"""Grows a chain or a tree from a network's steps, for as long as a step is likely to pay."""
+"""Expands a chain or a tree by a network's forward passes, for as long as a pass is likely to pay.
+
+A node's path probability estimates how likely it is that every draft on the way to it is accepted.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,22 +16,22 @@ from specjax.core.trees import pick
 from specjax.drafters.lookup import longest_copy
 
 # docs/auto.md says how these were chosen.
-SPREAD = 0.9  # of the draft's errors, in logits: softmax(logits / SPREAD) is the chance of each token
-NEXT_CHANCE = 0.65  # what a step's drafts are worth, for each unit of chance that their parents have
-COPY_CHANCE = (0, 0.02, 0.05, 0.1, 0.15)  # the weight of lookup's guess, by the length of its match
+SPREAD = 0.9  # of the draft's errors, in logits: softmax(logits / SPREAD) estimates its acceptance
+CHILD_YIELD = 0.65  # the path probability of a node's children together, as a share of its own
+LOOKUP_WEIGHT = (0, 0.02, 0.05, 0.1, 0.15)  # the weight of lookup's guess, by the length of its match
 CLASSES = 512
 
 
-class Shape(NamedTuple):
+class TreeShape(NamedTuple):
     """The bounds of a tree."""
 
     depth: int = 11
     beam: int = 2  # nodes of each depth that get children
     children: int = 4
-    next_chance: float = NEXT_CHANCE
+    child_yield: float = CHILD_YIELD
 
 
-NARROW = Shape()  # for a network that takes a pass for each depth
+NARROW = TreeShape()  # for a network that takes a pass for each depth
 
 
 class Step(NamedTuple):
@@ -46,7 +49,7 @@ Advance = Callable[[Span, PyTree, PyTree], Step]  # from the span, what its pare
 def likeliest(
     scores: Float32[Array, "B K V"], count: int
 ) -> tuple[Int[Array, "B K C"], Float32[Array, "B K C"]]:
-    """The best few tokens and their chances. Of tokens whose places on their devices are equal modulo
+    """The best few tokens and their probabilities. Of tokens whose places on their devices are equal modulo
     CLASSES only the best competes, so that the vocabulary is neither sorted nor gathered from a mesh."""
     classes, parts = min(CLASSES, scores.shape[-1]), sampling.by_device(scores, -jnp.inf)
     devices, size = parts.shape[2:]
@@ -55,17 +58,15 @@ def likeliest(
     ids = (size * jnp.arange(devices)[:, None] + jnp.arange(parts.shape[3])).reshape(folded.shape[2:])
     best = folded.max((2, 3))
     tokens = jnp.where(folded == best[:, :, None, None], ids, scores.shape[-1]).min((2, 3))
-    chances, chosen = jax.lax.top_k(jax.nn.softmax(best / SPREAD), min(count, classes))
-    return jnp.take_along_axis(tokens, chosen, -1), chances
+    probs, chosen = jax.lax.top_k(jax.nn.softmax(best / SPREAD), min(count, classes))
+    return jnp.take_along_axis(tokens, chosen, -1), probs
 
 
-def _tempered(
-    chances: Float32[Array, "B #K C"], confidence: Float32[Array, "B #K"]
-) -> Float32[Array, "B K C"]:
-    """The best child's chance moves half way to the confidence. If it rises, the others make room."""
-    best = (chances[..., :1] + confidence[..., None]) / 2
-    room = jnp.minimum((1 - best) / jnp.maximum(1 - chances[..., :1], 1e-9), 1)
-    return jnp.concatenate([best, chances[..., 1:] * room], -1)
+def _tempered(probs: Float32[Array, "B #K C"], confidence: Float32[Array, "B #K"]) -> Float32[Array, "B K C"]:
+    """The best child's probability moves half way to the confidence. If it rises, the others make room."""
+    best = (probs[..., :1] + confidence[..., None]) / 2
+    room = jnp.minimum((1 - best) / jnp.maximum(1 - probs[..., :1], 1e-9), 1)
+    return jnp.concatenate([best, probs[..., 1:] * room], -1)
 
 
 def _mean(values: Float32[Array, " B"], rows: Bool[Array, " B"]) -> Float32[Array, ""]:
@@ -86,62 +87,69 @@ def chain(
     """
     effort, rows = context.effort, len(slot)
 
-    class Grown(NamedTuple):
+    class Chain(NamedTuple):
         draft: Draft
-        chance: Float32[Array, " B"]  # that every draft so far is accepted
+        prob: Float32[Array, " B"]  # that every draft so far is accepted
         carried: PyTree
         cache: PyTree
 
-    def add(draft: Draft, chance: Array, step: Step, going: Array) -> Grown:
+    def add(draft: Draft, prob: Array, step: Step, going: Array) -> Chain:
         index = draft.steps
         token, logq = context.draw(step.logits[:, 0], index, draft.tokens)
         if effort is not None and step.confidence is not None:
-            chance *= step.confidence[:, 0]
-            going &= chance >= effort.least_node
+            prob *= step.confidence[:, 0]
+            going &= prob >= effort.least_node
         elif effort is not None:
-            chance *= likeliest(jnp.nan_to_num(step.logits, posinf=1e30, neginf=-1e30), 1)[1][:, 0, 0]
-        grown = zip((draft.tokens, draft.valid, draft.logq), (token, going, logq), strict=True)
-        tokens, valid, logq = (old.at[:, index].set(new) for old, new in grown)  # type: ignore[union-attr]
-        return Grown(Draft(tokens, valid, logq, steps=index + 1), chance, step.carried, step.cache)
+            prob *= likeliest(jnp.nan_to_num(step.logits, posinf=1e30, neginf=-1e30), 1)[1][:, 0, 0]
+        columns = zip((draft.tokens, draft.valid, draft.logq), (token, going, logq), strict=True)
+        tokens, valid, logq = (old.at[:, index].set(new) for old, new in columns)  # type: ignore[union-attr]
+        return Chain(Draft(tokens, valid, logq, steps=index + 1), prob, step.carried, step.cache)
 
-    def goes_on(grown: Grown) -> Bool[Array, " B"]:
+    def goes_on(so_far: Chain) -> Bool[Array, " B"]:
         if context.max_drafts is not None:
-            return context.active & (grown.draft.steps < context.max_drafts)
+            return context.active & (so_far.draft.steps < context.max_drafts)
         if effort is None:
             return context.active
-        return context.active & (grown.chance * NEXT_CHANCE >= effort.least_step + effort.least_node)
+        return context.active & (so_far.prob * CHILD_YIELD >= effort.least_step + effort.least_node)
 
-    def extend(grown: Grown) -> Grown:
-        last, going = grown.draft.steps - 1, goes_on(grown)
-        span = Span(grown.draft.tokens[:, last, None], slot + last, going.astype(jnp.int32))
-        return add(grown.draft, grown.chance, advance(span, grown.carried, grown.cache), going)
+    def extend(so_far: Chain) -> Chain:
+        last, going = so_far.draft.steps - 1, goes_on(so_far)
+        span = Span(so_far.draft.tokens[:, last, None], slot + last, going.astype(jnp.int32))
+        return add(so_far.draft, so_far.prob, advance(span, so_far.carried, so_far.cache), going)
 
     tokens = jnp.zeros((rows, width), jnp.int32)
     blank = Draft(tokens, tokens > 0, jnp.zeros((rows, width, context.logit_width)), steps=jnp.int32(0))
     first = add(blank, jnp.ones(rows), root, context.active)
-    grown = jax.lax.while_loop(lambda x: (x.draft.steps < (depth or width)) & goes_on(x).any(), extend, first)
-    return grown.draft, grown.cache
+    so_far = jax.lax.while_loop(
+        lambda x: (x.draft.steps < (depth or width)) & goes_on(x).any(), extend, first
+    )
+    return so_far.draft, so_far.cache
 
 
 class _Candidates(NamedTuple):
     """The W likeliest nodes of each depth, in falling order. The first K of a depth are its beam."""
 
     tokens: Int[Array, "B *depth W"]
-    chances: Float32[Array, "B *depth W"]  # that the whole path to each is accepted; -1 where there is none
+    probs: Float32[Array, "B *depth W"]  # path probabilities; -1 where there is no node
     parents: Int[Array, "B *depth W"]  # in the beam before
 
 
 class _Beam(NamedTuple):
     """The nodes of one step."""
 
-    chances: Float32[Array, "B K"]
+    probs: Float32[Array, "B K"]
     is_copy: Bool[Array, "B K"]  # the path to it is the one that lookup gives
     ancestor_mask: Bool[Array, "B K slots"]
     paths: Int[Array, "B K depth"] | None  # the drafts that lead to it, if processors will ask
 
 
 def tree(
-    advance: Advance, root: Step, slot: Int[Array, " B"], context: Context, width: int, shape: Shape = NARROW
+    advance: Advance,
+    root: Step,
+    slot: Int[Array, " B"],
+    context: Context,
+    width: int,
+    shape: TreeShape = NARROW,
 ) -> tuple[Draft, PyTree]:
     """Reads the likeliest nodes of each depth, and keeps the likeliest of all their children.
 
@@ -161,38 +169,38 @@ def tree(
         if beam.paths is None:
             scores = context.preferences(step.logits, index)
         else:
-            logits = jnp.broadcast_to(step.logits, (*beam.chances.shape, step.logits.shape[2]))
+            logits = jnp.broadcast_to(step.logits, (*beam.probs.shape, step.logits.shape[2]))
             scores = context.preferences(logits, index, beam.paths)
-        tokens, chances = likeliest(scores, shape.children)
-        chances = chances if step.confidence is None else _tempered(chances, step.confidence)
-        tokens = jnp.broadcast_to(tokens, (*beam.chances.shape, tokens.shape[2]))
-        guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.chances.shape, 1))
-        weight = jnp.array(COPY_CHANCE).at[jnp.where(matched > 0, matched + index, 0)].get(mode="clip")
+        tokens, probs = likeliest(scores, shape.children)
+        probs = probs if step.confidence is None else _tempered(probs, step.confidence)
+        tokens = jnp.broadcast_to(tokens, (*beam.probs.shape, tokens.shape[2]))
+        guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.probs.shape, 1))
+        weight = jnp.array(LOOKUP_WEIGHT).at[jnp.where(matched > 0, matched + index, 0)].get(mode="clip")
         weight, agrees = (weight[:, None] * beam.is_copy)[..., None], tokens == guess
-        mixed = [(1 - weight) * chances + weight * agrees, weight * ~agrees.any(-1, keepdims=True)]
-        chances = (jnp.concatenate(mixed, -1).clip(max=1) * beam.chances[..., None]).reshape(rows, -1)
-        spare = (0, 0), (0, max(width - chances.shape[1], 0))
-        chances, chosen = jax.lax.top_k(jnp.pad(jnp.where(chances > 0, chances, 0), spare), width)
+        mixed = [(1 - weight) * probs + weight * agrees, weight * ~agrees.any(-1, keepdims=True)]
+        probs = (jnp.concatenate(mixed, -1).clip(max=1) * beam.probs[..., None]).reshape(rows, -1)
+        spare = (0, 0), (0, max(width - probs.shape[1], 0))
+        probs, chosen = jax.lax.top_k(jnp.pad(jnp.where(probs > 0, probs, 0), spare), width)
         tokens = jnp.concatenate([tokens, guess], -1)
-        chances = jnp.where(chances > 0, chances, -1)
-        return _Candidates(pick(tokens.reshape(rows, -1), chosen), chances, chosen // tokens.shape[2])
+        probs = jnp.where(probs > 0, probs, -1)
+        return _Candidates(pick(tokens.reshape(rows, -1), chosen), probs, chosen // tokens.shape[2])
 
     def pays(carry: tuple) -> Array:
         steps, found = carry[:2]
-        newest = found.chances[:, steps - 1, :beam_size]
-        weakest = jax.lax.top_k(found.chances.reshape(rows, -1), width)[0][:, -1:]
-        gain = jnp.maximum(newest * shape.next_chance - jnp.maximum(weakest, effort.least_node), 0).sum(1)
+        newest = found.probs[:, steps - 1, :beam_size]
+        weakest = jax.lax.top_k(found.probs.reshape(rows, -1), width)[0][:, -1:]
+        gain = jnp.maximum(newest * shape.child_yield - jnp.maximum(weakest, effort.least_node), 0).sum(1)
         return (steps < depth) & (_mean(gain, context.active) >= effort.least_step)
 
     def deepen(carry: tuple) -> tuple:
         steps, found, beam, carried, cache = carry
         last = steps - 1
-        tokens, chances, parents = (field[:, last, :beam_size] for field in found)
+        tokens, probs, parents = (field[:, last, :beam_size] for field in found)
         is_own = jnp.arange(beam.ancestor_mask.shape[2]) == last * beam_size + jnp.arange(beam_size)[:, None]
-        is_live = context.active[:, None] & (chances * shape.next_chance >= effort.least_node)
+        is_live = context.active[:, None] & (probs * shape.child_yield >= effort.least_node)
         is_copy = pick(beam.is_copy, parents) & (tokens == copied[:, last, None])
         paths = None if beam.paths is None else pick(beam.paths, parents).at[..., last].set(tokens)
-        beam = _Beam(chances * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own, paths)
+        beam = _Beam(probs * is_live, is_copy, pick(beam.ancestor_mask, parents) | is_own, paths)
         count, depths = is_live.sum(1, dtype=jnp.int32), jnp.full_like(tokens, last)
         span = TreeSpan(tokens, slot + last * beam_size, count, slot, beam.ancestor_mask, depths)
         step = advance(span, jax.tree.map(lambda x: pick(x, parents), carried), cache)
@@ -210,8 +218,8 @@ def tree(
 
     # No child is likelier than its parent, and a tie goes to the earlier, so parents come first.
     places = found.parents + (jnp.arange(depth)[:, None] - 1) * width  # negative for the root
-    chances, chosen = jax.lax.top_k(found.chances.reshape(rows, -1), width)
+    probs, chosen = jax.lax.top_k(found.probs.reshape(rows, -1), width)
     is_parent = pick(places.reshape(rows, -1), chosen)[..., None] == chosen[:, None]
     parents = sampling.argmax(jnp.pad(is_parent, ((0, 0), (0, 0), (1, 0))).astype(jnp.float32))
     tokens = pick(found.tokens.reshape(rows, -1), chosen)
-    return Draft(tokens, chances >= effort.least_node, parents=parents, steps=steps), cache
+    return Draft(tokens, probs >= effort.least_node, parents=parents, steps=steps), cache

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from experiments.common import machine, save_json
-from specjax.inputs.prompt_sets import BUILT_IN
+from specjax.inputs.prompt_files import BUILT_IN
 
 CONFIG = Path(__file__).parents[1] / "configs" / "smoke.py"
 

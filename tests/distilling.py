@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax import distill
 from specjax.distill.checkpoints import Checkpoints
-from specjax.distill.config import read_recipe
+from specjax.distill.config import read_distill_config
 from specjax.distill.folders import MetricsLog
 from specjax.distill.optimisers import optimiser_for
 from specjax.distill.store import Store
@@ -38,7 +38,7 @@ NEW_HEAD = {"student": "eagle3", "head.taps": (0, 1, 2), "head.vocabulary": 24, 
 
 
 def recipe(changes=None):
-    return read_recipe(None, SMALL | (changes or {}))
+    return read_distill_config(None, SMALL | (changes or {}))
 
 
 def run(out, changes=None):

@@ -65,7 +65,9 @@ def random_prompts(*lengths, vocabulary=64):
 def context_of(active):
     """What a policy sees of rows that have just begun long answers."""
     zeros = np.zeros(len(active), np.int32)
-    return specjax.Context(zeros[:, None], zeros + 1, active, zeros + 128, None, None, None, 0, unread=zeros)
+    return specjax.Context(
+        zeros[:, None], zeros + 1, active, *[None] * 3, 0, remaining=zeros + 128, unread=zeros
+    )
 
 
 def backend(name="xla", mesh=None):

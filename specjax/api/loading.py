@@ -33,9 +33,8 @@ from specjax.engine.runner import ModelRunner
 from specjax.kernels.protocols import Backend
 from specjax.kernels.selection import backend_being_built, choose_backend, start_building
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.names import Name, open_model
-from specjax.models.checkpoints.own import OwnModel
-from specjax.models.checkpoints.spelling import have_same_ids
+from specjax.models.checkpoints.names import Name, OwnModel, open_model
+from specjax.models.checkpoints.tokenization import have_same_ids
 from specjax.models.checkpoints.toy import Untrained
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.model import LanguageModel

@@ -8,8 +8,7 @@ from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.lookup import LookupDrafter
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.names import Name
-from specjax.models.checkpoints.own import OwnModel
+from specjax.models.checkpoints.names import Name, OwnModel
 from specjax.utils import user_code
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_gamma, checked_number, is_integer

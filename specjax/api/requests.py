@@ -95,7 +95,7 @@ def _under_grammar(request: Request, model: Checkpoint) -> Request:
     schema, regex = request.params.json_schema, request.params.regex
     if request.error or (schema is None and regex is None):
         return request
-    from specjax.api.grammars import automata, patterns, schemas, spellings  # slow to import
+    from specjax.api.grammars import automata, patterns, schemas  # slow to import
 
     if schema is not None and regex is not None:
         raise SpecjaxError("json_schema and regex are both given; give one of them")
@@ -107,8 +107,8 @@ def _under_grammar(request: Request, model: Checkpoint) -> Request:
         )
     whole = patterns.whole(str(regex)) if schema is None else schemas.regex_of(schema)
     marks = request.thought_marks
-    of_tokens = spellings.spellings_of(
-        model.tokenizer, model.config.vocabulary, marks.letters if marks else ()
+    of_tokens = automata.token_bytes_of(
+        model.tokenizer, model.config.vocabulary, marks.stand_ins if marks else ()
     )
     automaton = automata.automaton_of(whole, of_tokens, request.end_tokens, marks)
     return replace(request.with_params(regex=whole, json_schema=None), automaton=automaton)

@@ -15,8 +15,8 @@ from specjax.engine.request import Request
 from specjax.engine.rows import request_params, rows_of
 from specjax.engine.runner import ModelRunner
 from specjax.kernels.cache import SLOT_BLOCK
+from specjax.kernels.devices import untraced
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.tracing import untraced
 
 Sample = Callable[[Params, PRNGKeyArray, Int[Array, "B P"], Int[Array, " B"]], sampler.Samples]
 _ONLY_FOR_GENERATE = {

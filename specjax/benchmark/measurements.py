@@ -18,7 +18,7 @@ from specjax.api.loading import Setup, load
 from specjax.core import trees
 from specjax.core.protocols import PyTree, Span, TreeSpan
 from specjax.distill.batches import Example
-from specjax.distill.config import read_recipe
+from specjax.distill.config import read_distill_config
 from specjax.distill.planning import abstract_step
 from specjax.engine import memory
 from specjax.engine.controller import FULL, Controller
@@ -185,7 +185,9 @@ class Benchmark:
 
     def prefill(self, length: int) -> Figures:
         runner, request = self._runner("target", 0), Request([0] * length, SamplingParams(1))
-        seconds = best_seconds(lambda: runner.release(runner.prefilled(request, runner.capacity_for(length))))
+        seconds = best_seconds(
+            lambda: runner.release(runner.prefilled([request], runner.capacity_for(length)))
+        )
         return {"ms": 1e3 * seconds, "tokens/s": length / seconds}
 
     def training_step(self, length: int) -> Figures:
@@ -194,7 +196,7 @@ class Benchmark:
         changes = {"target": self.folders["target"], "student": self.folders["head"], "dtype": self.dtype}
         changes |= {"mesh": dict(self.mesh.shape), "head.unroll": 5}
         changes |= {"train.length": length, "train.rows": rows}
-        trainer, teacher, _ = abstract_step(read_recipe(None, changes), list(self.mesh.devices.flat))
+        trainer, teacher, _ = abstract_step(read_distill_config(None, changes), list(self.mesh.devices.flat))
 
         def placed(weights: PyTree) -> dict[str, jax.Array]:
             return {

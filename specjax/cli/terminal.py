@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-from specjax.utils.errors import SpecjaxError
-from specjax.utils.text import harmless
+from specjax.utils.errors import SpecjaxError, harmless
 
 COLOURS = {"accepted": 32, "resampled": 31, "bonus": 34}
 LOG_SECONDS = 30

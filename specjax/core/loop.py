@@ -16,12 +16,12 @@ from jaxtyping import Array, Float32, Int, Key
 from specjax.core import logprobs, processors, sampling, stages, trees, validation
 from specjax.core.grammars import Grammar
 from specjax.core.protocols import (
-    CausalModel,
     Choice,
     Context,
     Draft,
     Drafter,
     Metrics,
+    Model,
     Policy,
     Processor,
     PyTree,
@@ -32,7 +32,7 @@ from specjax.core.protocols import (
     Verifier,
 )
 from specjax.core.protocols.context import BoundModel
-from specjax.core.protocols.model import metrics_of, read_chunk, takes_trees
+from specjax.core.protocols.model import read_chunk
 from specjax.core.protocols.processor import BoundProcessors
 from specjax.core.protocols.rounds import TRACE_ROUNDS, empty_trace, logged
 from specjax.core.state import Params, Rows, State
@@ -69,7 +69,7 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Loop:
-    target: CausalModel
+    target: Model
     drafter: Drafter
     verifier: Verifier
     width: int  # drafts in a round. With a policy, the most that it chooses
@@ -108,7 +108,7 @@ class Loop:
             context._processors
             and replace(context._processors.along(record.tokens, record.count), bound=None),
         )
-        metrics = draft.metrics, metrics_of(self.target, cache), verdict.metrics
+        metrics = draft.metrics, self.target.pass_metrics(cache), verdict.metrics
         return state, self._annotated(record, state, draft, scores, metrics)
 
     def run(self, params: Params, state: State, max_rounds: Int[Array, ""] | int) -> Progress:
@@ -227,8 +227,8 @@ class Loop:
             whole = jax.tree.map(sampling.unsplit, of_processors.request_params)  # a draft reads them too
             of_processors = replace(of_processors, request_params=whole, bound=self._bound(params.processors))
         return Context(
-            *(rows.tokens, rows.length, rows.active, rows.limit - rows.length, rows.settings, rows.seen),
-            *(keys, self.target.vocabulary, choice.effort, choice.max_drafts),
+            *(rows.tokens, rows.length, rows.active, rows.settings, rows.seen),
+            *(keys, self.target.vocabulary, choice.effort, choice.max_drafts, rows.limit - rows.length),
             _target=BoundModel(self.target, params.target, state.cache),
             _processors=of_processors,
         )
@@ -260,7 +260,7 @@ class Loop:
             raise SpecjaxError(
                 "the draft is a tree, and this verifier takes chains; use the verifier 'coupled'"
             )
-        if draft.parents is not None and not takes_trees(self.target):
+        if draft.parents is not None and not self.target.takes_trees:
             raise SpecjaxError("the draft is a tree, and this target takes chains; draft a chain")
         return draft, state
 

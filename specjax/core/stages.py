@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 
 from specjax.core import processors, sampling, trees, validation
-from specjax.core.protocols import CausalModel, Context, Draft, Round, Scores, Span, TreeSpan, Verdict
+from specjax.core.protocols import Context, Draft, Model, Round, Scores, Span, TreeSpan, Verdict
 from specjax.core.state import Rows
 from specjax.utils.errors import SpecjaxError
 
@@ -28,7 +28,7 @@ def round_keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"],
 
 
 def complete(
-    draft: Draft, context: Context, target: CausalModel, verified: Bool[Array, ""] | bool
+    draft: Draft, context: Context, target: Model, verified: Bool[Array, ""] | bool
 ) -> tuple[Draft, Span]:
     """Fills in a draft's optional fields, disarms a broken one, and lays it out after the last token."""
     valid = (draft.tokens >= 0) & (draft.tokens < target.vocabulary) & context.active[:, None]

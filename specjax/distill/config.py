@@ -218,7 +218,7 @@ def default_config() -> ConfigDict:
     return DistillConfig.default_config()
 
 
-def read_recipe(source: ConfigSource, changes: Mapping[str, Any]) -> DistillConfig:
+def read_distill_config(source: ConfigSource, changes: Mapping[str, Any]) -> DistillConfig:
     folder, given = config_files.folder_and_values(source)
     if "draft" in given:
         raise SpecjaxError(

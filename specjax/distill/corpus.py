@@ -15,8 +15,14 @@ from specjax.distill.batches import Example
 from specjax.distill.config import DataOptions, DistillConfig, EvalOptions
 from specjax.engine.request import Request
 from specjax.inputs.messages import essence, is_ids, messages_of
-from specjax.inputs.prompt_files import OFFER, FilePrompt, read_documents
-from specjax.inputs.prompt_sets import by_category, evenly_spaced, read_set
+from specjax.inputs.prompt_files import (
+    OFFER,
+    FilePrompt,
+    by_category,
+    evenly_spaced,
+    read_documents,
+    read_set,
+)
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs.parts import rendered_fields
 from specjax.utils.errors import ContextError, SpecjaxError, suggestion

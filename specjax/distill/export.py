@@ -13,7 +13,7 @@ from specjax.distill.students.base import Arrays, CardHeader, Trainable
 from specjax.distill.students.protocol import signature
 from specjax.distill.students.registry import FROM_SCRATCH
 from specjax.models.checkpoints.hub import public_name
-from specjax.utils.text import harmless
+from specjax.utils.errors import harmless
 
 log = logging.getLogger(__name__)
 

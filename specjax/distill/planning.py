@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from specjax.core.protocols import PyTree
 from specjax.distill.batches import PackedBatch
-from specjax.distill.config import DistillConfig, read_recipe
+from specjax.distill.config import DistillConfig, read_distill_config
 from specjax.distill.optimisers import optimiser_for
 from specjax.distill.results import ELSEWHERE
 from specjax.distill.students.base import Trainable
@@ -51,7 +51,7 @@ def make_plan(
     source: ConfigSource, topology: str, changes: Mapping[str, Any]
 ) -> tuple[str, dict[str, int], float]:
     """A title, the bytes that each part of a step needs on one chip, and the bytes that the chip has."""
-    (chip, devices), config = planned_devices(topology), read_recipe(source, changes)
+    (chip, devices), config = planned_devices(topology), read_distill_config(source, changes)
     trainer, params, batch = abstract_step(config, devices)
     log.info("Compiling the training step for %s", topology)
     with memory.explained_exhaustion(_SMALLER):

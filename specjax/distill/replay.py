@@ -39,7 +39,7 @@ class Recording(NamedTuple):
 
 
 class RecordedTarget:
-    """Implements `protocols.CausalModel`. Its hidden state is the token that came next.
+    """Implements `protocols.Model`. Its hidden state is the token that came next.
 
     Hidden states that a drafter brings are floats, and go through the real norm and output layer.
     """
@@ -110,7 +110,8 @@ class Replay:
         with hosts.failing_together():
             recording = self._recording([example for _, example in pairs], rows, capacity, drafter.taps)
         runner = runner.using(Params(recording, drafter.params))
-        state, counts = runner.prefilled_together([request for request, _ in pairs], rows, capacity), []
+        requests = [request for request, _ in pairs]
+        state, counts = runner.prefilled([*requests, *[None] * (rows - len(pairs))], capacity), []
         while hosts.to_host(state.rows.active).any():
             state, trace, rounds = runner.run(state, TRACE_ROUNDS)
             counts.append(np.where(trace.count, trace.accepted, -1)[:rounds])

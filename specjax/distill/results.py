@@ -11,9 +11,8 @@ import pandas as pd
 from specjax.runs.intervals import Estimate, acceptance_by_position, ratio_of_rates
 from specjax.runs.manifests import MANIFEST, Manifest, RunFormat
 from specjax.utils import files
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, harmless
 from specjax.utils.files import Json
-from specjax.utils.text import harmless
 
 METRICS, EVENTS, RESULTS, DRAFT = "metrics.jsonl", "tensorboard", "results.json", "draft"
 CHECKPOINTS, DATA, EARLIER, FLAT_DRAFT = "checkpoints", "data", "earlier", "draft-flat"

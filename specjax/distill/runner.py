@@ -17,7 +17,7 @@ from specjax.distill import export, planning, results
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, PackedBatch, Stream, StreamPosition
 from specjax.distill.checkpoints import Checkpoints, TrainProgress
-from specjax.distill.config import read_recipe
+from specjax.distill.config import read_distill_config
 from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.folders import MetricsLog, RunFolder, held
 from specjax.distill.optimisers import learning_rate, optimiser_for
@@ -51,7 +51,7 @@ def run(source: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
     """
     path = Path(out).expanduser()
     with hosts.failing_together():
-        config = read_recipe(source, changes)
+        config = read_distill_config(source, changes)
         setup = registry.setup_for(config)
         data_folder = Path(config.data.folder or path / results.DATA).expanduser()
         if data_folder.resolve() == path.resolve():

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int
 
 from specjax.core import sampling
-from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
-from specjax.core.protocols.model import can_cut_back, takes_trees
+from specjax.core.protocols import Context, Draft, Drafter, Model, PyTree, Span
 from specjax.core.trees import pick
 from specjax.drafters import expansion
 from specjax.drafters.wrapped import ParamsOf
@@ -31,7 +30,7 @@ class ModelDrafter(Drafter):
     offset = 0  # token t has the slot t - offset
     params: PyTree = ParamsOf("model")
 
-    def __init__(self, model: CausalModel) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
 
     def init(self, rows: int, capacity: int) -> DraftState:
@@ -57,7 +56,7 @@ class ModelDrafter(Drafter):
 
     def can_cut_back(self, read: int, keep: int) -> bool:
         first = keep - 1 - self.offset  # `catch_up` reads the last token again
-        return super().can_cut_back(read, keep) and can_cut_back(self.model, read, first)
+        return super().can_cut_back(read, keep) and self.model.can_cut_back(read, first)
 
     def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
         return self._catch_up(params, state, context, BACKLOG_CHUNK)[0]
@@ -105,7 +104,7 @@ class ModelDrafter(Drafter):
         root = expansion.Step(
             as_held(self.model.unembed(params, hidden, ready[:, None])), carried, state.cache
         )
-        expand = expansion.tree if effort and effort.branches and takes_trees(self.model) else expansion.chain
+        expand = expansion.tree if effort and effort.branches and self.model.takes_trees else expansion.chain
         draft, cache = expand(advance, root, context.length - self.offset, context, width)
         valid, logq = jnp.asarray(draft.valid) & ready[:, None], jax.tree.map(as_held, draft.logq)
         return replace(draft, valid=valid, logq=logq), state._replace(cache=cache)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from specjax.core.protocols import CausalModel, Context, Draft, PyTree, Span
+from specjax.core.protocols import Context, Draft, Model, PyTree, Span
 from specjax.drafters.model import DraftState, ModelDrafter
 from specjax.kernels.cache import Recurrent
 
@@ -43,5 +43,5 @@ class RecurrentDrafter(ModelDrafter):
         return draft, state._replace(cache=cache, features=None)
 
 
-def model_drafter(model: CausalModel) -> ModelDrafter:
+def model_drafter(model: Model) -> ModelDrafter:
     return (RecurrentDrafter if getattr(model, "is_recurrent", False) else ModelDrafter)(model)

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.protocols import CausalModel, Context, Draft, Drafter, PyTree, Span
-from specjax.core.protocols.model import can_cut_back, takes_trees
+from specjax.core.protocols import Context, Draft, Drafter, Model, PyTree, Span
 from specjax.core.trees import pick
 from specjax.drafters import expansion
 from specjax.drafters.model import BACKLOG_CHUNK
@@ -43,7 +42,7 @@ class TranslatedDrafter(Drafter):
 
     defers_prefill = True
 
-    def __init__(self, model: CausalModel, translation: Translation, context: int) -> None:
+    def __init__(self, model: Model, translation: Translation, context: int) -> None:
         self.model, self.context = model, context
         self.params = Params(model.params, *map(jnp.asarray, translation))
 
@@ -95,7 +94,7 @@ class TranslatedDrafter(Drafter):
 
     def can_cut_back(self, read: int, keep: int) -> bool:
         """Only the device knows how many slots that is, so it must be able to go back from any to any."""
-        return super().can_cut_back(read, keep) and can_cut_back(self.model, self.context, 0)
+        return super().can_cut_back(read, keep) and self.model.can_cut_back(self.context, 0)
 
     def _read_all(
         self, params: Params, state: State, context: Context, size: int
@@ -130,6 +129,6 @@ class TranslatedDrafter(Drafter):
             return expansion.Step(self._logits(params, hidden, span.live), None, cache)
 
         root = expansion.Step(self._logits(params, hidden, ready[:, None]), None, state.cache)
-        expand = expansion.tree if effort and effort.branches and takes_trees(self.model) else expansion.chain
+        expand = expansion.tree if effort and effort.branches and self.model.takes_trees else expansion.chain
         draft, cache = expand(advance, root, state.filled, replace(context, active=ready), width)
         return replace(draft, valid=jnp.asarray(draft.valid) & ready[:, None]), state._replace(cache=cache)

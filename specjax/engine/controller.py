@@ -169,7 +169,7 @@ class Controller(Policy):
             active, jnp.maximum(state.waited[:, 0], jnp.asarray(context.unread) - self._widest - 1), 0
         )
         backlog = outlook.prefill * missed.sum() / jnp.maximum(active.sum(), 1)
-        rounds_left = jnp.where(active, context.remaining, 1).max() / outlook.tokens
+        rounds_left = jnp.where(active, jnp.asarray(context.remaining), 1).max() / outlook.tokens
         cost = outlook.cost + backlog / jnp.minimum(rounds_left, HORIZON)
         rates = jnp.append(1.0, outlook.tokens / cost)  # as speed-ups
         best = jnp.argmax(rates)

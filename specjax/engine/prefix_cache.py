@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Int
 
 from specjax.core.loop import Loop
-from specjax.core.protocols.model import can_cut_back
 from specjax.core.state import State
 from specjax.engine.memory import bytes_per_device
 from specjax.engine.rows import shape_of
@@ -48,7 +47,7 @@ class PrefixCache:
         self._kept.clear()
 
     def can_cut_back(self, read: int, keep: int) -> bool:
-        return all(can_cut_back(part, read, keep) for part in (self._loop.target, self._loop.drafter))
+        return all(part.can_cut_back(read, keep) for part in (self._loop.target, self._loop.drafter))
 
     def shared_with(self, text: list[int], replica: int) -> list[tuple[Prefix, int]]:
         tokens = np.array(text)

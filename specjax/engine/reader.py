@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float32, Int
 
-from specjax.core.protocols import CausalModel, PyTree, Span
-from specjax.core.protocols.model import can_cut_back, read_chunk
+from specjax.core.protocols import Model, PyTree, Span
+from specjax.core.protocols.model import read_chunk
 from specjax.engine import memory
 from specjax.engine.prefix_cache import shared_length
 from specjax.engine.rows import chunk_of
@@ -31,7 +31,7 @@ class Reader:
         runner: ModelRunner,
         output: Callable[[Chunk], Array],
         taps: tuple[int, ...] = (),
-        draft: CausalModel | None = None,
+        draft: Model | None = None,
     ) -> None:
         """It runs the target, or else the model of the runner's drafter."""
         self._runner, self._output, self._taps = runner, output, taps
@@ -71,7 +71,7 @@ class Reader:
         size, unlabelled = self._runner.backend.prefill_chunk, len(text) - len(labels)
         first, padded = shared_length(self._text, text[:unlabelled]), np.array([*labels, -1], np.int32)
         with memory.explained_exhaustion():
-            if self._capacity < len(text) or not can_cut_back(self._model, self._reached, first):
+            if self._capacity < len(text) or not self._model.can_cut_back(self._reached, first):
                 self._cache = None  # before its successor is allocated
                 self._capacity, self._reached, first = self._runner.capacity_for(len(text)), 0, 0
                 self._cache = self._call(self._empty, ())

@@ -32,10 +32,6 @@ class Marks(NamedTuple):
     stand_ins: StandIns
     begun: str = ""  # what the prompt has written of a thought's opening
 
-    @property
-    def letters(self) -> StandIns:
-        return self.stand_ins
-
     def with_stand_ins(self, text: str) -> str:
         for _, name, stand_in in self.stand_ins:
             text = text.replace(name, stand_in)

@@ -1,15 +1,17 @@
-"""A file's prompts, or its documents to train on. docs/data.md has the formats and the shapes."""
+"""The prompts of a file or a built-in set, or documents to train on. docs/data.md has the formats."""
 
 import json
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from specjax.inputs import shapes
 from specjax.inputs.fields import Reading
 from specjax.inputs.records import read_records
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.utils.user_code import locate
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +21,8 @@ OFFER = '(or skip such records: on_error="skip", --on-error skip)'
 # These are half of a short chat. JSON never has a bare control character, so one can stand for each.
 _SHORT_FORMS = {b'{"role":"user","content":': b"\1", b'{"role":"assistant","content":': b"\2"}
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str)
+T = TypeVar("T")
+BUILT_IN = {f"builtin:{path.stem}": path for path in sorted(Path(__file__).parent.glob("prompts/*.jsonl"))}
 
 
 def _packed_field(index: int, convert: Callable[[Any], Any] = lambda value: value) -> Any:
@@ -106,3 +110,32 @@ def _read(path: str | Path, shape: _Shape, reading: Reading, on_error: OnError) 
     for note in reading.notes:
         log.warning("%s: %s", name, note)
     return found
+
+
+def evenly_spaced(rows: Sequence[T], most: int | None) -> list[T]:
+    count = min(most or len(rows), len(rows))
+    return [rows[len(rows) * i // count] for i in range(count)]
+
+
+def read_set(name: str, beside: Path, column: str | None, on_error: OnError) -> list[FilePrompt]:
+    """A built-in set, or a file that a config in the folder `beside` names."""
+    if name.startswith("builtin:") and name not in BUILT_IN:
+        raise SpecjaxError(f"there is no prompt set {name!r}; {suggestion(name, BUILT_IN)}")
+    return read_prompts(BUILT_IN.get(name) or locate(name, beside), column, on_error)
+
+
+def by_category(
+    name: str, rows: list[FilePrompt], rename: Mapping[str, str], categories: Sequence[str] | None = None
+) -> dict[str, list[tuple[int, FilePrompt]]]:
+    """A set's prompts, with their numbers."""
+    groups, unused = defaultdict(list), set(rename)
+    for number, row in enumerate(rows, 1):
+        category = row.category or "uncategorised"
+        groups[rename.get(category, category)].append((number, row))
+        unused.discard(category)
+    if unused:
+        log.warning("%r has no category %r to rename", name, min(unused))
+    for wanted in categories or ():
+        if wanted not in groups:
+            raise SpecjaxError(f"{name!r} has no category {wanted!r}; {suggestion(wanted, groups):.300}")
+    return {category: groups[category] for category in categories or groups}

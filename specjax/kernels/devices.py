@@ -1,13 +1,17 @@
 """What differs between kinds of device, apart from a model's operations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, Mesh
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,3 +61,9 @@ def device_grid(shape: Sequence[int], available: Sequence[jax.Device]) -> np.nda
     if is_wired and math.prod(shape) == len(available):
         return mesh_utils.create_device_mesh(shape, available, allow_split_physical_axes=True)
     return np.array(available[: math.prod(shape)]).reshape(shape)
+
+
+def untraced(work: Callable[[], T]) -> T:
+    """On a thread of its own, because this one may be in the midst of tracing."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()

@@ -20,7 +20,7 @@ from specjax.engine import hosts
 from specjax.engine.controller import Controller
 from specjax.engine.request import Request
 from specjax.inputs.config_files import ConfigSource
-from specjax.models.checkpoints.own import OwnModel
+from specjax.models.checkpoints.names import OwnModel
 from specjax.study import evidence, metrics
 from specjax.study.bench import Bench
 from specjax.study.cells import CONTROLLED, FOLLOWS, Cell

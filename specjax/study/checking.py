@@ -14,7 +14,6 @@ import pandas as pd
 from jaxtyping import Float
 
 from specjax.core.protocols import PyTree
-from specjax.core.protocols.model import can_cut_back
 from specjax.core.state import Params, State
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.engine.batch import WATCHED_SECONDS
@@ -139,7 +138,7 @@ class _Trial:
         """Seconds for one, on the same texts. It is then forgotten: cut off the cache, or run on a copy."""
         state = self._filled()
         capacity = shape_of(state).capacity
-        is_lent = can_cut_back(self.plain.loop.target, capacity, capacity - rounds)
+        is_lent = self.plain.loop.target.can_cut_back(capacity, capacity - rounds)
         cache = state.cache if is_lent else jax.tree.map(jnp.copy, state.cache)
         borrowed = jax.block_until_ready(State(jax.tree.map(jnp.copy, state.rows), cache, None))
         started = self.plain.clock()

@@ -19,8 +19,7 @@ from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
 from specjax.engine.sampling_params import OPTIONS
 from specjax.inputs import config_files, schema
-from specjax.inputs.prompt_files import OnError
-from specjax.inputs.prompt_sets import read_set
+from specjax.inputs.prompt_files import OnError, read_set
 from specjax.inputs.schema import Flag, Listed, Maybe, Text, check, default
 from specjax.runs import parts
 from specjax.study import cells

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from scipy import stats
 
 from specjax.core import sampling
-from specjax.core.protocols import CausalModel
+from specjax.core.protocols import Model
 from specjax.engine import hosts
 from specjax.engine.reader import Chunk, Reader
 from specjax.engine.request import Request
@@ -80,7 +80,7 @@ def _logits(chunk: Chunk) -> Float32[Array, "N V"]:
 
 
 def distributions(
-    runner: ModelRunner, request: Request, answer: list[int], draft: CausalModel | None = None
+    runner: ModelRunner, request: Request, answer: list[int], draft: Model | None = None
 ) -> Iterator[tuple[Float32[Array, "N V"], Int[np.ndarray, " N"]]]:
     """The target's or the `draft` model's, under the request's filters, with no verifier or loop.
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.inputs.messages import essence, messages_of, with_messages
-from specjax.inputs.prompt_files import FilePrompt
-from specjax.inputs.prompt_sets import by_category, evenly_spaced
+from specjax.inputs.prompt_files import FilePrompt, by_category, evenly_spaced
 from specjax.study.cells import CONFIRMATION, PROMPT_KEYS, SELECTION, Cell
 from specjax.study.config import Experiment
 from specjax.utils.errors import SpecjaxError

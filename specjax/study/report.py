@@ -14,8 +14,8 @@ from specjax.study import metrics, plots, tables
 from specjax.study.cells import prompt_set
 from specjax.study.runs import Run
 from specjax.utils import files
+from specjax.utils.errors import harmless
 from specjax.utils.files import Json
-from specjax.utils.text import harmless
 
 MOST_ROWS = 2000  # of a table
 WORST, EXAMPLES, PROMPT_CHARACTERS = 10, 30, 1200  # for each run

@@ -1,8 +1,12 @@
-"""The one exception that means "the user can fix this"."""
+"""The one exception that means "the user can fix this", and the quoting of others' text."""
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
+
+# Control characters other than tab and newline, the marks that reorder text, and halves of surrogate pairs.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class SpecjaxError(Exception):
@@ -39,3 +43,8 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(given.lower(), names, 1)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+
+
+def harmless(text: str) -> str:
+    """Spells out whatever a terminal, a page or a plot would obey."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -90,8 +90,19 @@ def import_object(name: str, beside: Path) -> Any:
         raise explained_failure(source, error) from None
 
 
-def import_instance(name: str, kind: Any, beside: Path) -> Any:
-    """As `import_object`, called if it is a class or not a `kind` yet."""
+def resolve(key: str, given: object, kind: Any, beside: Path = Path()) -> Any:
+    """The instance of `kind` that `FILE.py:NAME` or `module:NAME` names. Any other value comes back as it is.
+
+    `key` is the option's name, for errors. `kind` is a protocol's class, or `Callable` for a function.
+    A class or a factory that is named is called with no arguments.
+    """
+    if isinstance(given, type):
+        raise SpecjaxError(f"{key} is the class {given.__name__}; give an instance, {given.__name__}()")
+    name = os.fspath(given) if isinstance(given, str | Path) else ""
+    if name.endswith(".py") and not os.path.isdir(name):
+        raise SpecjaxError(f"{key} is the file {name!r}; name the class or function too, as {name}:NAME")
+    if not names_code(name):
+        return given
     found = import_object(name, beside)
     try:
         if isinstance(found, type) or (callable(found) and not isinstance(found, kind)):
@@ -102,19 +113,6 @@ def import_instance(name: str, kind: Any, beside: Path) -> Any:
         wanted = "function" if kind is Callable else f"specjax.{kind.__name__}"
         raise SpecjaxError(f"{name!r} gives a {type(found).__name__}; name a {wanted}")
     return found
-
-
-def resolve(key: str, given: object, kind: Any, beside: Path = Path()) -> Any:
-    """The instance of `kind` that `FILE.py:NAME` or `module:NAME` names. Any other value comes back as it is.
-
-    `key` is the option's name, for errors. `kind` is a protocol's class, or `Callable` for a function.
-    """
-    if isinstance(given, type):
-        raise SpecjaxError(f"{key} is the class {given.__name__}; give an instance, {given.__name__}()")
-    name = os.fspath(given) if isinstance(given, str | Path) else ""
-    if name.endswith(".py") and not os.path.isdir(name):
-        raise SpecjaxError(f"{key} is the file {name!r}; name the class or function too, as {name}:NAME")
-    return import_instance(name, kind, beside) if names_code(name) else given
 
 
 def locate(name: str, beside: Path) -> Path:

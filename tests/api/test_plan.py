@@ -15,9 +15,9 @@ from jax.experimental.pallas import tpu as pltpu
 from specjax import SpecjaxError
 from specjax.drafters.eagle.config import new_head
 from specjax.engine import inspection
+from specjax.kernels.chips import TPUS
 from specjax.kernels.devices import NamedDevice
 from specjax.kernels.topologies import host_waits, planned_devices
-from specjax.kernels.tpu.topology import CHIPS
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
 from specjax.models.sharding import make_mesh
 from tests import tiny
@@ -242,9 +242,9 @@ def test_with_no_libtpu_the_programs_are_lowered_and_the_memory_is_given(tmp_pat
     assert "Cache copies" not in done.stdout and "Collectives in" not in done.stdout
 
 
-@pytest.mark.parametrize("name", CHIPS)
+@pytest.mark.parametrize("name", TPUS)
 def test_an_abstract_mesh_names_the_chip_as_pallas_knows_it(name):
-    tpu = CHIPS[name]
+    tpu = TPUS[name]
     mesh = make_mesh(None, [NamedDevice(index, "tpu", tpu.kind, tpu.cores) for index in range(4)])
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         known = pltpu.get_tpu_info()

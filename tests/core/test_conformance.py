@@ -13,7 +13,7 @@ from specjax import Draft, Drafter, Policy, WrappedDrafter
 from specjax.core import sampling
 from specjax.core.loop import Loop
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.eagle.config import parse_head
+from specjax.drafters.eagle.config import HeadConfig
 from specjax.drafters.eagle.drafter import HeadDrafter
 from specjax.drafters.eagle.network import HeadModel
 from specjax.drafters.lookup import LookupDrafter
@@ -58,7 +58,7 @@ def random_head():
     """It reads the table's logits as features, and lacks one of the three tokens."""
     layer = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 3, "num_attention_heads": 1}
     layer |= {"hidden_size": 4, "intermediate_size": 4, "draft_vocab_size": 2, "target_hidden_size": 3}
-    model = HeadModel(replace(parse_head(layer), taps=(0,)), "float32", tiny.backend())
+    model = HeadModel(replace(HeadConfig.read(layer), taps=(0,)), "float32", tiny.backend())
     random = np.random.default_rng(0)
     weights = {name: random.normal(0.2, 0.5, shape) for name, shape in model.stored_shapes().items()}
     model.load_weights((weights | {"d2t": np.array([0, 1])}).get)

@@ -12,8 +12,7 @@ import pytest
 from scipy import special
 
 from specjax import LookupDrafter, ModelDrafter, Processor, SamplingParams, SpecjaxError
-from specjax.api.grammars.automata import automaton_of
-from specjax.api.grammars.spellings import Spellings
+from specjax.api.grammars.automata import TokenBytes, automaton_of
 from specjax.core import grammars, processors
 from specjax.core.loop import Loop, LoopFeatures
 from specjax.core.protocols.rounds import TRACE_ROUNDS
@@ -66,13 +65,13 @@ def by_hand(request, has_own, text):
 
 
 def request_with(settings=(), regex=None, **options):
-    automaton = regex and automaton_of(regex, spellings(), (END,))
+    automaton = regex and automaton_of(regex, token_bytes(), (END,))
     settings = {"temperature": 1.0} | dict(settings)
     params = SamplingParams(BUDGET, eos_token_ids=(END,), regex=regex, **settings, **options)
     return Request(PROMPT, params, automaton=automaton)
 
 
-spellings = functools.cache(lambda: Spellings(TEXTS))
+token_bytes = functools.cache(lambda: TokenBytes(TEXTS))
 ADJUSTED = [
     {"logit_bias": {0: 1.0, 1: -np.inf}},
     {"presence_penalty": 1.5},

@@ -20,7 +20,7 @@ from specjax import SpecjaxError, distill
 from specjax.cli.main import main
 from specjax.distill.answers import Generator
 from specjax.distill.checkpoints import Checkpoints
-from specjax.distill.config import read_recipe
+from specjax.distill.config import read_distill_config
 from specjax.distill.losses import LOSSES
 from specjax.distill.store import Store
 from specjax.models.checkpoints.names import open_model
@@ -219,7 +219,7 @@ def test_other_work_is_never_replaced(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/distill_*.py")), ids=lambda path: path.stem)
 def test_each_shipped_recipe_is_valid_and_states_its_command_and_time(path):
-    assert read_recipe(path, {}).settings()
+    assert read_distill_config(path, {}).settings()
     assert (
         f"specjax distill configs/{path.name} --out" in path.read_text()
         and " on two cores" in path.read_text()

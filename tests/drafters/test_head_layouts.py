@@ -15,7 +15,7 @@ from specjax.distill.students.registry import choose_student
 from specjax.drafters.eagle import layouts
 from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config
 from specjax.drafters.eagle.layouts import FLAGS, LAYER, TAPS
-from specjax.models.checkpoints.configs import read_config
+from specjax.models.checkpoints.checkpoint import read_config
 from specjax.models.checkpoints.hub import public_name
 from specjax.models.checkpoints.shapes import Shape
 from tests import distilling, tiny

@@ -7,7 +7,7 @@ import pytest
 from scipy import special
 
 from specjax import SpecjaxError
-from specjax.models.checkpoints.configs import read_config
+from specjax.models.checkpoints.checkpoint import read_config
 from specjax.models.families import parse_config
 from tests import tiny
 from tests.blocks import RECORDED, drafted

@@ -20,7 +20,7 @@ from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.drafters.translated_tokens import MOST_PIECES, Translation, translation
 from specjax.engine.controller import Controller
-from specjax.models.checkpoints.spelling import have_same_ids, token_bytes
+from specjax.models.checkpoints.tokenization import have_same_ids, token_bytes
 from tests import tiny
 from tests.drafters.test_heads import Forced
 from tests.toy import CAUGHT, FALSE_ALARM, fit, random_table

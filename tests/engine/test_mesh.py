@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 import specjax
 from specjax.api.loading import Setup
 from specjax.core.verifiers import VERIFIERS
-from specjax.distill.config import read_recipe
+from specjax.distill.config import read_distill_config
 from specjax.distill.planning import abstract_step
 from specjax.engine import inspection, memory
 from specjax.models.checkpoints.shapes import Shape
@@ -170,7 +170,7 @@ def test_the_sharded_loop_lowers_for_accelerators(draft, options):
 
 @pytest.mark.exhaustive
 def test_so_does_the_training_step_of_the_8b_recipe():
-    recipe = read_recipe(tiny.REFERENCE.parents[1] / "configs/distill_8b.py", {})
+    recipe = read_distill_config(tiny.REFERENCE.parents[1] / "configs/distill_8b.py", {})
     trainer, params, batch = abstract_step(recipe, jax.devices())
     assert_lowers_for_accelerators(trainer.trace(params, batch))
 

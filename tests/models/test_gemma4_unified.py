@@ -5,7 +5,7 @@ import json
 import pytest
 
 from specjax import SpecjaxError
-from specjax.models.checkpoints.configs import read_config
+from specjax.models.checkpoints.checkpoint import read_config
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ Node 0 is the last committed token, and node i is draft i - 1.
 
 from specjax.core.protocols.context import Context, Effort
 from specjax.core.protocols.drafter import Draft, Drafter
-from specjax.core.protocols.model import CausalModel, Model
+from specjax.core.protocols.model import Model
 from specjax.core.protocols.policy import Choice, Policy
 from specjax.core.protocols.processor import Processor, ProcessorState
 from specjax.core.protocols.rounds import Round
@@ -15,7 +15,6 @@ from specjax.core.protocols.verifier import Scores, Verdict, Verifier
 
 __all__ = [
     "Branches",
-    "CausalModel",
     "Choice",
     "Context",
     "Draft",

@@ -8,7 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int, Key
 
 from specjax.core import sampling
-from specjax.core.protocols.model import CausalModel
+from specjax.core.protocols.model import Model
 from specjax.core.protocols.processor import ProcessorState
 from specjax.core.protocols.spans import PyTree
 from specjax.utils.errors import SpecjaxError
@@ -27,7 +27,7 @@ class Effort:
 class BoundModel:
     """A model, with its weights as the program's arguments."""
 
-    model: CausalModel
+    model: Model
     params: PyTree
     cache: PyTree = None  # to be read only: it holds all of the text but the last token
 
@@ -39,13 +39,13 @@ class Context:
     tokens: Int[Array, "B S"]
     length: Int[Array, " B"]
     active: Bool[Array, " B"]  # drafts for other rows are ignored
-    remaining: Int[Array, " B"]  # the most tokens that are still to come
     _settings: sampling.SamplingArrays
     _seen: Bool[Array, "B V"]
     _keys: Key[Array, "B N"] | None  # a policy has none
     _vocabulary: int = struct.field(pytree_node=False)  # V, less any padding
     effort: Effort | None = None  # None unless gamma is "auto"
     max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
+    remaining: Int[Array, " B"] | None = None  # the most tokens that are still to come
     unread: Int[Array, " B"] | None = None  # for a policy: the tokens that a deferring drafter lacks
     # Not among the leaves, which all lead with B under a fixed gamma, so that a drafter can map over rows.
     _target: BoundModel | None = struct.field(pytree_node=False, default=None)
@@ -62,8 +62,7 @@ class Context:
 
     def final_norm(self, features: Float[Array, "*rows H"]) -> Float32[Array, "*rows H"]:
         """The target's own: from its last layer's output to what `unembed` takes."""
-        if self._target is None or not hasattr(self._target.model, "final_norm"):
-            raise SpecjaxError("this target has no final norm to lend; define its `final_norm`")
+        assert self._target is not None
         normed = self._target.model.final_norm(self._target.params, _as_nodes(features))
         return normed.reshape(features.shape)
 

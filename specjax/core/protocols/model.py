@@ -1,6 +1,6 @@
 """Stage 2: what scores tokens."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int
@@ -13,40 +13,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class CausalModel(Protocol):
-    """All that the loop asks of a model."""
-
-    @property
-    def params(self) -> PyTree: ...
-
-    @property
-    def vocabulary(self) -> int:
-        """How many token ids there are."""
-
-    @property
-    def logit_width(self) -> int:
-        """V: the vocabulary, plus any padding that a mesh needs. Padding has no probability."""
-
-    def init_cache(self, rows: int, capacity: int) -> PyTree: ...
-
-    def forward(
-        self, params: PyTree, cache: PyTree, span: Span, taps: tuple[int, ...] = ()
-    ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
-        """The hidden states that `unembed` takes, the features at any `taps`, and the cache."""
-
-    def commit(self, cache: PyTree, span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]) -> PyTree:
-        """After `forward` on a chain or a tree, the cache as if only `path[:count]` had been read."""
-
-    def reset(self, cache: PyTree) -> PyTree:
-        """The cache of rows that begin a new text, in the memory of a used one."""
-
-    def unembed(
-        self, params: PyTree, hidden: Float32[Array, "B N H"], live: Bool[Array, "B N"]
-    ) -> Float32[Array, "B N V"]: ...
-
-
 class Model(Part):
-    """A `CausalModel` of one's own. Give `vocabulary`, and either `logits` or `init_cache` and `forward`."""
+    """A causal language model. Give `vocabulary`, and either `logits` or `init_cache` and `forward`."""
 
     vocabulary: int
     #: The longest text.
@@ -61,6 +29,7 @@ class Model(Part):
 
     @property
     def logit_width(self) -> int:
+        """V: the vocabulary, plus any padding that a mesh needs. Padding has no probability."""
         return self.vocabulary
 
     def logits(self, params: PyTree, tokens: Int[Array, "B S"]) -> Float[Array, "B S V"]:
@@ -73,7 +42,10 @@ class Model(Part):
     def forward(
         self, params: PyTree, cache: PyTree, span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Float[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
-        """By default the cache is the text, and every pass reads all of it again."""
+        """The hidden states that `unembed` takes, the features at any `taps`, and the cache.
+
+        By default the cache is the text, and every pass reads all of it again.
+        """
         text = span.write(cache, span.tokens)
         if (logits := self.logits(params, text)).shape[:-1] != text.shape:
             wanted = (*text.shape, self.vocabulary)
@@ -81,11 +53,11 @@ class Model(Part):
         return pick(logits, span.positions), None, text
 
     def commit(self, cache: PyTree, span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]) -> PyTree:
-        """In a cache that is addressed by position, a chain's accepted entries are in place already."""
+        """The cache as if only `path[:count]` had been read. If addressed by position, a chain's is so."""
         return cache
 
     def reset(self, cache: PyTree) -> PyTree:
-        """Such a cache is never read past what the new text has written."""
+        """For rows that begin a new text. One that is addressed by position needs no clearing."""
         return cache
 
     def can_cut_back(self, read: int, keep: int) -> bool:
@@ -101,24 +73,15 @@ class Model(Part):
         """By default `forward` gives logits. The loop takes an infinite one for a fault."""
         return jnp.maximum(hidden.astype(jnp.float32), -1e30)
 
+    def pass_metrics(self, cache: PyTree) -> Metrics:
+        """Its own numbers about the last `forward`, from the cache that it gave, for the round's record."""
+        return {}
+
 
 def read_chunk(
-    model: CausalModel, params: PyTree, cache: PyTree, chunk: Span, taps: tuple[int, ...] = ()
+    model: Model, params: PyTree, cache: PyTree, chunk: Span, taps: tuple[int, ...] = ()
 ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
     """As `forward`, with all of the chunk committed."""
     hidden, features, cache = model.forward(params, cache, chunk, taps)
     path = jnp.broadcast_to(jnp.arange(chunk.tokens.shape[1]), chunk.tokens.shape)
     return hidden, features, model.commit(cache, chunk, path, chunk.count)
-
-
-def can_cut_back(model: object, read: int, keep: int) -> bool:
-    return hasattr(model, "can_cut_back") and model.can_cut_back(read, keep)
-
-
-def metrics_of(model: CausalModel, cache: PyTree) -> Metrics:
-    """A network's own numbers about its last pass, such as the experts that it read."""
-    return model.metrics(cache) if hasattr(model, "metrics") and not isinstance(model, Model) else {}
-
-
-def takes_trees(model: CausalModel) -> bool:
-    return not isinstance(model, Model) or model.takes_trees

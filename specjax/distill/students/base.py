@@ -23,7 +23,7 @@ from specjax.distill.config import DistillConfig
 from specjax.distill.losses import FactoredLogits, Sums
 from specjax.distill.teacher import LoadedTeacher, TeacherPass
 from specjax.drafters.registry import drafter_for, network
-from specjax.models.checkpoints.configs import read_config
+from specjax.models.checkpoints.checkpoint import read_config
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.network import Network, Weights
 from specjax.utils.errors import SpecjaxError

@@ -23,8 +23,7 @@ from specjax.distill.config import DistillConfig
 from specjax.distill.losses import FactoredLogits, Sums
 from specjax.distill.students.base import Arrays, CardHeader, FeatureStudent, Prediction, require_fit
 from specjax.distill.teacher import TeacherPass
-from specjax.drafters.block.config import BlockConfig, spread_taps
-from specjax.drafters.block.layouts import new_config
+from specjax.drafters.block.config import BlockConfig, new_config, spread_taps
 from specjax.drafters.block.network import Heads, Sight
 from specjax.kernels.protocols import Operations, Rotation
 from specjax.kernels.xla.operations import product, rotate

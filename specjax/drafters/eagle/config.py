@@ -172,6 +172,3 @@ def speculators_config(raw: Json, head: HeadConfig, target: Checkpoint) -> Json:
     layer = layouts.complete_layer(_plain_layer(raw), head.layers[0].window)
     flags = {flag: getattr(head, flag) for flag in FLAGS}
     return layouts.nested_config(target, layer, head.taps, head.draft_vocabulary, flags)
-
-
-parse_head = HeadConfig.read

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from specjax.core.protocols import PyTree
+from specjax.kernels.devices import untraced
 from specjax.kernels.pallas import checks
 from specjax.kernels.protocols import Backend, Matrix
 from specjax.kernels.topologies import compile_with_host_waits
 from specjax.kernels.xla.backend import ONE_GRAPH
 from specjax.utils.errors import brief
-from specjax.utils.tracing import untraced
 
 log = logging.getLogger(__name__)
 

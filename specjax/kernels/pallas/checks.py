@@ -12,11 +12,11 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from specjax.core.protocols import PyTree
+from specjax.kernels.devices import untraced
 from specjax.kernels.pallas.trials import Trial
 from specjax.kernels.pallas.tuning import Tuner
 from specjax.kernels.protocols import Backend
 from specjax.utils.errors import brief
-from specjax.utils.tracing import untraced
 
 log = logging.getLogger(__name__)
 

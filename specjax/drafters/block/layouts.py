@@ -1,1 +1,0 @@
-from specjax.drafters.block.config import new_config  # noqa: F401

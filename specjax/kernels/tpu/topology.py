@@ -1,1 +1,0 @@
-from specjax.kernels.chips import TPUS as CHIPS  # noqa: F401

@@ -1,1 +1,0 @@
-from specjax.models.checkpoints.checkpoint import read_config  # noqa: F401

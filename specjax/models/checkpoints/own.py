@@ -1,1 +1,0 @@
-from specjax.models.checkpoints.names import OwnModel  # noqa: F401

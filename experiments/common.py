@@ -13,7 +13,7 @@ from specjax.benchmark.measurements import REPEATS, best_seconds, random_weight
 from specjax.core.loop import Loop
 from specjax.core.protocols import Context, Draft, Drafter, PyTree
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.none import NoDrafter
+from specjax.drafters.lookup import NoDrafter
 from specjax.utils import files
 from specjax.utils.machine import describe
 

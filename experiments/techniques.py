@@ -29,8 +29,7 @@ from specjax.api.requests import requests_for
 from specjax.core.state import State
 from specjax.drafters import expansion
 from specjax.engine.batch import UNWATCHED_SECONDS
-from specjax.engine.request import Request
-from specjax.engine.rows import chunks_of
+from specjax.engine.request import Request, chunks_of
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.names import open_model
 

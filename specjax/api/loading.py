@@ -17,13 +17,11 @@ from specjax.api.parts import AUTO
 from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.mtp.config import MTP
-from specjax.drafters.mtp.native import head_of
+from specjax.drafters.lookup import NoDrafter
+from specjax.drafters.mtp.checkpoint import MTP, head_of
 from specjax.drafters.mtp.network import MtpModel, WithBorrowed
-from specjax.drafters.none import NoDrafter
 from specjax.drafters.registry import drafter_for, method_of, network
-from specjax.drafters.translated import TranslatedDrafter
-from specjax.drafters.translated_tokens import Translation, translation
+from specjax.drafters.translated import TranslatedDrafter, Translation, translation
 from specjax.drafters.wrapped import WrappedDrafter
 from specjax.engine import hosts, memory
 from specjax.engine.controller import Controller

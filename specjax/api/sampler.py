@@ -11,8 +11,7 @@ from specjax.api.prompts import as_list
 from specjax.core import sampler
 from specjax.core.protocols import PyTree
 from specjax.core.state import Params, Rows
-from specjax.engine.request import Request
-from specjax.engine.rows import request_params, rows_of
+from specjax.engine.request import Request, request_params, rows_of
 from specjax.engine.runner import ModelRunner
 from specjax.kernels.cache import SLOT_BLOCK
 from specjax.kernels.devices import untraced

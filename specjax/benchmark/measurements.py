@@ -22,8 +22,7 @@ from specjax.distill.config import read_distill_config
 from specjax.distill.planning import abstract_step
 from specjax.engine import memory
 from specjax.engine.controller import FULL, Controller
-from specjax.engine.request import Request
-from specjax.engine.rows import rows_of
+from specjax.engine.request import Request, rows_of
 from specjax.engine.runner import ModelRunner
 from specjax.engine.sampling_params import SamplingParams
 from specjax.kernels.selection import choose_backend

@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal, **overrides: Any) -> None:
-    terminal.progress("Starting")
     from specjax.benchmark import runner
     from specjax.models.sharding import make_mesh
 

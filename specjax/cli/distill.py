@@ -21,7 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
-    terminal.progress("Starting")
     if args.topology is not None:
         if args.distributed:
             raise SpecjaxError("--topology compiles in one process; leave out --distributed")

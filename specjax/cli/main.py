@@ -8,19 +8,28 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NoReturn
 
-from specjax.cli import audit, bench, chat, check, distill, generate, plan, report, run, share
+from specjax.cli import bench, chat, distill, experiments, generate, plan
 from specjax.cli.terminal import Terminal
 from specjax.inputs import config_files
 from specjax.utils import termination
 from specjax.utils.errors import SpecjaxError, brief
 
-COMMANDS = {
-    command.__name__.rpartition(".")[2]: command
-    for command in (generate, chat, check, audit, run, report, share, distill, plan, bench)
+# For each: what adds its arguments, and what runs it, whose docstring or module's is its summary.
+COMMANDS: dict[str, tuple[Callable, Callable]] = {
+    "generate": (generate.add_arguments, generate.run),
+    "chat": (chat.add_arguments, chat.run),
+    "check": (experiments.check_arguments, experiments.check),
+    "audit": (experiments.audit_arguments, experiments.audit),
+    "run": (experiments.run_arguments, experiments.run),
+    "report": (experiments.report_arguments, experiments.report),
+    "share": (experiments.share_arguments, experiments.share),
+    "distill": (distill.add_arguments, distill.run),
+    "plan": (plan.add_arguments, plan.run),
+    "bench": (bench.add_arguments, bench.run),
 }
 FAILED, USER_ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 
@@ -35,16 +44,14 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="specjax", description="Exact speculative decoding in JAX.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=importlib.metadata.version("specjax"))
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, command in COMMANDS.items():
-        summary = command.__doc__
-        command.add_arguments(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+    for name, (add_arguments, run) in COMMANDS.items():
+        summary = run.__doc__ or sys.modules[run.__module__].__doc__
+        add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     return parser
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    takes_config = bool(argv) and COMMANDS.get(argv[0]) in (check, audit, run, distill)
+    takes_config = bool(argv) and argv[0] in ("check", "audit", "run", "distill")
     others, overrides = config_files.split_overrides(argv) if takes_config else (argv, {})
     if misplaced := overrides.keys() & {"config", "out"}:
         raise SpecjaxError(f"the config has no key {min(misplaced)!r}; see `specjax {argv[0]} --help`")
@@ -62,7 +69,8 @@ def _run_interruptibly(args: argparse.Namespace, terminal: Terminal) -> int:
 
     def work() -> None:
         try:
-            outcome.set_result(COMMANDS[args.command].run(args, terminal))
+            terminal.progress("Starting")
+            outcome.set_result(COMMANDS[args.command][1](args, terminal))
         except BaseException as error:
             outcome.set_exception(error)
 

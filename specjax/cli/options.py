@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
 from specjax.cli.terminal import Terminal
@@ -13,17 +13,6 @@ if TYPE_CHECKING:
 
 
 NEGATIVE, UNDECIDED = 3, 4  # exit statuses of a command that worked, and whose answer is not yes
-_MODEL_OPTIONS: tuple[str, ...] = (
-    "target",
-    "draft",
-    "gamma",
-    "verifier",
-    "dtype",
-    "mesh",
-    "batch_size",
-    "shard_draft",
-)
-_MODEL_OPTIONS += ("draft_weights", "draft_vocabulary", "target_weights", "processors", "prefix_cache")
 
 
 def mesh_sizes(text: str) -> dict[str, int]:
@@ -38,60 +27,43 @@ def _gamma(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?\d{1,9}", text) else text
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8, prefix_cache: int = 1) -> None:
-    add = parser.add_argument_group("models").add_argument
-    add("--target", metavar="MODEL", help=f"hub id, folder or FILE.py:NAME (default: {DEFAULT_TARGET})")
-    add(
-        "--draft",
-        metavar="MODEL",
-        help=f"hub id or folder of a model, a head or a block draft, lookup, mtp, self, none or FILE.py:NAME "
+# For each argument of `load`: what stands for its value, and its help.
+_MODEL_OPTIONS = {
+    "target": ("MODEL", f"hub id, folder or FILE.py:NAME (default: {DEFAULT_TARGET})"),
+    "draft": (
+        "MODEL",
+        "hub id or folder of a model, a head or a block draft, lookup, mtp, self, none or FILE.py:NAME "
         f"(default: {DEFAULT_DRAFT} without --target, else none)",
-    )
-    add(
-        "--gamma",
-        type=_gamma,
-        metavar="N",
-        help="tokens drafted in each round, or a policy as FILE.py:NAME (default: auto)",
-    )
-    add(
-        "--verifier",
-        metavar="NAME",
-        help="token, block, coupled or FILE.py:NAME (default: coupled, or block with --gamma N)",
-    )
-    add("--dtype", metavar="TYPE", help="bfloat16 or float32 (default: bfloat16)")
-    add(
-        "--draft-weights",
-        metavar="FORM",
-        help="full, int8 or int4 (default: the fastest, or full with --gamma N)",
-    )
-    add("--draft-vocabulary", type=int, metavar="N", help="draft only the first N tokens (default: all)")
-    add("--target-weights", metavar="FORM", help="int8 or int4 changes the target's output (default: full)")
-    add(
-        "--processors",
-        "--processor",
-        action="append",
-        metavar="FILE.py:NAME",
-        help="of logits; may be repeated",
-    )
-    add(
-        "--prefix-cache",
-        type=float,
-        metavar="GIB",
-        help=f"for text that is read once (default: {prefix_cache})",
-    )
-    add(
-        "--mesh",
-        type=mesh_sizes,
-        metavar="data=D,model=M",
-        help="or expert=E too (default: all devices, on model)",
-    )
-    add(
-        "--shard-draft",
-        action="store_true",
-        default=None,
-        help="split the draft too, instead of copying it to each device",
-    )
-    add("--batch-size", type=int, metavar="N", help=f"prompts decoded at once (default: {batch_size})")
+    ),
+    "gamma": ("N", "tokens drafted in each round, or a policy as FILE.py:NAME (default: auto)"),
+    "verifier": ("NAME", "token, block, coupled or FILE.py:NAME (default: coupled, or block with --gamma N)"),
+    "dtype": ("TYPE", "bfloat16 or float32 (default: bfloat16)"),
+    "draft_weights": ("FORM", "full, int8 or int4 (default: the fastest, or full with --gamma N)"),
+    "draft_vocabulary": ("N", "draft only the first N tokens (default: all)"),
+    "target_weights": ("FORM", "int8 or int4 changes the target's output (default: full)"),
+    "processors": ("FILE.py:NAME", "of logits; may be repeated"),
+    "prefix_cache": ("GIB", "for text that is prefilled once (default: {prefix_cache})"),
+    "mesh": ("data=D,model=M", "or expert=E too (default: all devices, on model)"),
+    "shard_draft": (None, "split the draft too, instead of copying it to each device"),
+    "batch_size": ("N", "prompts decoded at once (default: {batch_size})"),
+}
+_TYPES = {
+    "gamma": _gamma,
+    "draft_vocabulary": int,
+    "prefix_cache": float,
+    "mesh": mesh_sizes,
+    "batch_size": int,
+}
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, batch_size: int = 8, prefix_cache: int = 1) -> None:
+    group = parser.add_argument_group("models")
+    for name, (metavar, about) in _MODEL_OPTIONS.items():
+        flags = f"--{name.replace('_', '-')}", *["--processor"] * (name == "processors")
+        how: dict[str, Any] = {"metavar": metavar, "type": _TYPES.get(name, str)} if metavar else {}
+        action = "store_true" if not metavar else "append" if name == "processors" else "store"
+        about = about.format(batch_size=batch_size, prefix_cache=prefix_cache)
+        group.add_argument(*flags, action=action, default=None, help=about, **how)
 
 
 def given(args: argparse.Namespace, *names: str) -> dict:
@@ -147,7 +119,6 @@ def join_hosts(args: argparse.Namespace, terminal: Terminal) -> None:
 
 def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
     """Only now is JAX imported, so that a mistake on the command line shows at once."""
-    terminal.progress("Starting")
     from specjax.kernels.cpu import build
 
     if build.is_wanted():
@@ -162,6 +133,6 @@ def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
 
 def keep_compiled_programs() -> None:
     """All of them, and not the loop's alone, as the process is ours."""
-    from specjax.engine import compile_cache
+    from specjax.engine import program_cache
 
-    compile_cache.turn_on()
+    program_cache.turn_on()

@@ -20,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, terminal: Terminal) -> None:
-    terminal.progress("Starting")
     from specjax.api.planning import make_plan
 
     plan = make_plan(args.topology, args.context, **options.model_arguments(args))

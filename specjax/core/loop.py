@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32, Int, Key
 
-from specjax.core import logprobs, processors, sampling, stages, trees, validation
-from specjax.core.grammars import Grammar
+from specjax.core import logprobs, processors, sampling, stages, trees
+from specjax.core.processors import Grammar
 from specjax.core.protocols import (
     Choice,
     Context,
@@ -214,7 +214,7 @@ class Loop:
         if isinstance(chosen, Choice):
             return chosen
         if (lengths := jnp.asarray(chosen)).ndim:
-            validation.require_shape("the policy's choice", lengths, rows.active.shape, "`choose`")
+            stages.require_shape("the policy's choice", lengths, rows.active.shape, "`choose`")
         lengths = jnp.where(rows.active, lengths, 0).clip(0, self.width).astype(jnp.int32)
         too_narrow = jnp.array(self.widths(len(lengths))) < lengths.max()
         return Choice(too_narrow.sum(dtype=jnp.int32), None, jnp.array(True), lengths)
@@ -251,7 +251,7 @@ class Loop:
         shape = len(context.length), width, context.logit_width
         if width and with_drafter:
             proposal = self.drafter.propose(params.drafter, state, context, width)
-            draft, state = validation.checked_draft(proposal, shape)
+            draft, state = stages.checked_draft(proposal, shape)
         else:
             draft = Draft(context.tokens[:, :width], jnp.zeros(shape[:2], bool), steps=0)
         if width and self._forced_width and context._processors is not None:
@@ -277,7 +277,7 @@ class Loop:
             return stages.drawn(scores.logp, keys), state
         context = replace(context, _keys=keys)  # drawing with the draft's noise again would bias it
         given = self.verifier.verify_in_context(params.verifier, state, context, draft, scores, keys)
-        return validation.checked_verdict(given, len(keys))
+        return stages.checked_verdict(given, len(keys))
 
     def _drafter_after(
         self, params: Params, state: PyTree, span: Span, tapped: Float32[Array, "B N F"] | None, record: Round
@@ -300,7 +300,7 @@ class Loop:
             found = logprobs.along(scores.logits, record.path, record.tokens, record.count, top)
             record = replace(record, logprobs=found)
         of_policy = self.policy.metrics(state.policy) if self.policy else {}
-        merged = validation.merged_metrics(len(record.count), *metrics, of_policy)
+        merged = stages.merged_metrics(len(record.count), *metrics, of_policy)
         return replace(record, notes=self.trace_hook and self.trace_hook(draft, scores.logp), metrics=merged)
 
 

@@ -1,13 +1,25 @@
-"""The loop's own share of each stage: what lies between the drafter, the target and the verifier."""
+"""The loop's own share of each stage, and its checks of what the parts give. Those cost nothing as it runs."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int, Key, Shaped
 
-from specjax.core import processors, sampling, trees, validation
-from specjax.core.protocols import Context, Draft, Model, Round, Scores, Span, TreeSpan, Verdict
+from specjax.core import processors, sampling, trees
+from specjax.core.protocols import (
+    Context,
+    Draft,
+    Metrics,
+    Model,
+    PyTree,
+    Round,
+    Scores,
+    Span,
+    TreeSpan,
+    Verdict,
+)
 from specjax.core.state import Rows
 from specjax.utils.errors import SpecjaxError
 
@@ -62,7 +74,7 @@ def score(
     context: Context,
 ) -> tuple[Scores, Bool[Array, "B N"]]:
     """The target's distribution after each node, and whether it had finite logits and a token to give."""
-    validation.require_shape("the target's logits", logits, (*span.tokens.shape, context.logit_width), "it")
+    require_shape("the target's logits", logits, (*span.tokens.shape, context.logit_width), "it")
     finite = jnp.isfinite(logits)
     logits = jnp.where(finite, logits, 0).astype(jnp.float32)
     ancestor_mask = span.branches[1] if span.branches else jnp.tri(logits.shape[1], dtype=bool)
@@ -129,3 +141,46 @@ def commit(
     if draft.parents is not None and draft.valid is not None:
         at_leaf = ~((draft.parents == path.max(1, keepdims=True)) & draft.valid).any(1)
     return rows, Round(tokens, count, proposed, accepted, path, span.count, failed, steps, width, at_leaf)
+
+
+def require_shape(what: str, value: ArrayLike | None, wanted: tuple[int, ...], culprit: str) -> None:
+    if value is not None and jnp.shape(value) != wanted:
+        raise SpecjaxError(f"{what} has shape {jnp.shape(value)}, not {wanted}; mend {culprit}")
+
+
+def _require_pair(given: object, kind: type, method: str) -> None:
+    if not isinstance(given, tuple) or len(given) != 2 or not isinstance(given[0], kind):
+        found = given[0] if isinstance(given, tuple) and len(given) == 2 else given
+        wanted = f"a {kind.__name__}" if found is not given else f"({kind.__name__}, state)"
+        raise SpecjaxError(f"`{method}` gave a {type(found).__name__}; make it return {wanted}")
+
+
+def checked_draft(given: tuple[Draft, PyTree], shape: tuple[int, int, int]) -> tuple[Draft, PyTree]:
+    _require_pair(given, Draft, "propose")
+    for name in ("tokens", "valid", "parents", "logq"):
+        wanted = shape if name == "logq" else shape[:2]
+        require_shape(f"the draft's {name}", getattr(given[0], name), wanted, "`propose`")
+    if jnp.ndim(given[0].steps):
+        raise SpecjaxError("the draft's steps is an array; give one number for all the rows")
+    return given
+
+
+def checked_verdict(given: tuple[Verdict, PyTree], rows: int) -> tuple[Verdict, PyTree]:
+    _require_pair(given, Verdict, "verify")
+    for name in ("accepted", "token", "last"):
+        require_shape(f"the verdict's {name}", getattr(given[0], name), (rows,), "`verify`")
+    return given
+
+
+def merged_metrics(rows: int, *of_parts: Metrics) -> dict[str, Float32[Array, " B"]]:
+    merged = {}
+    for metrics in of_parts:
+        if not isinstance(metrics, dict) or not all(isinstance(name, str) for name in metrics):
+            raise SpecjaxError("a part's metrics are not named; give a dict from names to arrays")
+        for name, value in metrics.items():
+            if name in merged:
+                raise SpecjaxError(f"two parts report the metric {name!r}; rename one")
+            if jnp.ndim(value):
+                require_shape(f"the metric {name!r}", value, (rows,), "the part that reports it")
+            merged[name] = jnp.full(rows, value, jnp.float32)
+    return merged

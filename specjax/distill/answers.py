@@ -17,7 +17,7 @@ from specjax.core.protocols import PyTree, Span
 from specjax.core.state import Params
 from specjax.core.verifiers import VERIFIERS
 from specjax.distill.store import Store
-from specjax.drafters.none import NoDrafter
+from specjax.drafters.lookup import NoDrafter
 from specjax.engine import hosts
 from specjax.engine.engine import Engine
 from specjax.engine.outputs import RequestOutput

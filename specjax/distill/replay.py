@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.loop import Loop
-from specjax.core.protocols import Drafter, PyTree, Span
+from specjax.core.protocols import Drafter, Model, PyTree, Span
 from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.state import Params
 from specjax.core.trees import pick
@@ -38,15 +38,18 @@ class Recording(NamedTuple):
     top: Weights | None  # the target's final norm and output layer, for a drafter that uses them
 
 
-class RecordedTarget:
-    """Implements `protocols.Model`. Its hidden state is the token that came next.
+class RecordedTarget(Model):
+    """Its hidden state is the token that came next.
 
     Hidden states that a drafter brings are floats, and go through the real norm and output layer.
     """
 
     def __init__(self, model: LanguageModel, params: Recording) -> None:
-        self.params = params
-        self._model, self.vocabulary, self.logit_width = model, model.vocabulary, model.logit_width
+        self.params, self._model, self.vocabulary = params, model, model.vocabulary
+
+    @property
+    def logit_width(self) -> int:
+        return self._model.logit_width
 
     def init_cache(self, rows: int, capacity: int) -> None:
         return None
@@ -58,12 +61,6 @@ class RecordedTarget:
         following = pick(params.tokens[:rows], span.positions + 1)[..., None]
         features = pick(params.features[:rows], span.positions).astype(jnp.float32) if taps else None
         return following, features, None
-
-    def commit(self, cache: None, span: Span, path: Array, count: Array) -> None:
-        return None
-
-    def reset(self, cache: None) -> None:
-        return None
 
     def final_norm(self, params: Recording, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
         return self._model.final_norm(params.top or {}, features)

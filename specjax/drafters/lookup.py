@@ -1,4 +1,4 @@
-"""Drafts by copying what followed the same few tokens earlier in the text (prompt lookup; Saxena, 2023)."""
+"""Drafters with no network: none at all, and prompt lookup (Saxena, 2023), which copies from the text."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -33,3 +33,8 @@ class LookupDrafter(Drafter):
     def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         drafts, matched = longest_copy(context, width)
         return Draft(drafts, valid=jnp.broadcast_to(matched[:, None] > 0, drafts.shape)), state
+
+
+class NoDrafter(Drafter):
+    def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
+        return Draft(context.tokens[:, :0]), state

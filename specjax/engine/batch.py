@@ -11,13 +11,11 @@ import jax
 from specjax.core.loop import Loop
 from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.state import State
-from specjax.engine import cached_prefill, memory
-from specjax.engine.outputs import RequestOutput
-from specjax.engine.request import Request
-from specjax.engine.rows import Shape, shape_of
+from specjax.engine import memory, prefill
+from specjax.engine.outputs import RequestOutput, record_rounds, tokens_of
+from specjax.engine.request import Request, Shape, shape_of
 from specjax.engine.runner import ModelRunner
-from specjax.engine.timing import Report
-from specjax.engine.traces import record_rounds, tokens_of
+from specjax.engine.transfer import Report
 
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
 # Each call of a large batch faults its temporaries in again, which takes some 7 ms on a CPU.
@@ -78,13 +76,13 @@ class Batch:
             runner.prepare(self._rows)
             if self._rows == 1:
                 self.close()
-                state, found = cached_prefill.prefilled(runner, outputs[0].request, 0, needed)
+                state, found = prefill.prefilled(runner, outputs[0].request, 0, needed)
                 self.state, rows, hits = jax.block_until_ready(state), [0], {0: found}
             else:
                 state = self._reshaped(self._rows, self._capacity_on_admission(needed, len(outputs)))
                 rows = self._free_rows(len(outputs))
                 requests = {row: output.request for row, output in zip(rows, outputs, strict=True)}
-                state, hits = cached_prefill.admit(runner, state, requests)
+                state, hits = prefill.admit(runner, state, requests)
                 self.state = jax.block_until_ready(state)
         for row, output in zip(rows, outputs, strict=True):
             self.running[row], output.row = output, row
@@ -217,7 +215,7 @@ class Batch:
             self._kept_at_close = text, reached
         else:
             with self._charged([output]):
-                cached_prefill.keep_row(runner, self.state, row, text, reached)
+                prefill.keep_row(runner, self.state, row, text, reached)
 
     def close(self) -> None:
         # A call that ran on past a stop string is waited for only if its row is wanted.
@@ -226,7 +224,7 @@ class Batch:
         )
         if self.state is not None and self._shape.rows == 1 and not may_be_spoiled:
             if self._kept_at_close:
-                cached_prefill.keep(self.runner, self.state, 0, *self._kept_at_close)
+                prefill.keep(self.runner, self.state, 0, *self._kept_at_close)
             else:
                 self.runner.release(self.state)
         self.state, self._is_spoiled, self._kept_at_close = None, False, None

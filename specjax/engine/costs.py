@@ -16,8 +16,7 @@ from specjax.core.state import Rows
 from specjax.engine import hosts
 from specjax.engine.controller import DEEP, FULL, SHALLOW, TYPICAL, Costs
 from specjax.engine.identity import parts_of
-from specjax.engine.request import Request
-from specjax.engine.rows import rows_of
+from specjax.engine.request import Request, rows_of
 from specjax.engine.runner import ModelRunner
 from specjax.engine.sampling_params import SamplingParams
 from specjax.kernels.cpu import build

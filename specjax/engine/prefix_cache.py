@@ -13,7 +13,7 @@ from jaxtyping import Int
 from specjax.core.loop import Loop
 from specjax.core.state import State
 from specjax.engine.memory import bytes_per_device
-from specjax.engine.rows import shape_of
+from specjax.engine.request import shape_of
 
 LEAST_TOKENS = 32  # fewer are prefilled again, which costs about as much as copying a cache
 MOST_PREFIXES = 32

@@ -20,12 +20,11 @@ from jaxtyping import Array, Bool, Float32, Int
 from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.state import Params, Rows, State
-from specjax.engine import compile_cache, stored_programs
+from specjax.engine import program_cache, stored_programs
 from specjax.engine.identity import described, parts_of
 from specjax.engine.program_cache import ProgramCache
-from specjax.engine.rows import idle_rows, shape_of
-from specjax.engine.timing import Clock, Receiver
-from specjax.engine.transfer import Flat, Packed
+from specjax.engine.request import idle_rows, shape_of
+from specjax.engine.transfer import Clock, Flat, Packed, Receiver
 from specjax.kernels.devices import lowered_for, shares_host_memory
 from specjax.kernels.protocols import Backend
 from specjax.models.sharding import sharding
@@ -137,7 +136,7 @@ class Programs:
 
     def cached(self, key: tuple, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
         def compile_it() -> jax.stages.Compiled:
-            with compile_cache.turned_on():
+            with program_cache.turned_on():
                 return lower().compile()
 
         return self._runtime.programs.get((*key, trace_context()), compile_it, self._runtime.clock)

@@ -11,7 +11,7 @@ from specjax.core.protocols import Model, PyTree, Span
 from specjax.core.protocols.model import read_chunk
 from specjax.engine import memory
 from specjax.engine.prefix_cache import shared_length
-from specjax.engine.rows import chunk_of
+from specjax.engine.request import chunk_of
 from specjax.engine.runner import ModelRunner
 
 

@@ -18,11 +18,11 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Round, Span
 from specjax.core.state import Params, Rows, State
 from specjax.engine import memory
-from specjax.engine.dry_run import check_own_parts, require_arrays
+from specjax.engine.identity import check_own_parts, require_arrays
 from specjax.engine.prefix_cache import PrefixCache
 from specjax.engine.programs import Keys, Program, Programs, Runtime, for_prefill
-from specjax.engine.request import Request
-from specjax.engine.rows import (
+from specjax.engine.request import (
+    Request,
     chunk_of,
     chunks_of,
     idle_rows,
@@ -31,8 +31,7 @@ from specjax.engine.rows import (
     shape_of,
     with_request_params,
 )
-from specjax.engine.timing import Report
-from specjax.engine.transfer import Flat
+from specjax.engine.transfer import Flat, Report
 from specjax.kernels.cache import SLOT_BLOCK
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError

@@ -18,8 +18,7 @@ from specjax.core.state import Params, State
 from specjax.drafters.translated import TranslatedDrafter
 from specjax.engine.batch import WATCHED_SECONDS
 from specjax.engine.outputs import RequestOutput, RoundRecord
-from specjax.engine.request import Request
-from specjax.engine.rows import shape_of
+from specjax.engine.request import Request, shape_of
 from specjax.engine.runner import ModelRunner
 from specjax.inputs.config_files import ConfigSource
 from specjax.runs.intervals import Estimate, bootstrap, rate

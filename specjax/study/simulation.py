@@ -11,26 +11,25 @@ from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
 from specjax.core.loop import Loop
-from specjax.core.protocols import Round, Span
+from specjax.core.protocols import Model, Round, Span
 from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.state import Params, Rows, State
 from specjax.core.trees import pick
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.model import ModelDrafter
-from specjax.engine.rows import idle_rows
+from specjax.engine.request import idle_rows
 from specjax.study import theory
 from specjax.utils.values import checked_number
 
 
-class TableModel:
+class TableModel(Model):
     """Logits are `table[token before last, last token]`. The earlier one is read from the cache."""
+
+    takes_trees = True
 
     def __init__(self, table: Float[Array | np.ndarray, "before last V"]) -> None:
         self.params = jnp.asarray(table)
-        self.vocabulary = self.logit_width = self.params.shape[-1]
-
-    def init_cache(self, rows: int, capacity: int) -> Int[Array, "B S"]:
-        return jnp.zeros((rows, capacity), jnp.int32)
+        self.vocabulary = self.params.shape[-1]
 
     def forward(
         self, params: Array, cache: Array, span: Span, taps: tuple[int, ...] = ()
@@ -46,9 +45,6 @@ class TableModel:
     def commit(self, cache: Array, span: Span, path: Int[Array, "B N"], count: Array) -> Int[Array, "B S"]:
         tokens = pick(cache, span.start[:, None] + path)
         return Span(tokens, span.start, count).write(cache, tokens)
-
-    def reset(self, cache: Int[Array, "B S"]) -> Int[Array, "B S"]:
-        return cache
 
     def unembed(self, params: Array, hidden: Float[Array, "B N V"], live: Array) -> Float[Array, "B N V"]:
         return hidden

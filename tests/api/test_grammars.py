@@ -14,7 +14,7 @@ from specjax.api.grammars import patterns
 from specjax.api.grammars.automata import TokenBytes, automaton_of
 from specjax.api.grammars.patterns import FORMATS
 from specjax.api.grammars.schemas import regex_of
-from specjax.core.grammars import MOST_STATES, START
+from specjax.core.processors import MOST_STATES, START
 
 WORDS = [b'"}', b'",', b'{"', b'":', b"name", b"na", b"true", b"10", "é".encode(), b"\xa9\xc3", b'"]}']
 TEXTS = [bytes([byte]) for byte in range(256)] + WORDS + [b"", b""]

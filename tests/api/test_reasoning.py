@@ -14,7 +14,7 @@ from tokenizers import AddedToken
 import specjax
 from specjax.api.requests import requests_for
 from specjax.cli.main import main
-from specjax.core.grammars import FREE, START
+from specjax.core.processors import FREE, START
 from specjax.engine.outputs import RequestOutput
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from tests import tiny

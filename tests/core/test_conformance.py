@@ -16,9 +16,8 @@ from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.eagle.config import HeadConfig
 from specjax.drafters.eagle.drafter import HeadDrafter
 from specjax.drafters.eagle.network import HeadModel
-from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.lookup import LookupDrafter, NoDrafter
 from specjax.drafters.model import ModelDrafter
-from specjax.drafters.none import NoDrafter
 from specjax.engine.controller import Controller
 from specjax.study.simulation import TableModel, fixed_table
 from tests import tiny, toy, wrong

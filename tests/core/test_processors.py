@@ -13,14 +13,13 @@ from scipy import special
 
 from specjax import LookupDrafter, ModelDrafter, Processor, SamplingParams, SpecjaxError
 from specjax.api.grammars.automata import TokenBytes, automaton_of
-from specjax.core import grammars, processors
+from specjax.core import processors
 from specjax.core.loop import Loop, LoopFeatures
 from specjax.core.protocols.rounds import TRACE_ROUNDS
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.none import NoDrafter
+from specjax.drafters.lookup import NoDrafter
 from specjax.engine.controller import Controller
-from specjax.engine.request import Request
-from specjax.engine.rows import chunk_of, request_params, rows_of
+from specjax.engine.request import Request, chunk_of, request_params, rows_of
 from tests.toy import CAUGHT, FALSE_ALARM, enumerate_exactly, p_value, random_table
 
 TARGET, DRAFT, PROMPT, END, BUDGET, ROWS = random_table(0, 4), random_table(1, 4), [0, 1, 2, 0, 1], 3, 4, 4000
@@ -90,7 +89,7 @@ LOOPS = {
 
 @pytest.fixture(autouse=True)
 def small_tables(monkeypatch):
-    monkeypatch.setattr(grammars, "MOST_STATES", 16)
+    monkeypatch.setattr(processors, "MOST_STATES", 16)
 
 
 def sampler(loop, cases, own=()):

@@ -14,7 +14,7 @@ from jaxtyping import TypeCheckError, jaxtyped
 import specjax
 from specjax.api.loading import Setup
 from specjax.core import trees
-from specjax.engine.rows import idle_rows
+from specjax.engine.request import idle_rows
 from tests import tiny
 from tests.api.test_parts import Adds, Counts, Echo, Forgives, Grows
 

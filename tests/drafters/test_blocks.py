@@ -22,7 +22,7 @@ from specjax.drafters.block.config import BlockConfig
 from specjax.drafters.lookup import LookupDrafter
 from specjax.engine import costs
 from specjax.engine.controller import Acceptance, Controller, Costs, Estimates
-from specjax.engine.rows import idle_rows
+from specjax.engine.request import idle_rows
 from specjax.models.checkpoints.shapes import BUILT_IN
 from specjax.utils import files
 from tests import tiny

@@ -21,7 +21,7 @@ from specjax.distill.batches import Example
 from specjax.distill.students.registry import choose_student
 from specjax.drafters.registry import drafter_for, network
 from specjax.engine.controller import Controller
-from specjax.engine.rows import idle_rows
+from specjax.engine.request import idle_rows
 from specjax.models.config import EMBEDDING, OUTPUT
 from tests import distilling, tiny, toy
 from tests.api.test_plan import for_gpus, needs_gpu_compiler

@@ -17,8 +17,7 @@ from specjax.api.loading import Setup
 from specjax.core.loop import Loop
 from specjax.core.protocols import Span
 from specjax.core.verifiers import VERIFIERS
-from specjax.drafters.translated import TranslatedDrafter
-from specjax.drafters.translated_tokens import MOST_PIECES, Translation, translation
+from specjax.drafters.translated import MOST_PIECES, TranslatedDrafter, Translation, translation
 from specjax.engine.controller import Controller
 from specjax.models.checkpoints.tokenization import have_same_ids, token_bytes
 from tests import tiny

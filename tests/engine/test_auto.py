@@ -21,12 +21,10 @@ from specjax.drafters.lookup import LookupDrafter, longest_copy
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import batch, costs, inspection
 from specjax.engine.controller import TYPICAL, Acceptance, Controller, Costs, Estimates
-from specjax.engine.outputs import RequestOutput
-from specjax.engine.request import Request
-from specjax.engine.rows import idle_rows
+from specjax.engine.outputs import RequestOutput, record_rounds
+from specjax.engine.request import Request, idle_rows
 from specjax.engine.sampling_params import SamplingParams
-from specjax.engine.timing import Report
-from specjax.engine.traces import record_rounds
+from specjax.engine.transfer import Report
 from specjax.models.checkpoints.names import open_model
 from specjax.study.simulation import TableModel
 from tests import tiny

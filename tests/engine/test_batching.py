@@ -24,8 +24,7 @@ from specjax.engine.controller import Controller
 from specjax.engine.engine import Engine, serve
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.programs import Programs, Runtime
-from specjax.engine.request import Request
-from specjax.engine.rows import Shape, shape_of
+from specjax.engine.request import Request, Shape, shape_of
 from specjax.engine.runner import ModelRunner
 from specjax.engine.sampling_params import SamplingParams
 from specjax.engine.transfer import Packed

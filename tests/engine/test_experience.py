@@ -11,9 +11,9 @@ from specjax.api.requests import requests_for
 from specjax.core.protocols import Round
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
-from specjax.engine import cached_prefill
+from specjax.engine import prefill
 from specjax.engine.controller import TYPICAL, Acceptance, Controller, Estimates
-from specjax.engine.rows import idle_rows
+from specjax.engine.request import idle_rows
 from tests import tiny
 
 DEAR = TYPICAL._replace(step=np.float32([0.3, 0.3]))
@@ -84,7 +84,7 @@ def test_a_draft_catches_up_on_a_snapshot_that_it_was_spared():
     request, read = request.with_params(n=2), []
     for break_even in (-1, -1, np.inf):
         runner.break_even = np.array(break_even, np.float32)
-        state, hit = cached_prefill.prefilled(runner, request, 0, runner.capacity_for(200))
+        state, hit = prefill.prefilled(runner, request, 0, runner.capacity_for(200))
         read.append((hit.cached, int(state.drafter.read[0])))
     assert read == [(0, 0), (199, 0), (199, 199)]
 

@@ -10,7 +10,7 @@ import pytest
 import specjax
 from specjax.engine import program_cache
 from specjax.engine.program_cache import ProgramCache
-from specjax.engine.timing import Clock
+from specjax.engine.transfer import Clock
 from specjax.utils import machine
 from tests import tiny
 

@@ -17,7 +17,7 @@ import pytest
 import specjax
 from specjax.core import sampling
 from specjax.core.loop import Loop
-from specjax.engine import compile_cache, stored_programs
+from specjax.engine import program_cache, stored_programs
 from specjax.kernels.cpu import panels, stored_panels
 from specjax.kernels.cpu.stored_panels import Block
 from specjax.utils import paths, user_code
@@ -156,10 +156,10 @@ def test_the_files_that_were_used_longest_ago_go(tmp_path):
 def test_the_compiled_programs_on_disk_are_bounded(cache, monkeypatch):
     for name in "abc":
         (paths.cache_folder("programs") / f"{name}-cache").write_bytes(zlib.compress(b"whole"))
-    monkeypatch.setattr(compile_cache, "MOST_BYTES", 2 * 4096)
-    monkeypatch.setattr(compile_cache, "_configure", lambda *_: None)
-    monkeypatch.setattr(compile_cache, "_FOLDER", "jax_default_device")  # which is unset
-    assert compile_cache.turn_on() and len(list(cache.glob("programs/*-cache"))) == 2
+    monkeypatch.setattr(program_cache, "MOST_BYTES", 2 * 4096)
+    monkeypatch.setattr(program_cache, "_configure", lambda *_: None)
+    monkeypatch.setattr(program_cache, "_FOLDER", "jax_default_device")  # which is unset
+    assert program_cache.turn_on() and len(list(cache.glob("programs/*-cache"))) == 2
 
 
 def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing(cache):
@@ -189,5 +189,5 @@ def test_a_compiled_program_that_was_cut_short_is_dropped(tmp_path):
     (tmp_path / "whole-cache").write_bytes(whole)
     for cut in (0, 1, 500):
         (tmp_path / "cut-cache").write_bytes(whole[:cut])
-        compile_cache.drop_damaged(tmp_path)
+        program_cache.drop_damaged(tmp_path)
         assert [path.name for path in tmp_path.glob("*-cache")] == ["whole-cache"]

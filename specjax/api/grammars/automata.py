@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from specjax.api.grammars import over_bytes
 from specjax.api.grammars.over_bytes import END
-from specjax.core.grammars import FREE, MOST_STATES, START, TABLE_SIZES, Automaton
+from specjax.core.processors import FREE, MOST_STATES, START, TABLE_SIZES, Automaton
 from specjax.engine.thoughts import FIRST_STAND_IN, HARMONY, MOST_BREAKS, Marks, StandIns, as_bytes
 from specjax.models.checkpoints.tokenization import token_bytes
 from specjax.utils.errors import SpecjaxError, brief

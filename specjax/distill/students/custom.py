@@ -20,7 +20,7 @@ from specjax.distill.students import protocol
 from specjax.distill.students.base import Arrays, CardHeader, Prediction, Trainable, WeightReader
 from specjax.distill.students.protocol import Student, TrainingBatch
 from specjax.distill.teacher import LoadedTeacher, TeacherPass
-from specjax.engine.dry_run import explained_faults
+from specjax.engine.identity import explained_faults
 from specjax.engine.programs import Runtime
 from specjax.engine.runner import ModelRunner
 from specjax.models.network import Weights

@@ -19,7 +19,7 @@ from specjax.distill.students.base import Arrays, CardHeader, FeatureStudent, Ne
 from specjax.distill.teacher import TeacherPass
 from specjax.drafters.eagle import layouts
 from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config, usual_taps
-from specjax.drafters.mtp.config import MTP
+from specjax.drafters.mtp.checkpoint import MTP
 from specjax.drafters.mtp.network import BORROWED
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.families import FAMILIES

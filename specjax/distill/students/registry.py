@@ -12,7 +12,7 @@ from specjax.distill.students.block import SIZES, BlockStudent
 from specjax.distill.students.custom import CustomStudent
 from specjax.distill.students.heads import EagleStudent, MtpStudent
 from specjax.distill.students.model import ModelStudent
-from specjax.drafters.mtp.config import MTP
+from specjax.drafters.mtp.checkpoint import MTP
 from specjax.drafters.registry import LANGUAGE_MODEL, method_of
 from specjax.models.checkpoints.shapes import Shape
 from specjax.utils.errors import SpecjaxError

@@ -2,7 +2,7 @@
 
 from specjax.drafters.eagle.drafter import HeadDrafter
 from specjax.drafters.method import Method
-from specjax.drafters.mtp.config import MtpConfig
+from specjax.drafters.mtp.checkpoint import MtpConfig
 from specjax.drafters.mtp.network import MtpModel
 
 METHOD = Method("mtp", "a prediction head", MtpConfig, MtpModel, HeadDrafter, may_be_cut=True)

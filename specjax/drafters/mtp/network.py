@@ -12,7 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import PyTree, Span
-from specjax.drafters.mtp.config import MtpConfig
+from specjax.drafters.mtp.checkpoint import MtpConfig
 from specjax.kernels.protocols import Operations
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import EMBEDDING, OUTPUT

@@ -1,0 +1,11 @@
+from . import plots as plots
+from .config import default_config as default_config
+from .losses import forward_kl as forward_kl
+from .losses import jensen_shannon as jensen_shannon
+from .losses import lk as lk
+from .losses import reverse_kl as reverse_kl
+from .losses import total_variation as total_variation
+from .results import Distillation as Distillation
+from .results import load as load
+from .runner import run as run
+from .students.protocol import Student as Student

@@ -1,0 +1,9 @@
+from . import plots as plots
+from . import theory as theory
+from .auditing import audit as audit
+from .checking import check as check
+from .config import default_config as default_config
+from .runner import run as run
+from .sharing import share as share
+from .simulation import simulate as simulate
+from .walkthrough import walk_through as walk_through

@@ -30,7 +30,7 @@ def audited(**changes: Any) -> dict[str, Any]:
 
 def scored_before_filtering() -> dict[str, Any]:
     """A verifier is only ever handed filtered distributions, so this fault has to be made in the drafter."""
-    (model,) = Setup.with_defaults(target=DRAFT).load_models({})
+    (model,) = Setup(target=DRAFT).load_models({})
     return audited(draft=wrong.ScoredBeforeFiltering(model))
 
 

@@ -65,7 +65,7 @@ def resident_bytes(field: str) -> int:
 
 def loaded(folder: Path) -> tuple[ModelRunner, float]:
     """Also gives what loading added to the process at its peak, over the weights as they are held."""
-    setup = Setup.with_defaults(target=folder, batch_size=1)
+    setup = Setup(target=folder, batch_size=1)
     setup.abstract_models()  # builds the kernels
     before = resident_bytes("VmRSS")
     models = setup.load_models({})

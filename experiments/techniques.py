@@ -28,7 +28,7 @@ from specjax.api.loading import Setup
 from specjax.api.requests import requests_for
 from specjax.core.state import State
 from specjax.drafters import expansion
-from specjax.engine.batch import UNWATCHED_SECONDS
+from specjax.engine.batch import THROUGHPUT_SECONDS
 from specjax.engine.request import Request, chunks_of
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.names import open_model
@@ -97,7 +97,7 @@ class Race:
         """And its drafter's prefill."""
         if name not in self._runners:
             options = self._pair | {"open_model": self._open} | SYSTEMS[name]
-            setup = Setup.with_defaults(**options)
+            setup = Setup(**options)
             runner = setup.runner(setup.load_models(self._loaded))
             self._runners[name] = runner, jax.jit(runner.loop.drafter.prefill, donate_argnums=1)
         return self._runners[name]
@@ -123,7 +123,7 @@ class Race:
             state, seconds = runner.prefilled(requests, read.rows.tokens.shape[1]), 0.0
         else:
             prefilled(1)  # compiles
-            is_spared = runner.break_even is not None and not read.rows.repay_prefill(runner.break_even)
+            is_spared = runner.break_even is not None and not read.rows.draft_prefill_pays(runner.break_even)
             state, seconds = prefilled(0 if is_spared else runner.context)
             state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
         return runner.run(state, 0)[0], seconds
@@ -138,7 +138,7 @@ class Race:
                 states[name], seconds = self._start(name, read, requests)
             found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
             found[name] |= {"widths": [], "counts": []}
-        turn = TURN_SECONDS if len(requests) == 1 else UNWATCHED_SECONDS
+        turn = TURN_SECONDS if len(requests) == 1 else THROUGHPUT_SECONDS
         while going := [name for name in names if np.any(states[name].rows.active)]:
             name = min(going, key=lambda name: found[name]["tokens"])
             runner, record = self.runner(name)[0].for_requests(requests), found[name]

@@ -17,7 +17,7 @@ import specjax
 from specjax.core.protocols import Span
 from specjax.kernels.cpu import build
 from specjax.kernels.cpu.backend import CpuBackend
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.models import families
 from specjax.models.checkpoints import toy
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -84,7 +84,7 @@ def backend(name="xla", mesh=None):
     if name == "cpu" and jax.default_backend() != "cpu":
         pytest.skip("needs the CPU backend")
     assert name != "cpu" or build.load()
-    return {"xla": XlaBackend, "cpu": CpuBackend}[name](mesh)
+    return {"xla": Backend, "cpu": CpuBackend}[name](mesh)
 
 
 def language_model(folder, kernels="xla", dtype="float32", mesh=None):

@@ -69,13 +69,13 @@ class Decoder:
         """Every weight as the programs read it, for a `sampler`. The layout is the backend's."""
         return self._runner.params
 
-    def sampler(self, **options: Any) -> Sample:
+    def sampler(self, *in_order: Any, **options: Any) -> Sample:
         """Prefill and the whole loop as a pure function `(params, key, tokens, lengths)`, for your own `jit`.
 
         It takes the sampling options of `generate`. `tokens` are [B, P], padded on the right. The result has
         the new `tokens` and their `logprobs`, and each row's `lengths`, `rounds` and `failed`.
         """
-        prompts = [[0]] * rows_described(options)
+        prompts = [[0]] * rows_described(options := named_options(in_order, options))
         return make_sampler(self._runner, requests_for(self._target, prompts, seed=0, logprobs=0, **options))
 
     def using(self, **changes: object) -> "Decoder":
@@ -85,23 +85,23 @@ class Decoder:
         """
         return self._remake(**changes)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], *params: Any, **options: Any) -> list[Result]:
-        """`n` results for each prompt, side by side, in order. It takes a `SamplingParams`, or its fields.
+    def generate(self, prompts: Prompt | Sequence[Prompt], *in_order: Any, **options: Any) -> list[Result]:
+        """`n` results for each prompt, side by side, in order. It takes `SamplingParams`, or their fields.
 
         A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
         token ids. Settings may be lists with one value for each prompt. One `seed` gives every prompt a
         stream of its own; a list gives each exactly that seed. With none, each call takes a fresh one.
         """
-        requests = agreed_requests(self._target, prompts, (), **named_options(params, options))
+        requests = agreed_requests(self._target, prompts, (), **named_options(in_order, options))
         with self._latest.runtime.lock:
             outputs, progress = self._start(requests, streaming=False)
             for _ in progress:
                 pass
         return [output.result() for output in outputs]
 
-    def stream(self, prompt: Prompt, *params: Any, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, *in_order: Any, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
-        requests = agreed_requests(self._target, [prompt], (), **named_options(params, options))
+        requests = agreed_requests(self._target, [prompt], (), **named_options(in_order, options))
         if len(requests) > 1 or requests[0].params.logprobs is not None:
             raise SpecjaxError("a stream is one text alone; use `generate` for n and logprobs")
         if requests[0].error:  # a stream has no other way to tell it

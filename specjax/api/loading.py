@@ -3,7 +3,6 @@
 import functools
 import inspect
 import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,8 +27,8 @@ from specjax.engine.controller import Controller
 from specjax.engine.costs import cost_table
 from specjax.engine.programs import Runtime
 from specjax.engine.runner import ModelRunner
-from specjax.kernels.protocols import Backend
 from specjax.kernels.selection import backend_being_built, choose_backend, start_building
+from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import Name, OwnModel, open_model
 from specjax.models.checkpoints.tokenization import have_same_ids
@@ -39,7 +38,7 @@ from specjax.models.model import LanguageModel
 from specjax.models.network import Network, WeightFormat
 from specjax.models.sharding import make_mesh, sharding
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.values import checked_number, choice, optional
+from specjax.utils.values import COUNT, checked_number, choice, optional
 
 log = logging.getLogger(__name__)
 
@@ -95,50 +94,39 @@ class Setup:
 
     def __init__(
         self,
-        target: Name | Model | Checkpoint,
-        draft: Name | Drafter | None,
-        gamma: int | str | Policy,
-        verifier: str | Verifier,
-        dtype: str,
-        mesh: Mapping[str, int] | Mesh | None,
-        batch_size: int,
-        shard_draft: bool,
-        draft_weights: str,
-        draft_vocabulary: int | None,
-        target_weights: str,
         devices: Sequence[jax.Device] | None = None,
         open_model: Callable[[Name], Any] = open_model,  # gives a Checkpoint, or a Shape to stand in for one
-        processors: Sequence[Processor | str] = (),
-        prefix_cache: float = 0.0,
+        **arguments: Any,
     ) -> None:
-        self.processors = parts.processors(processors)
-        self.prefix_cache = checked_number("prefix_cache", prefix_cache, (False, 0, 1e6))
-        self.gamma, self.batch_size = parts.gamma(gamma), checked_number("batch_size", batch_size)
-        self.verifier, draft = parts.verifier(verifier, not isinstance(self.gamma, int)), parts.draft(draft)
-        if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
+        """Any argument of `load` that is left out has its default."""
+        given = {name: each.default for name, each in inspect.signature(load).parameters.items()} | arguments
+        self.processors, self.gamma = parts.processors(given["processors"]), parts.gamma(given["gamma"])
+        self.verifier = parts.verifier(given["verifier"], not isinstance(self.gamma, int))
+        self.prefix_cache = checked_number("prefix_cache", given["prefix_cache"], (False, 0, 1e6))
+        self.batch_size, draft = (
+            checked_number("batch_size", given["batch_size"]),
+            parts.draft(given["draft"]),
+        )
+        if (dtype := given["dtype"]) not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
-        self.dtype, self.shard_draft, self.mesh = dtype, bool(shard_draft), make_mesh(mesh, devices)
+        self.dtype, self.shard_draft, self.mesh = (
+            dtype,
+            bool(given["shard_draft"]),
+            make_mesh(given["mesh"], devices),
+        )
         start_building(self.mesh)
-        self.target_format = WeightFormat(BITS[choice("target_weights", target_weights, list(BITS))])
-        self._draft_weights = choice("draft_weights", draft_weights, [AUTO, *BITS])
-        self._draft_vocabulary = optional("draft_vocabulary", draft_vocabulary, (True, 1, math.inf))
-        self._arguments = {
-            "draft": draft,
-            "gamma": self.gamma,
-            "verifier": AUTO if verifier == AUTO else self.verifier,
-            "batch_size": batch_size,
-            "shard_draft": shard_draft,
-            "draft_weights": draft_weights,
-            "draft_vocabulary": draft_vocabulary,
-            "processors": self.processors,
-            "prefix_cache": prefix_cache,
-        }
+        self.target_format = WeightFormat(BITS[choice("target_weights", given["target_weights"], list(BITS))])
+        self._draft_weights = choice("draft_weights", given["draft_weights"], [AUTO, *BITS])
+        self._draft_vocabulary = optional("draft_vocabulary", given["draft_vocabulary"], COUNT)
+        # For `using`. Parts that were named are objects by now, so that they are made once.
+        self._arguments = given | {"draft": draft, "gamma": self.gamma, "processors": self.processors}
+        self._arguments |= {} if given["verifier"] == AUTO else {"verifier": self.verifier}
         if draft is None or self.gamma == 0:
             parts.require_nothing_idle(self.gamma, self.verifier)
             # With the coupled verifier and nothing to verify, a round is one seeded draw from the target.
             draft, self.verifier, self.gamma = NoDrafter(), VERIFIERS["coupled"], 0
 
-        target = parts.target(target)
+        target = parts.target(given["target"])
         self.target = target if isinstance(target, Checkpoint) else open_model(target)
         if not (method := method_of(self.target.config)).stands_alone:
             cause = f"{self.target.name!r} is {method.description}"
@@ -185,11 +173,6 @@ class Setup:
     def _require_checkpoint(self, to: str) -> None:
         if isinstance(self.target, OwnModel):
             raise SpecjaxError(f"a target of your own cannot {to}; give a hub id or a folder for that")
-
-    @classmethod
-    def with_defaults(cls, **arguments: Any) -> "Setup":
-        defaults = {name: each.default for name, each in inspect.signature(load).parameters.items()}
-        return cls(**defaults | arguments)
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -308,8 +291,9 @@ class Setup:
 
         def remake(**changes: object) -> Decoder:
             other = self._changed(changes).load(in_use)
-            if "draft" not in changes and getattr(other.drafter, "model", None) in models[1:]:
-                other.drafter.params = ours.params  # which may have been assigned since
+            is_same = "draft" not in changes and getattr(other.drafter, "model", None) in models[1:]
+            if is_same and "params" in vars(ours):  # which may have been assigned since
+                other.drafter.params = ours.params
             return other
 
         return Decoder(runner, self.target, self.batch_size, remake)
@@ -318,7 +302,7 @@ class Setup:
         for name in changes:
             if name in _OF_THE_TARGET:
                 raise SpecjaxError(f"`using` keeps the target as it is loaded; give {name} to specjax.load")
-            choice("an argument of `using`", name, self._arguments)
+            choice("an argument of `using`", name, self._arguments.keys() - _OF_THE_TARGET)
         arguments: dict[str, Any] = self._arguments | changes
         if arguments["draft"] in (None, "none") or arguments["gamma"] == 0:
             # Plain decoding leaves a verifier and a policy behind, unless they are asked for again.
@@ -326,13 +310,7 @@ class Setup:
                 {"verifier": AUTO} | ({"gamma": AUTO} if isinstance(self.gamma, Policy) else {}) | changes
             )
         is_same_draft = "draft" not in changes and isinstance(self.draft, Checkpoint)
-        other = Setup(
-            self.target,
-            dtype=self.dtype,
-            mesh=self.mesh,
-            target_weights=next(name for name, bits in BITS.items() if bits == self.target_format.bits),
-            open_model=(lambda name: self.draft) if is_same_draft else open_model,
-            **arguments,
-        )
+        arguments |= {"target": self.target, "mesh": self.mesh}
+        other = Setup(open_model=(lambda name: self.draft) if is_same_draft else open_model, **arguments)
         other.backend, other.runtime = self.backend, self.runtime
         return other

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 def make_plan(topology: str, context: int | None, **arguments: object) -> Plan:
     """`arguments` are those of `load`. `context` is the longest text, prompt and answer together."""
     chip, devices = planned_devices(topology, must_compile=False)
-    setup = Setup.with_defaults(**arguments, devices=devices, open_model=Shape)
+    setup = Setup(**arguments, devices=devices, open_model=Shape)
     has_compiler = not isinstance(devices[0], NamedDevice)
     if not has_compiler:
         setup.mesh = setup.mesh.abstract_mesh

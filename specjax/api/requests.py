@@ -44,7 +44,7 @@ def _per_prompt(name: str, value: object, prompts: int) -> list[Any]:
         raise SpecjaxError(
             f"{name} has {len(values)} values for {prompts} prompt(s); give one, or one for each"
         )
-    return [checked_option(name, item) for item in values]
+    return [checked_option(name, item, may_be_unset=False) for item in values]
 
 
 def _stop_strings(stop: object, model: Checkpoint) -> tuple[str, ...]:

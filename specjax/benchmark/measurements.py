@@ -97,7 +97,7 @@ class Benchmark:
         draft = None if role == "target" else self.folders[role.split()[-1]]
         options = {"dtype": self.dtype, "mesh": self.mesh, "open_model": Shape}
         options |= {"draft_weights": "int8"} if "int8" in role else {}
-        return Setup.with_defaults(target=self.folders["target"], draft=draft, gamma=gamma, **options)
+        return Setup(target=self.folders["target"], draft=draft, gamma=gamma, **options)
 
     def _model(self, role: str) -> Any:
         """A language model, or for "head" a head's network."""

@@ -18,7 +18,7 @@ from specjax.benchmark.measurements import Benchmark, Figures, inexact_modes
 from specjax.core.protocols import PyTree
 from specjax.drafters.eagle.config import new_head, usual_taps
 from specjax.kernels.devices import shares_host_memory
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.shapes import Shape
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief

@@ -128,7 +128,7 @@ def set_up(args: argparse.Namespace, terminal: Terminal) -> "Setup":
     if "distributed" in args:
         join_hosts(args, terminal)
     keep_compiled_programs()
-    return Setup.with_defaults(**model_arguments(args))
+    return Setup(**model_arguments(args))
 
 
 def keep_compiled_programs() -> None:

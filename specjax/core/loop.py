@@ -87,7 +87,7 @@ class Loop:
 
         # 1. Draft: propose W tokens for each row, as a chain or a tree.
         draft, drafter = self._propose(params, state.drafter, context, width, with_drafter)
-        draft, span = stages.complete(draft, context, self.target, choice.verified)
+        draft, span = stages.complete(draft, context, self.target, choice._verified)
 
         # 2. Verify: one forward pass of the target scores the last committed token and every draft.
         hidden, tapped, cache = self.target.forward(params.target, state.cache, span, self.drafter.taps)
@@ -128,7 +128,7 @@ class Loop:
             if not has_forced_rounds or of_processors is None:
                 return choice
             is_forced = (choice.width_index == 0) & ((of_processors.forced() >= 0) & state.rows.active).any()
-            return choice._replace(width_index=jnp.where(is_forced, len(kinds) - 1, choice.width_index))
+            return replace(choice, width_index=jnp.where(is_forced, len(kinds) - 1, choice.width_index))
 
         # Jitted, so that learning a record's shapes and running the round share one tracing.
         @functools.partial(jax.jit, static_argnums=0, inline=True)
@@ -174,7 +174,7 @@ class Loop:
         _, drafter = jax.lax.while_loop(
             lambda carry: carry[0],
             lambda carry: (False, self.drafter.prefill(params.drafter, carry[1], chunk)),
-            (state.rows.repay_prefill(break_even) & is_level, drafter),
+            (state.rows.draft_prefill_pays(break_even) & is_level, drafter),
         )
         return replace(state, cache=cache, drafter=drafter)
 
@@ -196,7 +196,12 @@ class Loop:
         return Params(*weights, tuple(of_processors) or None)
 
     def widths(self, rows: int) -> tuple[int, ...]:
-        return self.policy.round_widths(rows) if self.policy else (self.width,)
+        widths = tuple(self.policy.round_widths(rows)) if self.policy else (self.width,)
+        if not widths or list(widths) != sorted({*widths}) or widths[0] < 0 or widths[-1] > self.width:
+            raise SpecjaxError(
+                f"the policy's round_widths are {widths}; give rising ones, up to {self.width}"
+            )
+        return widths
 
     @property
     def widest(self) -> int:
@@ -206,18 +211,18 @@ class Loop:
     def choose(self, params: Params, state: State) -> Choice:
         if self.policy is None:
             return FIXED
-        rows = state.rows
+        rows, widths = state.rows, self.widths(len(state.rows.length))
         unread = rows.length - state.drafter.read if self.drafter.defers_prefill else 0 * rows.length
         chosen = self.policy.choose(
             params.policy, state.policy, replace(self.context(params, state), unread=unread)
         )
         if isinstance(chosen, Choice):
-            return chosen
+            return replace(chosen, width_index=jnp.clip(chosen.width_index, 0, len(widths) - 1))
         if (lengths := jnp.asarray(chosen)).ndim:
             stages.require_shape("the policy's choice", lengths, rows.active.shape, "`choose`")
         lengths = jnp.where(rows.active, lengths, 0).clip(0, self.width).astype(jnp.int32)
-        too_narrow = jnp.array(self.widths(len(lengths))) < lengths.max()
-        return Choice(too_narrow.sum(dtype=jnp.int32), None, jnp.array(True), lengths)
+        too_narrow = jnp.array(widths) < lengths.max()
+        return Choice(too_narrow.sum(dtype=jnp.int32), None, lengths)
 
     def context(
         self, params: Params, state: State, keys: Key[Array, "B N"] | None = None, choice: Choice = FIXED

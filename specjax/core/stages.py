@@ -1,4 +1,4 @@
-"""The loop's own share of each stage, and its checks of what the parts give. Those cost nothing as it runs."""
+"""The loop's own share of each stage, and its checks of what the parts give, which cost nothing to run."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ from specjax.utils.errors import SpecjaxError
 
 
 def round_keys(rows: Rows, nodes: int, shared: bool) -> tuple[Key[Array, "B N"], Key[Array, "B N"]]:
-    """Keys for the draft and for the verifier. A row's length names its round, as it grows in every one."""
+    """Keys for the draft and for the verifier. They fold in the row's length, which each round raises."""
 
     def for_row(seed: Array, length: Array) -> tuple[Array, Array]:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")

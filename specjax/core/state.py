@@ -35,7 +35,7 @@ class Rows:
     is_end: Bool[Array, "B V"]
     seen: Bool[Array, "B V"]  # for the repetition penalty
 
-    def repay_prefill(self, break_even: Float32[Array, ""]) -> Bool[Array, ""]:
+    def draft_prefill_pays(self, break_even: Float32[Array, ""]) -> Bool[Array, ""]:
         """Are the answers likely to be long enough for the drafter to prefill these prompts now?"""
         answer = jnp.minimum(self.limit - self.length, USUAL_ANSWER + self.length * ANSWER_PER_PROMPT_TOKEN)
         return jnp.where(self.active, break_even * answer - self.length, 0).sum() >= 0

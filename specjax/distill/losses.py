@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.core import sampling
 from specjax.core.protocols import PyTree
 from specjax.core.trees import pick
-from specjax.kernels.protocols import TrainingOperations
+from specjax.kernels.xla.training import TrainingOperations
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.user_code import explained_failure
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float32
 from specjax.core.protocols import PyTree
 from specjax.distill.config import TrainOptions
 from specjax.distill.students.base import Trainable
-from specjax.kernels.protocols import TrainingOperations
+from specjax.kernels.xla.training import TrainingOperations
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate serves both (Liu et al., 2025)

@@ -20,7 +20,7 @@ from specjax.distill.losses import FactoredLogits
 from specjax.distill.store import Store
 from specjax.engine import hosts
 from specjax.engine.request import Request
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.model import LanguageModel, has_output
@@ -62,7 +62,7 @@ class Teacher:
         return {name: x.update(dtype=dtype) if x.ndim > 1 else x for name, x in layout if name in names}
 
     def features(self, body: Weights, batch: PackedBatch) -> Float32[Array, "B N F"]:
-        sequences = [self.ops.texts(batch.positions, self.model.dtype)] * len(self.config.layers)
+        sequences = [self.ops.sequences(batch.positions, self.model.dtype)] * len(self.config.layers)
         features = self.model.module(body)(self.ops, sequences, batch.span, self.layers)[1]
         assert features is not None
         return features

@@ -7,7 +7,7 @@ from specjax import drafters
 from specjax.core.protocols import Drafter
 from specjax.drafters.method import Method
 from specjax.drafters.model import model_drafter
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.checkpoint import READERS
 from specjax.models.config import ModelConfig, explained_config
 from specjax.models.model import LanguageModel

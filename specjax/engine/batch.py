@@ -19,7 +19,7 @@ from specjax.engine.transfer import Report
 
 # How long the loop may run before the host looks in: for streamed text and stop strings, and for Ctrl-C.
 # Each call of a large batch faults its temporaries in again, which takes some 7 ms on a CPU.
-WATCHED_SECONDS, UNWATCHED_SECONDS = 0.03, 1.0
+LOW_LATENCY_SECONDS, THROUGHPUT_SECONDS = 0.03, 1.0
 HEADROOM = 128  # a cache starts with room for so many of the new tokens, and doubles when it fills
 LONG_TAIL = 128  # tokens that answers must have left to be worth a program with fewer rows
 
@@ -30,15 +30,15 @@ class Call(NamedTuple):
 
 
 class Batch:
-    """Rows that requests take and leave. At most `slots` of them are used.
+    """Rows that requests take and leave. At most `max_num_seqs` of them are used.
 
     A call of the loop goes through `launch`, `collect` and `record`. Only `admit` and `compact` move a
     request to another row. A finished row stays in `state` until one of those two, or the next launch.
     """
 
-    def __init__(self, runner: ModelRunner, slots: int, watched: bool) -> None:
-        self.runner, self._slots, self._watched = runner, slots, watched
-        self._rows = runner.rows_for(slots, slots)
+    def __init__(self, runner: ModelRunner, max_num_seqs: int, low_latency: bool) -> None:
+        self.runner, self._max_num_seqs, self._low_latency = runner, max_num_seqs, low_latency
+        self._rows = runner.rows_for(max_num_seqs, max_num_seqs)
         self.running: dict[int, RequestOutput] = {}
         self.state: State | None = None
         self.calls: deque[Call] = deque()  # launched, and not yet collected
@@ -50,14 +50,14 @@ class Batch:
 
     @property
     def free_slots(self) -> int:
-        return self._slots - len(self.running)
+        return self._max_num_seqs - len(self.running)
 
     @property
     def _shape(self) -> Shape:
         assert self.state is not None
         return shape_of(self.state)
 
-    def fit(self, requests: Sequence[Request]) -> None:
+    def enable_features_for(self, requests: Sequence[Request]) -> None:
         """Takes programs that have the features which these requests need."""
         fitted = self.runner.for_requests(requests)
         if fitted.loop.features != self.runner.loop.features:
@@ -86,14 +86,14 @@ class Batch:
                 self.state = jax.block_until_ready(state)
         for row, output in zip(rows, outputs, strict=True):
             self.running[row], output.row = output, row
-            output.stats.cached_tokens, output.reached = hits.get(row, (0, 0))
+            output.stats.cached_tokens, output.max_written = hits.get(row, (0, 0))
         read = {output: lengths[output] - output.stats.cached_tokens for output in outputs}
         seconds_per_token = (runner.clock() - started) / sum(read.values())
         for output in outputs:
             output.stats.prefill_seconds = read[output] * seconds_per_token
         self._lengths |= lengths
         # A first token is shown at once. And a batch that has doubled may have far slower rounds.
-        if self._watched or 2 * len(outputs) > len(self.running):
+        if self._low_latency or 2 * len(outputs) > len(self.running):
             self._max_rounds = 1
 
     def _free_rows(self, count: int) -> list[int]:
@@ -109,7 +109,7 @@ class Batch:
         runner, capacity = self.runner, self._shape.capacity
         enough = max(needed, runner.capacity_for(max(self._lengths.values(), default=0) + HEADROOM))
         self._short_admissions = self._short_admissions + newcomers if 2 * enough <= capacity else 0
-        if self._short_admissions >= self._slots:
+        if self._short_admissions >= self._max_num_seqs:
             self._short_admissions = 0
             if not self.running or runner.can_shrink(self.state, self._rows, enough):
                 return enough
@@ -185,7 +185,7 @@ class Batch:
             self.runner.drop_caches()
             self._is_spoiled = True
         if report.rounds:
-            self._max_rounds = pace(self.runner.loop, report.seconds / report.rounds, self._watched)
+            self._max_rounds = pace(self.runner.loop, report.seconds / report.rounds, self._low_latency)
         return call
 
     def record(self, call: Call) -> list[RequestOutput]:
@@ -205,17 +205,17 @@ class Batch:
     def _keep(self, row: int, output: RequestOutput, unrecorded: list[int], length: int) -> None:
         """Offers a finished row to later prompts. On the device its text had at most `length` tokens."""
         runner, text = self.runner, (output.request.prompt + output.tokens + unrecorded)[:-1]
-        reached = max(output.reached, length - 1)
+        max_written = max(output.max_written, length - 1)
         if self._is_spoiled or not runner.prefixes.wants(
-            text, reached, self._replica(row), output.request.params.n > 1
+            text, max_written, self._replica(row), output.request.params.n > 1
         ):
             return
         assert self.state is not None
         if self._rows == 1:
-            self._kept_at_close = text, reached
+            self._kept_at_close = text, max_written
         else:
             with self._charged([output]):
-                prefill.keep_row(runner, self.state, row, text, reached)
+                prefill.keep_row(runner, self.state, row, text, max_written)
 
     def close(self) -> None:
         # A call that ran on past a stop string is waited for only if its row is wanted.
@@ -240,9 +240,12 @@ class Batch:
             output.stats.compile_seconds += self.runner.clock.compile_seconds - before
 
 
-def pace(loop: Loop, round_seconds: float, watched: bool) -> int:
+def pace(loop: Loop, round_seconds: float, low_latency: bool) -> int:
     """The most rounds in the next call."""
     # Hosts must choose alike. And a row that is past its stop string sways the width, and so the sample.
     if jax.process_count() > 1 or (loop.policy is not None and not loop.verifier.shares_noise):
-        return 2 if watched else 16
-    return max(1, min(TRACE_ROUNDS, int((WATCHED_SECONDS if watched else UNWATCHED_SECONDS) / round_seconds)))
+        return 2 if low_latency else 16
+    return max(
+        1,
+        min(TRACE_ROUNDS, int((LOW_LATENCY_SECONDS if low_latency else THROUGHPUT_SECONDS) / round_seconds)),
+    )

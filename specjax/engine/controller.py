@@ -105,7 +105,7 @@ class Controller(Policy):
     may_rest: bool = True  # choose width 0
     block: int = 0  # as `Drafter.block_size`. Its one pass is in a round's base cost
     # From one request for the next. Only if the verifier gives a seed the same text whatever is drafted.
-    learns: bool = False
+    learns: bool = False  # type: ignore[assignment]
 
     @property
     def params(self) -> Estimates:  # type: ignore[override]
@@ -189,7 +189,9 @@ class Controller(Policy):
         forced, trial = costs.trial
         index = jnp.where(trial == NO_TRIAL, index, forced)
         worth = jnp.stack([worth, jnp.array([jnp.inf, 0]), jnp.zeros(2), jnp.zeros(2)])[trial]
-        return Choice(index, Effort(worth[0], worth[1], self.branches), (trial == NO_TRIAL) | (trial == FULL))
+        return Choice(
+            index, Effort(worth[0], worth[1], self.branches), None, (trial == NO_TRIAL) | (trial == FULL)
+        )
 
     def _counts(self, record: Round) -> tuple[Int[Array, "B 2 3"], Bool[Array, "2"]]:
         """The round's part of `Acceptance.means`, and which widths it tells about."""

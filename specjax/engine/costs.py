@@ -23,7 +23,7 @@ from specjax.kernels.cpu import build
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.paths import cache_folder, source_digest, trim
-from specjax.utils.user_code import is_own
+from specjax.utils.user_code import is_user_defined
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def cost_table(runner: ModelRunner, rows: int) -> tuple[Costs, float]:
         return typical, math.inf
     name = files.digest(_identity(runner, rows)).removeprefix("sha256:")[:24] + ".json"
     # A user's class can change its cost and keep its name, so it is measured at every load.
-    is_kept = not any(map(is_own, parts_of(runner.loop)))
+    is_kept = not any(map(is_user_defined, parts_of(runner.loop)))
     table, free_share = _stored(name) if is_kept else (_NONE, 1)
     if not (table := hosts.from_first(_NONE if free_share < BUSY and _is_quiet() else table)).any():
         table, free_share = _measure(runner, rows)

@@ -16,13 +16,15 @@ from specjax.utils.errors import SpecjaxError
 class Engine:
     """The one serving loop, under `generate`, experiments and distillation."""
 
-    def __init__(self, runner: ModelRunner, slots: int, watched: bool = False, offline: bool = False) -> None:
-        """At most `slots` requests run at once. If `watched`, steps are short, as someone awaits each.
+    def __init__(
+        self, runner: ModelRunner, max_num_seqs: int, low_latency: bool = False, offline: bool = False
+    ) -> None:
+        """At most `max_num_seqs` requests run at once. With `low_latency`, steps are short.
 
         If `offline`, all requests are added before the first step. The engine then works ahead between steps,
         and moves the last answers to fewer rows.
         """
-        self.batch, self.waiting = Batch(runner, slots, watched), deque[RequestOutput]()
+        self.batch, self.waiting = Batch(runner, max_num_seqs, low_latency), deque[RequestOutput]()
         self._offline, self._has_stops = offline, False
 
     @property
@@ -30,7 +32,7 @@ class Engine:
         return bool(self.waiting or self.batch.running)
 
     def add(self, *outputs: RequestOutput) -> None:
-        self.batch.fit([output.request for output in outputs])
+        self.batch.enable_features_for([output.request for output in outputs])
         self.waiting += (output for output in outputs if not output.has_ended)
         self._has_stops |= any(output.request.params.stop for output in outputs)
 
@@ -72,8 +74,10 @@ def serve(
     """Fills in the outputs, and yields whenever they may have grown. Other calls may run between yields."""
     if not (pending := [output for output in outputs if not output.has_ended]):
         return
-    watched = streaming or any(output.request.params.stop for output in pending)
-    engine = Engine(runner, min(batch_size, runner.rows_for(len(pending), batch_size)), watched, offline=True)
+    low_latency = streaming or any(output.request.params.stop for output in pending)
+    engine = Engine(
+        runner, min(batch_size, runner.rows_for(len(pending), batch_size)), low_latency, offline=True
+    )
     engine.add(*pending)
     while engine.has_work:
         with runner.runtime.lock:

@@ -48,7 +48,7 @@ class RequestOutput:
         self.rounds: list[RoundRecord] = []
         self.failure: str | None = None
         self.row = 0  # of the batch, while it runs
-        self.reached = 0  # as `Prefix.reached`, of the prefix that it went on from
+        self.max_written = 0  # as `Prefix.max_written`, of the prefix that it went on from
         self.stats = Stats(prompt_tokens=len(request.prompt))
         self.finish_reason: FinishReason | None = (
             "error" if request.error else None if request.budget else "length"

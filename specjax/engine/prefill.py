@@ -34,7 +34,7 @@ def _admit_together(runner: ModelRunner, state: State, requests: Mapping[int, Re
     lengths = {row: len(prefill_tokens(request)) for row, request in requests.items()}
     for group in groups(lengths, shape_of(state), runner.replicas, runner.backend.prefill_chunk):
         members = [None if row is None else requests[row] for row in group.rows]
-        pending = runner.pending(members, group.capacity)
+        pending = runner.new_prefill_state(members, group.capacity)
         chunks = chunks_of([prefill_tokens(request) for request in members], group.chunk)
         # A row leaves right after its last chunk, so that its drafter never has to cope with an empty one.
         leaving: dict[int, dict[int, int]] = {}
@@ -84,11 +84,11 @@ def bytes_beside(runner: ModelRunner, rows: int, capacity: int) -> int:
 
 class Hit(NamedTuple):
     cached: int = 0  # tokens that were not prefilled again
-    reached: int = 0  # as `Prefix.reached`
+    max_written: int = 0  # as `Prefix.max_written`
 
 
 def admit(runner: ModelRunner, state: State, requests: Mapping[int, Request]) -> tuple[State, dict[int, Hit]]:
-    """Puts each request in its row of `state`. Prompts that have something to take or to leave are prefilled one at a time."""
+    """Puts each request in its row of `state`. One that uses the prefix cache is prefilled alone."""
     (rows, capacity), hits = shape_of(state), dict[int, Hit]()
     for row, request in requests.items() if runner.prefixes.budget else ():
         text, replica = prefill_tokens(request), row * runner.replicas // rows
@@ -138,26 +138,26 @@ def prefilled(
     if not runner.prefixes.budget:
         return runner.prefilled([request], capacity), Hit()
     members = [request if each == replica else None for each in range(runner.replicas)]
-    state, text = runner.pending(members, capacity), prefill_tokens(request)
+    state, text = runner.new_prefill_state(members, capacity), prefill_tokens(request)
     source, cached = _best(runner, request, replica, capacity)
     snapshots, read = _snapshots(runner, request, replica, cached, shared), cached
     if source:
         is_whole = source.is_snapshot and cached == len(source.tokens)
         state = runner.resumed(state, source.state, [cached * bool(x) for x in members], is_whole)
         runner.prefixes.touch(source)
-    hit = Hit(cached, source.reached if source else 0)
+    hit = Hit(cached, source.max_written if source else 0)
     for end in sorted(snapshots | {len(text)}):
         for chunk in chunks_of(
             [text[:end] if x else [] for x in members], runner.backend.prefill_chunk, read
         ):
             state = runner.prefill(state, chunk)
         if (read := end) in snapshots:
-            keep_row(runner, state, replica, text[:end], max(end, hit.reached), is_snapshot=True)
+            keep_row(runner, state, replica, text[:end], max(end, hit.max_written), is_snapshot=True)
     return state, hit
 
 
 def keep_row(
-    runner: ModelRunner, state: State, row: int, text: list[int], reached: int, is_snapshot: bool = False
+    runner: ModelRunner, state: State, row: int, text: list[int], max_written: int, is_snapshot: bool = False
 ) -> None:
     """Keeps a copy, if there is room for one."""
     rows, capacity = shape_of(state)
@@ -166,13 +166,20 @@ def keep_row(
     if is_within_budget and memory.has_room(
         (runner.params, state, layout, runner.prefixes.states), runner.mesh
     ):
-        copy = runner.insert(runner.pending([None] * runner.replicas, capacity), state, {row: replica})
-        keep(runner, copy, replica, text, reached, is_snapshot)
+        copy = runner.insert(
+            runner.new_prefill_state([None] * runner.replicas, capacity), state, {row: replica}
+        )
+        keep(runner, copy, replica, text, max_written, is_snapshot)
 
 
 def keep(
-    runner: ModelRunner, state: State, replica: int, text: list[int], reached: int, is_snapshot: bool = False
+    runner: ModelRunner,
+    state: State,
+    replica: int,
+    text: list[int],
+    max_written: int,
+    is_snapshot: bool = False,
 ) -> None:
-    prefix = Prefix(for_prefill(state), replica, np.array(text), reached, is_snapshot)
+    prefix = Prefix(for_prefill(state), replica, np.array(text), max_written, is_snapshot)
     for displaced in runner.prefixes.add(prefix):
         runner.release(displaced)

@@ -24,7 +24,7 @@ class Prefix:
     state: State  # with a row on each replica, of which one counts
     replica: int
     tokens: Int[np.ndarray, " T"]
-    reached: int  # the most tokens that its caches have stood for, in earlier texts too
+    max_written: int  # the most tokens that its caches have stood for, in earlier texts too
     is_snapshot: bool  # it is just as prefill left it
 
 
@@ -58,12 +58,12 @@ class PrefixCache:
 
         def serves(prefix: Prefix, length: int) -> bool:
             if not prefix.is_snapshot or length < len(prefix.tokens):
-                return self.can_cut_back(prefix.reached, length)
+                return self.can_cut_back(prefix.max_written, length)
             # A state of unknown make can grow but not shrink, and may depend on where the chunks begin.
             is_alike = shape_of(prefix.state).capacity <= capacity and (
                 length == len(text) or not length % chunk
             )
-            return is_alike or self.can_cut_back(prefix.reached, length)
+            return is_alike or self.can_cut_back(prefix.max_written, length)
 
         found = [pair for pair in reversed(self.shared_with(text, replica)) if pair[1] and serves(*pair)]
         return max(found, key=lambda pair: pair[1], default=(None, 0))
@@ -71,15 +71,15 @@ class PrefixCache:
     def touch(self, prefix: Prefix) -> None:
         self._kept.sort(key=lambda each: each is prefix)
 
-    def wants(self, text: list[int], reached: int, replica: int, has_siblings: bool) -> bool:
+    def wants(self, text: list[int], max_written: int, replica: int, has_siblings: bool) -> bool:
         """Would a finished text be of use?"""
         if not self.budget or (len(text) < LEAST_TOKENS and not has_siblings):
             return False
         is_there = any(
-            length == len(text) and self.can_cut_back(prefix.reached, length)
+            length == len(text) and self.can_cut_back(prefix.max_written, length)
             for prefix, length in self.shared_with(text, replica)
         )
-        return not is_there and self.can_cut_back(reached, len(text))
+        return not is_there and self.can_cut_back(max_written, len(text))
 
     def add(self, new: Prefix) -> list[State]:
         """Gives the states that it displaces, or its own if that alone is past the budget."""
@@ -88,7 +88,7 @@ class PrefixCache:
         dropped = [
             prefix
             for prefix, length in self.shared_with(new.tokens.tolist(), new.replica)
-            if length == len(prefix.tokens) and self.can_cut_back(new.reached, 1)
+            if length == len(prefix.tokens) and self.can_cut_back(new.max_written, 1)
         ]
         self._kept = [prefix for prefix in self._kept if prefix not in dropped] + [new]
         while len(self._kept) > MOST_PREFIXES or bytes_per_device(self.states) > self.budget:

@@ -8,7 +8,6 @@ import logging
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +20,14 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.state import Params, Rows, State
 from specjax.engine import program_cache, stored_programs
-from specjax.engine.identity import described, parts_of
+from specjax.engine.identity import CacheKeys
 from specjax.engine.program_cache import ProgramCache
 from specjax.engine.request import idle_rows, shape_of
-from specjax.engine.transfer import Clock, Flat, Packed, Receiver
+from specjax.engine.transfer import Clock, Packed, Receiver
 from specjax.kernels.devices import lowered_for, shares_host_memory
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
-from specjax.utils.files import digest
 
 log = logging.getLogger(__name__)
 
@@ -49,26 +47,10 @@ class Runtime:
         self.overlaps = not shares_host_memory(backend.mesh)
 
 
-class Keys(NamedTuple):
-    """Digests of all that programs depend on, beside the shape of their state and the loop's features."""
-
-    loop: str
-    prefill: str  # only the target and the drafter take part in it
-    trace: str | None  # if a part is the user's: of what it does, whatever its attributes are
-
-    @classmethod
-    def of(cls, loop: Loop, params: Params, trace: str | None) -> "Keys":
-        """`trace` is from `check_own_parts`."""
-        shapes = jax.tree.map(lambda x: f"{x.shape}{x.dtype}{x.weak_type}{x.sharding.spec}", params)
-        prefill = digest([described(loop.target, loop.drafter), repr(shapes[:2]), trace])
-        whole = digest([prefill, described(*parts_of(loop)[2:]), repr(shapes[2:]), loop.width])
-        return cls(whole, prefill, trace and digest([trace, repr(shapes)]))
-
-
 class Programs:
     """Each is compiled for the shapes of the states that it takes, and kept in the runtime's cache."""
 
-    def __init__(self, loop: Loop, runtime: Runtime, keys: Keys) -> None:
+    def __init__(self, loop: Loop, runtime: Runtime, keys: CacheKeys) -> None:
         self._loop, self._runtime, self.keys = loop, runtime, keys
         self._backend, self._mesh = runtime.backend, runtime.backend.mesh
         self.everywhere = sharding(self._mesh, ())
@@ -147,26 +129,22 @@ class Programs:
     def call(self, program: Program, *args: PyTree) -> PyTree:
         return self.compiled(program, *args)(*args)
 
-    def decode(
-        self, state: State, weights: Flat, policy_params: PyTree, bounds: Int[Array, "2"]
-    ) -> tuple[State, Packed, PyTree]:
+    def decode(self, state: State, params: Params, bounds: Int[Array, "2"]) -> tuple[State, Packed, PyTree]:
         """`bounds` are the most rounds, and how many rows must be active for any to run.
 
         Also gives the policy's new `params`, if it learns.
         """
         max_rounds = jnp.where(state.rows.active.sum() >= bounds[1], bounds[0], 0)
-        state, trace, rounds, learnt, _ = self._loop.run(
-            weights.nested()._replace(policy=policy_params), state, max_rounds
-        )
+        state, trace, rounds, learnt, _ = self._loop.run(params, state, max_rounds)
         report = lax.with_sharding_constraint(
             (trace, rounds, state.rows.active, state.rows.length), self.everywhere
         )
         return state, Packed.of(report), learnt if self._loop.policy and self._loop.policy.learns else None
 
     def prefill(
-        self, state: State, weights: Flat, chunk: Span, break_even: Float32[Array, ""] | None
+        self, state: State, params: Params, chunk: Span, break_even: Float32[Array, ""] | None
     ) -> State:
-        return self._loop.prefill(weights.nested(), state, chunk, break_even)
+        return self._loop.prefill(params, state, chunk, break_even)
 
     def start(self, rows: Rows) -> State:
         return self._loop.init(rows)
@@ -178,23 +156,23 @@ class Programs:
     def resume(self, state: State, source: State) -> State:
         """`state` is new, and takes over the caches of `source`, of any capacity."""
         cache, drafter = jax.tree.map(
-            _in_low_corner, (source.cache, source.drafter), (state.cache, state.drafter)
+            _copy_into_prefix, (source.cache, source.drafter), (state.cache, state.drafter)
         )
         return replace(state, cache=cache, drafter=drafter)
 
     def cut_back(
         self,
         state: State,
-        weights: Flat,
+        params: Params,
         keep: Int[Array, " B"],
         is_whole: Bool[Array, ""],
         break_even: Float32[Array, ""] | None,
     ) -> State:
         """To so many tokens. The target's later slots are simply written over."""
-        params, drafter = weights.nested(), self._loop.drafter
+        drafter = self._loop.drafter
         active = keep > 0
         if break_even is not None:  # a draft that was spared the source's prompt is behind even in the whole
-            active &= state.rows.repay_prefill(break_even) & (~is_whole | (state.drafter.read < keep))
+            active &= state.rows.draft_prefill_pays(break_even) & (~is_whole | (state.drafter.read < keep))
         context = self._loop.context(
             params, replace(state, rows=replace(state.rows, length=keep, active=active))
         )
@@ -225,7 +203,7 @@ class Programs:
         locally = functools.partial(jax.shard_map, mesh=self._mesh, out_specs=specs, check_vma=False)
         taken = locally(take, in_specs=(specs, PartitionSpec("data")))(source, moves)
         if shape_of(source).capacity != capacity:
-            taken = jax.tree.map(_in_low_corner, taken, self.start(self._idle(replicas, capacity)))
+            taken = jax.tree.map(_copy_into_prefix, taken, self.start(self._idle(replicas, capacity)))
         return locally(put, in_specs=(specs, PartitionSpec("data"), specs))(state, moves, taken)
 
     def fits(self, state: State, smaller: Rows) -> Bool[Array, ""]:
@@ -236,8 +214,8 @@ class Programs:
         """
 
         def is_kept(now: Array, large: Array, small: Array) -> Bool[Array, " B"]:
-            restored = _in_low_corner(_in_low_corner(now, small), large)
-            return _rows_equal(restored, now) & _rows_equal(_in_low_corner(large, small), small)
+            restored = _copy_into_prefix(_copy_into_prefix(now, small), large)
+            return _rows_equal(restored, now) & _rows_equal(_copy_into_prefix(large, small), small)
 
         states = state, self.start(self._idle(*shape_of(state))), self.start(smaller)
         kept = jax.tree.map(is_kept, *((each.drafter, each.policy, each.verifier) for each in states))
@@ -249,7 +227,7 @@ def for_prefill(state: State) -> State:
     return State(state.rows, state.cache, state.drafter)
 
 
-def _in_low_corner(old: Array, new: Array) -> Array:
+def _copy_into_prefix(old: Array, new: Array) -> Array:
     """`new`, with as much of `old` as it has room for."""
     shared = old[tuple(slice(size) for size in new.shape)]
     return lax.dynamic_update_slice(new, shared, (0,) * new.ndim)

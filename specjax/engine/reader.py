@@ -39,7 +39,7 @@ class Reader:
         self._params = runner.params.drafter if draft else runner.params.target
         self._key = runner.programs.keys.prefill, draft is None
         self._cache: PyTree = None
-        self._capacity, self._text, self._reached = 0, list[int](), 0
+        self._capacity, self._text, self._max_written = 0, list[int](), 0
 
     def _forward(self, params: PyTree, cache: PyTree, chunk: Span, labels: Array) -> tuple[Array, PyTree]:
         hidden, features, cache = read_chunk(self._model, params, cache, chunk, self._taps)
@@ -71,11 +71,11 @@ class Reader:
         size, unlabelled = self._runner.backend.prefill_chunk, len(text) - len(labels)
         first, padded = shared_length(self._text, text[:unlabelled]), np.array([*labels, -1], np.int32)
         with memory.explained_exhaustion():
-            if self._capacity < len(text) or not self._model.can_cut_back(self._reached, first):
+            if self._capacity < len(text) or not self._model.can_cut_back(self._max_written, first):
                 self._cache = None  # before its successor is allocated
-                self._capacity, self._reached, first = self._runner.capacity_for(len(text)), 0, 0
+                self._capacity, self._max_written, first = self._runner.capacity_for(len(text)), 0, 0
                 self._cache = self._call(self._empty, ())
-            self._text, self._reached = text, max(self._reached, len(text))
+            self._text, self._max_written = text, max(self._max_written, len(text))
             for start in range(first, len(text), size):
                 places = start - unlabelled + np.arange(size)
                 places = np.where((places >= 0) & (places < len(labels)), places, -1)

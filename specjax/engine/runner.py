@@ -18,9 +18,9 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Round, Span
 from specjax.core.state import Params, Rows, State
 from specjax.engine import memory
-from specjax.engine.identity import check_own_parts, require_arrays
+from specjax.engine.identity import cache_keys, require_arrays
 from specjax.engine.prefix_cache import PrefixCache
-from specjax.engine.programs import Keys, Program, Programs, Runtime, for_prefill
+from specjax.engine.programs import Program, Programs, Runtime, for_prefill
 from specjax.engine.request import (
     Request,
     chunk_of,
@@ -31,7 +31,7 @@ from specjax.engine.request import (
     shape_of,
     with_request_params,
 )
-from specjax.engine.transfer import Flat, Report
+from specjax.engine.transfer import Report
 from specjax.kernels.cache import SLOT_BLOCK
 from specjax.models.sharding import sharding
 from specjax.utils.errors import SpecjaxError
@@ -61,11 +61,9 @@ class ModelRunner:
         self.replicas: int = self.mesh.shape["data"]
         require_arrays(params := params or loop.initial_params())
         self.params: Params = jax.tree.map(self._on_mesh, params)
-        # Flattened once, and without the policy's, which change from call to call.
-        self._weights = Flat.of(self.params._replace(policy=None))
-        self._prefill_weights = Flat.of(Params(*self.params[:2]))
-        trace = check_own_parts(loop, self.params, self.backend, self.capacity_for(1))
-        self.programs: Programs = Programs(loop, runtime, Keys.of(loop, self.params, trace))
+        self._prefill_weights = Params(*self.params[:2])
+        keys = cache_keys(loop, self.params, self.backend, self.capacity_for(1))
+        self.programs: Programs = Programs(loop, runtime, keys)
         self.costly_filters = frozenset[tuple[str, float]]()  # under which costs are measured
         self._released: dict[int, State] = {}  # to prefill into, by their rows: fresh memory is slow to touch
         self._start_afresh(prefix_cache)
@@ -100,9 +98,6 @@ class ModelRunner:
             raise SpecjaxError("the policy's max_gamma has changed; call decoder.using(gamma=policy)")
         gibibytes = self.prefixes.budget / 2**30
         other = ModelRunner(self.loop, self.runtime, self.context, gibibytes, self._cost_table)
-        # A trace shows every attribute that counts. Others, such as a part's tallies, cost no compilation.
-        if (trace := self.programs.keys.trace) and other.programs.keys.trace == trace:
-            other.programs = self.programs
         if other.programs.keys == self.programs.keys and self.measures_costs:
             other.learnt = dict(self.learnt)
         return other
@@ -238,7 +233,7 @@ class ModelRunner:
 
     # Prefill.
 
-    def pending(self, requests: Sequence[Request | None], capacity: int) -> State:
+    def new_prefill_state(self, requests: Sequence[Request | None], capacity: int) -> State:
         """A row for each request that is yet to be prefilled, in a released state if one has the shape."""
         state = self._released.pop(len(requests), None)
         if state is None or shape_of(state).capacity != capacity:
@@ -270,7 +265,9 @@ class ModelRunner:
     def prefilled(self, requests: Sequence[Request | None], capacity: int) -> State:
         """A row for each, with all of its prompt prefilled but the last token."""
         chunks = chunks_of([prefill_tokens(request) for request in requests], self.backend.prefill_chunk)
-        return jax.block_until_ready(functools.reduce(self.prefill, chunks, self.pending(requests, capacity)))
+        return jax.block_until_ready(
+            functools.reduce(self.prefill, chunks, self.new_prefill_state(requests, capacity))
+        )
 
     # Decoding.
 
@@ -278,7 +275,7 @@ class ModelRunner:
         of_policy = self.policy_params(shape_of(state).rows)
         if costs is not None:
             of_policy = of_policy._replace(costs=jax.tree.map(self._on_mesh, costs))
-        return state, self._weights, of_policy, np.array([max_rounds, live], np.int32)
+        return state, self.params._replace(policy=of_policy), np.array([max_rounds, live], np.int32)
 
     def launch(
         self, state: State, max_rounds: int, live: int = 0, costs: PyTree = None

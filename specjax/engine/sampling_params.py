@@ -78,18 +78,26 @@ PER_PROMPT = [x for x, each in OPTIONS.items() if each.metadata["limits"] and x 
 PER_PROMPT += ["json_schema", "regex"]
 
 
-def checked_option(name: str, value: object) -> Any:
+def checked_option(name: str, value: object, may_be_unset: bool = True) -> Any:
     """A number within its limits. Other options can only be checked against a model."""
     limits = OPTIONS[name].metadata["limits"]
-    is_unset = value is None and DEFAULTS[name] is None
+    is_unset = may_be_unset and value is None and DEFAULTS[name] is None
     return checked_number(name, value, limits) if limits and not is_unset else value
 
 
 def named_options(in_order: Sequence[object], named: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name. A lone `SamplingParams` stands for all that are not named."""
+    """A call's arguments by name. `SamplingParams`, one or a list, stand for all that are not named."""
     if unknown := sorted(named.keys() - OPTIONS.keys()):
         raise SpecjaxError(f"there is no option {unknown[0]!r}; {suggestion(unknown[0], OPTIONS)}")
-    if len(in_order) == 1 and isinstance(params := in_order[0], SamplingParams):
-        return {name: x for name, x in vars(params).items() if x is not DEFAULTS[name]} | dict(named)
+    given = in_order[0] if in_order and isinstance(in_order[0], list | tuple) else in_order
+    if given and len(in_order) == 1 and all(isinstance(each, SamplingParams) for each in given):
+        columns = {name: [getattr(each, name) for each in given] for name in OPTIONS if name not in named}
+        differing = [name for name, values in columns.items() if values.count(values[0]) < len(values)]
+        if shared := [name for name in differing if name not in PER_PROMPT]:
+            raise SpecjaxError(
+                f"the SamplingParams differ in {shared[0]}, which a call shares; make two calls"
+            )
+        options = {name: values if name in differing else values[0] for name, values in columns.items()}
+        return {name: value for name, value in options.items() if value is not DEFAULTS[name]} | dict(named)
     SamplingParams(*in_order, **named)  # type: ignore[arg-type]  # refuses an option that is given twice
     return dict(zip(OPTIONS, in_order, strict=False)) | dict(named)

@@ -20,10 +20,10 @@ from specjax.core.protocols import PyTree, Round
 from specjax.core.state import State
 from specjax.engine.identity import described, parts_of
 from specjax.engine.transfer import Packed
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.utils import files
 from specjax.utils.paths import cache_folder, running_code, trim
-from specjax.utils.user_code import is_own
+from specjax.utils.user_code import is_user_defined
 
 SMALLEST_BYTES = 2**26  # of weights. Less is a toy, which is soon traced
 MOST_BYTES = 2**29
@@ -33,7 +33,11 @@ Decode = Callable[..., tuple[State, Packed, PyTree]]
 def file_name(loop: Loop, args: PyTree) -> str | None:
     """None if the program may depend on something that cannot be told."""
     parts = parts_of(loop)
-    if loop.trace_hook or any(map(is_own, parts)) or not (code := running_code("jax", "jaxlib", "flax")):
+    if (
+        loop.trace_hook
+        or any(map(is_user_defined, parts))
+        or not (code := running_code("jax", "jaxlib", "flax"))
+    ):
         return None
     settings = {key: x for key, x in jax.config.values.items() if not re.search("cache|log", key)}
     shapes = [(x.shape, x.dtype) for x in jax.tree.leaves(args)]
@@ -60,7 +64,7 @@ def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> D
 
     def stored_decode(*args: PyTree) -> tuple[State, Packed, PyTree]:
         state, buffers, learnt = exported.call(*jax.tree.leaves(args))
-        learnt = jax.tree.unflatten(jax.tree.structure(args[2]), learnt) if learnt else None
+        learnt = jax.tree.unflatten(jax.tree.structure(args[1].policy), learnt) if learnt else None
         return jax.tree.unflatten(jax.tree.structure(args[0]), state), Packed(buffers, *report), learnt
 
     return stored_decode

@@ -1,4 +1,4 @@
-"""Between the host and the devices: cheap forms for many arrays, and each call's report with its time."""
+"""Between the host and the devices: each call's report, fetched at once, with the time that it took."""
 
 import contextlib
 import math
@@ -15,21 +15,6 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import Array, Bool, Int, Shaped
 
 from specjax.core.protocols import PyTree, Round
-
-
-@struct.dataclass
-class Flat:
-    """A PyTree that is flattened once. JAX would sort a dict's names again in every call."""
-
-    leaves: list[Array]
-    structure: PyTreeDef = struct.field(pytree_node=False)
-
-    @classmethod
-    def of(cls, arrays: PyTree) -> Self:
-        return cls(*jax.tree.flatten(arrays))
-
-    def nested(self) -> PyTree:
-        return jax.tree.unflatten(self.structure, self.leaves)
 
 
 @struct.dataclass

@@ -10,8 +10,7 @@ from jax.sharding import Mesh
 from specjax.kernels.cpu import build
 from specjax.kernels.cpu.backend import CpuBackend
 from specjax.kernels.devices import chip_of, is_planned, platform_of
-from specjax.kernels.protocols import Backend
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.utils.errors import SpecjaxError
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ def choose_backend(mesh: Mesh) -> Backend:
     if platform != "cpu" or asked == "gpu":
         return _for_a_gpu(mesh, asked)
     is_built = asked == "auto" and mesh.size == 1 and build.packing() and build.load()
-    return CpuBackend(mesh) if is_built else XlaBackend(mesh)
+    return CpuBackend(mesh) if is_built else Backend(mesh)
 
 
 def start_building(mesh: Mesh) -> bool:
@@ -76,12 +75,12 @@ def _for_a_tpu(mesh: Mesh, asked: str) -> Backend:
 def _for_a_gpu(mesh: Mesh, asked: str) -> Backend:
     from specjax.kernels.gpu.graphs import runs_loops_as_graphs
 
-    device, kind = mesh.devices.flat[0], XlaBackend
+    device, kind = mesh.devices.flat[0], Backend
     if _uses_kernels(mesh, asked, _need_of_gpu_kernels(device)):
         from specjax.kernels.gpu.backend import GpuBackend
 
         kind = GpuBackend
-    options: dict[str, Any] = {"variant": 0} if is_planned(mesh) and kind is not XlaBackend else {}
+    options: dict[str, Any] = {"variant": 0} if is_planned(mesh) and kind is not Backend else {}
     if _setting("SPECJAX_CUDA_GRAPHS", "1", "0") == "0":
         return kind(mesh, graphs="none", **options)
     needs_trial = not is_planned(mesh) and device.platform == "gpu" and mesh.size == 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from specjax.kernels.protocols import Activation
+from specjax.kernels.operands import Activation
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols import LayerCache, Metrics, Model, PyTree, Span
 from specjax.kernels.cache import Recurrent
-from specjax.kernels.protocols import Backend, InStack
+from specjax.kernels.operands import InStack
+from specjax.kernels.xla.backend import Backend
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.layers.linear import Sizes, project
 from specjax.models.network import AS_STORED, Network, WeightFormat, Weights

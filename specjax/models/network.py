@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from specjax.kernels.cache import WIDEST_ROUND, Cache
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.models import placement
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.linear import AbstractWeight, Sizes

@@ -15,8 +15,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
 from specjax.core.protocols import PyTree
-from specjax.kernels.protocols import Backend
 from specjax.kernels.quantised import Quantised, quantise
+from specjax.kernels.xla.backend import Backend
 
 LOADING_THREADS = 2
 QUANTISED_AT_ONCE = 8  # weights that are on the devices in full, waiting their turn

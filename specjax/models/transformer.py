@@ -14,7 +14,8 @@ from jaxtyping import Array, Float32, Int
 
 from specjax.core.protocols import PyTree, Span
 from specjax.kernels.cache import Recurrent
-from specjax.kernels.protocols import InStack, Operations, Rotation
+from specjax.kernels.operands import InStack, Rotation
+from specjax.kernels.xla.operations import Operations
 from specjax.models.config import ModelConfig
 from specjax.models.layers.blocks import Block, Hidden, SandwichBlock
 from specjax.models.layers.linear import Embedding, Linear, Sizes, project, scaled

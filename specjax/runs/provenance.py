@@ -14,7 +14,7 @@ import jax
 
 from specjax.engine import hosts
 from specjax.kernels.cpu import build
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.utils import files, machine
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json

@@ -98,7 +98,7 @@ class Bench:
             arguments["processors"] = self.experiment.processors
             if is_apart:
                 arguments["verifier"] = self.verifier(cell)
-            self._setups[name] = Setup.with_defaults(**arguments, open_model=self._open_model)
+            self._setups[name] = Setup(**arguments, open_model=self._open_model)
         return self._setups[name]
 
     def decoding(self, cell: Cell) -> dict[str, Any]:
@@ -188,7 +188,7 @@ class Bench:
         # No cell starts from what another has learnt, or finds the prompts that an earlier wave left.
         own = runner.using(prefix_cache=prefix_cache)
         own.learnt = self._learnt.setdefault((runner, cell), {})
-        return Engine(own, slots, watched=True)
+        return Engine(own, slots, low_latency=True)
 
     def new_output(self, cell: Cell, request: Request) -> RequestOutput:
         return RequestOutput(request, self.target(cell).tokenizer)

@@ -16,7 +16,7 @@ from jaxtyping import Float
 from specjax.core.protocols import PyTree
 from specjax.core.state import Params, State
 from specjax.drafters.translated import TranslatedDrafter
-from specjax.engine.batch import WATCHED_SECONDS
+from specjax.engine.batch import LOW_LATENCY_SECONDS
 from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.request import Request, shape_of
 from specjax.engine.runner import ModelRunner
@@ -172,7 +172,7 @@ class _Trial:
         budget = min(max(int(tokens / categories), SHORTEST_ANSWER), self.full_length)
         self.requests = self.bench.first_turns(self.cell, max_new_tokens=budget)
 
-        rounds, started = max(1, min(4, int(WATCHED_SECONDS / warm[0]))), clock()
+        rounds, started = max(1, min(4, int(LOW_LATENCY_SECONDS / warm[0]))), clock()
         cycles: list[list[float]] = []
         while True:
             cycles.append(self._cycle(rounds))

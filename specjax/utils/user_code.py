@@ -57,15 +57,15 @@ def explained_failure(source: str, error: Exception) -> SpecjaxError:
     return SpecjaxError(f"{source!r}: {where}{type(error).__name__}: {brief(error)}; mend that file")
 
 
-def is_own_module(name: str) -> bool:
+def is_user_module(name: str) -> bool:
     """Not ours, Python's, or that of a library which tracing passes through."""
     return name.partition(".")[0] not in {*_LIBRARIES, *sys.stdlib_module_names}
 
 
-def is_own(part: object) -> bool:
+def is_user_defined(part: object) -> bool:
     """Is it the user's, or built around something of theirs?"""
     inside = [getattr(part, name) for name in ("inner", "model") if hasattr(part, name)]
-    return is_own_module(type(part).__module__) or any(map(is_own, inside))
+    return is_user_module(type(part).__module__) or any(map(is_user_defined, inside))
 
 
 def names_code(name: str) -> bool:

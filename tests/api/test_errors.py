@@ -164,7 +164,7 @@ def test_config_keys_may_be_in_any_case(tmp_path):
 
 
 def test_a_model_without_a_tokenizer_takes_ids_alone():
-    target = Setup.with_defaults(target=tiny.LLAMA).target
+    target = Setup(target=tiny.LLAMA).target
     refused("has no tokenizer; give token ids", requests_for, target, "a")
     refused("has no tokenizer to find stop strings", requests_for, target, [[1]], stop="a")
 

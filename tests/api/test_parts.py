@@ -100,10 +100,10 @@ def test_a_policy_sets_each_rows_length_and_parts_report_their_numbers():
 class Learns(specjax.Policy):
     """Drafts one more for each round that it has seen, in any request."""
 
-    max_gamma, widths, learns, params = 3, (1, 2), True, np.int32(0)
+    max_gamma, widths, params = 3, (1, 2), np.int32(0)
 
     def choose(self, params, state, context):
-        return specjax.Choice(jnp.minimum(params, 3))
+        return specjax.Choice(params)  # past the last width, it means that one
 
     def learn(self, params, record):
         return params + (record.count > 0).any()
@@ -111,7 +111,7 @@ class Learns(specjax.Policy):
 
 def test_a_policy_chooses_for_the_whole_batch_and_learns_across_requests():
     decoder = load(draft=Adds(), gamma=Learns(), batch_size=1)
-    assert [[x.width for x in each] for each in rounds(decoder, [[0], [0]], [3, 7])] == [[0, 1], [2, 3]]
+    assert [[x.width for x in each] for each in rounds(decoder, [[0], [0]], [3, 11])] == [[0, 1], [2, 3, 3]]
     assert [x.width for x in rounds(decoder.using(), [[0]], 3)[0]] == [0, 1]
 
 
@@ -303,6 +303,8 @@ FAULTS = {
     "Forgives would never be called": {"gamma": 0, "verifier": Forgives(1)},
     "policy Grows would never be called": {"draft": None, "gamma": Grows()},
     r"policy's choice has shape \(2,\)": {"gamma": changed(Grows(), choose=lambda *_: jnp.ones(2))},
+    r"round_widths are \(4, 2\)": {"gamma": changed(Grows(), round_widths=lambda *_: (4, 2))},
+    "`learn` changes the shapes": {"gamma": changed(Grows(), learn=lambda *_: jnp.ones(2))},
     "max_gamma is 0": {"gamma": changed(Grows(), max_gamma=0)},
     "widths is 9": {"gamma": changed(Grows(), widths=(9,))},
     r"give an instance, Grows\(\)": {"gamma": Grows},
@@ -349,6 +351,38 @@ def test_weights_that_a_part_closes_over_are_not_left_behind():
     first = load(draft=Adds(), gamma=1, verifier=Says(3))
     answers = [tiny.tokens(each, [[1]], 2) for each in (first, first.using(verifier=Says(2)))]
     assert answers == [[[3, 3]], [[2, 2]]]
+
+
+class Bans(specjax.Processor):
+    def __init__(self, token, how):
+        mask = np.where(np.arange(8) == token, -np.inf, 0).astype("f")
+        self.change = {
+            "jit": jax.jit(lambda x: x + mask),
+            "loop": lambda x: jax.lax.fori_loop(0, 1, jax.jit(lambda _, y: y + mask), x),
+            "callback": lambda x: jax.pure_callback(lambda y: y + mask, x, x, vmap_method="expand_dims"),
+        }[how]
+
+    def process(self, params, state, logits):
+        return self.change(logits)
+
+
+@pytest.mark.parametrize(
+    "how", ["jit", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("loop", "callback"))]
+)
+def test_nor_is_what_it_closes_over_further_inside(how):
+    decoder = load()
+    assert [tiny.tokens(decoder.using(processors=[Bans(x, how)]), [[1]], 2) for x in (2, 3)] == [
+        [[3, 4]],
+        [[2, 4]],
+    ]
+
+
+def test_sampling_params_stand_for_the_options():
+    decoder, (short, long) = load(), map(specjax.SamplingParams, (1, 3))
+    assert tiny.tokens(decoder, [[0], [4]], [short, long]) == [[1], [5, 6, 7]]
+    assert tiny.tokens(decoder, [[0], [4]], long, eos_token_ids=2) == [[1, 2], [5, 6, 7]]
+    refused("differ in n,", decoder.generate, [[0], [4]], [short, replace(short, n=2)])
+    refused("seed is None", decoder.generate, [[0]], seed=[None])
 
 
 def test_what_using_and_features_refuse_and_allow():

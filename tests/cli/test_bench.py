@@ -4,7 +4,7 @@ import pytest
 
 from specjax.benchmark import runner
 from specjax.cli.main import main
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.sharding import make_mesh
 from tests import tiny
 
@@ -77,5 +77,5 @@ def test_a_measurement_that_fails_is_recorded_and_the_others_go_on(bench, monkey
 
 @pytest.mark.exhaustive
 def test_the_check_of_exactness_finds_a_commit_that_moves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(XlaBackend, "_move", lambda self, caches, *_: caches)
+    monkeypatch.setattr(Backend, "_move", lambda self, caches, *_: caches)
     assert runner.inexact_modes(tmp_path / "small", 16, make_mesh({"model": 2})) == ["trees"]

@@ -75,9 +75,7 @@ CASES = {
     "case", [*list(CASES)[:2], *(pytest.param(x, marks=pytest.mark.exhaustive) for x in list(CASES)[2:])]
 )
 def test_the_loop_is_traced_with_the_annotated_shapes(case):
-    setup = Setup.with_defaults(
-        **dict(zip(("target", "draft", "gamma", "verifier"), CASES[case], strict=True)), mesh={}
-    )
+    setup = Setup(**dict(zip(("target", "draft", "gamma", "verifier"), CASES[case], strict=True)), mesh={})
     loop = setup.runner(setup.abstract_models(setup.backend.unpacked)).loop
 
     def prefill_and_run(params, rows):

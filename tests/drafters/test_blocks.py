@@ -109,7 +109,7 @@ def proposer(drafter, width, effort=None, **fields):
         chunk = specjax.Span(rows.tokens[:, :6], rows.length * 0, rows.length - 1)
         state = loop.prefill(loop.initial_params(), loop.init(rows), chunk)
         keys = jax.random.split(jax.random.key(0), (1, width + 1))
-        context = loop.context(loop.initial_params(), state, keys, Choice(0, effort, True))
+        context = loop.context(loop.initial_params(), state, keys, Choice(0, effort))
         state = state.drafter
         step_at, _ = drafter.read_block(
             drafter.params, state, rows.tokens[:, 5], rows.length - 1, rows.active, 9
@@ -204,7 +204,7 @@ def test_the_controller_gives_a_block_wide_trees_and_no_backlog():
     assert (
         jax.jit(trees.choose)(
             Estimates(trees.params.costs._replace(node=np.zeros(2)), None), trees.init(1), context
-        )[0]
+        ).width_index
         == 2
     )
     assert [width_index(trees, [1.2, wide], 0) for wide in (1.25, 1.5)] == [2, 1]

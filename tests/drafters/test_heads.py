@@ -129,7 +129,7 @@ def test_a_flat_head_with_no_output_layer_borrows_the_targets(tmp_path):
     config = json.loads((folder / "config.json").read_text())["transformer_layer_config"]
     config |= {"draft_vocab_size": None, "fc_norm": True, "eagle_config": {"layer_ids": [0, 1, 2]}}
     (folder / "config.json").write_text(json.dumps(config))
-    setup = Setup.with_defaults(target=tiny.LLAMA, draft=folder, mesh={})
+    setup = Setup(target=tiny.LLAMA, draft=folder, mesh={})
     stored = setup.stored_weights(setup.draft, setup.abstract_models()[1])
     target = tiny.load_file(tiny.LLAMA / "model.safetensors")
     output = target.get("lm_head.weight", target["model.embed_tokens.weight"])

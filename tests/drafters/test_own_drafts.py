@@ -59,7 +59,7 @@ def pairs(tmp_path_factory):
 
 def runner_of(target, draft, **options):
     options = {"dtype": "float32", "gamma": 3, "mesh": {}} | options
-    setup = Setup.with_defaults(target=target, draft=draft, **options)
+    setup = Setup(target=target, draft=draft, **options)
     return setup.runner(setup.load_models({}))
 
 
@@ -139,7 +139,7 @@ def on_three_tokens(name):
     """A random pair in the same shapes, but with so few tokens that answers can be enumerated."""
     random, setup = (
         np.random.default_rng(0),
-        Setup.with_defaults(target=REFERENCE / TARGETS[name], draft=REFERENCE / name),
+        Setup(target=REFERENCE / TARGETS[name], draft=REFERENCE / name),
     )
     target, draft = (
         network(replace(config, vocabulary=3), "float32", tiny.backend(), True)

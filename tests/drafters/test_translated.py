@@ -81,7 +81,7 @@ def test_another_name_for_a_special_token_needs_no_translation(talker, tmp_path)
     renamed = shutil.copytree(talker, tmp_path / "renamed")
     path = renamed / "tokenizer.json"
     path.write_text(path.read_text().replace("<end>", "<stop>"))
-    setup = Setup.with_defaults(target=talker, draft=renamed, mesh={})
+    setup = Setup(target=talker, draft=renamed, mesh={})
     assert type(setup.runner(setup.abstract_models()).loop.drafter) is specjax.ModelDrafter
 
 

@@ -289,7 +289,7 @@ def test_the_clock_does_not_pace_a_loop_whose_widths_change_its_samples():
 
 
 def test_each_replica_drafts_as_widely_as_one_alone():
-    setup = loading.Setup.with_defaults(target=tiny.LLAMA, draft="lookup", mesh={"data": 2})
+    setup = loading.Setup(target=tiny.LLAMA, draft="lookup", mesh={"data": 2})
     assert setup.runner(setup.abstract_models()).loop.widths(2) == (0, 4, 11)
 
 

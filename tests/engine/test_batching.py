@@ -28,7 +28,7 @@ from specjax.engine.request import Request, Shape, shape_of
 from specjax.engine.runner import ModelRunner
 from specjax.engine.sampling_params import SamplingParams
 from specjax.engine.transfer import Packed
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.sharding import make_mesh
 from specjax.study.simulation import TableModel
 from tests import tiny
@@ -85,7 +85,7 @@ class Backwards(FromItsState):
 def runner_of(drafter=FromItsState, data=1, is_auto=False):
     policy = Controller(12 * data, False) if is_auto else None
     loop = Loop(TableModel(SUMS), drafter(), VERIFIERS["coupled"], 11 if is_auto else 2, policy=policy)
-    return ModelRunner(loop, Runtime(XlaBackend(make_mesh({"data": data}))), 8192)
+    return ModelRunner(loop, Runtime(Backend(make_mesh({"data": data}))), 8192)
 
 
 def overlapping(runner):

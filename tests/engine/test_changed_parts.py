@@ -91,6 +91,19 @@ def test_a_part_that_keeps_its_members_old_weights_is_refused():
         accepted(decoder)
 
 
+def test_a_setting_counts_even_if_the_smallest_batch_does_not_read_it():
+    class ByRows(Adds):
+        shift = np.int32(0)
+
+        def logits(self, params, tokens):
+            return params["table"][(tokens + (self.shift if len(tokens) > 1 else 0)) % 8]
+
+    decoder = specjax.load(model := ByRows(), mesh={"model": 1}, batch_size=2)
+    assert tiny.tokens(decoder, [[0], [0]], 1) == [[1]] * 2
+    model.shift = np.int32(2)
+    assert tiny.tokens(decoder, [[0], [0]], 1) == [[3]] * 2
+
+
 @pytest.mark.exhaustive
 def test_a_loaded_drafts_new_weights_last_through_using():
     decoder = load(tiny.LLAMA, tiny.LLAMA, gamma=2, dtype="float32")

@@ -22,9 +22,7 @@ def collectives(folder, features=NO_FEATURES, draft="model", **arguments):
     config = BUILT_IN["Llama-3.1-8B"] | SMALL | {"num_hidden_layers": 1, "vocab_size": VOCABULARY}
     (folder / "config.json").write_text(json.dumps(config))
     draft = folder if draft == "model" else draft
-    setup = Setup.with_defaults(
-        target=folder, draft=draft, devices=jax.devices(), open_model=Shape, **arguments
-    )
+    setup = Setup(target=folder, draft=draft, devices=jax.devices(), open_model=Shape, **arguments)
     runner = setup.runner(setup.abstract_models()).using(features=features)
     return inspection.collectives(runner.lower_decode(ROWS, 1024).compile())
 

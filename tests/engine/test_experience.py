@@ -101,7 +101,7 @@ def test_a_long_rest_lets_one_good_probe_bring_the_draft_back():
         for _ in range(rest):
             params = learn(params, record([0], 0, 1))
         probed = learn(params, record([0, 1, 2, 0, 0], 3, 4))
-        chosen.append(bool(short_prompt().repay_prefill(controller.break_even(probed, 1))))
+        chosen.append(bool(short_prompt().draft_prefill_pays(controller.break_even(probed, 1))))
     assert chosen == [False, True]
 
 
@@ -141,7 +141,12 @@ def test_one_dull_stretch_does_not_narrow_a_draft_that_is_usually_worth_its_widt
 def test_a_prompt_is_weighed_against_its_answer_and_idle_rows_do_not_count():
     rows = idle_rows(2, 2048, 5)
     rows.length[:], rows.limit[:], rows.active[0] = (100, 2000), (120, 2001), True
-    assert [bool(rows.repay_prefill(break_even)) for break_even in (np.inf, 5.0, 4.9, -1.0)] == [1, 1, 0, 0]
+    assert [bool(rows.draft_prefill_pays(break_even)) for break_even in (np.inf, 5.0, 4.9, -1.0)] == [
+        1,
+        1,
+        0,
+        0,
+    ]
 
 
 def test_a_subclass_is_spared_prompts_unless_it_prefills_in_its_own_way():

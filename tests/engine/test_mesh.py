@@ -194,5 +194,5 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_needed(tmp_pa
     ],
 )
 def test_built_in_shapes_have_the_published_sizes(name, billions):
-    (model,) = Setup.with_defaults(target=name, mesh={}, open_model=Shape).abstract_models()
+    (model,) = Setup(target=name, mesh={}, open_model=Shape).abstract_models()
     assert round(sum(abstract.size for abstract in model.params.values()) / 1e9, 2) == billions

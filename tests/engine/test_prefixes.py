@@ -15,7 +15,7 @@ from specjax.engine.outputs import RequestOutput
 from specjax.engine.programs import Runtime
 from specjax.engine.request import Request
 from specjax.engine.runner import ModelRunner
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.sharding import make_mesh
 from tests import tiny
 from tests.drafters.test_heads import copy_of
@@ -80,7 +80,7 @@ PARTS = {
 }
 
 
-class SmallChunks(XlaBackend):
+class SmallChunks(Backend):
     prefill_chunk = 32
 
 

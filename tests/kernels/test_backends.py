@@ -17,7 +17,7 @@ from scipy import special
 
 import specjax
 from specjax.core import trees
-from specjax.kernels.protocols import Matrix
+from specjax.kernels.operands import Matrix
 from specjax.kernels.quantised import quantise
 from tests import tiny
 
@@ -272,7 +272,7 @@ def check_training(name, window, dtype, sinks=None):
 
     def results(ops):
         def three_passes(x, matrix):
-            texts, outputs = ops.texts(positions, dtype), []
+            texts, outputs = ops.sequences(positions, dtype), []
             for y in ops.multiplier(matrix)(x).reshape(3, 2, 148, 8, 10):
                 q, k, v = jnp.split(y, [4, 6], 2)
                 mixed, texts = ops.attend(q, k, v, None, texts, *[positions[:, 0]] * 2, window, sinks=sinks)

@@ -19,7 +19,7 @@ from specjax.kernels.gpu.backend import GpuBackend
 from specjax.kernels.pallas import checks, trials, tuning
 from specjax.kernels.tpu import attention as tpu_attention
 from specjax.kernels.tpu import stock, store
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from tests import tiny
@@ -85,7 +85,7 @@ def test_so_does_one_that_fails_only_at_a_later_shape(chosen, monkeypatch, caplo
 def test_so_does_the_kernel_for_training(chosen, monkeypatch, caplog, name, module, kernel):
     monkeypatch.setattr(module, kernel, refuse)
     ops, ones, start = chosen(name).training, np.ones((1, 5, 1, 4), "f"), np.zeros(1, int)
-    texts = ops.texts(np.arange(5)[None], "bfloat16")
+    texts = ops.sequences(np.arange(5)[None], "bfloat16")
     np.testing.assert_allclose(
         jax.jit(lambda x: ops.attend(x, x, x, None, texts, start, start, 0)[0])(ones), 1
     )
@@ -114,7 +114,7 @@ def test_the_kernels_pass_their_own_checks(chosen, caplog, name, family, dtype):
     model = loaded(chosen(name), family, dtype)
     trace_a_round(model)
     ops, x, start = model.backend.training, normal(1, 40, 2, 8), np.zeros(1, int)
-    texts = ops.texts(np.arange(40)[None], dtype)
+    texts = ops.sequences(np.arange(40)[None], dtype)
     jax.eval_shape(lambda: ops.attend(x, x, x, None, texts, start, start, 9, sinks=normal(2)))
     assert not caplog.messages and model.backend.findings()["passed"] >= 4
 
@@ -173,7 +173,7 @@ def test_every_tiling_runs_when_a_chip_is_tuned(chosen, monkeypatch, tmp_path, c
     assert {len(each) for each in timings.values()} == set(backend.tilings.values()) and not caplog.messages
 
 
-@pytest.mark.parametrize("kind", [XlaBackend, pytest.param(GpuBackend, marks=slow)])
+@pytest.mark.parametrize("kind", [Backend, pytest.param(GpuBackend, marks=slow)])
 def test_a_graph_that_leaves_a_loop_outside_or_gives_other_results_is_not_used(kind, monkeypatch, caplog):
     def works(compile):
         monkeypatch.setattr(graphs, "compile_with_host_waits", compile)

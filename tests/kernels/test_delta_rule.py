@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import special
 
 from specjax.core import trees
-from specjax.kernels.protocols import DeltaWeights
+from specjax.kernels.operands import DeltaInputs, DeltaWeights
 from tests import tiny
 from tests.kernels.test_backends import normal, slow, tree_shapes
 
@@ -56,7 +56,7 @@ def round_of(name, mesh=()):
     @jax.jit
     def read(cache, new, count, ancestors, path, accepted):
         branches = None if ancestors is None else (count * 0, ancestors)
-        found, cache = backend.delta_rule(*new, WEIGHTS, cache, count, branches)
+        found, cache = backend.delta_rule(DeltaInputs(*new), WEIGHTS, cache, count, branches)
         return found, backend.commit([None, cache], count * 0, path, accepted, branches is None)[1]
 
     return backend, read
@@ -141,7 +141,9 @@ def test_packed_texts_and_their_gradient():
         return np.concatenate([recurrence(text)[0] for text in texts])
 
     def loss(new):
-        found = ops.delta_rule(*new, WEIGHTS, ops.texts(positions, "float32"), positions[:, 0])[0][0]
+        found = ops.delta_rule(
+            DeltaInputs(*new), WEIGHTS, ops.sequences(positions, "float32"), positions[:, 0], None
+        )[0][0]
         return (found * cotangent).sum(), found
 
     gradient, found = jax.jit(jax.grad(loss, has_aux=True))(new)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh
 from scipy import special
 
-from specjax.kernels.protocols import Experts, Matrix
+from specjax.kernels.operands import Experts, Matrix
 from specjax.kernels.xla.experts import Runs, ragged_matmul, tiled_matmul
 from tests import tiny
 from tests.kernels.test_backends import BF16, F32, each_backend, held, normal, rounded, slow

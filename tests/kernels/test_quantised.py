@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax.kernels.cpu import build, panels
-from specjax.kernels.protocols import Matrix
+from specjax.kernels.operands import Matrix
 from specjax.kernels.quantised import quantise
 from specjax.models.model import LanguageModel
 from specjax.models.network import WeightFormat

@@ -140,7 +140,7 @@ def test_training_attends_as_decoding_does():
     def twice(q, k, v):
         ops, turn = backend.training, (np.cos(angles), np.sin(angles))
         rest = positions[:, 0], positions[:, 0], WINDOW, None, SCALE, SINKS
-        own, texts = ops.attend(q, k, v, turn, ops.texts(positions, F32), *rest)
+        own, texts = ops.attend(q, k, v, turn, ops.sequences(positions, F32), *rest)
         return own, ops.attend(q, None, None, turn, texts, *rest)[0]
 
     second = (x[:, 5:] for x in (q, k, v, angles))

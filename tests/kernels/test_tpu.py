@@ -160,7 +160,7 @@ def every_pass(model, params):
 
     def loss(q, entries):
         ops = model.backend.training
-        texts = ops.texts(jnp.arange(2048)[None], BF16)
+        texts = ops.sequences(jnp.arange(2048)[None], BF16)
         for _ in range(2):
             mixed, texts = ops.attend(q, entries, entries, None, texts, one[:1], one[:1], 0)
         return mixed.sum()

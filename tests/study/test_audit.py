@@ -38,7 +38,7 @@ def test_a_wrong_verifier_is_seen_in_the_output_and_its_first_divergence_is_show
 
 @pytest.mark.exhaustive
 def test_a_drafter_that_scores_before_filtering_fails():
-    (model,) = Setup.with_defaults(target="toy:draft", mesh={}).load_models({})
+    (model,) = Setup(target="toy:draft", mesh={}).load_models({})
     found = study.audit(**TOYS | {"draft": wrong.ScoredBeforeFiltering(model), "gamma": 4})
     assert not found.passed and re.search(r"FAIL: \S+ drafts", str(found))
 

@@ -1,8 +1,8 @@
 """What chooses how much to draft in each round."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
 
+from flax import struct
 from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols.context import Context, Effort
@@ -10,13 +10,14 @@ from specjax.core.protocols.rounds import Round
 from specjax.core.protocols.spans import Metrics, Part, PyTree
 
 
-class Choice(NamedTuple):
+@struct.dataclass
+class Choice:
     """A policy's choice for the whole batch."""
 
     width_index: Int[Array, ""] | int = 0  # into its `round_widths`
     effort: Effort | None = None  # lets the drafter decide how far to go, and draft a tree
-    verified: Bool[Array, ""] | bool = True  # False skips the target's pass, to time the drafter alone
     max_drafts: Int[Array, " B"] | None = None
+    _verified: Bool[Array, ""] | bool = True  # False times the drafter alone, and spoils the text
 
 
 class Policy(Part, ABC):
@@ -26,8 +27,10 @@ class Policy(Part, ABC):
     max_gamma: int = 8
     #: Narrower rounds to compile as well. A round runs at the narrowest width that holds every row's draft.
     widths: tuple[int, ...] = ()
-    #: Does it define `learn`?
-    learns: bool = False
+
+    @property
+    def learns(self) -> bool:
+        return type(self).learn is not Policy.learn
 
     def round_widths(self, rows: int) -> tuple[int, ...]:
         """The widths that are compiled for a batch of so many rows, in rising order."""

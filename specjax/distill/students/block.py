@@ -25,8 +25,8 @@ from specjax.distill.students.base import Arrays, CardHeader, FeatureStudent, Pr
 from specjax.distill.teacher import TeacherPass
 from specjax.drafters.block.config import BlockConfig, new_config, spread_taps
 from specjax.drafters.block.network import Heads, Sight
-from specjax.kernels.protocols import Operations, Rotation
-from specjax.kernels.xla.operations import product, rotate
+from specjax.kernels.operands import Rotation
+from specjax.kernels.xla.operations import Operations, matmul, rotate
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.network import Weights
 from specjax.utils.errors import SpecjaxError
@@ -94,7 +94,7 @@ class BlockStudent(FeatureStudent):
         """The Markov and confidence heads get the sequence's own token before each draft."""
         module, ops, size = self.module(weights), self.ops, self.config.size
         places, counted = drafted_places(batch, self.depth)
-        rotation, dtype = module.rotation(batch.span), ops.texts(batch.positions, self.dtype).dtype
+        rotation, dtype = module.rotation(batch.span), ops.sequences(batch.positions, self.dtype).dtype
         contexts = [
             AnchoredContext(rotate(k, rotation).astype(dtype), v.astype(dtype), places[..., 0])
             for k, v in module.context(ops, teacher.features, batch.span.live)
@@ -224,12 +224,12 @@ def attend(
         seen = (age > 0) & (age <= position[:, None, None])
         if sight.window:
             seen &= age <= sight.window if sight.from_anchor else age + slot[:, None] < sight.window
-        far = jnp.where(seen[:, None, :, None], product("bnhgd,bshd->bhngs", q, context.keys), -1e30)
-        near = jnp.where(within[:, None], product("bnhgd,bshd->bhngs", q, k.astype(dtype)), -1e30)
+        far = jnp.where(seen[:, None, :, None], matmul("bnhgd,bshd->bhngs", q, context.keys), -1e30)
+        near = jnp.where(within[:, None], matmul("bnhgd,bshd->bhngs", q, k.astype(dtype)), -1e30)
         peak = jax.lax.stop_gradient(jnp.maximum(*(x.max(-1, keepdims=True) for x in (far, near))))
         far, near = jnp.exp(far - peak), jnp.exp(near - peak)
-        mixed = product("bhngs,bshd->bhngd", far, context.values)
-        mixed += product("bhngs,bshd->bhngd", near, v.astype(dtype))
+        mixed = matmul("bhngs,bshd->bhngd", far, context.values)
+        mixed += matmul("bhngs,bshd->bhngd", near, v.astype(dtype))
         return (mixed / (far.sum(-1, keepdims=True) + near.sum(-1, keepdims=True))).swapaxes(1, 2)
 
     q, k, v = heads

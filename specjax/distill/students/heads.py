@@ -39,7 +39,7 @@ class UnrolledStudent(NetworkStudent):
 
         apply = jax.checkpoint(step, static_argnums=3) if self.options.train.remat else step
         before = head.fuse(self.ops, teacher.features, span.live)
-        sequences, outputs = self.ops.texts(batch.positions, self.dtype), []
+        sequences, outputs = self.ops.sequences(batch.positions, self.dtype), []
         for ahead in range(1, self.depth + 1):
             hidden, before, sequences = apply(head, before, sequences, ahead)
             outputs.append(jnp.roll(hidden, ahead, 1))

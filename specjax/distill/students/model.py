@@ -42,7 +42,7 @@ class ModelStudent(NetworkStudent):
         return lambda name: read(re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name))
 
     def predict(self, weights: Weights, batch: PackedBatch, teacher: TeacherPass) -> Prediction:
-        sequences = [self.ops.texts(batch.positions, self.dtype)] * len(self.config.layers)
+        sequences = [self.ops.sequences(batch.positions, self.dtype)] * len(self.config.layers)
         hidden, *_ = self.module(weights)(self.ops, sequences, batch.span, remat=self.options.train.remat)
         matrix = self.model.module(weights).output_layer.matrix.weight[: self.vocabulary].astype(self.dtype)
         finish = self.model.module({}).finished_logits

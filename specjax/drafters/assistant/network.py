@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import PyTree, Span
 from specjax.drafters.assistant.config import AssistantConfig
-from specjax.kernels.protocols import Backend, Operations
+from specjax.kernels.xla.backend import Backend
+from specjax.kernels.xla.operations import Operations
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.layers.blocks import Hidden, SandwichBlock
 from specjax.models.layers.linear import AbstractWeight, Embedding, FullLinear, Linear, Sizes, project

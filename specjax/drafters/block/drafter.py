@@ -16,7 +16,8 @@ from specjax.core.protocols import Context, Draft, Drafter, PyTree, Span
 from specjax.drafters import expansion
 from specjax.drafters.block.network import BlockModel, Heads, Sight
 from specjax.kernels.cache import SLOT_BLOCK
-from specjax.kernels.protocols import Operations, Rotation
+from specjax.kernels.operands import Rotation
+from specjax.kernels.xla.operations import Operations
 from specjax.models.layers.linear import project
 
 CHILDREN = 16

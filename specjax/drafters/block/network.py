@@ -17,7 +17,8 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 from specjax.core.protocols import PyTree, Span
 from specjax.drafters.block.config import BlockConfig
 from specjax.drafters.vocabulary import ReducedNetwork
-from specjax.kernels.protocols import Operations, Rotation
+from specjax.kernels.operands import Rotation
+from specjax.kernels.xla.operations import Operations
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.blocks import Hidden
 from specjax.models.layers.linear import AbstractWeight, Embedding, Linear, Sizes, project

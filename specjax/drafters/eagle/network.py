@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float32
 from specjax.core.protocols import PyTree, Span
 from specjax.drafters.eagle.config import HeadConfig
 from specjax.drafters.vocabulary import ReducedNetwork
-from specjax.kernels.protocols import Operations
+from specjax.kernels.xla.operations import Operations
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.blocks import Hidden
 from specjax.models.layers.linear import Embedding, Linear, Sizes, project

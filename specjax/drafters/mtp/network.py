@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import PyTree, Span
 from specjax.drafters.mtp.checkpoint import MtpConfig
-from specjax.kernels.protocols import Operations
+from specjax.kernels.xla.operations import Operations
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.layers.blocks import Block, Hidden

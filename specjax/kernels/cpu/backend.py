@@ -18,19 +18,19 @@ from specjax.kernels.cache import SLOT_BLOCK, KeyValues, Pending, Recurrent
 from specjax.kernels.cpu import panels
 from specjax.kernels.cpu.panels import NONE
 from specjax.kernels.cpu.training import CpuTraining
-from specjax.kernels.protocols import (
+from specjax.kernels.operands import (
     Activation,
-    Backend,
+    AttentionInputs,
+    DeltaInputs,
     DeltaWeights,
     Experts,
     InStack,
     Matrix,
     Packer,
-    Rotation,
-    TrainingOperations,
 )
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.kernels.xla.delta import parents_of
+from specjax.kernels.xla.training import TrainingOperations
 
 _CHAIN = np.zeros(0, np.int32), np.zeros(0, bool)
 
@@ -49,7 +49,7 @@ def _kind(activation: Activation) -> np.int64:
 
 
 @dataclass(frozen=True)
-class CpuBackend(XlaBackend):
+class CpuBackend(Backend):
     name = "cpu"
     draft_weights = "int8"
     stacks_layers = True
@@ -72,7 +72,7 @@ class CpuBackend(XlaBackend):
 
     @property
     def unpacked(self) -> Backend:
-        return XlaBackend(self.mesh, self.split)
+        return Backend(self.mesh, self.split)
 
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
@@ -156,27 +156,22 @@ class CpuBackend(XlaBackend):
         call, inner = panels.kernel("experts", _like(x)), np.int64(experts.gate.outputs)
         return call(x, chosen, shares, live, *weights, *biases, inner=inner, kind=_kind(activation))[0]
 
-    def attend(
-        self,
-        q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"] | None,
-        v: Float32[Array, "B N kv_heads D"] | None,
-        rotation: Rotation | None,
-        cache: KeyValues | InStack,
-        start: Int[Array, " B"],
-        count: Int[Array, " B"],
-        window: int,
-        branches: Branches | None = None,
-        scale: float | None = None,
-        sinks: Float32[Array, " heads"] | None = None,
-        from_base: bool = False,
-    ) -> tuple[Float32[Array, "B N heads D"], KeyValues]:
+    def _attend(self, inputs: AttentionInputs, cache: KeyValues | InStack) -> tuple[Array, KeyValues]:
+        q, new, rotation, start, count, window, branches, scale, sinks, from_base = inputs
         held, layer = _opened(cache)
         assert held.keys.shape[-2] % SLOT_BLOCK == 0
         held.require_room(q.shape[1], window, branches)
-        stored, new = (held.keys, held.values), (NONE, NONE) if k is None else (k, v)
-        arguments = q, *new, *(rotation or (NONE, NONE)), start, count, *stored, *(branches or _CHAIN)
-        results, aliases = (_like(q), {}) if k is None else (_like(q, *stored), {7: 1, 8: 2})
+        stored = held.keys, held.values
+        arguments = (
+            q,
+            *(new or (NONE, NONE)),
+            *(rotation or (NONE, NONE)),
+            start,
+            count,
+            *stored,
+            *(branches or _CHAIN),
+        )
+        results, aliases = (_like(q, *stored), {7: 1, 8: 2}) if new else (_like(q), {})
         out, *updated = panels.kernel("attend", results, aliases)(
             *arguments,
             NONE if sinks is None else sinks,
@@ -189,17 +184,9 @@ class CpuBackend(XlaBackend):
         return out, replace(held, keys=updated[0], values=updated[1]) if updated else held
 
     def delta_rule(
-        self,
-        q: Float32[Array, "B N key_heads Dk"],
-        k: Float32[Array, "B N key_heads Dk"],
-        v: Float32[Array, "B N heads Dv"],
-        a: Float32[Array, "B N heads"],
-        b: Float32[Array, "B N heads"],
-        weights: DeltaWeights,
-        cache: Recurrent | InStack,
-        count: Int[Array, " B"],
-        branches: Branches | None = None,
+        self, new: DeltaInputs, weights: DeltaWeights, cache: PyTree, count: Array, branches: Branches | None
     ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
+        q, k, v, a, b = new
         call, parents = panels.kernel("delta_rule", _like(v, k, v, a)), parents_of(branches, *a.shape[:2])
         held, layer = _opened(cache)
         gates = a, b, weights.log_rate, weights.bias

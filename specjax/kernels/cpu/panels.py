@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.kernels.cpu import build
 from specjax.kernels.cpu.stored_panels import Block
-from specjax.kernels.protocols import InStack, Matrix
+from specjax.kernels.operands import InStack, Matrix
 
 NONE = np.zeros(0, np.float32)  # an argument that is left out
 _GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h

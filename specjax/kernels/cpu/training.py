@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.cpu import panels
-from specjax.kernels.protocols import Matrix
-from specjax.kernels.xla.training import Sequences, XlaTraining
+from specjax.kernels.operands import Matrix
+from specjax.kernels.xla.training import Sequences, TrainingOperations
 
 
 def _times(x: Float32[Array, "M K"], arranged: Array, outputs: int) -> Float32[Array, "M O"]:
@@ -33,7 +33,7 @@ _matmul.defvjp(lambda x, *matrices: (_matmul(x, *matrices), (x, matrices[-1])), 
 
 
 @dataclass(frozen=True)
-class CpuTraining(XlaTraining):
+class CpuTraining(TrainingOperations):
     @property
     def fastest_dtype(self) -> str:
         return "bfloat16"
@@ -53,6 +53,6 @@ class CpuTraining(XlaTraining):
     ) -> Sequence[Float32[Array, "B N _"]]:
         return [self.multiplier(jnp.asarray(matrix.weight))(x) for matrix in matrices]
 
-    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
+    def sequences(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
         """Attention is XLA's, which on a CPU is faster in float32."""
         return Sequences(positions, jnp.float32)

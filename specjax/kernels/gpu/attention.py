@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.gpu import tiles
+from specjax.kernels.operands import Rotation
 from specjax.kernels.pallas.backend import AttentionOptions, Entries, Queries, Stored
-from specjax.kernels.protocols import Rotation
 
 # The slots in a stretch. Those at a text's start are short, or a short text would leave the card idle.
 SHORT, LONG, SHORT_STRETCHES = 64, 256, 16

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.core.protocols import Branches
+from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
 from specjax.kernels.devices import row_axis
 from specjax.kernels.gpu import attention, commit, delta, matmul, packed_attention, rowwise, tiles
+from specjax.kernels.operands import Activation, DeltaInputs, DeltaWeights, Matrix
 from specjax.kernels.pallas import trials
 from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, PallasBackend, Queries, Stored
-from specjax.kernels.protocols import Activation, DeltaWeights, Matrix
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla import training
 from specjax.kernels.xla.delta import parents_of
@@ -137,23 +137,14 @@ class GpuBackend(PallasBackend):
         return self.on_each_device(rowwise.route, (rows,), rows, top=top, renormalise=renormalise)(logits)
 
     def delta_rule(
-        self,
-        q: Float32[Array, "B N key_heads Dk"],
-        k: Float32[Array, "B N key_heads Dk"],
-        v: Float32[Array, "B N heads Dv"],
-        a: Float32[Array, "B N heads"],
-        b: Float32[Array, "B N heads"],
-        weights: DeltaWeights,
-        cache: Recurrent,
-        count: Int[Array, " B"],
-        branches: Branches | None = None,
+        self, raw: DeltaInputs, weights: DeltaWeights, cache: PyTree, count: Array, branches: Branches | None
     ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
         """A prompt takes the XLA form, whose chunks are matmuls."""
-        rows, new, stored = self._specs(len(q))
+        (q, k, v, a, b), (rows, new, stored) = raw, self._specs(len(raw.q))
         (*_, key_heads, key_dim), (*_, heads, dim) = (x.shape for x in self.shards((q, v), new))
         case = key_heads, heads, key_dim, dim, weights.taps[0].shape[1], max(q.shape[1], 2)
         if q.shape[1] > WIDEST_ROUND or self.variant_for(trials.delta_rule, *case) is None:
-            return super().delta_rule(q, k, v, a, b, weights, cache, count, branches)
+            return super().delta_rule(raw, weights, cache, count, branches)
 
         def kernel(raw: delta.Nodes, weights: DeltaWeights, cache: Recurrent, *tree: Array) -> tuple:
             count, parents, sees = tree

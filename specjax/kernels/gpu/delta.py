@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.kernels.gpu import tiles
-from specjax.kernels.protocols import DeltaWeights
+from specjax.kernels.operands import DeltaWeights
 from specjax.kernels.xla.delta import Inputs, Nodes
 
 COLUMNS = 32

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from specjax.core.protocols import PyTree
 from specjax.kernels.devices import untraced
+from specjax.kernels.operands import Matrix
 from specjax.kernels.pallas import checks
-from specjax.kernels.protocols import Backend, Matrix
 from specjax.kernels.topologies import compile_with_host_waits
-from specjax.kernels.xla.backend import ONE_GRAPH
+from specjax.kernels.xla.backend import ONE_GRAPH, Backend
 from specjax.utils.errors import brief
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Float32
 
 from specjax.kernels.gpu import tiles
-from specjax.kernels.protocols import Activation
+from specjax.kernels.operands import Activation
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.experts import Runs, most_tiles
 from specjax.kernels.xla.operations import activated

@@ -15,15 +15,15 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.core.protocols import Branches, PyTree
+from specjax.core.protocols import PyTree
 from specjax.kernels.cache import KeyValues
 from specjax.kernels.devices import platform_of, row_axis
+from specjax.kernels.operands import AttentionInputs, Experts, LayerStep, Rotation
 from specjax.kernels.pallas import checks, trials
-from specjax.kernels.protocols import Experts, LayerStep, Rotation, TrainingOperations
 from specjax.kernels.xla.attention import Tree, tree_of
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.kernels.xla.experts import GroupedMatmul, expert_axes
-from specjax.kernels.xla.training import Sequences, XlaTraining
+from specjax.kernels.xla.training import Sequences, TrainingOperations
 
 # More of any only repeats the same tiles, and a check may run when the weights have left little memory.
 TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS = 4, 4096, 16
@@ -82,7 +82,7 @@ def dot(left: Float[Array, "M K"], right: Float[Array, "_ _"], contracted: int =
 
 
 @dataclass(frozen=True)
-class PallasBackend(XlaBackend, ABC):
+class PallasBackend(Backend, ABC):
     """The XLA form has the same layouts, so any one kernel can give way to it."""
 
     # Which tiling the kernels take: one by its number, unchecked; the best that passes its check; or none.
@@ -171,23 +171,10 @@ class PallasBackend(XlaBackend, ABC):
         _, stacked = jax.lax.scan(step, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
         return [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(layers))]
 
-    def attend(
-        self,
-        q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"] | None,
-        v: Float32[Array, "B N kv_heads D"] | None,
-        rotation: Rotation | None,
-        cache: KeyValues,
-        start: Int[Array, " B"],
-        count: Int[Array, " B"],
-        window: int,
-        branches: Branches | None = None,
-        scale: float | None = None,
-        sinks: Float32[Array, " heads"] | None = None,
-        from_base: bool = False,
-    ) -> tuple[Float[Array, "B N heads D"], KeyValues]:
+    def _attend(self, inputs: AttentionInputs, cache: KeyValues) -> tuple[Array, KeyValues]:
+        q, new, rotation, start, count, window, branches, scale, sinks, from_base = inputs
         cache.require_room(q.shape[1], window, branches)
-        (rows, by_head, stored), new = self._specs(len(q)), () if k is None or v is None else (k, v)
+        rows, by_head, stored = self._specs(len(q))
         variant = self.variant_for(
             trials.attention,
             *self.shards((q, new), by_head, TRIAL_ROWS),
@@ -199,8 +186,7 @@ class PallasBackend(XlaBackend, ABC):
             from_base,
         )
         if variant is None:
-            rest = window, branches, scale, sinks, from_base
-            return super().attend(q, k, v, rotation, cache, start, count, *rest)
+            return super()._attend(inputs, cache)
         nodes = Queries(q, rotation, start, count, tree_of(branches, start, count, from_base), sinks)
         how = AttentionOptions(window, scale or q.shape[3] ** -0.5, cache.wraps, variant)
         of_nodes = Queries(by_head, *[rows] * 4, P(self._model_axis))  # type: ignore[arg-type, call-arg]
@@ -235,7 +221,7 @@ class PallasBackend(XlaBackend, ABC):
 
 
 @dataclass(frozen=True)
-class PallasTraining(XlaTraining):
+class PallasTraining(TrainingOperations):
     """With a fused attention kernel. Matmuls stay with XLA: they are large, and need no fixed order."""
 
     backend: PallasBackend = field(kw_only=True)

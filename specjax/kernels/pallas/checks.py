@@ -15,7 +15,7 @@ from specjax.core.protocols import PyTree
 from specjax.kernels.devices import untraced
 from specjax.kernels.pallas.trials import Trial
 from specjax.kernels.pallas.tuning import Tuner
-from specjax.kernels.protocols import Backend
+from specjax.kernels.xla.backend import Backend
 from specjax.utils.errors import brief
 
 log = logging.getLogger(__name__)

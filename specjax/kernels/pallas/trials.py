@@ -11,8 +11,9 @@ from jax import ShapeDtypeStruct as Shape
 from specjax.core import trees
 from specjax.core.protocols import PyTree
 from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
-from specjax.kernels.protocols import Activation, Backend, DeltaWeights, Experts, Matrix
+from specjax.kernels.operands import Activation, DeltaInputs, DeltaWeights, Experts, Matrix
 from specjax.kernels.quantised import Quantised
+from specjax.kernels.xla.backend import Backend
 
 SEAM = 256  # every kernel that reads a cache begins a new block at each multiple of this
 
@@ -122,10 +123,8 @@ def delta_rule(key_heads: int, heads: int, key_dim: int, dim: int, taps: int, no
         cache, results = backend.init_recurrent(1, key_heads, heads, key_dim, dim, taps), []
         ancestors = trees.ancestry(jnp.arange(nodes - 1)[None] // 2)
         path = trees.path_to(start + nodes - 1, ancestors), ancestors[:, -1].sum(-1)
-        for q, k, v, a, b in passes:
-            found, cache = backend.delta_rule(
-                q, k, v, a, b, weights, cache, start + nodes, (start, ancestors)
-            )
+        for new in map(DeltaInputs._make, passes):
+            found, cache = backend.delta_rule(new, weights, cache, start + nodes, (start, ancestors))
             cache = cast(Recurrent, backend.commit([cache], start, *path)[0])
             results.append(found)
         return results, cache
@@ -143,7 +142,7 @@ def training_attention(q: Shape, keys: Shape, passes: int, window: int, sinks: S
     def run(backend: Backend, gradient: jax.Array, *inputs: PyTree) -> PyTree:
         def attend(q: jax.Array, entries: list, sinks: jax.Array | None) -> jax.Array:
             ops, span = backend.training, positions[:, 0]
-            texts = ops.texts(positions, keys.dtype)
+            texts = ops.sequences(positions, keys.dtype)
             for k, v in entries:
                 mixed, texts = ops.attend(q, k, v, None, texts, span, span, window, sinks=sinks)
             return mixed

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches
 from specjax.kernels.cache import KeyValues
-from specjax.kernels.xla.operations import product
+from specjax.kernels.xla.operations import matmul
 
 
 class Tree(NamedTuple):
@@ -73,11 +73,11 @@ def attend_in_blocks(
             is_new &= slot >= 0
         age = ages(slot, slots, tree)
         visible = (is_new & (age >= 0) & (age < (window or capacity)))[:, None, :, None]
-        scores = jnp.where(visible, product("bnhgd,bhsd->bhngs", queries, keys) * scale, -1e30)
+        scores = jnp.where(visible, matmul("bnhgd,bhsd->bhngs", queries, keys) * scale, -1e30)
         higher = jax.lax.stop_gradient(jnp.maximum(peak, scores.max(-1, keepdims=True)))
         weights, fade = jnp.exp(scores - higher), jnp.exp(peak - higher)
         total = total * fade + weights.sum(-1, keepdims=True)
-        return higher, total, mixed * fade + product("bhngs,bhsd->bhngd", weights, values)
+        return higher, total, mixed * fade + matmul("bhngs,bhsd->bhngd", weights, values)
 
     mixed = jnp.zeros_like(queries).swapaxes(1, 2)
     carry = mixed[..., :1] - 1e29, mixed[..., :1], mixed

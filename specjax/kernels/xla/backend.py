@@ -13,14 +13,14 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.core.protocols import Branches
+from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import RING_BLOCK, Cache, KeyValues, Recurrent
 from specjax.kernels.devices import platform_of, row_axis
-from specjax.kernels.protocols import Backend, DeltaWeights, Packer, Rotation, TrainingOperations
+from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights, Packer
 from specjax.kernels.xla import delta
 from specjax.kernels.xla.attention import attend_in_blocks, tree_of
-from specjax.kernels.xla.operations import XlaOperations, rotate
-from specjax.kernels.xla.training import XlaTraining
+from specjax.kernels.xla.operations import Operations, rotate
+from specjax.kernels.xla.training import TrainingOperations
 
 # With loops and branches inside it, a whole call is one CUDA graph, and the host reads no condition back.
 ONE_GRAPH: dict[str, str | int | bool] = {
@@ -31,29 +31,29 @@ ONE_GRAPH: dict[str, str | int | bool] = {
 
 
 @dataclass(frozen=True)
-class XlaBackend(XlaOperations):
-    """Implements `protocols.Backend`. A cache is [rows, heads, slots, D]."""
+class Backend(Operations):
+    """Decoding on one mesh. A KV cache is [rows, heads, slots, D]."""
 
     graphs: Literal["one", "some", "none"] = "one"  # CUDA graphs in a call. With "some", XLA chooses them
 
     name = "xla"
-    draft_weights = "full"
+    draft_weights = "full"  # the fastest format for a draft
+    is_bit_exact = False  # does a node get the same logits in any chain, tree and batch?
     attention_block = 1024  # the smallest cache is one block, and so needs no loop
 
     @property
     def prefill_chunk(self) -> int:
+        """Prompt tokens of a row in one call."""
         return 128 if self.on_cpu else 512
 
     @property
     def ridge(self) -> int:
+        """Tokens that a pass can read before arithmetic, and not memory, sets its pace."""
         return 12 if self.on_cpu else 256
 
     @property
-    def is_bit_exact(self) -> bool:
-        return False
-
-    @property
     def is_emulated(self) -> bool:
+        """Then its speed says nothing of the chip's."""
         return False
 
     @property
@@ -66,37 +66,50 @@ class XlaBackend(XlaOperations):
 
     @property
     def custom_calls(self) -> Sequence[str]:
+        """Its own, registered, if a program that another process traced can call them."""
         return ()
 
     @property
     def training(self) -> TrainingOperations:
-        return XlaTraining(self.mesh)
+        return TrainingOperations(self.mesh)
 
     @property
-    def unpacked(self) -> Backend:
+    def unpacked(self) -> "Backend":
+        """The fastest backend for this mesh whose weights training can read."""
         return self
 
     def for_model(self, split: bool) -> Self:
+        """For a model that is split over the mesh, or copied to each device."""
         return replace(self, split=split)
 
     def check_kernels(self, step: Callable[[], object]) -> None:
-        pass
+        """Checks and tunes the kernels that tracing `step` needs. Any other waits until it is first traced.
+
+        One that does not work here gives way to XLA, with a warning.
+        """
 
     def findings(self) -> dict[str, object]:
+        """What checking and tuning have found in this process."""
         return {}
 
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
     ) -> Mapping[str, Packer]:
+        """For those matrices that it holds in a layout of its own. Any thread may call each, once.
+
+        It may keep them on disk under `identity`, which names what they are read from.
+        """
         return {}
 
     def buffer_dtype(self, dtype: DTypeLike) -> np.dtype:
+        """For an array of activations that XLA updates in place."""
         # On a CPU, XLA would widen a bfloat16 one, whole, for every update.
         return jnp.dtype(jnp.float32 if self.on_cpu else dtype)
 
     def init_cache(
         self, rows: int, kv_heads: int, capacity: int, dim: int, dtype: DTypeLike, window: int = 0
     ) -> KeyValues:
+        """With a window, it holds no more than that and a `prefill_chunk`."""
         ring = window and -(-(window + self.prefill_chunk) // RING_BLOCK) * RING_BLOCK
         return replace(self._empty(rows, kv_heads, min(capacity, ring or capacity), dim, dtype), ring=ring)
 
@@ -150,25 +163,12 @@ class XlaBackend(XlaOperations):
         write = functools.partial(self._write, slots=slots, rising=not cache.wraps)
         return replace(cache, keys=write(cache.keys, k), values=write(cache.values, v))
 
-    def attend(
-        self,
-        q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"] | None,
-        v: Float32[Array, "B N kv_heads D"] | None,
-        rotation: Rotation | None,
-        cache: KeyValues,
-        start: Int[Array, " B"],
-        count: Int[Array, " B"],
-        window: int,
-        branches: Branches | None = None,
-        scale: float | None = None,
-        sinks: Float32[Array, " heads"] | None = None,
-        from_base: bool = False,
-    ) -> tuple[Float[Array, "B N heads D"], KeyValues]:
+    def _attend(self, inputs: AttentionInputs, cache: KeyValues) -> tuple[Array, KeyValues]:
+        q, new, rotation, start, count, window, branches, scale, sinks, from_base = inputs
         (rows, nodes, _, dim), by_head = q.shape, functools.partial(self._by_head, dim=q.shape[3])
         cache.require_room(nodes, window, branches)
-        if k is not None and v is not None:
-            cache = self._store(cache, rotate(k, rotation), v, start, count)
+        if new:
+            cache = self._store(cache, rotate(new[0], rotation), new[1], start, count)
         kv_heads = cache.keys.size // (rows * cache.keys.shape[-2] * dim)
         queries = rotate(q, rotation).reshape(rows, nodes, kv_heads, -1, dim)
         tree = tree_of(branches, start, count, from_base)
@@ -176,19 +176,10 @@ class XlaBackend(XlaOperations):
         return attend_in_blocks(queries, cache, start, count, *how).reshape(q.shape), cache
 
     def delta_rule(
-        self,
-        q: Float32[Array, "B N key_heads Dk"],
-        k: Float32[Array, "B N key_heads Dk"],
-        v: Float32[Array, "B N heads Dv"],
-        a: Float32[Array, "B N heads"],
-        b: Float32[Array, "B N heads"],
-        weights: DeltaWeights,
-        cache: Recurrent,
-        count: Int[Array, " B"],
-        branches: Branches | None = None,
+        self, new: DeltaInputs, weights: DeltaWeights, cache: PyTree, count: Array, branches: Branches | None
     ) -> tuple[Float32[Array, "B N heads Dv"], Recurrent]:
         cache = replace(cache, state=self._in_stored_order(cache.state))
-        return delta.verify((q, k, v), a, b, weights, cache, count, branches)
+        return delta.verify(new[:3], new.a, new.b, weights, cache, count, branches)
 
     def commit(
         self,
@@ -198,12 +189,12 @@ class XlaBackend(XlaOperations):
         count: Int[Array, " B"],
         is_chain: bool = False,
     ) -> list[Cache]:
-        """A chain's accepted keys and values are in place already."""
+        """The caches as if, of the nodes from `start`, only the first `count` of `path` had been read."""
         done, alike = list(caches), dict[tuple, dict[int, KeyValues]]()
         for index, cache in enumerate(caches):
             if isinstance(cache, Recurrent):
                 done[index] = self._commit_state(cache, path, count)
-            elif cache is not None and not is_chain:
+            elif cache is not None and not is_chain:  # a chain's keys and values are in place already
                 alike.setdefault((cache.keys.shape, cache.wraps), {})[index] = cache
         for some in alike.values():
             for index, cache in zip(some, self._move(list(some.values()), start, path, count), strict=True):

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float32, Int
 from specjax.core.protocols import Branches
 from specjax.core.trees import pick
 from specjax.kernels.cache import Pending, Recurrent
-from specjax.kernels.protocols import DeltaWeights
+from specjax.kernels.operands import DeltaWeights
 
 CHUNK = 64  # nodes of a chain that are solved for at once
 Inputs = tuple[Float32[Array, "B N _ _"], ...]  # q, k and v

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.devices import row_axis
-from specjax.kernels.protocols import Experts
+from specjax.kernels.operands import Experts
 
 _LARGEST_TILE = 256  # rows
 _BY_ROW = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])

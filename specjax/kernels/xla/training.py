@@ -9,10 +9,10 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
-from specjax.core.protocols import Branches
-from specjax.kernels.protocols import DeltaWeights, Rotation
+from specjax.core.protocols import Branches, PyTree
+from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights
 from specjax.kernels.xla import delta
-from specjax.kernels.xla.operations import XlaOperations, product, rotate
+from specjax.kernels.xla.operations import Operations, matmul, rotate
 
 
 @struct.dataclass
@@ -25,41 +25,30 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class XlaTraining(XlaOperations):
-    """Implements `protocols.TrainingOperations`."""
+class TrainingOperations(Operations):
+    """With gradients, on unpacked weights. A row holds several whole sequences, and no cache."""
 
     @property
     def fastest_dtype(self) -> str:
         return "float32" if self.on_cpu else "bfloat16"
 
     def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
-        return lambda x: product("...k,ok->...o", x, matrix)
+        """The function x -> x @ matrix.T."""
+        return lambda x: matmul("...k,ok->...o", x, matrix)
 
-    def texts(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
+    def sequences(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
+        """Takes the place of a layer's cache. `positions` count from 0 in each text."""
         return Sequences(positions, dtype)
 
-    def attend(
-        self,
-        q: Float32[Array, "B N heads D"],
-        k: Float32[Array, "B N kv_heads D"] | None,
-        v: Float32[Array, "B N kv_heads D"] | None,
-        rotation: Rotation | None,
-        cache: Sequences,
-        start: Int[Array, " B"],
-        count: Int[Array, " B"],
-        window: int,
-        branches: Branches | None = None,
-        scale: float | None = None,
-        sinks: Float32[Array, " heads"] | None = None,
-        from_base: bool = False,
-    ) -> tuple[Float32[Array, "B N heads D"], Sequences]:
+    def _attend(self, inputs: AttentionInputs, cache: Sequences) -> tuple[Array, Sequences]:
         """A node sees the first pass of its text up to itself, and its own place in each later pass.
 
         That is what a head sees in decoding: slots made from the target's features, and then its own drafts.
         """
+        q, new, rotation, _, _, window, _, scale, sinks, _ = inputs
         passes, dim = cache.passes, q.shape[3]
-        if k is not None and v is not None:
-            passes += ((rotate(k, rotation).astype(cache.dtype), v.astype(cache.dtype)),)
+        if new:
+            passes += ((rotate(new[0], rotation).astype(cache.dtype), new[1].astype(cache.dtype)),)
         queries = rotate(q, rotation).reshape(*passes[0][0].shape[:3], -1, dim) * (scale or dim**-0.5)
         texts = Sequences(cache.positions, cache.dtype, passes)
         sinks = None if sinks is None else sinks.reshape(queries.shape[2:4])
@@ -69,18 +58,9 @@ class XlaTraining(XlaOperations):
         return attend_to_passes(queries, texts, window, sinks)
 
     def delta_rule(
-        self,
-        q: Float32[Array, "B N key_heads Dk"],
-        k: Float32[Array, "B N key_heads Dk"],
-        v: Float32[Array, "B N heads Dv"],
-        a: Float32[Array, "B N heads"],
-        b: Float32[Array, "B N heads"],
-        weights: DeltaWeights,
-        cache: Sequences,
-        count: Int[Array, " B"],
-        branches: Branches | None = None,
+        self, new: DeltaInputs, weights: DeltaWeights, cache: PyTree, count: Array, branches: Branches | None
     ) -> tuple[Float32[Array, "B N heads Dv"], Sequences]:
-        return delta.over_texts((q, k, v), a, b, weights, cache.positions), cache
+        return delta.over_texts(new[:3], new.a, new.b, weights, cache.positions), cache
 
 
 def attend_to_texts(
@@ -92,11 +72,11 @@ def attend_to_texts(
     """Each node sees the `reach` places up to its own. Also gives the log of the softmax's divisor."""
     age = jnp.arange(keys.shape[1])[:, None] - jnp.arange(keys.shape[1])
     visible = ((age >= 0) & (age < reach[..., None]))[:, None, :, None]
-    scores = jnp.where(visible, product("bnhgd,bshd->bhngs", queries, keys), -1e30)
+    scores = jnp.where(visible, matmul("bnhgd,bshd->bhngs", queries, keys), -1e30)
     peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peak)
     total = weights.sum(-1, keepdims=True)
-    mixed = product("bhngs,bshd->bhngd", weights, values) / total
+    mixed = matmul("bhngs,bshd->bhngd", weights, values) / total
     return mixed.swapaxes(1, 2), (peak + jnp.log(total)).swapaxes(1, 2)
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from specjax.kernels.xla.backend import XlaBackend
+from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.families import parse_config
 from specjax.models.model import LanguageModel
@@ -75,7 +75,7 @@ class Untrained(Checkpoint):
 
 def stored_shapes(config: Json) -> dict[str, tuple[int, ...]]:
     mesh = make_mesh({}, jax.local_devices())
-    return LanguageModel(parse_config(config), "float32", XlaBackend(mesh)).stored_shapes()
+    return LanguageModel(parse_config(config), "float32", Backend(mesh)).stored_shapes()
 
 
 def write_toy(folder: Path, config: Json) -> None:

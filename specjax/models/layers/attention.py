@@ -5,7 +5,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32
 
 from specjax.core.protocols import PyTree, Span
-from specjax.kernels.protocols import Operations, Rotation
+from specjax.kernels.operands import Rotation
+from specjax.kernels.xla.operations import Operations
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.linear import Linear, Sizes, project, vector
 from specjax.models.layers.norm import Norm

@@ -10,13 +10,13 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float32
 
 from specjax.core.protocols import PyTree, Span
-from specjax.kernels.protocols import Operations, Rotation, unstacked
+from specjax.kernels.operands import Rotation, unstacked
+from specjax.kernels.xla.operations import Operations
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.delta import DeltaNet
-from specjax.models.layers.experts import Chosen, Experts, SparseMlp
 from specjax.models.layers.linear import FullLinear, Linear, Sizes, project, scaled, vector
-from specjax.models.layers.mlp import Mlp
+from specjax.models.layers.mlp import Chosen, Experts, Mlp, SparseMlp
 from specjax.models.layers.norm import Norm
 
 Hidden = Float32[Array, "B N H"]

@@ -4,7 +4,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32
 
 from specjax.core.protocols import PyTree, Span
-from specjax.kernels.protocols import DeltaWeights, Operations, Rotation
+from specjax.kernels.operands import DeltaInputs, DeltaWeights, Rotation
+from specjax.kernels.xla.operations import Operations
 from specjax.models.config import ModelConfig
 from specjax.models.layers.linear import FullLinear, Linear, Sizes, project, vector
 from specjax.models.layers.norm import Norm
@@ -41,6 +42,6 @@ class DeltaNet(nnx.Module):
         a, b = project(ops, x, span.live, self.in_proj_a, self.in_proj_b)  # apart, as those may be quantised
         taps = tuple(each.get_value() for each in (self.q_conv, self.k_conv, self.v_conv))
         weights = DeltaWeights(taps, self.A_log.get_value(), self.dt_bias.get_value())
-        mixed, cache = ops.delta_rule(q, k, v, a, b, weights, cache, span.count, span.branches)
+        mixed, cache = ops.delta_rule(DeltaInputs(q, k, v, a, b), weights, cache, span.count, span.branches)
         gated = ops.activate("silu", z, self.norm(ops, mixed))
         return self.out_proj.add_to(ops, residual, gated.reshape(*x.shape[:2], -1), span.live), cache

@@ -8,7 +8,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from specjax.kernels.protocols import Matrix, Operations, unstacked
+from specjax.kernels.operands import Matrix, unstacked
+from specjax.kernels.xla.operations import Operations
 from specjax.models.sharding import mesh_axis
 
 Sizes = Mapping[str, int]  # the length of each named axis

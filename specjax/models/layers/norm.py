@@ -3,7 +3,7 @@
 from flax import nnx
 from jaxtyping import Array, Float, Float32
 
-from specjax.kernels.protocols import Operations
+from specjax.kernels.xla.operations import Operations
 from specjax.models.config import ModelConfig
 from specjax.models.layers.linear import Linear, vector
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from specjax.core.protocols import Span
-from specjax.kernels.protocols import Rotation
+from specjax.kernels.operands import Rotation
 from specjax.models.config import Frequencies, require_setting
 from specjax.utils.files import Json
 

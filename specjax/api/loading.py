@@ -103,17 +103,13 @@ class Setup:
         self.processors, self.gamma = parts.processors(given["processors"]), parts.gamma(given["gamma"])
         self.verifier = parts.verifier(given["verifier"], not isinstance(self.gamma, int))
         self.prefix_cache = checked_number("prefix_cache", given["prefix_cache"], (False, 0, 1e6))
-        self.batch_size, draft = (
-            checked_number("batch_size", given["batch_size"]),
-            parts.draft(given["draft"]),
-        )
+        self.batch_size = checked_number("batch_size", given["batch_size"])
+        draft = parts.draft(given["draft"])
         if (dtype := given["dtype"]) not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
-        self.dtype, self.shard_draft, self.mesh = (
-            dtype,
-            bool(given["shard_draft"]),
-            make_mesh(given["mesh"], devices),
-        )
+        self.dtype = dtype
+        self.shard_draft = bool(given["shard_draft"])
+        self.mesh = make_mesh(given["mesh"], devices)
         start_building(self.mesh)
         self.target_format = WeightFormat(BITS[choice("target_weights", given["target_weights"], list(BITS))])
         self._draft_weights = choice("draft_weights", given["draft_weights"], [AUTO, *BITS])

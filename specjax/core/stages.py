@@ -132,10 +132,8 @@ def commit(
         seen=rows.seen | sampling.one_hot(jnp.where(kept, tokens, -1), rows.seen.shape[1]).any(1),
     )
     proposed = jnp.maximum(span.count - 1, 0)
-    proposed, accepted = (
-        jnp.where(ended, jnp.minimum(proposed, count), proposed),
-        jnp.minimum(accepted, count),
-    )
+    proposed = jnp.where(ended, jnp.minimum(proposed, count), proposed)
+    accepted = jnp.minimum(accepted, count)
     steps, width = (jnp.full_like(count, x) for x in (draft.steps, draft.tokens.shape[1]))
     at_leaf = jnp.zeros_like(failed)
     if draft.parents is not None and draft.valid is not None:

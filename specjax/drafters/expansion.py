@@ -156,12 +156,10 @@ def tree(
     With a narrow beam that is EAGLE-2's tree (Li et al., 2024), and with one of `width` it is DDTree (Ringel
     and Romano, 2026). Here lookup adds its guess, and the depth varies.
     """
-    effort, rows, depth, beam_size = (
-        context.effort,
-        len(slot),
-        min(shape.depth, width),
-        min(shape.beam, width),
-    )
+    effort = context.effort
+    rows = len(slot)
+    depth = min(shape.depth, width)
+    beam_size = min(shape.beam, width)
     assert effort is not None
     copied, matched = longest_copy(context, depth)
 

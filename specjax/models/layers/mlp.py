@@ -1,4 +1,4 @@
-"""Feed-forward layers: gated or not, and a mixture of experts, of which a router picks a few for each token."""
+"""Feed-forward layers: gated or not, and a mixture of experts, of which a router picks a few."""
 
 import jax.numpy as jnp
 from flax import nnx

@@ -95,7 +95,7 @@ class Setup:
     def __init__(
         self,
         devices: Sequence[jax.Device] | None = None,
-        open_model: Callable[[Name], Any] = open_model,  # gives a Checkpoint, or a Shape to stand in for one
+        open_model: Callable[..., Any] = open_model,  # gives a Checkpoint, or a Shape to stand in for one
         **arguments: Any,
     ) -> None:
         """Any argument of `load` that is left out has its default."""

@@ -95,7 +95,7 @@ class Benchmark:
     def _setup(self, role: str, gamma: int | str) -> Setup:
         """`role` is that of the draft, or "target" for none."""
         draft = None if role == "target" else self.folders[role.split()[-1]]
-        options = {"dtype": self.dtype, "mesh": self.mesh, "open_model": Shape}
+        options: dict = {"dtype": self.dtype, "mesh": self.mesh, "open_model": Shape}
         options |= {"draft_weights": "int8"} if "int8" in role else {}
         return Setup(target=self.folders["target"], draft=draft, gamma=gamma, **options)
 

@@ -43,7 +43,7 @@ def setup_for(config: DistillConfig, planned_devices: Sequence[jax.Device] | Non
     mesh = config.mesh
     if mesh is None and jax.process_count() > 1:  # the links between hosts are too slow to split a layer
         mesh = {"data": jax.process_count(), "model": jax.local_device_count()}
-    where = {} if planned_devices is None else {"devices": planned_devices, "open_model": Shape}
+    where: dict = {} if planned_devices is None else {"devices": planned_devices, "open_model": Shape}
     return Setup(
         target=config.target, draft=draft, gamma=config.eval.gamma, dtype=config.dtype, mesh=mesh, **where
     )

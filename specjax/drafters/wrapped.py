@@ -31,6 +31,7 @@ class WrappedDrafter(Drafter):
         self.inner_name = None if isinstance(inner, Drafter) else inner
         if isinstance(inner, Drafter):
             self.inner, self.taps, self.block_size = inner, inner.taps, inner.block_size
+            self.reads_history |= inner.reads_history
 
     def around(self, inner: Drafter) -> Self:
         if self.params is not None or self.taps:

@@ -47,7 +47,11 @@ class Context:
     max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
     remaining: Int[Array, " B"] | None = None  # the most tokens that are still to come
     unread: Int[Array, " B"] | None = None  # for a policy: the tokens that a deferring drafter lacks
+    prompt_length: Int[Array, " B"] | None = None
     # Not among the leaves, which all lead with B under a fixed gamma, so that a drafter can map over rows.
+    history: PyTree = struct.field(pytree_node=False, default=None)  # `Answers`, if anything reads them
+    lookup: bool | str = struct.field(pytree_node=False, default=True)  # whose guess joins a tree
+    is_traced: bool = struct.field(pytree_node=False, default=False)  # does a request want `Draft.probs`?
     _target: BoundModel | None = struct.field(pytree_node=False, default=None)
     _processors: ProcessorState | None = None
 

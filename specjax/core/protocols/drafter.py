@@ -28,6 +28,7 @@ class Draft:
     parents: Int[Array, "B W"] | None = None
     steps: int | Int[Array, ""] = 1  # passes that drafting took, if their number varies
     metrics: Metrics = struct.field(default_factory=dict)  # for the round's record
+    probs: Float[Array, "B W"] | None = None  # for a trace: under the drafter's raw logits, given the parent
 
 
 class Drafter(Part, ABC):
@@ -39,6 +40,8 @@ class Drafter(Part, ABC):
     defers_prefill: bool = False
     #: If one forward pass gives a whole block of drafts, how many. "auto" then tries far wider trees.
     block_size: int = 0
+    #: If True, the decoder keeps its finished answers, and gives them as `context.history`.
+    reads_history: bool = False
 
     def __init_subclass__(cls) -> None:
         if vars(cls).keys() & {"init", "prefill"} and "defers_prefill" not in vars(cls):

@@ -32,7 +32,7 @@ DECODING_KEYS = ["max_new_tokens", *FILTER_KEYS, "stop", "eos_token_ids", "raw"]
 OTHER_KEYS = [*TARGET_KEYS, *PROMPT_KEYS, *DECODING_KEYS, *DRAFT_KEYS]
 # A run has no use for the generation config's penalty and least length, as it states its own.
 SAMPLING_DEFAULTS: Json = DEFAULTS | {"repetition_penalty": 1.0, "min_new_tokens": 0}
-_APART = *DECODING_KEYS, "temperature", "seed", "n", "logprobs", "on_error"
+_APART = *DECODING_KEYS, "temperature", "seed", "n", "logprobs", "logprobs_mode", "trace", "on_error"
 REQUEST_KEYS = [key for key in DEFAULTS if key not in _APART]  # the other options, which take one value
 LOGIT_KEYS = "json_schema", "regex", "logit_bias", "presence_penalty", "frequency_penalty", "min_new_tokens"
 FOLLOWS, SEPARATES = "use_generation_config", "separate_reasoning"

@@ -2,17 +2,19 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float32
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float32, Int
 from transformers import PreTrainedTokenizerBase
 
 from specjax.api import parts, scoring
 from specjax.api.prompts import Prompt, as_list
 from specjax.api.requests import agreed_requests, requests_for
 from specjax.api.sampler import Sample, make_sampler, rows_described
+from specjax.api.weights import read_in, read_out
 from specjax.core.protocols import Drafter, Policy
 from specjax.core.state import Params
 from specjax.engine import hosts
@@ -24,6 +26,7 @@ from specjax.engine.results import Result
 from specjax.engine.runner import ModelRunner
 from specjax.engine.sampling_params import named_options
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.likelihood import token_logprobs
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
@@ -79,11 +82,32 @@ class Decoder:
         return make_sampler(self._runner, requests_for(self._target, prompts, seed=0, logprobs=0, **options))
 
     def using(self, **changes: object) -> "Decoder":
-        """Another decoder on the same target's weights, with other arguments of `load`.
+        """Another decoder, with other arguments of `load`, or with `weights` for some of the target's.
 
-        If its parts differ from this one's in their weights alone, it shares the compiled programs too.
+        If its parts differ from this one's in their weights alone, it shares the compiled programs, and its
+        policy goes on from what this one's has learnt.
         """
-        return self._remake(**changes)
+        other = self._remake(**changes)
+        if changes.keys() & {"weights", "draft"} and "gamma" not in changes:
+            ours, theirs = self._runner, other._latest
+            theirs.learnt = dict(ours.learnt) if theirs.programs.keys == ours.programs.keys else {}
+        return other
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """A new copy of the target's, under the checkpoint's own names and in its shapes."""
+        runner = self._runner
+        return read_out(runner.loop.target, runner.params.target)
+
+    def token_logprobs(
+        self, weights: Mapping[str, ArrayLike], tokens: Int[ArrayLike, "B T"], temperature: ArrayLike = 1.0
+    ) -> Float32[Array, "B T-1"]:
+        """Of each token after the first, under these weights. It is pure, and differentiable in them.
+
+        Rows are padded on the right. A negative id is padding, and gets 0.
+        """
+        target = self._latest.loop.target
+        return token_logprobs(target, read_in(target, weights), tokens, temperature)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *in_order: Any, **options: Any) -> list[Result]:
         """`n` results for each prompt, side by side, in order. It takes `SamplingParams`, or their fields.

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from specjax.api import parts
 from specjax.api.decoder import Decoder
 from specjax.api.parts import AUTO
+from specjax.api.weights import Replacement
 from specjax.core.loop import Loop
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
@@ -239,13 +240,24 @@ class Setup:
                 model.identity = getattr(weights, "identity", None)  # random weights have none
                 model.load_weights(weights.read)
                 model.identity = None
+            self._note_origin(source, model, weights)
         if backend is None and expected != self.backend:  # the build has failed
             for _, model in missing:
                 model.params.clear()  # to make room
             return self.load_models(loaded, self.backend)
-        loaded |= {(source, model.weight_format): model for source, model in missing}
+        target = loaded.get((self.target, self.target_format))
+        for source, model in missing:
+            if target and (stale := {x: its for x, its in model.borrowed.items() if its in target.replaced}):
+                model = model.with_weights({name: target.weight(its) for name, its in stale.items()})
+            loaded[source, model.weight_format] = model
         hosts.wait_for_all()
         return [loaded[source, x.weight_format] if isinstance(x, Network) else x for source, x in models]
+
+    def _note_origin(self, source: Checkpoint, model: Network, weights: Any) -> None:
+        model.borrowed = getattr(weights, "borrowed", {})
+        if source is self.target:  # or its copy, as a draft
+            model.published = weights.published(names := model.stored_shapes())
+            model.borrowed = {name: name for name in names}
 
     def _require_agreement(self, networks: list[Network]) -> None:
         all_parts = self.draft, self.verifier, self._wrapper, self.gamma, *self.processors
@@ -286,19 +298,35 @@ class Setup:
         ours = runner.loop.drafter
 
         def remake(**changes: object) -> Decoder:
-            other = self._changed(changes).load(in_use)
-            is_same = "draft" not in changes and getattr(other.drafter, "model", None) in models[1:]
-            if is_same and "params" in vars(ours):  # which may have been assigned since
-                other.drafter.params = ours.params
+            weights = changes.pop("weights", None)
+            setup, kept, params = self._changed(changes), in_use, vars(ours).get("params")
+            if weights is not None:
+                with memory.explained_exhaustion(
+                    "let go of earlier decoders, or give fewer weights at a time"
+                ):
+                    new = Replacement(models[0], weights)
+                    kept = {key: new.successor(model) for key, model in in_use.items()}
+                    setup._follow(new)
+                params = new.swapped(params)
+            other = setup.load(kept)
+            is_same = "draft" not in changes and getattr(other.drafter, "model", None) in kept.values()
+            if is_same and params is not None:  # which may have been assigned since
+                other.drafter.params = params
             return other
 
         return Decoder(runner, self.target, self.batch_size, remake)
+
+    def _follow(self, new: Replacement) -> None:
+        """What was given as an object gives way to its successor."""
+        if isinstance(self.target, OwnModel):
+            self.target = OwnModel(new.target, self.target.name)
+        self.draft, self._arguments["draft"] = map(new.successor, (self.draft, self._arguments["draft"]))
 
     def _changed(self, changes: dict[str, Any]) -> "Setup":
         for name in changes:
             if name in _OF_THE_TARGET:
                 raise SpecjaxError(f"`using` keeps the target as it is loaded; give {name} to specjax.load")
-            choice("an argument of `using`", name, self._arguments.keys() - _OF_THE_TARGET)
+            choice("an argument of `using`", name, {"weights", *self._arguments} - {*_OF_THE_TARGET})
         arguments: dict[str, Any] = self._arguments | changes
         if arguments["draft"] in (None, "none") or arguments["gamma"] == 0:
             # Plain decoding leaves a verifier and a policy behind, unless they are asked for again.

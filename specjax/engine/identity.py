@@ -42,7 +42,9 @@ def _members(part: object, path: str, within: tuple[int, ...] = ()) -> Iterator[
     for name, value in (getattr(part, "__dict__", {}) | {"params": getattr(part, "params", None)}).items():
         if isinstance(value, Part | Network) and id(value) not in within:
             yield from _members(value, f"{path}'s {name}", (*within, id(part)))
-        elif not (isinstance(part, Network) and name.startswith("_")):  # those follow from the others
+        elif not (
+            isinstance(part, Network) and name.startswith(("_", *Network.ORIGIN))
+        ):  # "_" follow from the rest
             yield f"{path}.{name}", value
 
 

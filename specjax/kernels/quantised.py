@@ -22,6 +22,10 @@ class Quantised:
             codes = jnp.stack([codes << 4 >> 4, codes >> 4], -1).reshape(len(codes), -1)[:, :width]
         return codes.astype(self.scales.dtype)
 
+    def dequantised(self, width: int) -> Float[Array, "O K"]:
+        codes = self.widened(width)
+        return (codes.reshape(*self.scales.shape, -1) * self.scales[..., None]).reshape(codes.shape)
+
 
 def quantise(matrix: Float[Array, "*layers O K"], bits: int) -> Quantised:
     """A group's extreme weight takes the lowest code, which has no positive twin."""

@@ -1,6 +1,7 @@
 """What a family must say of its checkpoints, and the ways between their tensors and our weights.
 
 A view of experts works on the last two axes, so that it can be given all of them or one.
+A view must take JAX's arrays too, and may only move entries and add constants.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,10 @@ View = Callable[[np.ndarray], np.ndarray]  # from a stored tensor to one of our 
 Arrays = Mapping[str, np.ndarray]
 
 
+def as_stored(x: np.ndarray) -> np.ndarray:
+    return x
+
+
 def as_llama_names(weights: Arrays) -> dict[str, np.ndarray]:
     return {"model." * (name != OUTPUT) + name: value for name, value in weights.items()}
 
@@ -25,7 +30,7 @@ class Family:
     architecture: str
     describe: Callable[[Json], ModelConfig]  # from config.json, with transformers' defaults filled in
     # Our weights in one stored tensor, by name and in [out, in] order. The tensor's name has no prefix.
-    views: Callable[[str, ModelConfig], Mapping[str, View]] = lambda name, config: {name: np.asarray}
+    views: Callable[[str, ModelConfig], Mapping[str, View]] = lambda name, config: {name: as_stored}
     # The other way: our weights as transformers expects them.
     published: Callable[[Arrays], dict[str, np.ndarray]] = as_llama_names
     depth_key: str = "num_hidden_layers"
@@ -72,7 +77,7 @@ def expert_views(name: str) -> dict[str, View]:
     """Experts may be stored in one tensor, gate first. Other names stay."""
     if name.endswith("experts.gate_up_proj"):
         return pieces(gate_and_up(name.removesuffix("gate_up_proj")), halves)
-    return {name + ".weight" * name.endswith("experts.down_proj"): np.asarray}
+    return {name + ".weight" * name.endswith("experts.down_proj"): as_stored}
 
 
 def with_fused_experts(weights: Arrays) -> dict[str, np.ndarray]:

@@ -1,7 +1,8 @@
 """A transformer as the loop sees it: pure functions of a flat dict of weights, which may be stacked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -57,17 +58,25 @@ class LanguageModel(Network[Transformer], Model):
         super().__init__(config, dtype, backend, split, weight_format)
         self.context, self.layers = config.context, len(config.layers)
 
+    @property
+    def is_tied(self) -> bool:
+        """In the checkpoint."""
+        return self.config.tied or self._copies_output
+
     def stored_shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = super().stored_shapes()
-        whole = {} if self.config.tied or self._copies_output else {OUTPUT: shapes[EMBEDDING]}
+        whole = {} if self.is_tied else {OUTPUT: shapes[EMBEDDING]}
         return {name: shape for name, shape in shapes.items() if name != OUTPUT} | whole
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
-        is_tied = self.config.tied or self._copies_output
-        if is_tied and has_output(read):
-            is_tied = self._copies_output = False
+        if self.is_tied and has_output(read):
+            self._copies_output = False
             self._lay_out(replace(self.config, tied=False))
-        super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and is_tied else name))
+        super().load_weights(lambda name: read(EMBEDDING if name == OUTPUT and self.is_tied else name))
+
+    def with_weights(self, new: Mapping[str, Any]) -> Self:
+        is_copied = self._copies_output and EMBEDDING in new
+        return super().with_weights({**new, OUTPUT: new[EMBEDDING]} if is_copied else new)
 
     def _plain_step(self) -> object:
         """Only ever traced, to learn the shapes at which kernels are checked."""

@@ -1,8 +1,9 @@
 """An NNX module on a mesh, as a flat dict of weights with their shapes and shardings."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxtyping import Array
 from specjax.kernels.cache import WIDEST_ROUND, Cache
 from specjax.kernels.xla.backend import Backend
 from specjax.models import placement
+from specjax.models.checkpoints.naming import Published
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.linear import AbstractWeight, Sizes
 from specjax.models.sharding import axis_sources, sharding
@@ -34,7 +36,12 @@ AS_STORED = WeightFormat()
 class Network(ABC, Generic[Module]):
     """Until `load_weights` is called, `params` holds shapes and shardings alone."""
 
+    # Where its weights come from. No program depends on these.
+    ORIGIN = "identity", "published", "borrowed", "replaced"
     identity: object = None  # of the files that it is about to load, if their packed form may be kept
+    published: Sequence[Published] = ()  # a target's tensors
+    borrowed: Mapping[str, str] = {}  # a draft's weights that are the target's, with their names there
+    replaced = frozenset[str]()  # those that are not the files'
 
     def __init__(
         self,
@@ -109,6 +116,31 @@ class Network(ABC, Generic[Module]):
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
         self.backend.check_kernels(self._plain_step)  # while the device's memory is still free
         self.params = placement.load(self._places, self.stacked, read, self.backend, self.identity)
+
+    def at_hand(self, weight: Any) -> Any:
+        """A lone CPU device's memory is the host's, where NumPy needs no copy, and compiles nothing."""
+        return np.asarray(weight) if self.backend.on_cpu and self.mesh.size == 1 else weight
+
+    def weight(self, name: str) -> Any:
+        """In its stored shape, and widened if it is quantised. It may share memory with `params`."""
+        stack = next((stack for stack, names in self.stacked.items() if name in names), None)
+        held = np.asarray(self.params[stack])[self.stacked[stack].index(name)] if stack else self.params[name]
+        if (place := self._places[name]).is_matrix:
+            held = self.backend.unpack(held, place.abstract.shape, place.bits)
+        return place.unpadded(held)
+
+    def with_weights(self, new: Mapping[str, Any]) -> Self:
+        """Another, with these in place of its own. They have our names and the stored shapes."""
+        new = {name: self.at_hand(x) for name, x in new.items() if name in self._places}
+        stacked = {stack: names for stack, names in self.stacked.items() if not new.keys().isdisjoint(names)}
+        wanted = set(new).union(*stacked.values())
+        places = {name: place for name, place in self._places.items() if name in wanted}
+        placed = placement.load(
+            places, stacked, lambda x: new[x] if x in new else self.weight(x), self.backend
+        )
+        other = copy.copy(self)
+        other.params, other.replaced = self.params | placed, self.replaced.union(new)
+        return other
 
     def _plain_step(self) -> object:
         """To be traced. A small network needs none."""

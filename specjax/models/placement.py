@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -81,12 +81,27 @@ class Placement:
 
     def padded(self, stored: Array) -> Array:
         """As `read` would place it, inside a program."""
+        return jax.lax.with_sharding_constraint(self._spread(stored), self.sharding)
+
+    def moved(self, stored: Array) -> Array:
+        """As `read` would place it, from device to device. It is a copy, as its owner may donate it."""
+        return jax.device_put(self._spread(stored), self.sharding, may_alias=False)
+
+    def unpadded(self, weight: Any) -> Any:
+        """In the stored shape again."""
+        for axis, sources in enumerate(self.sources):
+            found, first = np.unique(sources, return_index=True)
+            if len(first := first[found >= 0]) != len(sources):
+                weight = weight.take(first, axis)
+        return weight
+
+    def _spread(self, stored: Array) -> Array:
         weight = stored.astype(self.dtype)
         for axis, sources in enumerate(self.sources):
             if len(sources) != weight.shape[axis]:
                 sources = np.where(sources < 0, weight.shape[axis], sources)
                 weight = jnp.take(weight, sources, axis, mode="fill", fill_value=0)
-        return jax.lax.with_sharding_constraint(weight, self.sharding)
+        return weight
 
     def read(self, stored: np.ndarray) -> Array:
         """Each shard goes straight to its device, so that no host holds more than a few at a time."""
@@ -136,20 +151,21 @@ def shapes(places: Mapping[str, Placement], stacked: Mapping[str, Sequence[str]]
 def load(
     places: Mapping[str, Placement],
     stacked: Mapping[str, Sequence[str]],
-    read: Callable[[str], np.ndarray],
+    read: Callable[[str], Any],
     backend: Backend,
     identity: object = None,
 ) -> dict:
+    """`read` may give JAX's arrays, unless the backend packs them."""
     places = _with_stacks(places, stacked)
     matrices = {name: place.abstract for name, place in places.items() if place.is_matrix}
     packers = backend.packers(matrices, {name: places[name].bits for name in matrices}, identity)
     unquantised = {name for name, place in places.items() if place.bits and name not in packers}
 
-    def place(name: str) -> Array:
+    def place(name: str) -> Array | None:
         if name not in packers:
-            return places[name].read(
-                np.stack(list(map(read, stacked[name]))) if name in stacked else read(name)
-            )
+            if name in stacked:
+                return places[name].read(np.stack([np.asarray(read(x), np.float32) for x in stacked[name]]))
+            return None if isinstance(stored := read(name), jax.Array) else places[name].read(stored)
         rows = matrices[name].shape[0]
         lazy = _Layers(stacked[name], read) if name in stacked else Streamed(read(name)[:rows])
         return packers[name](cast(np.ndarray, lazy))  # a packer only takes slices
@@ -160,6 +176,7 @@ def load(
         for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):
             # Programs start from this thread alone, so that every host starts them in one order.
             for name, weight in zip(some, pool.map(place, some), strict=True):
+                weight = places[name].moved(read(name)) if weight is None else weight
                 params[name] = places[name].quantised(weight) if name in unquantised else weight
     return params
 

@@ -62,9 +62,13 @@ class WithBorrowed(NamedTuple):
     own: StoredWeights
     target: StoredWeights
 
+    @property
+    def borrowed(self) -> dict[str, str]:
+        output = OUTPUT if getattr(self.target, "has_own_output", False) else EMBEDDING
+        return {name: output if name == OUTPUT else name for name in BORROWED}
+
     def read(self, name: str) -> np.ndarray:
-        is_tied = name == OUTPUT and not getattr(self.target, "has_own_output", False)
-        return (self.target if name in BORROWED else self.own).read(EMBEDDING if is_tied else name)
+        return self.target.read(self.borrowed[name]) if name in BORROWED else self.own.read(name)
 
 
 def _lent(target: Network, name: str) -> PyTree:

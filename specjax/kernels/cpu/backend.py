@@ -91,6 +91,9 @@ class CpuBackend(Backend):
             for name, room in zip(matrices, rooms, strict=True)
         }
 
+    def unpack(self, held: PyTree, shape: tuple[int, ...], bits: int) -> Float[np.ndarray, "*E O K"]:
+        return panels.rows_of(np.asarray(held), bits)[..., : shape[-2], : shape[-1]]
+
     def _cache_dtype(self, dtype: DTypeLike) -> DTypeLike:
         return dtype
 

@@ -98,6 +98,18 @@ def _arrange_rows(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int)
     _packing().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
 
 
+def rows_of(room: np.ndarray, bits: int = 0) -> Float[np.ndarray, "*E O K"]:
+    """What `arrange` was given, with its padding, and as it was rounded."""
+    stacks, outputs = room.shape[:-4], room.shape[-4] * room.shape[-1 if bits else -2]
+    if not bits:
+        words = np.ascontiguousarray(room.view(np.uint32)[..., 0].swapaxes(-1, -2))
+        return words.view(room.dtype).reshape(*stacks, outputs, -1)
+    lines, order = np.moveaxis(room, -1, -3), np.arange(32 // bits, dtype=np.int32)
+    ends = order % 2 * 16 + (order // 2 + 1) * bits  # of each code in its word
+    codes = lines[..., 1:, None].view(np.int32) << 32 - ends >> 32 - bits
+    return (codes.astype(np.float32) * lines[..., :1, None].view(np.float32)).reshape(*stacks, outputs, -1)
+
+
 def arranged(matrix: Float[Array, "O K"]) -> Float[Array, "panels lanes panel parts"]:
     """As `arrange`, inside a program."""
     panel, parts = _packing().specjax_panel(), 4 // matrix.dtype.itemsize

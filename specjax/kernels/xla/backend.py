@@ -101,6 +101,10 @@ class Backend(Operations):
         """
         return {}
 
+    def unpack(self, held: PyTree, shape: tuple[int, ...], bits: int) -> Float[Array | np.ndarray, "*E O K"]:
+        """A matrix of that shape, from the form in which it is held."""
+        return held.dequantised(shape[-1]) if bits else held
+
     def buffer_dtype(self, dtype: DTypeLike) -> np.dtype:
         """For an array of activations that XLA updates in place."""
         # On a CPU, XLA would widen a bfloat16 one, whole, for every update.

@@ -70,10 +70,9 @@ def _through(x: Float[Array, "B N K"], matrix: Array | Quantised) -> Float32[Arr
         return matmul("bnk,ok->bno", x, matrix)
     # Or XLA would widen the codes ahead of the loop, and read the wide copy in it.
     held, x = jax.lax.optimization_barrier((matrix, x))
-    weights, scales = held.widened(x.shape[2]), held.scales
-    if scales.shape[1] == 1:
-        return _through(x, weights) * scales[:, 0]
-    return _through(x, (weights.reshape(*scales.shape, -1) * scales[..., None]).reshape(weights.shape))
+    if held.scales.shape[1] == 1:
+        return _through(x, held.widened(x.shape[2])) * held.scales[:, 0]
+    return _through(x, held.dequantised(x.shape[2]))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Training in plain JAX."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches, PyTree
-from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights
+from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights, LayerStep
 from specjax.kernels.xla import delta
 from specjax.kernels.xla.operations import Operations, matmul, rotate
 
@@ -28,6 +29,8 @@ class Sequences:
 class TrainingOperations(Operations):
     """With gradients, on unpacked weights. A row holds several whole sequences, and no cache."""
 
+    loops: bool = False  # over like layers, which then compile once, for a copy of their weights
+
     @property
     def fastest_dtype(self) -> str:
         return "float32" if self.on_cpu else "bfloat16"
@@ -35,6 +38,24 @@ class TrainingOperations(Operations):
     def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
         """The function x -> x @ matrix.T."""
         return lambda x: matmul("...k,ok->...o", x, matrix)
+
+    def through_layers(
+        self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]
+    ) -> list[tuple[Float32[Array, "B N H"], PyTree]]:
+        if not self.loops or len(layers) == 1:
+            return super().through_layers(apply, x, layers)
+
+        def stacked(*each: Array) -> Array:
+            """On a CPU, XLA would widen a bfloat16 stack, whole, for every layer."""
+            return jnp.stack(each, dtype=jnp.float32 if each[0].dtype == jnp.bfloat16 else None)
+
+        def step(x: Array, layer: PyTree) -> tuple[Array, PyTree]:
+            x, kept = apply(x, jax.tree.map(lambda wide, like: wide.astype(like.dtype), layer, layers[0]))
+            return x, (x, kept)
+
+        x, each = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), x, jax.tree.map(stacked, *layers))
+        results = [jax.tree.map(operator.itemgetter(index), each) for index in range(len(layers))]
+        return [*results[:-1], (x, results[-1][1])]
 
     def sequences(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
         """Takes the place of a layer's cache. `positions` count from 0 in each text."""

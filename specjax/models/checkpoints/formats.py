@@ -34,6 +34,7 @@ class Tensor:
     offset: int
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
+    key: str
 
     def read(self, view: View) -> np.ndarray:
         return view(self.mapped())
@@ -58,13 +59,15 @@ def tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise SpecjaxError(f"{path.name} is truncated or damaged ({brief(error)}); {remedy}") from None
     for key in keys:
         entry = header[key]
-        yield key, Tensor(path, data_start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        offset = data_start + entry["data_offsets"][0]
+        yield key, Tensor(path, offset, entry["dtype"], tuple(entry["shape"]), key)
 
 
 @dataclass(frozen=True)
 class Computed:
     shape: tuple[int, ...]
     matrix: Callable[[Index], np.ndarray]
+    key: str | tuple[str, ...]  # experts that are stored one by one have a key each
 
     def read(self, view: View) -> np.ndarray:
         if len(self.shape) < 3:
@@ -105,7 +108,7 @@ def _fp8(name: str, codes: Tensor, scales: Tensor, tile: tuple[int, ...]) -> Com
             result[band] = values[stored[band]] * factors[row // tall].repeat(wide)[:columns]
         return result
 
-    return Computed(codes.shape, matrix)
+    return Computed(codes.shape, matrix, codes.key)
 
 
 @functools.cache
@@ -128,7 +131,7 @@ def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Computed:
         entries = scales.mapped()[index].astype(np.uint16)[..., None] << 8 | blocks.mapped()[index]
         return _mxfp4_pairs()[entries].view(jnp.bfloat16).reshape(outputs, -1).T
 
-    return Computed((experts, 32 * groups, outputs), matrix)
+    return Computed((experts, 32 * groups, outputs), matrix, blocks.key.removesuffix("_blocks"))
 
 
 def _stacked(name: str, experts: Mapping[int, Source]) -> Computed:
@@ -136,7 +139,8 @@ def _stacked(name: str, experts: Mapping[int, Source]) -> Computed:
         raise SpecjaxError(
             f"some experts of {name!r} are missing or of another shape; fetch the weights again"
         )
-    return Computed((len(experts), *experts[0].shape), lambda index: experts[index].read(np.asarray))  # type: ignore[index]
+    keys = tuple(str(experts[index].key) for index in range(len(experts)))
+    return Computed((len(experts), *experts[0].shape), lambda index: experts[index].read(np.asarray), keys)  # type: ignore[index]
 
 
 def sources_of(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Source]:

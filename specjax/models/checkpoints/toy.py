@@ -15,7 +15,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.checkpoints.naming import Published
 from specjax.models.families import parse_config
+from specjax.models.family import as_stored
 from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from specjax.utils.errors import SpecjaxError, suggestion
@@ -68,6 +70,9 @@ class Untrained(Checkpoint):
     def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: object = None) -> Any:
         self._shapes = expected
         return self
+
+    def published(self, names: Iterable[str]) -> list[Published]:
+        return [Published(name, self._shapes[name], {name: as_stored}) for name in names]
 
     def read(self, name: str) -> np.ndarray:
         return _random_weight(name, self._shapes[name], 0.02)

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from specjax.models.checkpoints.fingerprints import version_of
 from specjax.models.checkpoints.formats import FLOATS, Source, Tensor, sources_of, tensors_in
+from specjax.models.checkpoints.naming import Published
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.families import FAMILIES
 from specjax.models.family import View
@@ -81,11 +82,14 @@ class StoredWeights:
             for name, source in sources_of(_named_tensors(paths), config).items()
             for ours, view in self._family.views(name, config).items()
         }
+        #: Its names for the weights that it takes from `fallback_weights`, with their names there.
+        self.borrowed: dict[str, str] = {}
         if fallback_weights and (missing := {EMBEDDING, OUTPUT} & expected.keys() - self._stored.keys()):
             other = fallback_weights()
             self.identity.append(other.identity)
             output = OUTPUT if OUTPUT in missing and other.has_own_output else EMBEDDING
-            self._stored |= {name: other._stored[output if name == OUTPUT else name] for name in missing}
+            self.borrowed = {name: output if name == OUTPUT else name for name in missing}
+            self._stored |= {name: other._stored[its] for name, its in self.borrowed.items()}
         self._is_tied = EMBEDDING in expected and OUTPUT not in expected
         if self._is_tied and OUTPUT in self._stored:
             expected = expected | {OUTPUT: expected[EMBEDDING]}
@@ -124,6 +128,14 @@ class StoredWeights:
     def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         """Of the weights whose names start so."""
         return {name: self._shape(name) for name in self._stored if name.startswith(prefix)}
+
+    def published(self, names: Iterable[str]) -> list[Published]:
+        """The tensors that hold these weights."""
+        found: dict[object, Published] = {}
+        for name in names:
+            source, view = self._stored[name]
+            found.setdefault(source.key, Published(source.key, source.shape, {})).views[name] = view
+        return list(found.values())
 
     @functools.cached_property
     def has_own_output(self) -> bool:

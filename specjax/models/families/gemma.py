@@ -3,14 +3,13 @@
 import re
 from dataclasses import replace
 
-import numpy as np
-
 from specjax.models.config import LayerConfig, ModelConfig, read_optional_size, read_size, require_setting
 from specjax.models.families import llama, qwen
 from specjax.models.family import (
     Family,
     View,
     as_llama_names,
+    as_stored,
     expert_views,
     plus_one,
     with_fused_experts,
@@ -96,7 +95,7 @@ _GEMMA3 = Family(
     "gemma3_text",
     "Gemma3ForCausalLM",
     _describe_gemma3,
-    lambda name, config: {name: plus_one if _is_norm(name) else np.asarray},
+    lambda name, config: {name: plus_one if _is_norm(name) else as_stored},
     lambda weights: as_llama_names(with_norms_less_one(weights, _is_norm)),
     settings=_SETTINGS,
 )

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from specjax.models.config import LayerConfig, ModelConfig, read_size
-from specjax.models.family import Arrays, Family, View, joined, pieces
+from specjax.models.family import Arrays, Family, View, as_stored, joined, pieces
 from specjax.utils.files import Json
 
 _NAMES = {
@@ -47,7 +47,7 @@ def _views(name: str, config: ModelConfig) -> dict[str, View]:
     for theirs, ours in _NAMES.items():
         name = name.replace(theirs, ours)
     if "attn.c_attn." not in name:
-        return {name: np.transpose if name.startswith("layers.") else np.asarray}
+        return {name: np.transpose if name.startswith("layers.") else as_stored}
     names = [name.replace("attn.c_attn.", f"self_attn.{part}_proj.") for part in "qkv"]
     return pieces(names, lambda x: np.array_split(x.T, 3))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from specjax.models.config import ExpertsConfig, ModelConfig, read_size
 from specjax.models.families import llama
-from specjax.models.family import Arrays, Family, View, as_llama_names, gate_and_up, joined, pieces
+from specjax.models.family import Arrays, Family, View, as_llama_names, as_stored, gate_and_up, joined, pieces
 from specjax.utils.files import Json
 
 
@@ -32,7 +32,7 @@ def _views(name: str, config: ModelConfig) -> dict[str, View]:
         return pieces([f"{stem}.gate_proj.bias", f"{stem}.up_proj.bias"], lambda x: [x[:, ::2], x[:, 1::2]])
     if matrix == "down_proj":
         return {f"{name}.weight": lambda x: x.mT}
-    return {name.replace("down_proj_bias", "down_proj.bias"): np.asarray}
+    return {name.replace("down_proj_bias", "down_proj.bias"): as_stored}
 
 
 def _interleaved(parts: list[np.ndarray]) -> np.ndarray:

@@ -6,7 +6,17 @@ import numpy as np
 
 from specjax.models.config import ModelConfig, require_setting
 from specjax.models.families import llama
-from specjax.models.family import Arrays, Family, View, as_llama_names, gate_and_up, halves, joined, pieces
+from specjax.models.family import (
+    Arrays,
+    Family,
+    View,
+    as_llama_names,
+    as_stored,
+    gate_and_up,
+    halves,
+    joined,
+    pieces,
+)
 from specjax.utils.files import Json
 
 _INPUT, _OUTPUT = "shared_mlp.input_linear.weight", "shared_mlp.output_linear.weight"
@@ -33,7 +43,7 @@ def _describe_hybrid(given: Json) -> ModelConfig:
 def _views(name: str, config: ModelConfig) -> dict[str, View]:
     if name.endswith(_INPUT):
         return pieces(gate_and_up(name.replace(_INPUT, "mlp.")), halves)
-    return {name.replace(_OUTPUT, "mlp.down_proj.weight"): np.asarray}
+    return {name.replace(_OUTPUT, "mlp.down_proj.weight"): as_stored}
 
 
 def _published(weights: Arrays) -> dict[str, np.ndarray]:

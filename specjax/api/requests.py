@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from specjax.api import generation_configs
@@ -114,6 +115,20 @@ def _under_grammar(request: Request, model: Checkpoint) -> Request:
     return replace(request.with_params(regex=whole, json_schema=None), automaton=automaton)
 
 
+def _as_number(seed: Any) -> Any:
+    """A JAX key, typed or a pair of words, stands for the number that its words spell."""
+    if isinstance(seed, jax.core.Tracer):
+        raise SpecjaxError("the seed is being traced; inside `jit`, use `decoder.sampler`")
+    if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        words = np.asarray(jax.random.key_data(seed))
+    elif isinstance(seed, jax.Array) and seed.dtype == np.uint32 and seed.shape[-1:] == (2,):
+        words = np.asarray(seed)
+    else:
+        return list(map(_as_number, seed)) if isinstance(seed, list | tuple) else seed
+    numbers = [int.from_bytes(key.astype(">u4").tobytes()) for key in words.reshape(-1, words.shape[-1])]
+    return numbers if words.ndim > 1 else numbers[0]
+
+
 def _words(seed: int, *stream: int) -> tuple[int, ...]:
     return tuple(np.random.SeedSequence(seed, spawn_key=stream).generate_state(2).tolist())
 
@@ -126,8 +141,11 @@ def _within_context(prompt: Any, model: Checkpoint) -> Any:
 
 def _for_each_prompt(model: Checkpoint, options: dict[str, Any], count: int) -> list[SamplingParams]:
     """With the model's own settings, and a fresh seed, where the caller gave none."""
-    for name in ("separate_reasoning", "use_generation_config"):
+    for name in ("separate_reasoning", "use_generation_config", "trace"):
         flag(name, options[name])
+    mode = choice("logprobs_mode", options["logprobs_mode"], ("raw", "processed"))
+    if mode == "processed" and options["logprobs"] is None:
+        raise SpecjaxError("logprobs_mode is given, but no log-probabilities are asked for; add logprobs=0")
     is_sampled = any(_per_prompt("temperature", options["temperature"], count))
     stated = _models_own(model, options["use_generation_config"], is_sampled)
     biases = _logit_bias(options["logit_bias"], model)
@@ -151,6 +169,7 @@ def requests_for(
 ) -> list[Request]:
     """Takes the options of `Decoder.generate`. `labels` name the prompts in errors."""
     options = DEFAULTS | named_options((), given)
+    options["seed"] = _as_number(options["seed"])
     samples, raw = checked_option("n", options["n"]), options["raw"]
     if (count := max(1, count_of(prompts))) * samples > MOST_RESULTS:
         cause = f"{count:,} prompts with n={samples:,} are over the {MOST_RESULTS:,} results of one call"

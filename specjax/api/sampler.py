@@ -22,6 +22,7 @@ _ONLY_FOR_GENERATE = {
     "seed": "give the function a key",
     "n": "repeat the prompts",
     "logprobs": "read `logprobs` of the result",
+    "trace": "use `generate`",
     "on_error": "read `failed` of the result",
     **dict.fromkeys(("raw", "system", "chat_template_kwargs"), "apply it as you tokenize the prompts"),
 }

@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--color", "--colour", action="store_true", help="show tokens as accepted, resampled or bonus"
     )
     options.add_model_arguments(parser, batch_size=1)
-    decoding.add_arguments(parser, max_new_tokens=1024, without=("raw", "n", "logprobs", "on_error"))
+    decoding.add_arguments(
+        parser, max_new_tokens=1024, without=("raw", "n", "logprobs", "logprobs_mode", "trace", "on_error")
+    )
 
 
 def _typed_messages(terminal: Terminal) -> Iterator[str]:

@@ -65,6 +65,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "chat_template_kwargs": {"type": _json_object, "metavar": "JSON|FILE"},
     "separate_reasoning": {"action": argparse.BooleanOptionalAction},
     "use_generation_config": {"action": argparse.BooleanOptionalAction},
+    "logprobs_mode": {"choices": ("raw", "processed")},
+    "trace": {"action": "store_true"},
     "on_error": {"choices": ("raise", "skip"), "default": "raise"},
 }
 

@@ -10,6 +10,7 @@ from specjax.cli import decoding, options
 from specjax.cli.terminal import Terminal
 from specjax.inputs.prompt_files import FilePrompt, read_prompts
 from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import without_nan
 
 if TYPE_CHECKING:
     from specjax.engine.outputs import RequestOutput
@@ -34,7 +35,9 @@ def _show_json(
 ) -> None:
     while not output.finish_reason:
         next(progress)
-    fields = dataclasses.asdict(output.result()) | {"where": where}
+    fields = dataclasses.asdict(result := output.result()) | {"where": where, "_pieces": None}
+    if result.trace is not None:
+        fields["trace"] = without_nan(result.trace.to_dict("records"))
     terminal.write(json.dumps({name: value for name, value in fields.items() if value is not None}) + "\n")
 
 
@@ -43,8 +46,10 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
         raise SpecjaxError("give either a PROMPT in quotes or --prompts FILE")
     if args.column is not None and args.prompts is None:
         raise SpecjaxError("--column names a column of a file; give that with --prompts")
-    if args.logprobs is not None and not args.json:
-        raise SpecjaxError("plain text has no place for --logprobs; add --json")
+    if (args.logprobs is not None or args.trace) and not args.json:
+        raise SpecjaxError(
+            f"plain text has no place for --{'trace' if args.trace else 'logprobs'}; add --json"
+        )
     prompts, labels, found = [args.prompt], ["the prompt"], list[FilePrompt]()
     if args.prompts is not None:
         found = read_prompts(args.prompts, args.column, args.on_error)

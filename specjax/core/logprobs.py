@@ -1,4 +1,4 @@
-"""The target's own log-probabilities, before any processor or setting."""
+"""What a round records on request: its tokens' log-probabilities, and every drafted node."""
 
 from typing import NamedTuple
 
@@ -32,3 +32,26 @@ def along(
 
     blank = jnp.zeros((*path.shape, top), jnp.float32)
     return jax.lax.fori_loop(0, count.max(), add, Logprobs(blank.sum(-1), blank.astype(jnp.int32), blank))
+
+
+class Nodes(NamedTuple):
+    """A round's drafts. p and q are before any processor or sampling setting."""
+
+    token: Int[Array, "B W"]
+    parent: Int[Array, "B W"]
+    p: Float32[Array, "B W"]
+    q: Float32[Array, "B W"]  # NaN if the drafter gives none
+    rank: Int[Array, "B W"]  # among the target's logits, from 1
+
+
+def of_drafts(
+    logits: Float32[Array, "B N V"],
+    tokens: Int[Array, "B W"],
+    parents: Int[Array, "B W"] | None,
+    q: Float32[Array, "B W"] | None,
+) -> Nodes:
+    parents = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape) if parents is None else parents
+    before = trees.pick(logits, parents)
+    own = sampling.value_at(before, tokens)
+    p, rank = jnp.exp(own - jax.nn.logsumexp(before, -1)), 1 + (before > own[..., None]).sum(-1)
+    return Nodes(tokens, parents, p, jnp.full_like(p, jnp.nan) if q is None else q.astype(p.dtype), rank)

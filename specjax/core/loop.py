@@ -49,6 +49,8 @@ class LoopFeatures(NamedTuple):
     logprobs: int = -1  # how many of the likeliest tokens are recorded too; -1 for no log-probabilities
     penalties: bool = False  # `processors.Penalties`
     grammar_size: int = 0  # entries in the table of `Grammar`
+    processed_logprobs: bool = False
+    trace: bool = False
 
     def covering(self, *others: "LoopFeatures") -> "LoopFeatures":
         return LoopFeatures._make(max(values) for values in zip(self, *others, strict=True))
@@ -236,6 +238,7 @@ class Loop:
             *(keys, self.target.vocabulary, choice.effort, choice.max_drafts, rows.limit - rows.length),
             _target=BoundModel(self.target, params.target, state.cache),
             _processors=of_processors,
+            is_traced=self.features.trace,
         )
 
     def _bound(self, params: PyTree = None) -> BoundProcessors:
@@ -302,8 +305,14 @@ class Loop:
         self, record: Round, state: State, draft: Draft, scores: Scores, metrics: tuple[Metrics, ...]
     ) -> Round:
         if (top := min(self.features.logprobs, self.target.vocabulary)) >= 0:
-            found = logprobs.along(scores.logits, record.path, record.tokens, record.count, top)
-            record = replace(record, logprobs=found)
+            logits = scores.logp if self.features.processed_logprobs else scores.logits
+            record = replace(
+                record, logprobs=logprobs.along(logits, record.path, record.tokens, record.count, top)
+            )
+        if self.features.trace:
+            record = replace(
+                record, nodes=logprobs.of_drafts(scores.logits, draft.tokens, draft.parents, draft.probs)
+            )
         of_policy = self.policy.metrics(state.policy) if self.policy else {}
         merged = stages.merged_metrics(len(record.count), *metrics, of_policy)
         return replace(record, notes=self.trace_hook and self.trace_hook(draft, scores.logp), metrics=merged)

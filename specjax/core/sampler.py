@@ -16,7 +16,7 @@ class Samples(NamedTuple):
     """The new tokens of each row. Past a row's length, `tokens` and `logprobs` are zeros."""
 
     tokens: Int[Array, "B T"]
-    logprobs: Float32[Array, "B T"]  # the target's own, before any processor or sampling setting
+    logprobs: Float32[Array, "B T"]  # as `logprobs_mode` says
     lengths: Int[Array, " B"]  # with the end token, if one came
     rounds: Int[Array, " B"]
     failed: Bool[Array, " B"]  # where `generate` would raise an error. Such a row's `logprobs` are NaN

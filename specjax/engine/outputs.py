@@ -1,7 +1,8 @@
 """One request's output as it grows: from a call's trace to its tokens, text, stop strings and counts."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal, NamedTuple
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Origin = Literal["accepted", "resampled", "bonus", "plain"]
+TRACE_COLUMNS = dict.fromkeys(("round", "node", "parent", "depth", "token"), "int64")
+TRACE_COLUMNS |= {"p": "float64", "q": "float64", "rank": "int64", "accepted": "bool", "text": "str"}
 
 
 class Piece(NamedTuple):
@@ -46,6 +49,7 @@ class RequestOutput:
         self.tokens: list[int] = []
         self.logprobs: list[tuple[float, dict[int, float]]] = []  # may run on past a stop string
         self.rounds: list[RoundRecord] = []
+        self._nodes: list[tuple] = []  # as TRACE_COLUMNS
         self.failure: str | None = None
         self.row = 0  # of the batch, while it runs
         self.max_written = 0  # as `Prefix.max_written`, of the prefix that it went on from
@@ -102,6 +106,16 @@ class RequestOutput:
         self.stats.proposed += proposed
         self.stats.accepted += accepted
 
+    def add_nodes(self, drafts: Iterable[tuple], accepted: list[int]) -> None:
+        """Those of the latest round, as the fields of `Nodes`. Node 0 is the last token before the round."""
+        depths = [0]
+        for node, (token, parent, p, q, rank) in enumerate(drafts, 1):
+            depths.append(depths[parent] + 1)
+            text = self.tokenizer.decode([token]) if self.tokenizer else str(token)
+            self._nodes.append(
+                (len(self.rounds), node, parent, depths[-1], token, p, q, rank, node in accepted, text)
+            )
+
     def _add_token(self, token: int, origin: Origin) -> None:
         self.tokens.append(token)
         if token in self.request.end_tokens:
@@ -123,6 +137,12 @@ class RequestOutput:
         ready, self._unread = _split(self._unread, held)
         return ready
 
+    def _trace(self) -> dict[str, Any]:
+        import pandas as pd  # slow to import
+
+        frame = pd.DataFrame(self._nodes, columns=list(TRACE_COLUMNS)).astype(TRACE_COLUMNS)
+        return {"trace": frame, "_pieces": list(self._unread)}
+
     def result(self) -> Result:
         assert self.finish_reason is not None
         kept, is_asked = self.logprobs[: len(self.tokens)], self.request.params.logprobs is not None
@@ -136,6 +156,7 @@ class RequestOutput:
             top_logprobs=[top for _, top in kept] if is_asked else None,
             seed=self.request.params.seed or 0,
             error=self.request.error,
+            **self._trace() if self.request.params.trace else {},
         )
 
 
@@ -183,8 +204,12 @@ def record_rounds(output: RequestOutput, report: Report, row: int, rows: int) ->
             for chosen, ids, values in zip(
                 *(x[index, row, :count].tolist() for x in trace.logprobs), strict=True
             ):
-                output.logprobs.append((chosen, dict(zip(ids[:top], values[:top], strict=True))))
+                best = zip(ids[:top], values[:top], strict=True)
+                output.logprobs.append((chosen, {token: x for token, x in best if x > -math.inf}))
         output.add_round(tokens, proposed, accepted, at_leaf, measured)
+        if trace.nodes is not None:
+            drafts = zip(*(x[index, row, : scored - 1].tolist() for x in trace.nodes), strict=True)
+            output.add_nodes(drafts, trace.path[index, row, 1 : output.rounds[-1].accepted + 1].tolist())
         if output.finish_reason:
             return
 

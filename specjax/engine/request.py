@@ -46,7 +46,11 @@ class Request:
         """In a few sizes, so that similar requests share a program."""
         top, entries = self.params.logprobs, 0 if self.automaton is None else len(self.automaton.table)
         size = min(size for size in (0, *TABLE_SIZES) if size >= entries)
-        return LoopFeatures(-1 if top is None else top and MOST_TOP_LOGPROBS, self.params.has_penalties, size)
+        top, is_processed = (
+            -1 if top is None else top and MOST_TOP_LOGPROBS,
+            self.params.logprobs_mode != "raw",
+        )
+        return LoopFeatures(top, self.params.has_penalties, size, is_processed, self.params.trace)
 
     def with_params(self, **changes: Any) -> Self:
         return replace(self, params=replace(self.params, **changes))

@@ -1,7 +1,13 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from specjax.engine import display
+from specjax.utils.errors import SpecjaxError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FinishReason = Literal["eos", "stop", "length", "error"]
 
@@ -28,7 +34,23 @@ class Result:
     tokens: list[int]  # new ids, up to the end token or the one that completed the stop string
     finish_reason: FinishReason
     stats: Stats
-    logprobs: list[float] | None = None  # the target's own for each token, before any processor or filter
+    logprobs: list[float] | None = None  # for each token, as `logprobs_mode` says
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest in each token's place, best first
     seed: int = 0  # the same call with this seed gives the same result
     error: str | None = None  # why the prompt was skipped
+    trace: "pd.DataFrame | None" = field(
+        default=None, compare=False, repr=False
+    )  # a row for each drafted node
+    _pieces: list | None = field(default=None, compare=False, repr=False)  # of `text`, with their origins
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, a traced result shows its text coloured by how each token came about."""
+        return None if self._pieces is None else display.coloured(self._pieces)
+
+    def draw_round(self, number: int) -> display.Svg:
+        """A traced round's drafts as a tree, with p and q. Rounds count from 1."""
+        if self.trace is None or not 1 <= number <= self.stats.rounds:
+            raise SpecjaxError(
+                f"there is no traced round {number}; give trace=True, and 1 to {self.stats.rounds}"
+            )
+        return display.tree(self.trace[self.trace["round"] == number].to_dict("records"))

@@ -30,7 +30,7 @@ class SamplingParams:
     top_p: float = _option(1.0, "default: 1, which is off", (False, 1e-30, 1))
     min_p: float = _option(0.0, "default: 0, which is off", (False, 0, 1))
     repetition_penalty: float | None = _option(None, "default: the model's, or 1 (off)", (False, 1e-6, 1e6))
-    seed: int | None = _option(None, "default: a fresh one, which the result tells", (True, 0, math.inf))
+    seed: Any = _option(None, "default: a fresh one, which the result tells", (True, 0, math.inf))
     stop: str | Sequence[str] | None = _option(None, "end the answer before this text; there may be several")
     eos_token_ids: int | Sequence[int] | None = _option(None, "in place of the model's own")
     raw: bool = _option(False, "do not put text in the chat template")
@@ -49,6 +49,10 @@ class SamplingParams:
     separate_reasoning: bool = _option(True, "default: a thought is kept apart from the answer")
     use_generation_config: bool = _option(True, "default: the model's is followed")
     on_error: Literal["raise", "skip"] = _option("raise", "skip goes on past a bad prompt")
+    logprobs_mode: Literal["raw", "processed"] = _option(
+        "raw", "processed: of the distribution that is sampled"
+    )
+    trace: bool = _option(False, "record every drafted node")
 
     @property
     def filters(self) -> dict[str, float]:

@@ -35,6 +35,7 @@ def file_name(loop: Loop, args: PyTree) -> str | None:
     parts = parts_of(loop)
     if (
         loop.trace_hook
+        or loop.features.trace
         or any(map(is_user_defined, parts))
         or not (code := running_code("jax", "jaxlib", "flax"))
     ):

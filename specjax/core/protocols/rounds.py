@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float32, Int
 
-from specjax.core.logprobs import Logprobs
+from specjax.core.logprobs import Logprobs, Nodes
 from specjax.core.protocols.spans import PyTree
 
 TRACE_ROUNDS = 64  # the most rounds in one call of the loop
@@ -30,6 +30,7 @@ class Round:
     notes: PyTree = None  # from the loop's `trace_hook`
     metrics: dict[str, Float32[Array, " B"]] = struct.field(default_factory=dict)  # the parts' own, or NaN
     logprobs: Logprobs | None = None
+    nodes: Nodes | None = None
 
 
 def empty_trace(shapes: list[Round]) -> Round:

@@ -110,6 +110,7 @@ def _with_prompts(
         rows,
         tokens=jnp.zeros_like(rows.tokens).at[:, :longest].set(tokens),
         length=lengths,
+        prompt_length=lengths,
         limit=jnp.minimum(lengths + budgets, context),
         active=~is_bad & (budgets > 0),
         seed=jax.random.bits(key, (count, 2), jnp.uint32),

@@ -79,6 +79,7 @@ class Loop:
     policy: Policy | None = None
     processors: tuple[Processor, ...] = ()
     features: LoopFeatures = NO_FEATURES
+    lookup: bool | str = True  # whose guess joins a tree: lookup's, none, or that of "history"
 
     def round(
         self, params: Params, state: State, width: int, choice: Choice = FIXED, with_drafter: bool = True
@@ -236,6 +237,9 @@ class Loop:
         return Context(
             *(rows.tokens, rows.length, rows.active, rows.settings, rows.seen),
             *(keys, self.target.vocabulary, choice.effort, choice.max_drafts, rows.limit - rows.length),
+            prompt_length=rows.prompt_length,
+            history=params.history,
+            lookup=self.lookup,
             _target=BoundModel(self.target, params.target, state.cache),
             _processors=of_processors,
             is_traced=self.features.trace,

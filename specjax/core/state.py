@@ -20,6 +20,7 @@ class Params(NamedTuple):
     policy: PyTree = None
     verifier: PyTree = None
     processors: PyTree = None
+    history: PyTree = None  # the decoder's earlier `Answers`, if anything reads them
 
 
 @struct.dataclass
@@ -34,6 +35,7 @@ class Rows:
     settings: sampling.SamplingArrays
     is_end: Bool[Array, "B V"]
     seen: Bool[Array, "B V"]  # for the repetition penalty
+    prompt_length: Int[Array, " B"]
 
     def draft_prefill_pays(self, break_even: Float32[Array, ""]) -> Bool[Array, ""]:
         """Are the answers likely to be long enough for the drafter to prefill these prompts now?"""

@@ -80,6 +80,7 @@ def idle_rows(rows: int, capacity: int, logit_width: int) -> Rows:
         settings=SamplingArrays(full(0, "f"), full(0, np.int32), full(1, "f"), full(0, "f"), full(1, "f")),
         is_end=full(False, bool, logit_width),
         seen=full(False, bool, logit_width),
+        prompt_length=full(1, np.int32),
     )
 
 
@@ -92,7 +93,7 @@ def rows_of(requests: Sequence[Request | None], capacity: int, logit_width: int)
             continue
         host.tokens[row, : len(request.prompt)] = request.prompt
         host.length[row], host.limit[row] = len(request.prompt), len(request.prompt) + request.budget
-        host.active[row], host.seed[row] = True, request.key
+        host.active[row], host.seed[row], host.prompt_length[row] = True, request.key, len(request.prompt)
         host.is_end[row, list(request.end_tokens)] = host.seen[row, request.prompt] = True
         for name, value in request.params.filters.items():
             getattr(host.settings, name)[row] = value

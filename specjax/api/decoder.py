@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -30,16 +30,19 @@ from specjax.models.likelihood import token_logprobs
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
+if TYPE_CHECKING:
+    from specjax.api.loading import Setup
+
 log = logging.getLogger(__name__)
 
 
 class Decoder:
     """Made by `specjax.load`."""
 
-    def __init__(
-        self, runner: ModelRunner, target: Checkpoint, batch_size: int, remake: Callable[..., "Decoder"]
-    ) -> None:
-        self._target, self._batch_size, self._remake = target, batch_size, remake
+    def __init__(self, runner: ModelRunner, setup: "Setup", remake: Callable[..., "Decoder"]) -> None:
+        self._setup, self._remake = setup, remake
+        self._target: Checkpoint = setup.target
+        self._batch_size: int = setup.batch_size
         self._latest, self._snapshot = runner, Snapshot(runner.loop)
 
     @property

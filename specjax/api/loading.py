@@ -146,7 +146,10 @@ class Setup:
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         else:
-            self.draft = head_of(self.target) if draft == MTP else open_model(draft)
+            opened = (
+                draft if isinstance(draft, Checkpoint) else head_of(self.target) if draft == MTP else None
+            )
+            self.draft = opened or open_model(draft)
             if (method := method_of(self.draft.config)).stands_alone:
                 self._translation = self._translation_for(self.draft)
             else:
@@ -314,7 +317,7 @@ class Setup:
                 other.drafter.params = params
             return other
 
-        return Decoder(runner, self.target, self.batch_size, remake)
+        return Decoder(runner, self, remake)
 
     def _follow(self, new: Replacement) -> None:
         """What was given as an object gives way to its successor."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Model, PyTree, Span
 from specjax.core.protocols.model import read_chunk
@@ -21,6 +21,7 @@ class Chunk(NamedTuple):
     unembed: Callable[[], Float32[Array, "1 N V"]]  # the logits, where there is a label
     features: Float32[Array, "1 N F"] | None
     labels: Int[Array, "1 N"]  # the token after each, or -1 where nothing is wanted
+    hidden: Float[Array, "1 N H"]  # what `unembed` takes
 
 
 class Reader:
@@ -44,7 +45,7 @@ class Reader:
     def _forward(self, params: PyTree, cache: PyTree, chunk: Span, labels: Array) -> tuple[Array, PyTree]:
         hidden, features, cache = read_chunk(self._model, params, cache, chunk, self._taps)
         found = self._output(
-            Chunk(lambda: self._model.unembed(params, hidden, labels >= 0), features, labels)
+            Chunk(lambda: self._model.unembed(params, hidden, labels >= 0), features, labels, hidden)
         )
         return jax.lax.with_sharding_constraint(found, self._runner.programs.everywhere), cache
 

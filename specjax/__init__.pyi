@@ -15,10 +15,12 @@ from .core.verifiers import BlockVerifier as BlockVerifier
 from .core.verifiers import CoupledVerifier as CoupledVerifier
 from .core.verifiers import TokenVerifier as TokenVerifier
 from .drafters.eagle.drafter import HeadDrafter as HeadDrafter
+from .drafters.history import HistoryDrafter as HistoryDrafter
 from .drafters.lookup import LookupDrafter as LookupDrafter
 from .drafters.model import ModelDrafter as ModelDrafter
 from .drafters.wrapped import WrappedDrafter as WrappedDrafter
 from .engine.controller import Controller as Controller
+from .engine.fixed_tree import Tree as Tree
 from .engine.results import Result as Result
 from .engine.results import Stats as Stats
 from .engine.sampling_params import SamplingParams as SamplingParams

@@ -2,18 +2,21 @@
 
 import difflib
 import os
+import re
 from typing import TypeVar
 
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
+from specjax.drafters.history import HistoryDrafter
 from specjax.drafters.lookup import LookupDrafter
+from specjax.engine.fixed_tree import Tree
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import Name, OwnModel
 from specjax.utils import user_code
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.values import checked_gamma, checked_number, is_integer
 
-AUTO = "auto"
+AUTO, HISTORY = "auto", "history"
 Part = TypeVar("Part")
 
 
@@ -30,21 +33,36 @@ def target(given: object) -> Checkpoint | Name:
     return given
 
 
-def draft(given: object) -> Drafter | Name | None:
+def draft(given: object) -> Drafter | Checkpoint | Name | None:
     if (drafter := _own("draft", given, Drafter)) is not None:  # type: ignore[type-abstract]
         return drafter
     if isinstance(given, Model):
         raise SpecjaxError("draft is a Model; give specjax.ModelDrafter(model)")
-    if not isinstance(given, str | os.PathLike | None):
+    if not isinstance(given, str | os.PathLike | Checkpoint | None):
         raise SpecjaxError(f"draft is {given!r:.80}; give a model's name, 'lookup', a Drafter() or None")
     if isinstance(given, str) and not os.path.exists(given):
-        for meant in difflib.get_close_matches(given.lower(), ["lookup", "self", "mtp"], cutoff=0.8):
+        for meant in difflib.get_close_matches(given.lower(), ["lookup", HISTORY, "self", "mtp"], cutoff=0.8):
             if given != meant:
                 raise SpecjaxError(f"draft is {given!r}; did you mean {meant!r}?")
-    return LookupDrafter() if given == "lookup" else None if given == "none" else given
+    if given in ("lookup", HISTORY):
+        return LookupDrafter() if given == "lookup" else HistoryDrafter()
+    return None if given == "none" else given
+
+
+def lookup(given: object) -> bool | str:
+    if isinstance(given, bool):
+        return given
+    known: dict[str, bool | str] = {"true": True, "false": False, HISTORY: HISTORY}
+    if not isinstance(given, str) or given.lower() not in known:
+        raise SpecjaxError(f"lookup is {given!r:.80}; give True, False or 'history'")
+    return known[given.lower()]
 
 
 def gamma(given: object) -> Policy | int | str:
+    if isinstance(given, Tree):
+        return given
+    if isinstance(given, str) and re.match(r"tree(:\d|:?$|\()", given, re.IGNORECASE):
+        return Tree.parse(given)
     if (policy := _own("gamma", given, Policy)) is None:  # type: ignore[type-abstract]
         return checked_gamma(given)
     longest = checked_number("the policy's max_gamma", policy.max_gamma, (True, 1, 64))
@@ -76,6 +94,17 @@ def processors(given: object) -> tuple[Processor, ...]:
 def verifier_name(name: str, is_controlled: bool) -> str:
     """Under `coupled` a policy's choices cannot change a text, and drafts may be trees."""
     return name if name != AUTO else "coupled" if is_controlled else "block"
+
+
+def is_controlled(gamma: Policy | int | str, draft: object) -> bool:
+    """Could the drafts depend on other requests? A seed would then repeat its text only under `coupled`."""
+    names = draft, getattr(draft, "inner_name", None)
+    return not isinstance(gamma, int) or HISTORY in names or getattr(draft, "reads_history", False)
+
+
+def require_trees(gamma: Policy | int | str, verifier: Verifier) -> None:
+    if isinstance(gamma, Tree) and not verifier.takes_trees:
+        raise SpecjaxError("gamma is a Tree, and this verifier takes chains; use the verifier 'coupled'")
 
 
 def require_nothing_idle(gamma: Policy | int | str, verifier: Verifier) -> None:

@@ -32,10 +32,14 @@ _MODEL_OPTIONS = {
     "target": ("MODEL", f"hub id, folder or FILE.py:NAME (default: {DEFAULT_TARGET})"),
     "draft": (
         "MODEL",
-        "hub id or folder of a model, a head or a block draft, lookup, mtp, self, none or FILE.py:NAME "
-        f"(default: {DEFAULT_DRAFT} without --target, else none)",
+        "hub id or folder of a model, a head or a block draft, lookup, history, mtp, self, none or "
+        f"FILE.py:NAME (default: {DEFAULT_DRAFT} without --target, else none)",
     ),
-    "gamma": ("N", "tokens drafted in each round, or a policy as FILE.py:NAME (default: auto)"),
+    "gamma": ("N", "tokens drafted in each round, tree:DEPTH:TOP_K:NODES or FILE.py:NAME (default: auto)"),
+    "lookup": (
+        "KIND",
+        "whose guess joins a draft's tree: true for lookup's, false or history (default: true)",
+    ),
     "verifier": ("NAME", "token, block, coupled or FILE.py:NAME (default: coupled, or block with --gamma N)"),
     "dtype": ("TYPE", "bfloat16 or float32 (default: bfloat16)"),
     "draft_weights": ("FORM", "full, int8 or int4 (default: the fastest, or full with --gamma N)"),

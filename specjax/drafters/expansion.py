@@ -12,26 +12,27 @@ from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core import sampling
 from specjax.core.protocols import Context, Draft, PyTree, Span, TreeSpan
-from specjax.core.trees import pick
+from specjax.core.trees import likeliest_nodes, pick
+from specjax.drafters.history import likeliest_chain
 from specjax.drafters.lookup import longest_copy
+from specjax.utils.errors import SpecjaxError
 
 # docs/auto.md says how these were chosen.
 SPREAD = 0.9  # of the draft's errors, in logits: softmax(logits / SPREAD) estimates its acceptance
 CHILD_YIELD = 0.65  # the path probability of a node's children together, as a share of its own
 LOOKUP_WEIGHT = (0, 0.02, 0.05, 0.1, 0.15)  # the weight of lookup's guess, by the length of its match
+HISTORY_WEIGHT = 0.25  # that of history's guess, as a share of its own estimate
 CLASSES = 512
+TINY = 1e-30  # the least path probability, so that no node is lost to rounding
 
 
 class TreeShape(NamedTuple):
-    """The bounds of a tree."""
+    """The bounds of a tree. The defaults are for a network that takes a pass for each depth."""
 
     depth: int = 11
     beam: int = 2  # nodes of each depth that get children
     children: int = 4
     child_yield: float = CHILD_YIELD
-
-
-NARROW = TreeShape()  # for a network that takes a pass for each depth
 
 
 class Step(NamedTuple):
@@ -62,6 +63,30 @@ def likeliest(
     return jnp.take_along_axis(tokens, chosen, -1), probs
 
 
+def _top_k(
+    logits: Float32[Array, "B K V"], count: int
+) -> tuple[Int[Array, "B K C"], Float32[Array, "B K C"]]:
+    """As `likeliest`, exactly and with nothing tuned."""
+    probs, tokens = sampling.top(jax.nn.softmax(logits), min(count, logits.shape[-1]))
+    return tokens, jnp.maximum(probs, TINY)
+
+
+def _raw_probs(logits: Float32[Array, "B #K V"], tokens: Int[Array, "B K C"]) -> Float32[Array, "B K C"]:
+    return sampling.value_at(jax.nn.softmax(logits.astype(jnp.float32))[:, :, None], tokens)
+
+
+def _guess(context: Context, depth: int) -> tuple[Int[Array, "B D"], Float32[Array, "B D"]]:
+    """The chain that `context.lookup` adds to a tree, and the weight of each of its tokens."""
+    if context.lookup == "history":
+        tokens, _, chances = likeliest_chain(context, depth)
+        return tokens, HISTORY_WEIGHT * chances
+    if not context.lookup:
+        return jnp.zeros((len(context.length), depth), jnp.int32), jnp.zeros((len(context.length), depth))
+    tokens, matched = longest_copy(context, depth)
+    lengths = jnp.where(matched[:, None] > 0, matched[:, None] + jnp.arange(depth), 0)
+    return tokens, jnp.array(LOOKUP_WEIGHT).at[lengths].get(mode="clip")
+
+
 def _tempered(probs: Float32[Array, "B #K C"], confidence: Float32[Array, "B #K"]) -> Float32[Array, "B K C"]:
     """The best child's probability moves half way to the confidence. If it rises, the others make room."""
     best = (probs[..., :1] + confidence[..., None]) / 2
@@ -86,6 +111,8 @@ def chain(
     A step's own confidence comes before its draw, so that may drop the draft.
     """
     effort, rows = context.effort, len(slot)
+    if effort and effort.top_k:
+        raise SpecjaxError("gamma is a Tree, and this draft takes only chains; give a number or 'auto'")
 
     class Chain(NamedTuple):
         draft: Draft
@@ -101,9 +128,10 @@ def chain(
             going &= prob >= effort.least_node
         elif effort is not None:
             prob *= likeliest(jnp.nan_to_num(step.logits, posinf=1e30, neginf=-1e30), 1)[1][:, 0, 0]
-        columns = zip((draft.tokens, draft.valid, draft.logq), (token, going, logq), strict=True)
-        tokens, valid, logq = (old.at[:, index].set(new) for old, new in columns)  # type: ignore[union-attr]
-        return Chain(Draft(tokens, valid, logq, steps=index + 1), prob, step.carried, step.cache)
+        raw = _raw_probs(step.logits, token[:, None, None])[:, 0, 0] if context.is_traced else None
+        columns = (draft.tokens, draft.valid, draft.logq, draft.probs), (token, going, logq, raw)
+        tokens, valid, logq, raw = jax.tree.map(lambda old, new: old.at[:, index].set(new), *columns)
+        return Chain(Draft(tokens, valid, logq, steps=index + 1, probs=raw), prob, step.carried, step.cache)
 
     def goes_on(so_far: Chain) -> Bool[Array, " B"]:
         if context.max_drafts is not None:
@@ -118,7 +146,8 @@ def chain(
         return add(so_far.draft, so_far.prob, advance(span, so_far.carried, so_far.cache), going)
 
     tokens = jnp.zeros((rows, width), jnp.int32)
-    blank = Draft(tokens, tokens > 0, jnp.zeros((rows, width, context.logit_width)), steps=jnp.int32(0))
+    logq, raw = jnp.zeros((rows, width, context.logit_width)), jnp.zeros((rows, width))
+    blank = Draft(tokens, tokens > 0, logq, steps=jnp.int32(0), probs=raw if context.is_traced else None)
     first = add(blank, jnp.ones(rows), root, context.active)
     so_far = jax.lax.while_loop(
         lambda x: (x.draft.steps < (depth or width)) & goes_on(x).any(), extend, first
@@ -132,6 +161,7 @@ class _Candidates(NamedTuple):
     tokens: Int[Array, "B *depth W"]
     probs: Float32[Array, "B *depth W"]  # path probabilities; -1 where there is no node
     parents: Int[Array, "B *depth W"]  # in the beam before
+    raw: Float32[Array, "B *depth W"] | None  # for `Draft.probs`
 
 
 class _Beam(NamedTuple):
@@ -149,39 +179,38 @@ def tree(
     slot: Int[Array, " B"],
     context: Context,
     width: int,
-    shape: TreeShape = NARROW,
+    shape: TreeShape | None = None,
 ) -> tuple[Draft, PyTree]:
     """Reads the likeliest nodes of each depth, and keeps the likeliest of all their children.
 
     With a narrow beam that is EAGLE-2's tree (Li et al., 2024), and with one of `width` it is DDTree (Ringel
-    and Romano, 2026). Here lookup adds its guess, and the depth varies.
+    and Romano, 2026). Lookup may add its guess. But for a `Tree`, the depth varies and the noise is used.
     """
-    effort = context.effort
-    rows = len(slot)
-    depth = min(shape.depth, width)
-    beam_size = min(shape.beam, width)
+    effort, rows = context.effort, len(slot)
     assert effort is not None
-    copied, matched = longest_copy(context, depth)
+    is_fixed = effort.top_k > 0
+    shape = shape or (TreeShape(effort.depth, effort.top_k, effort.top_k) if is_fixed else TreeShape())
+    depth, beam_size = min(shape.depth, width), min(shape.beam, width)
+    copied, weights = _guess(context, depth)
 
     def children(beam: _Beam, step: Step, index: Array | int) -> _Candidates:
-        if beam.paths is None:
-            scores = context.preferences(step.logits, index)
-        else:
-            logits = jnp.broadcast_to(step.logits, (*beam.probs.shape, step.logits.shape[2]))
-            scores = context.preferences(logits, index, beam.paths)
-        tokens, probs = likeliest(scores, shape.children)
-        probs = probs if step.confidence is None else _tempered(probs, step.confidence)
+        logits = step.logits
+        if beam.paths is not None:
+            logits = jnp.broadcast_to(logits, (*beam.probs.shape, logits.shape[2]))
+        scores = context.preferences(logits, index, beam.paths, raw=is_fixed)
+        tokens, probs = (_top_k if is_fixed else likeliest)(scores, shape.children)
+        probs = probs if step.confidence is None or is_fixed else _tempered(probs, step.confidence)
         tokens = jnp.broadcast_to(tokens, (*beam.probs.shape, tokens.shape[2]))
         guess = jnp.broadcast_to(copied[:, index, None, None], (*beam.probs.shape, 1))
-        weight = jnp.array(LOOKUP_WEIGHT).at[jnp.where(matched > 0, matched + index, 0)].get(mode="clip")
-        weight, agrees = (weight[:, None] * beam.is_copy)[..., None], tokens == guess
+        weight, agrees = (weights[:, index, None] * beam.is_copy)[..., None], tokens == guess
         mixed = [(1 - weight) * probs + weight * agrees, weight * ~agrees.any(-1, keepdims=True)]
-        probs = (jnp.concatenate(mixed, -1).clip(max=1) * beam.probs[..., None]).reshape(rows, -1)
+        probs, above = jnp.concatenate(mixed, -1).clip(max=1), beam.probs[..., None]
+        probs = jnp.where((probs > 0) & (above > 0), jnp.maximum(probs * above, TINY), -1).reshape(rows, -1)
         spare = (0, 0), (0, max(width - probs.shape[1], 0))
-        probs, chosen = jax.lax.top_k(jnp.pad(jnp.where(probs > 0, probs, 0), spare), width)
+        probs, chosen = jax.lax.top_k(jnp.pad(probs, spare, constant_values=-1), width)
         tokens = jnp.concatenate([tokens, guess], -1)
-        probs = jnp.where(probs > 0, probs, -1)
-        return _Candidates(pick(tokens.reshape(rows, -1), chosen), probs, chosen // tokens.shape[2])
+        raw = pick(_raw_probs(step.logits, tokens).reshape(rows, -1), chosen) if context.is_traced else None
+        return _Candidates(pick(tokens.reshape(rows, -1), chosen), probs, chosen // tokens.shape[2], raw)
 
     def pays(carry: tuple) -> Array:
         steps, found = carry[:2]
@@ -193,7 +222,7 @@ def tree(
     def deepen(carry: tuple) -> tuple:
         steps, found, beam, carried, cache = carry
         last = steps - 1
-        tokens, probs, parents = (field[:, last, :beam_size] for field in found)
+        tokens, probs, parents = (field[:, last, :beam_size] for field in found[:3])
         is_own = jnp.arange(beam.ancestor_mask.shape[2]) == last * beam_size + jnp.arange(beam_size)[:, None]
         is_live = context.active[:, None] & (probs * shape.child_yield >= effort.least_node)
         is_copy = pick(beam.is_copy, parents) & (tokens == copied[:, last, None])
@@ -214,10 +243,7 @@ def tree(
         pays, deepen, (jnp.int32(1), found, beam, carried, root.cache)
     )
 
-    # No child is likelier than its parent, and a tie goes to the earlier, so parents come first.
-    places = found.parents + (jnp.arange(depth)[:, None] - 1) * width  # negative for the root
-    probs, chosen = jax.lax.top_k(found.probs.reshape(rows, -1), width)
-    is_parent = pick(places.reshape(rows, -1), chosen)[..., None] == chosen[:, None]
-    parents = sampling.argmax(jnp.pad(is_parent, ((0, 0), (0, 0), (1, 0))).astype(jnp.float32))
-    tokens = pick(found.tokens.reshape(rows, -1), chosen)
-    return Draft(tokens, probs >= effort.least_node, parents=parents, steps=steps), cache
+    places = found.parents + (jnp.arange(depth)[:, None] - 1) * width
+    chosen, probs, parents = likeliest_nodes(found.probs, places, width)
+    tokens, raw = jax.tree.map(lambda x: pick(x.reshape(rows, -1), chosen), (found.tokens, found.raw))
+    return Draft(tokens, probs >= effort.least_node, parents=parents, steps=steps, probs=raw), cache

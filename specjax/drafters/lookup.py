@@ -8,18 +8,22 @@ from specjax.core.protocols import Context, Draft, Drafter, PyTree
 LONGEST_MATCH = 4
 
 
+def match_lengths(tokens: Int[Array, "B S"], suffix: Int[Array, "B L"]) -> Int[Array, "B S"]:
+    """How many of the tokens just before each slot equal the end of `suffix`. -1 equals nothing."""
+    matching, matched = jnp.ones(tokens.shape, bool), jnp.zeros_like(tokens)
+    for back in range(1, suffix.shape[1] + 1):
+        before = jnp.pad(tokens, ((0, 0), (back, 0)), constant_values=-1)[:, :-back]
+        matching &= (before >= 0) & (before == suffix[:, -back, None])
+        matched += matching
+    return matched
+
+
 def longest_copy(context: Context, width: int) -> tuple[Int[Array, "B W"], Int[Array, " B"]]:
     """What followed the longest match of the text's end, the latest of equals, and that match's length."""
     tokens, length = context.tokens, context.length[:, None]
     capacity = tokens.shape[1]
     slot = jnp.arange(capacity)
-    suffix = context.last(LONGEST_MATCH)
-
-    # matched[row, slot]: how many tokens just before `slot` equal the end of the text.
-    matching, matched = slot < length, jnp.zeros_like(tokens)
-    for back in range(1, LONGEST_MATCH + 1):
-        matching &= (slot >= back) & (jnp.roll(tokens, back, axis=1) == suffix[:, -back, None])
-        matched += matching
+    matched = match_lengths(tokens, context.last(LONGEST_MATCH)) * (slot < length)
     best, source = jnp.divmod((matched * capacity + slot).max(1, keepdims=True), capacity)
 
     # A copy that reaches the end of the text goes on from its own start, which continues a repetition.

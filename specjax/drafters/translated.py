@@ -175,7 +175,8 @@ class TranslatedDrafter(Drafter):
         size = BACKLOG_CHUNK if effort else max(width + 1, MOST_PIECES)
         state, hidden = self._read_all(params, state, context, size)
         # A tree's beams take more slots than it has nodes.
-        has_room = state.filled + 2 * width <= self._room(state.ends.shape[1])
+        beams = max(2 * width, effort.depth * effort.top_k if effort else 0)
+        has_room = state.filled + beams <= self._room(state.ends.shape[1])
         ready = context.active & (state.read == context.length) & has_room
 
         def advance(span: Span, carried: None, cache: PyTree) -> expansion.Step:

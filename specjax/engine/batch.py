@@ -200,7 +200,10 @@ class Batch:
                 output = self.running.pop(row)
                 unseen = len(self.calls) * TRACE_ROUNDS * (self.runner.loop.widest + 1)
                 self._keep(row, output, [], self._lengths.pop(output) + unseen)
-        return [output for output in outputs.values() if output.has_ended]
+        ended = [output for output in outputs.values() if output.has_ended]
+        for output in ended if self.runner.params.history is not None else ():
+            self.runner.history.add(output.request.prompt, output.tokens)
+        return ended
 
     def _keep(self, row: int, output: RequestOutput, unrecorded: list[int], length: int) -> None:
         """Offers a finished row to later prompts. On the device its text had at most `length` tokens."""

@@ -20,6 +20,7 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import LayerCache, PyTree, Span
 from specjax.core.state import Params, Rows, State
 from specjax.engine import program_cache, stored_programs
+from specjax.engine.history import History
 from specjax.engine.identity import CacheKeys
 from specjax.engine.program_cache import ProgramCache
 from specjax.engine.request import idle_rows, shape_of
@@ -41,7 +42,7 @@ class Runtime:
         self.backend, self.programs = backend, ProgramCache()
         self.layouts: dict[Hashable, State] = {}
         self.costs: dict[Hashable, tuple[PyTree, float]] = {}  # measured ones, and when they expire
-        self.clock, self.receiver = Clock(), Receiver()
+        self.clock, self.receiver, self.history = Clock(), Receiver(), History()
         self.lock = threading.RLock()  # threads take turns
         # Where the device is the host's own cores, work beside a call only takes them from its threads.
         self.overlaps = not shares_host_memory(backend.mesh)

@@ -42,7 +42,9 @@ def file_name(loop: Loop, args: PyTree) -> str | None:
         return None
     settings = {key: x for key, x in jax.config.values.items() if not re.search("cache|log", key)}
     shapes = [(x.shape, x.dtype) for x in jax.tree.leaves(args)]
-    return files.digest([code, settings, described(*parts), loop.width, loop.features, shapes])[7:39]
+    return files.digest([code, settings, described(*parts), loop.width, loop.features, loop.lookup, shapes])[
+        7:39
+    ]
 
 
 def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> Decode:

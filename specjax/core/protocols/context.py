@@ -8,6 +8,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Float32, Int, Key
 
 from specjax.core import sampling
+from specjax.core.protocols.answers import LONGEST_MATCH, Answers, prompt_keys
 from specjax.core.protocols.model import Model
 from specjax.core.protocols.processor import ProcessorState
 from specjax.core.protocols.spans import PyTree
@@ -21,6 +22,9 @@ class Effort:
     least_step: Float32[Array, ""]  # what one more pass of the drafter must be expected to gain
     least_node: Float32[Array, ""]  # a draft with a smaller path probability is not worth verifying
     branches: bool = struct.field(pytree_node=False)  # may the draft be a tree?
+    # Those of a `Tree`, or 0 where the shape is the drafter's to choose.
+    depth: int = struct.field(pytree_node=False, default=0)
+    top_k: int = struct.field(pytree_node=False, default=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +47,13 @@ class Context:
     _seen: Bool[Array, "B V"]
     _keys: Key[Array, "B N"] | None  # a policy has none
     _vocabulary: int = struct.field(pytree_node=False)  # V, less any padding
-    effort: Effort | None = None  # None unless gamma is "auto"
+    effort: Effort | None = None  # None unless gamma is "auto" or a `Tree`
     max_drafts: Int[Array, " B"] | None = None  # a policy's choice; drafts past it are not verified
     remaining: Int[Array, " B"] | None = None  # the most tokens that are still to come
     unread: Int[Array, " B"] | None = None  # for a policy: the tokens that a deferring drafter lacks
     prompt_length: Int[Array, " B"] | None = None
     # Not among the leaves, which all lead with B under a fixed gamma, so that a drafter can map over rows.
-    history: PyTree = struct.field(pytree_node=False, default=None)  # `Answers`, if anything reads them
+    history: Answers | None = struct.field(pytree_node=False, default=None)  # if anything reads it
     lookup: bool | str = struct.field(pytree_node=False, default=True)  # whose guess joins a tree
     is_traced: bool = struct.field(pytree_node=False, default=False)  # does a request want `Draft.probs`?
     _target: BoundModel | None = struct.field(pytree_node=False, default=None)
@@ -102,16 +106,20 @@ class Context:
         logits: Float32[Array, "B K any"],
         step: int | Int[Array, ""],
         paths: Int[Array, "B K D"] | None = None,
+        raw: bool = False,
     ) -> Float32[Array, "B K any"]:
         """For a tree's drafts at depth `step` + 1: the logits, under each row's settings and with the noise
         that the target will draw with. If they were the target's, it would choose the highest.
 
         Processors need `paths`: the drafts on the way to each of the K nodes, its own included.
+        With `raw`, they alone are applied.
         """
         if self.has_processors:
             logits = jax.vmap(lambda x, path: self._processed(x, path, step), 1, 1)(
                 self._usable(logits), paths
             )
+        if raw:
+            return self._usable(logits)
         is_sampled = self._settings.temperature > 0
         warm = replace(self._settings, temperature=jnp.where(is_sampled, self._settings.temperature, 1))
 
@@ -122,6 +130,33 @@ class Context:
 
         is_changed = is_sampled | (self._settings.repetition_penalty != 1)
         return sampling.if_any(is_changed, as_drawn, lambda x: x, logits[..., : self._vocabulary])
+
+    def noise(self, tokens: Int[Array, "B D K"]) -> Float32[Array, "B D K"]:
+        """The noise of the first D steps at these tokens alone. It fades with a temperature below 1."""
+        keys = jax.vmap(self._key, out_axes=1)(jnp.arange(tokens.shape[1]))
+        return sampling.noise_at(keys, tokens) * jnp.minimum(self._settings.temperature, 1)[:, None, None]
+
+    def _prompt_keys(self) -> Array:
+        return jnp.asarray(prompt_keys(self.tokens, jnp.asarray(self.prompt_length)))
+
+    def earlier_answers(self, count: int) -> Int[Array, "B count"]:
+        """The last `count` tokens of the finished answers to each row's prompt, with -1 where there is none.
+
+        Each answer comes after a -1 and the prompt's last tokens.
+        """
+        if self.history is None:
+            return jnp.full((len(self.length), count), -1)
+        return self.history.latest(self._prompt_keys(), count)
+
+    def siblings(self, most: int) -> Int[Array, "B others S"]:
+        """What up to `most` other rows with the same prompt have answered, as in `earlier_answers`."""
+        keys, (rows, capacity) = self._prompt_keys(), self.tokens.shape
+        order, slot, ahead = jnp.argsort(keys), jnp.arange(capacity), jnp.arange(1, min(most + 1, rows))
+        first, end = (jnp.searchsorted(keys[order], keys, side)[:, None] for side in ("left", "right"))
+        others = order[first + (jnp.argsort(order)[:, None] - first + ahead) % (end - first)]
+        start = jnp.asarray(self.prompt_length)[:, None] - LONGEST_MATCH
+        answers = jnp.where((slot >= start) & (slot < self.length[:, None]), self.tokens, -1)
+        return jnp.where((ahead < end - first)[..., None], answers[others], -1)
 
     def last(self, count: int) -> Int[Array, "B count"]:
         """Each row's last `count` tokens, with -1 before the start of the text."""

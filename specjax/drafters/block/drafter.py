@@ -78,11 +78,13 @@ class BlockDrafter(Drafter):
             return step_at(index, span.tokens)
 
         root = step_at(jnp.int32(0), anchors)
-        if effort and not config.is_sequential:  # the pass has paid for every depth
+        if effort and not effort.top_k and not config.is_sequential:  # the pass has paid for every depth
             context = replace(context, effort=replace(effort, least_step=jnp.float32(1e-9)))
         if effort and effort.branches:
             beam = -(-width // NODES_FOR_A_BEAM) if config.is_sequential or context.has_processors else width
             shape = expansion.TreeShape(depth, beam, min(CHILDREN, width), 1.0)
+            if effort.top_k:
+                shape = expansion.TreeShape(min(depth, effort.depth), effort.top_k, effort.top_k)
             draft, _ = expansion.tree(advance, root, context.length, context, width, shape)
         else:
             draft, _ = expansion.chain(advance, root, context.length, context, width, depth)

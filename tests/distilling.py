@@ -76,7 +76,7 @@ def kill():
 
 def trainer_for(changes, optimiser=None):
     student = choose_student(recipe(changes))
-    return Trainer(student, optimiser or optimiser_for(student, 10), student.options.train.batch_shape)
+    return Trainer(student, optimiser or optimiser_for(student, 10))
 
 
 def stored_state(folder, step, changes):

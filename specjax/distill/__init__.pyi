@@ -1,5 +1,7 @@
 from . import plots as plots
 from .config import default_config as default_config
+from .losses import cross_entropy as cross_entropy
+from .losses import dpace as dpace
 from .losses import forward_kl as forward_kl
 from .losses import jensen_shannon as jensen_shannon
 from .losses import lk as lk
@@ -9,3 +11,4 @@ from .results import Distillation as Distillation
 from .results import load as load
 from .runner import run as run
 from .students.protocol import Student as Student
+from .trainer import Trainer as Trainer

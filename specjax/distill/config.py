@@ -96,6 +96,7 @@ class DataOptions(Config):
 class TrainOptions(Config):
     loss: losses.Loss = "auto"  # type: ignore[assignment]
     temperature: Annotated[float, number(0.01, 100)] = 1.0
+    decay: Maybe[Share] = None
     epochs: Positive = 2.0
     steps: Maybe[Count] = None
     rows: Size = 2
@@ -228,6 +229,8 @@ def read_distill_config(source: ConfigSource, changes: Mapping[str, Any]) -> Dis
     config._beside = folder
     if config.eval.prompts is None and (config.eval.focus or config.eval.per_category or config.eval.rename):
         raise SpecjaxError("eval.focus, per_category and rename choose from a file; name it in eval.prompts")
+    if config.block.decay and config.train.decay is not None:
+        raise SpecjaxError("block.decay and train.decay both weigh a block's drafts; unset one")
     settings = config.settings()
     for key, file in _FILE_OF_COLUMN.items():
         if settings[key] and not settings[file]:

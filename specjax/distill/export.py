@@ -26,11 +26,11 @@ def write_draft(student: Trainable, weights: Arrays, finished: Distillation) -> 
     # Some kinds have a second layout, for SGLang. The draft comes last, as it marks the export as done.
     if hasattr(student, "flat_files") and (flat := student.flat_files(weights)):
         card = model_card(finished, student.card._replace(library="sglang"))
-        _write_folder(finished.folder / FLAT_DRAFT, flat | {"README.md": card})
-    _write_folder(finished.draft, student.files(weights) | {"README.md": model_card(finished, student.card)})
+        write_files(finished.folder / FLAT_DRAFT, flat | {"README.md": card})
+    write_files(finished.draft, student.files(weights) | {"README.md": model_card(finished, student.card)})
 
 
-def _write_folder(path: Path, contents: dict[str, str | bytes]) -> None:
+def write_files(path: Path, contents: dict[str, str | bytes]) -> None:
     for name in [name for name in contents if name.endswith("config.json")]:
         try:
             contents[name] = json.dumps(_without_paths(json.loads(contents.pop(name))), indent=1) + "\n"

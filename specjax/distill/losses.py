@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,8 @@ CHUNK_LOGITS = 2**23  # on each device
 # Over the student's D tokens. If those are not all of the target's, p sums to less than 1.
 Log = Float32[Array, "... D"]
 PerPosition = Float32[Array, "..."]
-Loss = Callable[[Log, Log], PerPosition]  # of the target's and the student's log-probabilities
+# Of the target's and the student's log-probabilities. It may also ask for `label` and `counted` by name.
+Loss = Callable[..., PerPosition]
 
 
 def _kl(logp: Log, logq: Log) -> PerPosition:
@@ -69,17 +71,45 @@ def dspark(logp: Log, logq: Log, label: Int[Array, "..."] | None = None) -> PerP
     return 0.1 * cross_entropy(logp, logq, label) + 0.9 * 2 * total_variation(logp, logq)
 
 
-LABELLED = cross_entropy, dspark
+def dpace(
+    logp: Log,
+    logq: Log,
+    counted: Bool[Array, "... K"],
+    label: Int[Array, "... K"] | None = None,
+    smoothing: float = 0.5,
+) -> PerPosition:
+    """D-PACE: cross-entropy, with each draft weighted by the expected length that hangs on it."""
+    losses = cross_entropy(logp, logq, label)
+    passes = jnp.where(counted, smoothing + (1 - smoothing) * jnp.exp(-losses), 1)
+    weights = jax.lax.cumsum(jnp.cumprod(passes, -1) * counted, losses.ndim - 1, reverse=True)
+    return jax.lax.stop_gradient(weights) * losses
+
+
 LOSSES: dict[str, Loss] = {
-    loss.__name__: loss for loss in (forward_kl, reverse_kl, jensen_shannon, total_variation, lk, *LABELLED)
+    loss.__name__: loss
+    for loss in (forward_kl, reverse_kl, jensen_shannon, total_variation, lk, cross_entropy, dspark, dpace)
 }
 
 
-def require_value_per_position(loss: Loss, tokens: int) -> None:
+def sees_rounds(loss: Loss) -> bool:
+    """One that asks for `counted` gets a round's drafts side by side, as [..., K, D]."""
+    return "counted" in inspect.signature(loss).parameters
+
+
+def evaluate(loss: Loss, logp: Log, logq: Log, counted: Array, label: Array | None = None) -> PerPosition:
+    offered = {"counted": counted, "label": sampling.argmax(logp) if label is None else label}
+    return loss(logp, logq, **{x: offered[x] for x in inspect.signature(loss).parameters if x in offered})
+
+
+def require_value_per_position(loss: Loss, tokens: int, depth: int) -> None:
     """It is traced with its gradient, over so many tokens, and not run."""
-    logs = jax.ShapeDtypeStruct((3, 5, tokens), jnp.float32)
+
+    def values_of(logq: Log, logp: Log) -> PerPosition:
+        return evaluate(loss, logp, logq, jnp.ones(logp.shape[:-1], bool))
+
     try:
-        values = jax.eval_shape(loss, logs, logs)
+        logs = jax.ShapeDtypeStruct((3, 5, *[depth] * sees_rounds(loss), tokens), jnp.float32)
+        values = jax.eval_shape(values_of, logs, logs)
         is_array = hasattr(values, "shape")
         if not is_array or values.shape != logs.shape[:-1] or not jnp.issubdtype(values.dtype, jnp.floating):
             found = f"{values.dtype}{list(values.shape)}" if is_array else f"a {type(values).__name__}"
@@ -87,7 +117,7 @@ def require_value_per_position(loss: Loss, tokens: int) -> None:
                 f"train.loss gives {found} for log-probabilities of shape {list(logs.shape)}; "
                 "make it give a float for each position, by reducing the last axis alone"
             )
-        jax.eval_shape(jax.grad(lambda logq, logp: loss(logp, logq).sum()), logs, logs)
+        jax.eval_shape(jax.grad(lambda *both: values_of(*both).sum()), logs, logs)
     except Exception as error:  # users' code can raise anything
         source = inspect.getfile(loss) if inspect.isfunction(loss) else "train.loss"
         raise explained_failure(source, error) from None
@@ -107,9 +137,17 @@ class FactoredLogits:
     """Logits, before the output layer's matmul. A student's have K drafts at each position."""
 
     hidden: Float32[Array, "B N *K H"]
-    matrix: Float[Array, "V H"]
+    matrix: Float[Array, "V H"] | None  # None if `finish` is the whole output layer
     # All that follows the matmul in its model, such as a soft cap.
     finish: Callable[[Array], Array] = struct.field(pytree_node=False, default=lambda logits: logits)
+
+    @property
+    def width(self) -> int:
+        return jax.eval_shape(self.finish, self.hidden).shape[-1] if self.matrix is None else len(self.matrix)
+
+    def output_layer(self, ops: TrainingOperations) -> Callable[[Array], Array]:
+        multiply = (lambda hidden: hidden) if self.matrix is None else ops.multiplier(self.matrix)
+        return lambda hidden: self.finish(multiply(hidden))
 
 
 def sum_in_chunks(
@@ -168,20 +206,31 @@ def compare(
 ) -> tuple[Sums, FactoredLogits]:
     """The sums, and the gradient of their weighted loss with respect to `student`.
 
-    `ids` are the student's tokens among the target's, if they are not the first so many.
+    `ids` are the student's tokens among the target's, if they are not the first so many. A position's
+    drafts are all guesses at one token, and so of different rounds: the target's logits serve them all.
     """
-    teacher_matmul = ops.multiplier(teacher.matrix)
+    of_teacher, depth, by_round = teacher.output_layer(ops), len(depth_weights), sees_rounds(loss)
 
-    def score(matrix: Array, hidden: Array, teacher_hidden: Array) -> tuple[Array, Array, Array]:
-        wanted = teacher.finish(teacher_matmul(teacher_hidden))[:, :, None] / temperature
+    def score(matrix: Array, hidden: Array, chunk: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        logits = replace(student, matrix=matrix).output_layer(ops)(hidden) / temperature
+        wanted, mask = of_teacher(chunk[0]) / temperature, chunk[1]
         best, total = wanted.max(-1), jax.nn.logsumexp(wanted, -1, keepdims=True)
-        wanted = wanted[..., : len(matrix)] if ids is None else jnp.take(wanted, ids, -1, mode="clip")
-        logits = student.finish(ops.multiplier(matrix)(hidden)) / temperature
+        wanted = wanted[..., : logits.shape[-1]] if ids is None else jnp.take(wanted, ids, -1, mode="clip")
         logp, logq = wanted - total, jax.nn.log_softmax(logits)
         agrees = jnp.where(logits == logits.max(-1, keepdims=True), wanted, -jnp.inf).max(-1) == best
-        return jax.vmap(loss, (None, 2), 2)(logp[:, :, 0], logq), acceptance(logp, logq), agrees
+        if by_round:
+            return evaluate(loss, logp, logq, mask), acceptance(logp, logq), agrees
+        each = jax.vmap(lambda draft: evaluate(loss, logp[:, :, 0], draft, mask), 2, 2)
+        return each(logq), acceptance(logp, logq), agrees
 
-    widest = max(len(teacher.matrix), len(depth_weights) * len(student.matrix))
-    arguments = student.matrix, student.hidden, teacher.hidden
+    def shifted(drafts: Array, by: int) -> Array:
+        """-1 moves each draft to the position at which its round began, and 1 moves it back."""
+        if not by_round:
+            return drafts
+        return jnp.stack([jnp.roll(drafts[:, :, k], by * k, 1) for k in range(depth)], 2)
+
+    wanted = shifted(teacher.hidden[:, :, None].repeat(depth if by_round else 1, 2), -1)
+    widest, counted = max(wanted.shape[2] * teacher.width, depth * student.width), shifted(counted, -1)
+    arguments = student.matrix, shifted(student.hidden, -1), (wanted, counted)
     sums, matrix, hidden = sum_in_chunks(score, arguments, counted, depth_weights, widest / ops.mesh.size)
-    return sums, FactoredLogits(hidden, matrix, student.finish)
+    return sums, FactoredLogits(shifted(hidden, 1), matrix, student.finish)

@@ -10,6 +10,7 @@ from specjax.core.protocols import PyTree
 from specjax.distill.config import TrainOptions
 from specjax.distill.students.base import Trainable
 from specjax.kernels.xla.training import TrainingOperations
+from specjax.utils.errors import SpecjaxError, brief
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate serves both (Liu et al., 2025)
@@ -43,6 +44,31 @@ def muon(
         optax.add_decayed_weights(decay),
         optax.scale_by_learning_rate(schedule),
     )
+
+
+def _traced_update(optimiser: optax.GradientTransformationExtraArgs, student: Trainable) -> PyTree:
+    def update(weights: PyTree, loss: Array) -> PyTree:
+        return optimiser.update(weights, optimiser.init(weights), weights, value=loss)
+
+    trained = {
+        k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in student.layout.items() if student.is_trained(k)
+    }
+    try:
+        return jax.make_jaxpr(update)(trained, jax.ShapeDtypeStruct((), jnp.float32))
+    except Exception as error:  # users' code can raise anything
+        raise SpecjaxError(
+            f"the optimiser failed with {type(error).__name__}: {brief(error)}; give one that needs no more "
+            "than the gradient, the weights (a flat dict) and the loss's `value`"
+        ) from error
+
+
+def checked_optimiser(optimiser: object, student: Trainable) -> optax.GradientTransformationExtraArgs:
+    if not isinstance(optimiser, optax.GradientTransformation | optax.MultiSteps):
+        raise SpecjaxError(
+            f"the optimiser is {optimiser!r:.80}; give one of optax, such as optax.adamw(1e-4)"
+        )
+    _traced_update(checked := optax.with_extra_args_support(optimiser), student)  # type: ignore[arg-type]
+    return checked
 
 
 def learning_rate(train: TrainOptions, steps: int) -> optax.Schedule:

@@ -40,7 +40,7 @@ def abstract_step(config: DistillConfig, devices: Sequence[jax.Device]) -> Abstr
 
 def _abstract_step(student: Trainable) -> AbstractStep:
     train, cached = student.options.train, student.options.data.cache_features
-    trainer = Trainer(student, optimiser_for(student, train.steps or 1000), train.batch_shape)
+    trainer = Trainer(student, optimiser_for(student, train.steps or 1000))
     teacher, batch = trainer.teacher, trainer.batch([])
     features: PyTree = jax.ShapeDtypeStruct((*batch.tokens.shape, teacher.feature_width), teacher.model.dtype)
     params = TeacherParams(teacher.top_layout(student.dtype), None if cached else teacher.model.params)

@@ -30,7 +30,7 @@ FORMAT = RunFormat(
         "fields_hash": "other categories, or other fields in its messages",
     },
     remedy=f"go on {ELSEWHERE}",
-    implied={"student_is_loaded": False},
+    implied={"student_is_loaded": False, "train.decay": None},
 )
 TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
 SIDES = ("before", "after")

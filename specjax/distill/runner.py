@@ -123,7 +123,7 @@ class _Run:
         self._stream = Stream(items, train.length, config.seed, config.data.refresh, self._sample)
         rows = train.rows * train.accumulation
         self._steps = steps = train.steps or math.ceil(train.epochs * self._stream.rows_in_epoch() / rows)
-        self._trainer = trainer = Trainer(student, optimiser_for(student, steps), train.batch_shape)
+        self._trainer = trainer = Trainer(student, optimiser_for(student, steps))
         self._learning_rate = learning_rate(train, steps)
         self._compiled_step: jax.stages.Compiled | None = None
 
@@ -210,21 +210,12 @@ class _Run:
         hosts.stop_if_terminated()
 
     def _record(self, step: int, metrics: StepMetrics, seconds: float) -> None:
-        if not np.isfinite([metrics.loss, metrics.gradient_norm, metrics.weight_norm]).all():
+        if not metrics.is_finite():
             raise SpecjaxError(
                 f"the loss or the weights are not finite at step {step}, and the checkpoint of step "
                 f"{max(self._checkpoints.steps())} is intact; try a lower train.learning_rate {ELSEWHERE}"
             )
-        _, alpha, agreement, positions = (float(by_depth[0]) for by_depth in metrics.sums)
-        values = {
-            "loss": float(metrics.loss),
-            "alpha": alpha / max(positions, 1),
-            "agreement": agreement / max(positions, 1),
-            "positions": positions,
-            "gradient_norm": float(metrics.gradient_norm),
-            "learning_rate": float(self._learning_rate(step - 1)),
-            "seconds": seconds,
-        }
+        values = metrics.named() | {"learning_rate": float(self._learning_rate(step - 1)), "seconds": seconds}
         self._metrics.add(TRAIN, step, **{name: float(f"{value:.5g}") for name, value in values.items()})
         status = f"loss {values['loss']:.3f}, about {(self._steps - step) * seconds / 60:.0f} min to go"
         log.info("Step %d of %d: %s", step, self._steps, status, extra={"lasting": True})

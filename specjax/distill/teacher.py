@@ -13,14 +13,16 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from specjax.api.loading import Setup
-from specjax.core.protocols import PyTree
+from specjax.core.protocols import Model, PyTree, Span
 from specjax.distill.answers import FeatureSink, Generator
-from specjax.distill.batches import Example, PackedBatch, lay_out, pack
+from specjax.distill.batches import Example, FeatureReader, PackedBatch, lay_out, pack
 from specjax.distill.losses import FactoredLogits
 from specjax.distill.store import Store
 from specjax.engine import hosts
+from specjax.engine.identity import explained_faults
 from specjax.engine.request import Request
 from specjax.kernels.xla.backend import Backend
+from specjax.models.checkpoints.names import OwnModel
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.model import LanguageModel, has_output
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 class TeacherParams(NamedTuple):
-    top: Weights  # the final norm and the output layer
+    top: Weights  # the final norm and the output layer, or all of a target of the user's own
     body: Weights | None  # None if batches bring their features
 
 
@@ -44,17 +46,36 @@ class TeacherPass(NamedTuple):
     final_norm: Callable[[Float32[Array, "B N H"]], Float32[Array, "B N H"]]
 
 
+def lent(read: Callable[[str], np.ndarray], name: str) -> np.ndarray:
+    """A tied model's output layer is its embedding."""
+    return read(EMBEDDING if name == OUTPUT and not has_output(read) else name)
+
+
 class Teacher:
-    """Holds no weights. Its features are the student's taps, and then the last layer's output."""
+    """Holds no weights. Its features are the student's taps, and then the last layer's output.
+
+    For a target of the user's own, what its `forward` gives takes that output's place.
+    """
+
+    # A subclass knows where the weights are.
+    weight: Callable[[str], np.ndarray]
+    features_of: FeatureReader
+    live_features_of: Callable[..., Float[np.ndarray, "T-1 F"]]
 
     def __init__(self, setup: Setup, taps: tuple[int, ...]) -> None:
-        self.setup, self.config = setup, setup.target.config
+        self.setup, self.config, self.is_own = setup, setup.target.config, isinstance(setup.target, OwnModel)
         self.model: LanguageModel = setup.abstract_models(setup.backend.unpacked)[0]
-        self.ops = self.model.backend.training
         last = len(self.config.layers)
-        self.layers = taps if last in taps else (*taps, last)
-        self._last_at, self._tapped = self.layers.index(last), len(taps) * self.config.hidden
-        self.feature_width = len(self.layers) * self.config.hidden
+        self.layers = taps if last in taps or self.is_own else (*taps, last)
+        if self.is_own:
+            self.dtype, (self.hidden, self._last_width) = jnp.dtype(jnp.float32), _widths(self.model)
+            self._last_at = len(taps) * self.hidden
+        else:
+            self.ops, self.dtype = self.model.backend.training, self.model.dtype
+            self.hidden = self._last_width = self.config.hidden
+            self._last_at = self.layers.index(last) * self.hidden
+        self._tapped = len(taps) * self.hidden
+        self.feature_width = max(self._tapped, self._last_at + self._last_width)
 
     def top_layout(self, dtype: DTypeLike) -> PyTree:
         """The final norm and the output layer: all that stored features still need."""
@@ -69,12 +90,44 @@ class Teacher:
 
     def __call__(self, params: TeacherParams, batch: PackedBatch) -> TeacherPass:
         features = batch.features if params.body is None else self.features(params.body, batch)
-        module, features = self.model.module(params.top), jnp.asarray(features, jnp.float32)
-        final_norm = functools.partial(module.norm, self.ops)
-        hidden = final_norm(jnp.split(features, len(self.layers), -1)[self._last_at])
-        matrix = jnp.asarray(module.output_layer.matrix.weight)
-        logits = FactoredLogits(hidden, matrix, module.finished_logits)
-        return TeacherPass(features[..., : self._tapped], logits, final_norm)
+        features = jnp.asarray(features, jnp.float32)
+        tapped, last = features[..., : self._tapped], features[..., self._last_at :][..., : self._last_width]
+        if self.is_own:
+            logits = FactoredLogits(last, None, functools.partial(self._unembed, params.top))
+            return TeacherPass(tapped, logits, functools.partial(self.model.final_norm, params.top))
+        module = self.model.module(params.top)
+        final_norm, matrix = functools.partial(module.norm, self.ops), module.output_layer.matrix.weight
+        logits = FactoredLogits(final_norm(last), jnp.asarray(matrix), module.finished_logits)
+        return TeacherPass(tapped, logits, final_norm)
+
+    def _unembed(self, params: PyTree, hidden: Float32[Array, "B *N H"]) -> Float32[Array, "B *N V"]:
+        flat = hidden.reshape(len(hidden), -1, hidden.shape[-1])
+        logits = self.model.unembed(params, flat, jnp.ones(flat.shape[:2], bool))
+        return logits.reshape(*hidden.shape[:-1], -1)[..., : self.config.vocabulary]
+
+    def top(self, dtype: DTypeLike) -> Weights:
+        return {name: self._placed(name, abstract) for name, abstract in self.top_layout(dtype).items()}
+
+    def _placed(self, name: str, abstract: jax.ShapeDtypeStruct) -> Array:
+        """A mesh may need rows of padding. A tied model's embedding stands for its output layer here."""
+        stored = self.weight(OUTPUT if name == EMBEDDING else name)
+        padded = np.zeros(abstract.shape, abstract.dtype)
+        padded[: len(stored)] = stored
+        return hosts.to_devices(padded, abstract.sharding)
+
+
+def _widths(model: Model) -> tuple[int, int]:
+    """Of one tap, and of what `forward` gives. With no taps, the second stands for both."""
+
+    def forward(params: PyTree) -> PyTree:
+        span = Span(jnp.zeros((1, 2), jnp.int32), *jnp.array([[0], [2]], jnp.int32))
+        return model.forward(params, model.init_cache(1, 64), span, (model.layers,) if model.layers else ())[
+            :2
+        ]
+
+    with explained_faults():
+        hidden, features = jax.eval_shape(forward, model.params)
+    return (hidden if features is None else features).shape[-1], hidden.shape[-1]
 
 
 class LoadedTeacher(Teacher):
@@ -108,24 +161,15 @@ class LoadedTeacher(Teacher):
         return self.setup.stored_weights(self.setup.target, self.model)
 
     def weight(self, name: str) -> np.ndarray:
-        """A tied model's output layer is its embedding."""
-        return self._stored.read(EMBEDDING if name == OUTPUT and not has_output(self._stored.read) else name)
+        return lent(self._stored.read, name)
 
     def params(self, dtype: DTypeLike, is_online: bool) -> TeacherParams:
         """For training."""
-        top = {name: self._placed(name, abstract) for name, abstract in self.top_layout(dtype).items()}
-        return TeacherParams(top, self.body() if is_online else None)
+        return TeacherParams(self.top(dtype), self.body() if is_online else None)
 
     def decoding_top(self) -> Weights:
         """For `self.model`'s own `final_norm` and `unembed`."""
         return {name: self._placed(name, self.model.params[name]) for name in self.model.top_names}
-
-    def _placed(self, name: str, abstract: jax.ShapeDtypeStruct) -> Array:
-        """A mesh may need rows of padding. A tied model's embedding stands for its output layer here."""
-        stored = self.weight(OUTPUT if name == EMBEDDING else name)
-        padded = np.zeros(abstract.shape, abstract.dtype)
-        padded[: len(stored)] = stored
-        return hosts.to_devices(padded, abstract.sharding)
 
     def answer(self, requests: Sequence[Request], what: str, with_features: bool) -> list[Example]:
         sink = FeatureSink(self.layers, self._add_features) if with_features else None

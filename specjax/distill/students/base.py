@@ -6,8 +6,8 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MappingProxyType
-from typing import NamedTuple
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +21,9 @@ from specjax.distill import losses
 from specjax.distill.batches import Example, PackedBatch
 from specjax.distill.config import DistillConfig
 from specjax.distill.losses import FactoredLogits, Sums
-from specjax.distill.teacher import LoadedTeacher, TeacherPass
+from specjax.distill.teacher import Teacher, TeacherPass, lent
 from specjax.drafters.registry import drafter_for, network
-from specjax.models.checkpoints.checkpoint import read_config
+from specjax.models.checkpoints.checkpoint import Checkpoint, read_config
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.network import Network, Weights
 from specjax.utils.errors import SpecjaxError
@@ -62,7 +62,16 @@ class Trainable(ABC):
 
     @property
     def depth_weights(self) -> Float32[Array, " K"]:
-        return DEPTH_DECAY ** jnp.arange(self.depth)
+        """A loss that sees whole rounds is taken to weigh their drafts itself."""
+        usual = 1.0 if losses.sees_rounds(self.options.train.loss) else DEPTH_DECAY
+        return (usual if self.options.train.decay is None else self.options.train.decay) ** jnp.arange(
+            self.depth
+        )
+
+    @property
+    def borrowed(self) -> tuple[str, ...]:
+        """The weights that are the target's wherever the draft is loaded."""
+        return ()
 
     def completed(self, batch: PackedBatch, seeds: Sequence[Sequence[int]]) -> PackedBatch:
         """On the host, with whatever else it needs. Each row has a seed for its random choices."""
@@ -84,7 +93,7 @@ class Trainable(ABC):
     def is_trained(self, name: str) -> bool: ...
 
     @abstractmethod
-    def initial(self, teacher: LoadedTeacher, examples: Sequence[Example] = ()) -> WeightReader:
+    def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         """The weights that it starts from. A new draft takes some from the target and its answers."""
 
     @abstractmethod
@@ -94,6 +103,10 @@ class Trainable(ABC):
     @abstractmethod
     def drafter(self, weights: Arrays) -> Drafter:
         """With the weights as they are saved, so that what is measured is what users get."""
+
+    def draft(self, weights: Arrays) -> Drafter | Checkpoint:
+        """For `Decoder.using`."""
+        return self.drafter(weights)
 
     @abstractmethod
     def files(self, weights: Arrays) -> dict[str, str | bytes]:
@@ -126,7 +139,7 @@ class NetworkStudent(Trainable):
     def published(self, weights: Arrays) -> Arrays:
         """Under the names and in the shapes that other engines read."""
 
-    def initial(self, teacher: LoadedTeacher, examples: Sequence[Example] = ()) -> WeightReader:
+    def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         return source_weights(self.setup)
 
     def _rounded(self, weights: Arrays) -> Arrays:
@@ -144,8 +157,29 @@ class NetworkStudent(Trainable):
     def drafter(self, weights: Arrays) -> Drafter:
         return drafter_for(self.loaded(weights))
 
+    def draft(self, weights: Arrays) -> Checkpoint:
+        return InMemory(self, {k: x for k, x in self._rounded(weights).items() if k not in self.borrowed})
+
     def files(self, weights: Arrays) -> dict[str, str | bytes]:
         return checkpoint_files(self.raw, self.published(self._rounded(weights)))
+
+
+class InMemory(Checkpoint):
+    """A student's folder as it would be saved, so that it loads in any format. It is its own `StoredWeights`."""
+
+    def __init__(self, student: NetworkStudent, weights: Arrays) -> None:
+        like = student.setup.draft if isinstance(student.setup.draft, Checkpoint) else student.setup.target
+        vars(self).update(vars(like), name="the trained draft", raw=student.raw, config=student.config)
+        self._weights, self._borrowed = weights, student.borrowed
+
+    def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: Any = None) -> Any:
+        def read(name: str) -> np.ndarray:
+            return lent(fallback_weights().read, name) if name in self._borrowed else self._weights[name]
+
+        return SimpleNamespace(read=read)
+
+    def revision(self) -> str:
+        return "in memory"
 
 
 def source_weights(setup: Setup) -> WeightReader:
@@ -177,7 +211,7 @@ class FeatureStudent(NetworkStudent):
         others = {name: weight for name, weight in weights.items() if name != SCALE}
         return others | {"fc.weight": weights["fc.weight"] * weights[SCALE]}
 
-    def initial(self, teacher: LoadedTeacher, examples: Sequence[Example] = ()) -> WeightReader:
+    def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         (width,) = self.layout[SCALE].shape
         if not self._is_new:
             stored = source_weights(self.setup)

@@ -40,8 +40,9 @@ CHUNK_SCORES = 2**26  # of attention, on each device
 
 @struct.dataclass
 class BlockLogits(FactoredLogits):
-    """`hidden` is [B, A, K, H], for K drafts from each of A anchors. `matrix` is not trained."""
+    """`hidden` is [B, A, K, H], for K drafts from each of A anchors."""
 
+    matrix: Float[Array, "D H"]  # not trained
     before: Float32[Array, "B A K R"] | None = None  # the Markov head's embedding of the token before
     markov: Float[Array, "D R"] | None = None
     confidence: Float32[Array, "B A K"] | None = None  # logits
@@ -67,9 +68,20 @@ class BlockStudent(FeatureStudent):
         self.card = CardHeader(f"A {name} draft", library, (name.lower(),))
 
     @property
+    def borrowed(self) -> tuple[str, ...]:
+        """Only DeepSpec stores what is the target's."""
+        if self.config.layout == "DeepSpec":
+            return ()
+        return (EMBEDDING,) if "d2t" in self.layout else (EMBEDDING, OUTPUT)
+
+    @property
     def depth_weights(self) -> Float32[Array, " K"]:
-        published = np.interp(self.config.size, (8, 10, 16), (4, 5, 7))
-        return jnp.exp(-jnp.arange(self.depth) / (self.options.block.decay or published))
+        decay, train = self.options.block.decay, self.options.train
+        if not decay and (train.decay is not None or losses.sees_rounds(train.loss)):
+            return super().depth_weights
+        return jnp.exp(
+            -jnp.arange(self.depth) / (decay or np.interp(self.config.size, (8, 10, 16), (4, 5, 7)))
+        )
 
     def _drawn(self, name: str, scale: Float[np.ndarray, " F"]) -> np.ndarray:
         """The text reaches a block only through attention, so each head starts by favouring what is near.
@@ -120,32 +132,34 @@ class BlockStudent(FeatureStudent):
         """
         ops, train, labels = self.ops, self.options.train, batch.labels
         if (ids := self.token_ids(frozen)) is not None:
-            teacher = replace(teacher, matrix=teacher.matrix[ids])
+            teacher = replace(teacher, matrix=jnp.asarray(teacher.matrix)[ids])
             labels = jnp.full(self.config.vocabulary, -1).at[ids].set(jnp.arange(len(ids)))[labels]
-        teacher_matmul, matmul = ops.multiplier(teacher.matrix), ops.multiplier(own.matrix)
+        of_teacher, of_student = teacher.output_layer(ops), own.output_layer(ops)
 
-        def score(markov: Array | None, inputs: PyTree, places: Array) -> tuple[Array, Array, Array]:
+        def score(markov: Array | None, inputs: PyTree, chunk: PyTree) -> tuple[Array, Array, Array]:
+            places, mask = chunk
             (hidden, before, confidence), label = inputs, _at(labels, places)
-            logits = own.finish(matmul(hidden)) + (0 if markov is None else ops.multiplier(markov)(before))
-            wanted = teacher.finish(teacher_matmul(_at(teacher.hidden, places)))
+            logits = of_student(hidden) + (0 if markov is None else ops.multiplier(markov)(before))
+            wanted = of_teacher(_at(teacher.hidden, places))
             logp, logq = (jax.nn.log_softmax(x / train.temperature) for x in (wanted, logits))
-            loss = train.loss(logp, logq, *[label] * (train.loss in losses.LABELLED))
+            loss = losses.evaluate(train.loss, logp, logq, mask & (label >= 0), label)
             loss, alpha = (jnp.where(label >= 0, x, 0) for x in (loss, losses.acceptance(logp, logq)))
             if confidence is not None:
                 loss += optax.sigmoid_binary_cross_entropy(confidence, jax.lax.stop_gradient(alpha))
             return loss, alpha, (label >= 0) & (sampling.argmax(logq) == sampling.argmax(logp))
 
-        arguments = own.markov, (own.hidden, own.before, own.confidence), drafted_places(batch, self.depth)[0]
+        arguments = (
+            own.markov,
+            (own.hidden, own.before, own.confidence),
+            (drafted_places(batch, self.depth)[0], counted),
+        )
         sums, markov, (hidden, before, confidence) = losses.sum_in_chunks(
             score, arguments, counted, self.depth_weights, self.depth * len(own.matrix) / ops.mesh.size
         )
         return sums, BlockLogits(hidden, jnp.zeros_like(own.matrix), own.finish, before, markov, confidence)
 
     def published(self, weights: Arrays) -> Arrays:
-        """Only DeepSpec stores what is the target's."""
-        borrowed = {EMBEDDING} if "d2t" in weights else {EMBEDDING, OUTPUT}
-        kept = weights.keys() if self.config.layout == "DeepSpec" else weights.keys() - borrowed
-        return super().published({name: weight for name, weight in weights.items() if name in kept})
+        return super().published({name: x for name, x in weights.items() if name not in self.borrowed})
 
 
 def _new(config: DistillConfig, setup: Setup) -> Json:

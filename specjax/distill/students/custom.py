@@ -19,7 +19,7 @@ from specjax.distill.losses import FactoredLogits
 from specjax.distill.students import protocol
 from specjax.distill.students.base import Arrays, CardHeader, Prediction, Trainable, WeightReader
 from specjax.distill.students.protocol import Student, TrainingBatch
-from specjax.distill.teacher import LoadedTeacher, TeacherPass
+from specjax.distill.teacher import Teacher, TeacherPass
 from specjax.engine.identity import explained_faults
 from specjax.engine.programs import Runtime
 from specjax.engine.runner import ModelRunner
@@ -39,7 +39,7 @@ class CustomStudent(Trainable):
         options.require_keys_for("your own")
         super().__init__(options, setup)
         target = setup.target.config
-        self._sizes, count = (target.hidden, target.vocabulary), len(target.layers) + 1
+        self._sizes, count = (Teacher(setup, ()).hidden, target.vocabulary), len(target.layers) + 1
         self.taps = tuple(tap % count for tap in checked_taps(student.taps, setup.target))
         self._student = student
         with explained_faults():
@@ -95,7 +95,7 @@ class CustomStudent(Trainable):
     def is_trained(self, name: str) -> bool:
         return self.layout[name].dtype == jnp.float32
 
-    def initial(self, teacher: LoadedTeacher, examples: Sequence[Example] = ()) -> WeightReader:
+    def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         if (params := self._student.params) is None:
             params = self._student.init_params(jax.random.key(self.options.seed), *self._sizes)
         return protocol.flattened(jax.device_get(params)).__getitem__

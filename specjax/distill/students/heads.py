@@ -103,6 +103,7 @@ class MtpStudent(UnrolledStudent):
     """The target's own head, or an exported one. It is unrolled as in FastMTP (Cai et al., 2025)."""
 
     card = CardHeader("A prediction head", "speculators", (MTP,))
+    borrowed = BORROWED
 
     def __init__(self, options: DistillConfig, setup: Setup) -> None:
         options.require_keys_for("a prediction head, which keeps its shape and embeddings", "head.unroll")

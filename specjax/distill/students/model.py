@@ -15,7 +15,7 @@ from specjax.distill.students.base import (
     WeightReader,
     source_weights,
 )
-from specjax.distill.teacher import LoadedTeacher, TeacherPass
+from specjax.distill.teacher import Teacher, TeacherPass
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.families import FAMILIES, with_layers
 from specjax.models.model import has_output
@@ -37,7 +37,7 @@ class ModelStudent(NetworkStudent):
             raw["tie_word_embeddings"] = False
         super().__init__(options, setup, raw | {"torch_dtype": options.dtype})
 
-    def initial(self, teacher: LoadedTeacher, examples: Sequence[Example] = ()) -> WeightReader:
+    def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         read, kept = source_weights(self.setup), self.options.layers or range(len(self.config.layers))
         return lambda name: read(re.sub(r"(?<=^layers\.)\d+", lambda i: str(kept[int(i[0])]), name))
 

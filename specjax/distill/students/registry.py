@@ -39,7 +39,9 @@ def setup_for(config: DistillConfig, planned_devices: Sequence[jax.Device] | Non
     if (draft := source_of(config)) in ("none", "lookup", "self"):
         raise SpecjaxError(f"student is {draft!r}, which has no weights; give a model, a head or {NEW_HEAD}")
     if names_code(config.target):
-        raise SpecjaxError("a target of your own cannot teach a student; give a hub id or a folder")
+        raise SpecjaxError(
+            "a target of your own cannot teach a run; give a hub id or a folder, or use a Trainer"
+        )
     mesh = config.mesh
     if mesh is None and jax.process_count() > 1:  # the links between hosts are too slow to split a layer
         mesh = {"data": jax.process_count(), "model": jax.local_device_count()}
@@ -54,6 +56,7 @@ def choose_student(config: DistillConfig, setup: Setup | None = None) -> Trainab
     if not isinstance(config.student, str):
         student: Trainable = CustomStudent(config, setup, config.student)
     elif config.student in FROM_SCRATCH:
+        setup._require_checkpoint(f"take a new {config.student} draft")
         student = FROM_SCRATCH[config.student](config, setup)
     else:
         setup.target.require_same_tokenizer(setup.draft)
@@ -62,5 +65,5 @@ def choose_student(config: DistillConfig, setup: Setup | None = None) -> Trainab
             raise SpecjaxError(f"{cause}; give another")
         student = STUDENTS[method.name](config, setup)
     if "loss" in config.own_parts():
-        require_value_per_position(config.train.loss, student.vocabulary)
+        require_value_per_position(config.train.loss, student.vocabulary, student.depth)
     return student

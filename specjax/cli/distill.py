@@ -33,9 +33,12 @@ def run(args: argparse.Namespace, terminal: Terminal) -> None:
             raise SpecjaxError("it does not fit; use fewer train.rows, a shorter train.length or more chips")
         return
     options.join_hosts(args, terminal)
-    from specjax.distill import runner
+    from specjax.distill import results, runner
 
     options.keep_compiled_programs()
     finished = runner.run(args.config, args.out, **args.overrides)
     terminal.write(f"{finished}\n")
-    terminal.note(f"Draft: {finished.draft}")
+    if isinstance(finished, results.Sweep):
+        terminal.note(f"Figure: {finished.folder / results.FIGURE}")
+    for each in finished.runs if isinstance(finished, results.Sweep) else [finished]:
+        terminal.note(f"Draft: {each.draft}")

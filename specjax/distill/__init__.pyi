@@ -8,6 +8,7 @@ from .losses import lk as lk
 from .losses import reverse_kl as reverse_kl
 from .losses import total_variation as total_variation
 from .results import Distillation as Distillation
+from .results import Sweep as Sweep
 from .results import load as load
 from .runner import run as run
 from .students.protocol import Student as Student

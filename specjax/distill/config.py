@@ -1,5 +1,6 @@
 """A distillation's config, checked and frozen. docs/distillation.md explains each key."""
 
+import inspect
 import itertools
 import logging
 import os
@@ -7,6 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import jax
+import jax.numpy as jnp
+import optax
 from ml_collections import ConfigDict
 from pydantic import ValidationInfo, field_validator
 
@@ -20,11 +24,13 @@ from specjax.inputs.prompt_files import OnError
 from specjax.inputs.schema import Config, Count, Flag, Maybe, Positive, Share, Text, number, whole
 from specjax.runs import parts
 from specjax.utils import user_code, values
-from specjax.utils.errors import SpecjaxError
+from specjax.utils.errors import SpecjaxError, brief
 
 log = logging.getLogger(__name__)
 
 NEW_HEAD = "eagle3"
+OPTIMISER = optax.GradientTransformation | optax.MultiSteps
+OWN = "your own"  # in a manifest, for an optimiser or a schedule
 # A run may go on with other values of these, as they do not change its result.
 _FREE_KEYS = {"mesh", "data.batch_size", "data.folder", "train.remat", "train.save_minutes"}
 _FILE_OF_COLUMN = {
@@ -102,8 +108,8 @@ class TrainOptions(Config):
     rows: Size = 2
     length: Annotated[int, whole(8, 2**17)] = 512
     accumulation: Size = 1
-    optimiser: Literal["adamw", "muon"] = "adamw"
-    learning_rate: Annotated[float, number(0, 1e38)] = 3e-4
+    optimiser: Any = "adamw"  # a name, an optax optimiser, or a function that makes one
+    learning_rate: Any = 3e-4  # the peak, or an optax schedule
     warmup: Share = 0.05
     weight_decay: Annotated[float, number(0, 100)] = 0.0
     clip: Positive = 1.0
@@ -121,6 +127,36 @@ class TrainOptions(Config):
         if not callable(loss):
             raise SpecjaxError(f"train.loss is {loss!r:.80}; give a name, or a function of logp and logq")
         return loss
+
+    @field_validator("optimiser", mode="before")
+    @classmethod
+    def _optimiser(cls, given: object, info: ValidationInfo) -> object:
+        found = _named(given, info)
+        if isinstance(found, OPTIMISER) or callable(found):
+            return found
+        if isinstance(found, str):
+            return values.choice("train.optimiser", found, ("adamw", "muon"))
+        raise SpecjaxError(f"train.optimiser is {found!r:.80}; give adamw, muon or an optax optimiser")
+
+    @field_validator("learning_rate", mode="before")
+    @classmethod
+    def _learning_rate(cls, given: object, info: ValidationInfo) -> object:
+        if not callable(found := _named(given, info)):
+            return float(values.checked_number("train.learning_rate", found, (False, 0, 1e38)))
+        try:
+            jax.eval_shape(lambda step: jnp.asarray(found(step), float).reshape(()), 0)
+        except Exception as error:  # users' code can raise anything
+            cause = f"train.learning_rate failed with {type(error).__name__}: {brief(error)}"
+            raise SpecjaxError(f"{cause}; give a number, or a JAX function from the step to one") from error
+        return found
+
+    @property
+    def takes_rate(self) -> bool:
+        """Is the optimiser made with `learning_rate`? If not, it has its own."""
+        rule = self.optimiser
+        return isinstance(rule, str) or (
+            callable(rule) and "learning_rate" in inspect.signature(rule).parameters
+        )
 
     @property
     def batch_shape(self) -> BatchShape:
@@ -204,6 +240,11 @@ class DistillConfig(Config):
         """What a run's folder is known by, under dotted keys."""
         found = {key: value for key, value, _ in self._dotted() if key not in _FREE_KEYS}
         found["train.loss"] = parts.name_of(self.train.loss)
+        found |= {
+            key: OWN
+            for key in ("train.optimiser", "train.learning_rate")
+            if not isinstance(found[key], str | float)
+        }
         found["student"] = self.student if isinstance(self.student, str) else parts.name_of(self.student)
         if isinstance(self.student, Student) and self.student.params is not None:
             found["student_is_loaded"] = True
@@ -212,6 +253,12 @@ class DistillConfig(Config):
 
 def _folder(info: ValidationInfo) -> Path:
     return (info.context or {}).get("folder", Path())
+
+
+def _named(given: object, info: ValidationInfo) -> object:
+    """What `FILE.py:NAME` names, and not what calling that would give."""
+    is_code = isinstance(given, str) and user_code.names_code(given)
+    return user_code.import_object(str(given), _folder(info)) if is_code else given
 
 
 def default_config() -> ConfigDict:
@@ -242,6 +289,14 @@ def read_distill_config(source: ConfigSource, changes: Mapping[str, Any]) -> Dis
     idle = {} if data.student_share else {"data.refresh": "data.student_share is 0"}
     if data.given and not data.prompts and data.count is None:
         idle |= dict.fromkeys(("data.max_new_tokens", "data.temperature"), "all the training data is given")
+    if callable(config.train.learning_rate):
+        idle["train.warmup"] = "train.learning_rate is a schedule"
+    if not isinstance(config.train.optimiser, str):
+        unused = (
+            "train.weight_decay",
+            *(() if config.train.takes_rate else ("train.learning_rate", "train.warmup")),
+        )
+        idle |= dict.fromkeys(unused, "train.optimiser has its own")
     for key in filter(idle.__contains__, config.changed_keys()):
         log.warning("%s is not used, as %s", key, idle[key])
     return config

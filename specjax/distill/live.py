@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32
@@ -16,10 +17,12 @@ from specjax.distill.config import read_distill_config
 from specjax.distill.students import registry
 from specjax.distill.students.base import Trainable
 from specjax.distill.students.protocol import Student, changed
-from specjax.distill.teacher import Teacher, TeacherParams, lent
+from specjax.distill.teacher import Teacher, TeacherParams
 from specjax.engine import hosts
 from specjax.engine.reader import Chunk, Reader
 from specjax.models.checkpoints.checkpoint import Checkpoint
+from specjax.models.config import EMBEDDING, OUTPUT
+from specjax.models.model import LanguageModel
 from specjax.utils.errors import ContextError, SpecjaxError
 from specjax.utils.values import checked_number, choice
 
@@ -84,7 +87,9 @@ class LiveTeacher(Teacher):
         self._features = functools.lru_cache(8)(self._read)  # a long text's windows mostly come together
 
     def weight(self, name: str) -> np.ndarray:
-        return lent(self._runner.loop.target.read, name)
+        target = cast(LanguageModel, self._runner.loop.target)
+        weight = target.weight(EMBEDDING if name == OUTPUT and target.is_tied else name)
+        return hosts.to_host(weight) if isinstance(weight, jax.Array) else weight
 
     def params(self) -> TeacherParams:
         return TeacherParams(

@@ -1,4 +1,6 @@
-"""The optimisers that a config names, as optax transformations."""
+"""The optimisers that a config names or gives, as optax transformations."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,10 +9,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
 
 from specjax.core.protocols import PyTree
-from specjax.distill.config import TrainOptions
+from specjax.distill.config import OPTIMISER, OWN, TrainOptions
 from specjax.distill.students.base import Trainable
+from specjax.engine.identity import _closed_over, explained_faults
 from specjax.kernels.xla.training import TrainingOperations
 from specjax.utils.errors import SpecjaxError, brief
+from specjax.utils.files import digest
 
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 ADAM_SIZE = 0.2  # the usual size of AdamW's updates, so that one learning rate serves both (Liu et al., 2025)
@@ -63,7 +67,7 @@ def _traced_update(optimiser: optax.GradientTransformationExtraArgs, student: Tr
 
 
 def checked_optimiser(optimiser: object, student: Trainable) -> optax.GradientTransformationExtraArgs:
-    if not isinstance(optimiser, optax.GradientTransformation | optax.MultiSteps):
+    if not isinstance(optimiser, OPTIMISER):
         raise SpecjaxError(
             f"the optimiser is {optimiser!r:.80}; give one of optax, such as optax.adamw(1e-4)"
         )
@@ -72,12 +76,14 @@ def checked_optimiser(optimiser: object, student: Trainable) -> optax.GradientTr
 
 
 def learning_rate(train: TrainOptions, steps: int) -> optax.Schedule:
+    if callable(train.learning_rate):
+        return train.learning_rate
     warm, peak = round(train.warmup * steps), train.learning_rate
     decay = optax.cosine_decay_schedule(peak, max(steps - warm, 1), alpha=0.05)
     return optax.join_schedules([optax.linear_schedule(peak / (warm + 1), peak, warm), decay], [warm])
 
 
-def optimiser_for(student: Trainable, steps: int) -> optax.GradientTransformation:
+def optimiser_for(student: Trainable, steps: int) -> optax.GradientTransformationExtraArgs:
     """Checkpoints name the state by its place in this structure."""
     train, schedule = student.options.train, learning_rate(student.options.train, steps)
 
@@ -85,7 +91,20 @@ def optimiser_for(student: Trainable, steps: int) -> optax.GradientTransformatio
         return {name: getattr(x, "ndim", 0) == 2 and name not in but for name, x in weights.items()}
 
     rule = optax.adamw(schedule, b2=0.95, weight_decay=train.weight_decay, mask=matrices)
-    if train.optimiser == "muon":
+    if not isinstance(own := train.optimiser, str):
+        if callable(own):
+            with explained_faults():
+                own = own(learning_rate=schedule) if train.takes_rate else own()
+        rule = checked_optimiser(own, student)
+    elif own == "muon":
         rules: PyTree = {True: muon(schedule, train.weight_decay, student.ops, student.dtype), False: rule}
         rule = optax.partition(rules, lambda weights: matrices(weights, but=student.tables))
     return optax.chain(optax.clip_by_global_norm(train.clip), rule)
+
+
+def fingerprint(student: Trainable) -> str | None:
+    """A user's optimiser or schedule hides its settings in closures, so it is known by what it computes."""
+    if OWN not in map(student.options.settings().get, ("train.optimiser", "train.learning_rate")):
+        return None
+    traced = _traced_update(optimiser_for(student, 1000), student)
+    return digest([re.sub(r" at 0x\w+", "", str(traced)), list(_closed_over(traced))])

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from specjax.distill.results import ALL, HELD_OUT, SIDES, TRAIN, Distillation
-from specjax.runs.figures import Figure, colour, distinct_names, draw_rates, new_figure
+from specjax.distill.results import ALL, HELD_OUT, SIDES, TRAIN, Distillation, Sweep
+from specjax.runs.figures import Figure, colour, distinct_names, draw_rates, new_figure, short
 from specjax.utils.errors import SpecjaxError
 
-__all__ = ["curves", "positions"]
+__all__ = ["curves", "positions", "sweep"]
 
 SMOOTHING = 0.05  # of a run's steps
 
@@ -35,6 +35,26 @@ def curves(*runs: Distillation) -> Figure:
             ax.set(title=title, xlabel="Step")
             ax.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes[1].yaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def sweep(found: Sweep, category: str | None = None) -> Figure:
+    """Each run's held-out curve, and its tokens per round on the test prompts against the first run's."""
+    if not isinstance(found, Sweep):
+        raise SpecjaxError("there is no sweep to plot; give what specjax.distill.load returned for one")
+    table, names = found.table(category), [short(", ".join(row)) for row in found.settings.to_numpy()]
+    with new_figure(2, height=max(3, 1 + 0.25 * len(names))) as (figure, (left, right)):
+        right.axvline(1, color="grey", linewidth=0.8)
+        for index, (run, (_, row)) in enumerate(zip(found.runs, table.iterrows(), strict=True)):
+            held_out = run.metrics[run.metrics.kind == HELD_OUT]
+            left.plot(held_out.step, held_out.tokens_per_round, "o-", color=colour(index), markersize=4)
+            right.plot([row.gain_low, row.gain_high], [index, index], color=colour(index))
+            right.plot(row.gain, index, "o", color=colour(index))
+        left.set(title="Held-out tokens per round", xlabel="Step")
+        left.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        right.set(title=short(f"Test prompts: {category or found.focus}"), ylim=(len(names) - 0.5, -0.5))
+        right.set(xlabel="Tokens per round, as a ratio to the first [95%]", ylabel="\n".join(found.settings))
+        right.set_yticks(range(len(names)), names)
     return figure
 
 

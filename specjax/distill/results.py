@@ -16,15 +16,18 @@ from specjax.utils.files import Json
 
 METRICS, EVENTS, RESULTS, DRAFT = "metrics.jsonl", "tensorboard", "results.json", "draft"
 CHECKPOINTS, DATA, EARLIER, FLAT_DRAFT = "checkpoints", "data", "earlier", "draft-flat"
+SWEEP, FIGURE = "sweep.json", "sweep.png"
+SWEEP_FORMAT = {"format": "specjax-distillation-sweep", "format_version": 1}
 ELSEWHERE = "in another --out, where data.folder can name this run's data"
 FORMAT = RunFormat(
     "specjax-distillation",
     2,
     "specjax distill",
-    outputs=(CHECKPOINTS, METRICS, EVENTS, RESULTS, DRAFT, FLAT_DRAFT, EARLIER),
+    outputs=(CHECKPOINTS, METRICS, EVENTS, RESULTS, DRAFT, FLAT_DRAFT, EARLIER, SWEEP),
     causes={
         "parts": "another loss or student, or other settings for one",
         "revisions": "other weights, or other code for its loss or student",
+        "optimiser": "another optimiser or schedule, or one from another version of optax or JAX",
         "data_hash": "other data",
         "dependencies": "another tokenizer or generation config, or other code or data behind a part",
         "fields_hash": "other categories, or other fields in its messages",
@@ -33,7 +36,7 @@ FORMAT = RunFormat(
     implied={"student_is_loaded": False, "train.decay": None},
 )
 TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
-SIDES = ("before", "after")
+SIDES, _GAINS = ("before", "after"), ("gain", "gain_low", "gain_high")
 
 
 def read_metrics(folder: Path) -> list[Json]:
@@ -77,13 +80,8 @@ class Distillation:
             counts = np.array(
                 [[p["tokens"], len(p["after"]), p["tokens"], len(p["before"])] for p in prompts], float
             )
-            row = {"category": category, "prompts": len(prompts)}
-            for side in SIDES:
-                accepted = np.concatenate([each[side] for each in prompts])
-                row |= {side: counts[:, 0].sum() / len(accepted), f"first_{side}": np.mean(accepted > 0)}
-            rows.append(
-                row | dict(zip(("gain", "gain_low", "gain_high"), ratio_of_rates(counts), strict=True))
-            )
+            gain = dict(zip(_GAINS, ratio_of_rates(counts), strict=True))
+            rows.append({"category": category} | _rates(prompts) | gain)
         return pd.DataFrame(rows)
 
     def by_position(self, category: str = ALL) -> pd.DataFrame:
@@ -125,22 +123,74 @@ class Distillation:
 
     def table_as_text(self) -> pd.DataFrame:
         table = self.table()
-        return pd.DataFrame(
-            {
-                "Category": [harmless(" ".join(name.split())) for name in table.category],
-                "Prompts": table.prompts.map(str),
-                "Tokens/round before": table.before.map("{:.2f}".format),
-                "After": table.after.map("{:.2f}".format),
-                "Ratio [95%]": [_gain(row) for row in table.itertuples()],
-                "First draft before": table.first_before.map("{:.1%}".format),
-                "And after": table.first_after.map("{:.1%}".format),
-            }
-        )
+        names = pd.DataFrame({"Category": [harmless(" ".join(name.split())) for name in table.category]})
+        return names.join(_as_text(table, "Ratio [95%]"))
 
     def __repr__(self) -> str:
         if self.results is None:
             return f"{self.folder}: not ended"
         return f"{self.table_as_text().to_string(index=False)}\n\n{self.verdict()}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sweep:
+    folder: Path
+    settings: pd.DataFrame  # as text, with a row for each run and a column for each key that was a list
+    runs: list[Distillation]
+
+    @property
+    def focus(self) -> str:
+        return self.runs[0].manifest["config"]["eval.focus"] or ALL
+
+    def table(self, category: str | None = None) -> pd.DataFrame:
+        """Tokens per round on the test prompts of a category (by default `eval.focus`, or all of them).
+
+        `gain` is the ratio to the first run, with an interval that is paired over prompts.
+        """
+        category = category or self.focus
+        found = [run._prompts(category) for run in self.runs]
+        if not found[0]:
+            raise SpecjaxError(f"there is no category {category!r}; choose one from a run's table()")
+        counts = [np.array([[p["tokens"], len(p["after"])] for p in each], float) for each in found]
+        rows = []
+        for run, prompts, count in zip(self.runs, found, counts, strict=True):
+            if run.manifest["data_hash"] != self.runs[0].manifest["data_hash"] or len(count) != len(
+                counts[0]
+            ):
+                raise SpecjaxError(
+                    f"{str(run.folder)!r} had other data than the sweep's first run; run it again"
+                )
+            gain = ratio_of_rates(np.hstack([count, counts[0]]))
+            rows.append(_rates(prompts) | dict(zip(_GAINS, gain, strict=True)))
+        return pd.concat([self.settings, pd.DataFrame(rows)], axis=1)
+
+    def __repr__(self) -> str:
+        if any(run.results is None for run in self.runs):
+            return f"{self.folder}: not ended"
+        text = self.settings.map(harmless).join(_as_text(self.table(), "Ratio to the first [95%]"))
+        return f"{text.to_string(index=False)}\n\nTest prompts: {harmless(self.focus)}"
+
+
+def _rates(prompts: list[Json]) -> Json:
+    row: Json = {"prompts": len(prompts)}
+    for side in SIDES:
+        accepted = np.concatenate([each[side] for each in prompts])
+        tokens = sum(each["tokens"] for each in prompts)
+        row |= {side: tokens / len(accepted), f"first_{side}": np.mean(accepted > 0)}
+    return row
+
+
+def _as_text(table: pd.DataFrame, ratio: str) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "Prompts": table.prompts.map(str),
+            "Tokens/round before": table.before.map("{:.2f}".format),
+            "After": table.after.map("{:.2f}".format),
+            ratio: [_gain(row) for row in table.itertuples()],
+            "First draft before": table.first_before.map("{:.1%}".format),
+            "And after": table.first_after.map("{:.1%}".format),
+        }
+    )
 
 
 def _gain(row: Any) -> str:
@@ -181,9 +231,17 @@ def read_results(folder: Path, manifest: Manifest) -> Json | None:
     return None if results["steps"] in manifest.get("extended", []) else results
 
 
-def load(folder: str | os.PathLike[str]) -> Distillation:
+def load(folder: str | os.PathLike[str]) -> Distillation | Sweep:
     """Opens what `specjax distill` wrote, whether or not it has ended."""
-    path = Path(folder).expanduser()
+    if not ((path := Path(folder).expanduser()) / SWEEP).exists():
+        return load_run(path)
+    listed = files.require_format(path / SWEEP, SWEEP_FORMAT).get("runs")
+    if not isinstance(listed, dict) or not listed or not all(isinstance(x, dict) for x in listed.values()):
+        raise SpecjaxError(f"{str(path / SWEEP)!r} is damaged; delete it, and run the same command again")
+    return Sweep(path, pd.DataFrame(listed.values()), [load_run(path / Path(name).name) for name in listed])
+
+
+def load_run(path: Path) -> Distillation:
     manifest = read_manifest(path)
     results = read_results(path, manifest)
     return Distillation(path, manifest, pd.DataFrame(read_metrics(path) or {"kind": [], "step": []}), results)

@@ -13,16 +13,16 @@ from typing import cast
 import jax
 import numpy as np
 
-from specjax.distill import export, planning, results
+from specjax.distill import export, planning, results, sweeps
 from specjax.distill.answers import Generator
 from specjax.distill.batches import Example, PackedBatch, Stream, StreamPosition
 from specjax.distill.checkpoints import Checkpoints, TrainProgress
-from specjax.distill.config import read_distill_config
+from specjax.distill.config import DistillConfig
 from specjax.distill.corpus import Corpus, Sources
 from specjax.distill.folders import MetricsLog, RunFolder, held
-from specjax.distill.optimisers import learning_rate, optimiser_for
+from specjax.distill.optimisers import fingerprint, learning_rate, optimiser_for
 from specjax.distill.replay import Replay
-from specjax.distill.results import ELSEWHERE, HELD_OUT, TRAIN, Distillation
+from specjax.distill.results import ELSEWHERE, HELD_OUT, TRAIN, Distillation, Sweep
 from specjax.distill.store import MARKER, Store
 from specjax.distill.students import registry
 from specjax.distill.students.base import Arrays, NetworkStudent, Trainable
@@ -43,15 +43,20 @@ from specjax.utils.files import Json
 log = logging.getLogger(__name__)
 
 
-def run(source: ConfigSource, out: str | os.PathLike[str], /, **changes: object) -> Distillation:
+def run(source: ConfigSource, out: str | os.PathLike[str], /, **changes: object) -> Distillation | Sweep:
     """Trains a draft into `out/draft`, or resumes or extends that.
 
     `source` is a config file's name, a ConfigDict or None. `changes` override its keys:
-    `train={"steps": 10}` changes that one key of the section.
+    `train={"steps": 10}` changes that one key of the section. Lists make a sweep, with a folder for each run.
     """
     path = Path(out).expanduser()
     with hosts.failing_together():
-        config = read_distill_config(source, changes)
+        cells = sweeps.cells(source, changes, path)
+    return sweeps.run(cells, path, _run_one) if cells[0].values else _run_one(cells[0].config, path)
+
+
+def _run_one(config: DistillConfig, path: Path) -> Distillation:
+    with hosts.failing_together():
         setup = registry.setup_for(config)
         data_folder = Path(config.data.folder or path / results.DATA).expanduser()
         if data_folder.resolve() == path.resolve():
@@ -83,7 +88,7 @@ def run(source: ConfigSource, out: str | os.PathLike[str], /, **changes: object)
             log.warning("This run had already ended; to go on, ask for more train.steps or train.epochs")
         hosts.stop_if_terminated()
         with hosts.failing_together():
-            return results.load(path)
+            return results.load_run(path)
 
 
 def _checkpoints(student: Trainable) -> dict[str, Checkpoint]:
@@ -100,6 +105,7 @@ def _inputs(student: Trainable, sources: Sources) -> Json:
         "parts": {role: parts.describe(part) for role, part in own.items()},
         "revisions": {"student": False} | {role: parts.revision(part) for role, part in used.items()},
         "dependencies": files.digest(list(map(parts.dependencies, used.values()))),
+        "optimiser": fingerprint(student),
         "data_hash": sources.digest(),
         "fields_hash": sources.digest_of_fields(),
     }
@@ -215,7 +221,9 @@ class _Run:
                 f"the loss or the weights are not finite at step {step}, and the checkpoint of step "
                 f"{max(self._checkpoints.steps())} is intact; try a lower train.learning_rate {ELSEWHERE}"
             )
-        values = metrics.named() | {"learning_rate": float(self._learning_rate(step - 1)), "seconds": seconds}
+        values = metrics.named() | {"seconds": seconds}
+        if self._config.train.takes_rate:
+            values["learning_rate"] = float(self._learning_rate(step - 1))
         self._metrics.add(TRAIN, step, **{name: float(f"{value:.5g}") for name, value in values.items()})
         status = f"loss {values['loss']:.3f}, about {(self._steps - step) * seconds / 60:.0f} min to go"
         log.info("Step %d of %d: %s", step, self._steps, status, extra={"lasting": True})
@@ -246,7 +254,7 @@ class _Run:
         }
 
         def write() -> None:
-            export.write_draft(student, best, replace(results.load(self._path), results=outcome))
+            export.write_draft(student, best, replace(results.load_run(self._path), results=outcome))
             files.write_atomically(self._path / results.RESULTS, files.as_line(outcome))
 
         hosts.on_first(write)

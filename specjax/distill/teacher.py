@@ -46,11 +46,6 @@ class TeacherPass(NamedTuple):
     final_norm: Callable[[Float32[Array, "B N H"]], Float32[Array, "B N H"]]
 
 
-def lent(read: Callable[[str], np.ndarray], name: str) -> np.ndarray:
-    """A tied model's output layer is its embedding."""
-    return read(EMBEDDING if name == OUTPUT and not has_output(read) else name)
-
-
 class Teacher:
     """Holds no weights. Its features are the student's taps, and then the last layer's output.
 
@@ -161,7 +156,8 @@ class LoadedTeacher(Teacher):
         return self.setup.stored_weights(self.setup.target, self.model)
 
     def weight(self, name: str) -> np.ndarray:
-        return lent(self._stored.read, name)
+        """A tied model's output layer is its embedding."""
+        return self._stored.read(EMBEDDING if name == OUTPUT and not has_output(self._stored.read) else name)
 
     def params(self, dtype: DTypeLike, is_online: bool) -> TeacherParams:
         """For training."""

@@ -18,9 +18,9 @@ from tensorboardX.proto.event_pb2 import Event
 import specjax
 from specjax import SpecjaxError, distill
 from specjax.cli.main import main
+from specjax.distill import sweeps
 from specjax.distill.answers import Generator
 from specjax.distill.checkpoints import Checkpoints
-from specjax.distill.config import read_distill_config
 from specjax.distill.losses import LOSSES
 from specjax.distill.store import Store
 from specjax.models.checkpoints.names import open_model
@@ -219,7 +219,7 @@ def test_other_work_is_never_replaced(tmp_path):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/distill_*.py")), ids=lambda path: path.stem)
 def test_each_shipped_recipe_is_valid_and_states_its_command_and_time(path):
-    assert read_distill_config(path, {}).settings()
+    assert all(cell.config.settings() for cell in sweeps.cells(path, {}, Path()))
     assert (
         f"specjax distill configs/{path.name} --out" in path.read_text()
         and " on two cores" in path.read_text()

@@ -14,6 +14,8 @@ from specjax.distill import losses
 from specjax.distill.losses import LOSSES, FactoredLogits
 from tests import tiny
 
+PLAIN = {name: loss for name, loss in LOSSES.items() if name != "dpace"}
+
 
 @settings(max_examples=25)
 @given(st.integers(0, 2**32), st.floats(0.1, 8))
@@ -29,14 +31,14 @@ def test_values_match_scipy(seed, spread):
         "cross_entropy": -np.log(q[p.argmax()]),
         "dspark": -0.1 * np.log(q[p.argmax()]) + 0.9 * np.abs(p - q).sum(),
     }
-    values = {name: float(loss(jnp.log(p), jnp.log(q))) for name, loss in LOSSES.items()}
+    values = {name: float(loss(jnp.log(p), jnp.log(q))) for name, loss in PLAIN.items()}
     assert values == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
 def test_no_gradient_passes_through_the_blend():
     logp, logits = jnp.log(jnp.array([0.6, 0.3, 0.1])), jnp.array([0.0, 1.0, 2.0])
     slopes = {
-        name: jax.grad(lambda x, f=f: f(logp, jax.nn.log_softmax(x)))(logits) for name, f in LOSSES.items()
+        name: jax.grad(lambda x, f=f: f(logp, jax.nn.log_softmax(x)))(logits) for name, f in PLAIN.items()
     }
     blend = np.exp(-3 * losses.acceptance(logp, jax.nn.log_softmax(logits)))
     expected = blend * slopes["forward_kl"] + (1 - blend) * slopes["total_variation"]

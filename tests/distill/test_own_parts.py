@@ -23,7 +23,7 @@ from specjax.utils.user_code import import_object
 from tests import tiny
 from tests.distilling import Parts, recipe, run
 
-LOSS, STUDENT = re.findall(
+LOSS, STUDENT, IN_MEMORY = re.findall(
     r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/distillation.md").read_text(), re.S
 )
 LONGER = {"data.count": 48, "data.max_new_tokens": 32, "data.cache_features": True, "eval.max_new_tokens": 32}

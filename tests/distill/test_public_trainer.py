@@ -15,7 +15,7 @@ from specjax import SpecjaxError
 from specjax.distill import Trainer, live
 from specjax.utils.user_code import import_object
 from tests import tiny
-from tests.distill.test_own_parts import STUDENT
+from tests.distill.test_own_parts import IN_MEMORY, STUDENT
 from tests.distilling import PLAIN_HEAD
 
 PROMPTS = [[97 + i, 100, 110 - i] for i in range(8)]
@@ -35,7 +35,7 @@ def nothing_compiles(caplog):
 def rollouts(decoder, seed, temperature=0.0):
     """The texts, and their tokens a round."""
     results = decoder.generate(PROMPTS, max_new_tokens=40, temperature=temperature, seed=seed)
-    rate = sum(len(each.tokens) for each in results) / sum(len(each.rounds) for each in results)
+    rate = sum(len(each.tokens) for each in results) / sum(each.rounds for each in results)
     return [prompt + each.tokens for prompt, each in zip(PROMPTS, results, strict=True)], rate
 
 
@@ -141,9 +141,9 @@ def test_a_new_draft_learns_beside_a_decoder_that_had_none(options, mesh, caplog
 
 @exhaustive
 def test_a_prediction_head_trains_with_the_output_layer_that_the_target_has_now(tmp_path):
-    from tests.drafters.test_own_drafts import QWEN
-
-    first = specjax.load(QWEN, "mtp", gamma=2, dtype="float32", mesh={})
+    first = specjax.load(
+        tiny.REFERENCE / "qwen3_5", tiny.REFERENCE / "mtp-dense", gamma=2, dtype="float32", mesh={}
+    )
     trainer = Trainer(first, optax.adam(3e-3), **SMALL)
     decoder, _ = trainer.step(first, TEXTS)
     name = next(name for name in decoder.weights if "lm_head" in name or "embed_tokens" in name)
@@ -154,6 +154,14 @@ def test_a_prediction_head_trains_with_the_output_layer_that_the_target_has_now(
     # A trainer that has never seen the old output layer finds the same loss.
     fresh = Trainer(decoder, optax.sgd(0), **SMALL).step(decoder, TEXTS)[1]
     assert fresh["loss"] == pytest.approx(trainer.step(decoder, TEXTS)[1]["loss"], rel=1e-4)
+
+
+@exhaustive
+def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(IN_MEMORY, found := {})
+    assert found["metrics"]["positions"] == sum(len(each.tokens) for each in found["results"])
+    assert (tmp_path / "runs/in-memory-draft/model.safetensors").exists()
 
 
 class Chain(specjax.Model):

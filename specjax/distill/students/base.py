@@ -21,10 +21,11 @@ from specjax.distill import losses
 from specjax.distill.batches import Example, PackedBatch
 from specjax.distill.config import DistillConfig
 from specjax.distill.losses import FactoredLogits, Sums
-from specjax.distill.teacher import Teacher, TeacherPass, lent
+from specjax.distill.teacher import Teacher, TeacherPass
 from specjax.drafters.registry import drafter_for, network
 from specjax.models.checkpoints.checkpoint import Checkpoint, read_config
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
+from specjax.models.model import has_output
 from specjax.models.network import Network, Weights
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
@@ -165,7 +166,7 @@ class NetworkStudent(Trainable):
 
 
 class InMemory(Checkpoint):
-    """A student's folder as it would be saved, so that it loads in any format. It is its own `StoredWeights`."""
+    """A student's folder as it would be saved, so that it loads in any format."""
 
     def __init__(self, student: NetworkStudent, weights: Arrays) -> None:
         like = student.setup.draft if isinstance(student.setup.draft, Checkpoint) else student.setup.target
@@ -173,10 +174,13 @@ class InMemory(Checkpoint):
         self._weights, self._borrowed = weights, student.borrowed
 
     def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: Any = None) -> Any:
-        def read(name: str) -> np.ndarray:
-            return lent(fallback_weights().read, name) if name in self._borrowed else self._weights[name]
+        is_tied = self._borrowed and not has_output(fallback_weights().read)
+        borrowed = {name: EMBEDDING if name == OUTPUT and is_tied else name for name in self._borrowed}
 
-        return SimpleNamespace(read=read)
+        def read(name: str) -> np.ndarray:
+            return fallback_weights().read(borrowed[name]) if name in borrowed else self._weights[name]
+
+        return SimpleNamespace(read=read, borrowed=borrowed)
 
     def revision(self) -> str:
         return "in memory"

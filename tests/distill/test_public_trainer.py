@@ -15,6 +15,7 @@ from specjax import SpecjaxError
 from specjax.distill import Trainer, live
 from specjax.utils.user_code import import_object
 from tests import tiny
+from tests.distill.test_block_students import RECORDED
 from tests.distill.test_own_parts import IN_MEMORY, STUDENT
 from tests.distilling import PLAIN_HEAD
 
@@ -35,7 +36,7 @@ def nothing_compiles(caplog):
 def rollouts(decoder, seed, temperature=0.0):
     """The texts, and their tokens a round."""
     results = decoder.generate(PROMPTS, max_new_tokens=40, temperature=temperature, seed=seed)
-    rate = sum(len(each.tokens) for each in results) / sum(each.rounds for each in results)
+    rate = sum(len(each.tokens) for each in results) / sum(each.stats.rounds for each in results)
     return [prompt + each.tokens for prompt, each in zip(PROMPTS, results, strict=True)], rate
 
 
@@ -101,10 +102,11 @@ def test_a_step_is_that_of_a_run_and_a_new_trainer_goes_on_from_the_trained_weig
 
     parts = Parts({"target": tiny.LLAMA, "student": PLAIN_HEAD, "train.rows": 4}, optimiser=optax.sgd(0.1))
     expected = [parts.step([[Example(text, 3)] for text in TEXTS]).named() for _ in range(2)]
-    decoder = tiny.decoder(tiny.LLAMA, PLAIN_HEAD)
+    first = decoder = tiny.decoder(tiny.LLAMA, PLAIN_HEAD)
     for wanted in expected:
         decoder, metrics = Trainer(decoder, optax.sgd(0.1), rows=1, **SMALL).step(decoder, TEXTS, 3)
         assert metrics == pytest.approx(wanted, rel=1e-3)
+        assert decoder._runner.programs.keys == first._runner.programs.keys
 
 
 @exhaustive
@@ -150,10 +152,22 @@ def test_a_prediction_head_trains_with_the_output_layer_that_the_target_has_now(
     changed = {x: np.roll(decoder.weights[x], 1, 0) for x in (name, "lm_head.weight") if x in decoder.weights}
     decoder, start = trainer.step(decoder.using(weights=changed), TEXTS)
     decoder, end = trained(trainer, decoder, TEXTS, 10)
-    assert end["loss"] < 0.8 * start["loss"]
+    assert end["loss"] < 0.8 * start["loss"] and decoder._runner.programs.keys == first._runner.programs.keys
     # A trainer that has never seen the old output layer finds the same loss.
     fresh = Trainer(decoder, optax.sgd(0), **SMALL).step(decoder, TEXTS)[1]
     assert fresh["loss"] == pytest.approx(trainer.step(decoder, TEXTS)[1]["loss"], rel=1e-4)
+
+
+@exhaustive
+@pytest.mark.parametrize("name", RECORDED)
+def test_a_published_block_draft_keeps_its_programs(name):
+    first = tiny.decoder(tiny.LLAMA, RECORDED[name], gamma=2)
+    student = live.student_of(first, {})
+    read = student.initial(live.LiveTeacher(first, student))
+    weights = {name: np.asarray(read(name), x.dtype) for name, x in student.layout.items()}
+    decoder = live.drafting_with(first, student.draft(weights))
+    assert decoder._runner.programs.keys == first._runner.programs.keys
+    assert jax.tree.all(jax.tree.map(np.array_equal, decoder.params.drafter, first.params.drafter))
 
 
 @exhaustive

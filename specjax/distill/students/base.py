@@ -186,8 +186,11 @@ class InMemory(Checkpoint):
         return "in memory"
 
 
-def source_weights(setup: Setup) -> WeightReader:
-    return setup.stored_weights(setup.draft, setup.abstract_models()[1]).read
+def source_weights(setup: Setup, teacher: Teacher | None = None) -> WeightReader:
+    """What the draft borrows is the teacher's, which may have left its files behind."""
+    stored = setup.stored_weights(setup.draft, setup.abstract_models()[1])
+    borrowed = getattr(stored, "borrowed", {})
+    return lambda name: teacher.weight(name) if teacher and name in borrowed else stored.read(name)
 
 
 def checkpoint_files(config: Json, tensors: Arrays) -> dict[str, str | bytes]:
@@ -218,7 +221,7 @@ class FeatureStudent(NetworkStudent):
     def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         (width,) = self.layout[SCALE].shape
         if not self._is_new:
-            stored = source_weights(self.setup)
+            stored = source_weights(self.setup, teacher)
             return lambda name: np.ones(width) if name == SCALE else stored(name)
         ids = _commonest(examples, self.config.vocabulary, self.vocabulary)
         live = functools.partial(teacher.live_features_of, length=self.options.train.length)

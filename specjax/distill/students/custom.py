@@ -64,7 +64,7 @@ class CustomStudent(Trainable):
         target = self.setup.abstract_models(backend)[0]
         drafter = protocol.changed(self._student, params=self._shapes, taps=self.taps)
         loop = Loop(target, drafter, VERIFIERS["coupled"], self.options.eval.gamma)
-        ModelRunner(loop, Runtime(backend), target.config.context)  # which traces it
+        ModelRunner(loop, Runtime(backend), self.setup.target.config.context)  # which traces it
 
     def _checked_sizes(self) -> tuple[int, int]:
         """How many drafts it predicts, and over how many tokens."""

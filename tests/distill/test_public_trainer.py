@@ -133,7 +133,7 @@ def test_under_auto_the_format_and_what_the_controller_has_learnt_are_kept(caplo
 def test_a_new_draft_learns_beside_a_decoder_that_had_none(options, mesh, caplog):
     decoder = specjax.load("toy:target", gamma=3, dtype="float32", mesh=mesh)
     trainer, (texts, _) = Trainer(decoder, optax.adam(1e-2), **SMALL, **options), rollouts(decoder, 0)
-    decoder, _ = trainer.step(decoder, texts, 3)
+    decoder, _ = trained(trainer, decoder, texts, 2)
     start = rollouts(decoder, 0)[1]
     with nothing_compiles(caplog):
         decoder, metrics = trained(trainer, decoder, texts, 30)
@@ -159,7 +159,7 @@ def test_a_prediction_head_trains_with_the_output_layer_that_the_target_has_now(
 
 
 @exhaustive
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", [name for name in RECORDED if "2" not in name])
 def test_a_published_block_draft_keeps_its_programs(name):
     first = tiny.decoder(tiny.LLAMA, RECORDED[name], gamma=2)
     student = live.student_of(first, {})
@@ -195,11 +195,12 @@ class Chain(specjax.Model):
         return hidden @ params["o"].T
 
 
+@exhaustive
 def test_a_student_of_ones_own_follows_a_target_of_ones_own(medusa, caplog):
     model = Chain(0)
     decoder = specjax.load(model, gamma=2, mesh={})
     trainer = Trainer(decoder, optax.adam(3e-2), student=medusa(2), **SMALL)
-    decoder, _ = trainer.step(decoder, TEXTS)
+    decoder, _ = trained(trainer, decoder, TEXTS, 2)
     others = Chain(1).params
     rollouts(decoder, 0)
     for params in model.params, others:

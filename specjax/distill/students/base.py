@@ -117,6 +117,8 @@ class Trainable(ABC):
 class NetworkStudent(Trainable):
     """A draft that is built of this package's layers, and that `load` knows by its config."""
 
+    is_new = False  # or does it start from a checkpoint?
+
     def __init__(self, options: DistillConfig, setup: Setup, raw: Json) -> None:
         super().__init__(options, setup)
         self.raw = raw | {"dtype": options.dtype}
@@ -169,8 +171,10 @@ class InMemory(Checkpoint):
     """A student's folder as it would be saved, so that it loads in any format."""
 
     def __init__(self, student: NetworkStudent, weights: Arrays) -> None:
-        like = student.setup.draft if isinstance(student.setup.draft, Checkpoint) else student.setup.target
-        vars(self).update(vars(like), name="the trained draft", raw=student.raw, config=student.config)
+        vars(self).update(vars(student.setup.target if student.is_new else student.setup.draft))
+        self.name = "the trained draft"
+        if student.is_new or student.options.layers:  # any other keeps its config, and so its programs
+            self.raw, self.config = student.raw, student.config
         self._weights, self._borrowed = weights, student.borrowed
 
     def weights(self, expected: dict[str, tuple[int, ...]], fallback_weights: Any = None) -> Any:
@@ -204,8 +208,6 @@ class FeatureStudent(NetworkStudent):
     `fc` is trained on features that `SCALE` has brought to one size, and is exported with it folded in.
     """
 
-    _is_new: bool
-
     def __init__(self, options: DistillConfig, setup: Setup, raw: Json) -> None:
         super().__init__(options, setup, raw)
         self.layout[SCALE] = self.layout["norm.weight"].update(shape=self.layout["fc.weight"].shape[1:])
@@ -220,7 +222,7 @@ class FeatureStudent(NetworkStudent):
 
     def initial(self, teacher: Teacher, examples: Sequence[Example] = ()) -> WeightReader:
         (width,) = self.layout[SCALE].shape
-        if not self._is_new:
+        if not self.is_new:
             stored = source_weights(self.setup, teacher)
             return lambda name: np.ones(width) if name == SCALE else stored(name)
         ids = _commonest(examples, self.config.vocabulary, self.vocabulary)
@@ -270,7 +272,7 @@ def _commonest(examples: Sequence[Example], vocabulary: int, count: int) -> Int[
     """In rising order. Among unseen tokens low ids win, as tokenizers number the common ones first."""
     seen = np.zeros(vocabulary)
     for example in examples:
-        np.add.at(seen, example.tokens[example.prompt_length :], 1)
+        np.add.at(seen, np.asarray(example.tokens[example.prompt_length :]), 1)
     return np.sort(np.argsort(-seen, kind="stable")[:count])
 
 

@@ -55,10 +55,10 @@ class BlockStudent(FeatureStudent):
     compiler_options = MappingProxyType({"xla_gpu_enable_triton_gemm": False})
 
     def __init__(self, options: DistillConfig, setup: Setup) -> None:
-        self._is_new = options.student in SIZES
-        taken = ("block.",) if self._is_new else ("block.anchors", "block.decay")
-        options.require_keys_for("a block draft" + " that has its shape already" * (not self._is_new), *taken)
-        super().__init__(options, setup, _new(options, setup) if self._is_new else setup.draft.raw)
+        self.is_new = options.student in SIZES
+        taken = ("block.",) if self.is_new else ("block.anchors", "block.decay")
+        options.require_keys_for("a block draft" + " that has its shape already" * (not self.is_new), *taken)
+        super().__init__(options, setup, _new(options, setup) if self.is_new else setup.draft.raw)
         if self.config.selector_rank:
             cause = f"{options.student!r} is a DFlash 2, which cannot be trained"
             raise SpecjaxError(f"{cause}; give dflash or dspark")

@@ -52,8 +52,8 @@ class EagleStudent(FeatureStudent, UnrolledStudent):
     config: HeadConfig
 
     def __init__(self, options: DistillConfig, setup: Setup) -> None:
-        target, head, self._is_new = setup.target, options.head, options.student == NEW_HEAD
-        if self._is_new:
+        target, head, self.is_new = setup.target, options.head, options.student == NEW_HEAD
+        if self.is_new:
             options.require_keys_for("a head", "train.embeddings", "head.")
             taps = head.taps or usual_taps(len(target.config.layers))
             base.require_fit("head", target.config, taps, head.kv_heads)
@@ -94,7 +94,7 @@ class EagleStudent(FeatureStudent, UnrolledStudent):
         tensors = {
             name.replace("layers.0.", "midlayer."): x
             for name, x in self.published(self._rounded(weights)).items()
-            if name != EMBEDDING or not self._is_new  # every reader then takes the target's
+            if name != EMBEDDING or not self.is_new  # every reader then takes the target's
         }
         return base.checkpoint_files(layouts.flat_config(self.raw), tensors)
 

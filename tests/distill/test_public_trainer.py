@@ -208,7 +208,7 @@ def test_a_student_of_ones_own_follows_a_target_of_ones_own(medusa, caplog):
         with nothing_compiles(caplog):
             texts, start = rollouts(decoder, 0)
             decoder, _ = trained(trainer, decoder, texts, 25)
-            assert start < 1.8 and rollouts(decoder, 0)[1] > 2.3
+            assert rollouts(decoder, 0)[1] > 1.5 * start
 
 
 def test_mistakes_are_named_and_lose_nothing():

@@ -129,8 +129,8 @@ class Decoder:
     def stream(self, prompt: Prompt, *in_order: Any, **options: Any) -> Iterator[str]:
         """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
         requests = agreed_requests(self._target, [prompt], (), **named_options(in_order, options))
-        if len(requests) > 1 or requests[0].params.logprobs is not None:
-            raise SpecjaxError("a stream is one text alone; use `generate` for n and logprobs")
+        if len(requests) > 1 or requests[0].params.logprobs is not None or requests[0].params.trace:
+            raise SpecjaxError("a stream is one text alone; use `generate` for n, logprobs and trace")
         if requests[0].error:  # a stream has no other way to tell it
             raise SpecjaxError(requests[0].error)
         (output,), progress = self._start(requests, streaming=True)

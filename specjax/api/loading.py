@@ -257,7 +257,7 @@ class Setup:
         return [loaded[source, x.weight_format] if isinstance(x, Network) else x for source, x in models]
 
     def _note_origin(self, source: Checkpoint, model: Network, weights: Any) -> None:
-        model.borrowed = getattr(weights, "borrowed", {})
+        model.target, model.borrowed = self.target, getattr(weights, "borrowed", {})
         if source is self.target:  # or its copy, as a draft
             model.published = weights.published(names := model.stored_shapes())
             model.borrowed = {name: name for name in names}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +14,8 @@ from specjax.core.protocols import Model, Part, PyTree
 from specjax.models.config import OUTPUT
 from specjax.models.model import LanguageModel
 from specjax.models.network import Network, Weights
-from specjax.utils.errors import SpecjaxError, suggestion
+from specjax.models.placement import copied
+from specjax.utils.errors import SpecjaxError
 
 T = TypeVar("T")
 
@@ -36,8 +38,11 @@ def _checked(given: object, target: Model, is_whole: bool) -> dict[str, Any]:
         raise SpecjaxError(f"weights is a {type(given).__name__}; give a flat dict, like decoder.weights")
     for name, x in given.items():
         if name not in expected:
-            is_tied = name == OUTPUT and isinstance(target, LanguageModel) and target.is_tied
-            remedy = "its embedding serves as that" if is_tied else suggestion(str(name), expected)
+            remedy = (
+                f"use the names in decoder.weights, such as {get_close_matches(str(name), expected, 1, 0)}"
+            )
+            if name == OUTPUT and isinstance(target, LanguageModel) and target.is_tied:
+                remedy = "its embedding is its output layer too, so give that alone"
             raise SpecjaxError(f"the target has no weight {name!r:.200}; {remedy}")
         if not isinstance(x, np.ndarray | np.generic | jax.Array):
             raise SpecjaxError(f"the weight {name!r} is a {type(x).__name__}; give a NumPy or JAX array")
@@ -56,11 +61,11 @@ def _checked(given: object, target: Model, is_whole: bool) -> dict[str, Any]:
 def read_out(target: Model, params: PyTree) -> Weights:
     """Copies, so that a step of training may donate them."""
     if not isinstance(target, LanguageModel):
-        return jax.device_put(_named(params), may_alias=False)
+        return jax.tree.map(copied, _named(params))
     layout = target.stored_layout()
 
     def read(name: str) -> Array:
-        return jax.device_put(target.weight(name), layout[name].sharding, may_alias=False)
+        return copied(target.weight(name), layout[name].sharding)
 
     return {key: x for each in target.published for key, x in each.joined(read).items()}
 
@@ -82,8 +87,7 @@ def _placed_like(old: Any, new: Any) -> Any:
     """Programs are compiled for a weight's type, weak or not, and for its sharding."""
     if jax.typeof(old).weak_type and not np.ndim(old):
         return new.item()
-    new = new.astype(jnp.result_type(old))  # NumPy's copies
-    return jax.device_put(new, old.sharding if isinstance(old, jax.Array) else None, may_alias=False)
+    return copied(new.astype(jnp.result_type(old)), getattr(old, "sharding", None))
 
 
 def _with(part: T, attributes: dict[str, object]) -> T:
@@ -137,7 +141,7 @@ class Replacement:
             self._parts[id(part)] = part  # parts may refer to each other
             if isinstance(part, Network):
                 new = {x: self._changed[its] for x, its in part.borrowed.items() if its in self._changed}
-                if new:
+                if new and part.target is getattr(self.target, "target", None):
                     other = part.with_weights(new)
                     other.params = self.swapped(other.params)
                     self._record(part, other)

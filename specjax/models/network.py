@@ -37,9 +37,10 @@ class Network(ABC, Generic[Module]):
     """Until `load_weights` is called, `params` holds shapes and shardings alone."""
 
     # Where its weights come from. No program depends on these.
-    ORIGIN = "identity", "published", "borrowed", "replaced"
+    ORIGIN = "identity", "published", "target", "borrowed", "replaced"
     identity: object = None  # of the files that it is about to load, if their packed form may be kept
     published: Sequence[Published] = ()  # a target's tensors
+    target: object = None  # the checkpoint that it was loaded as, or for
     borrowed: Mapping[str, str] = {}  # a draft's weights that are the target's, with their names there
     replaced = frozenset[str]()  # those that are not the files'
 

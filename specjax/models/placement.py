@@ -11,7 +11,8 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
 from specjax.core.protocols import PyTree
@@ -55,6 +56,11 @@ def _aligned_empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
     return room[-room.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
+def copied(array: ArrayLike, sharding: Sharding | None = None) -> Array:
+    """Either may then be donated. A transfer to another sharding keeps the shards that are in place."""
+    return jax.device_put(jax.device_put(array, sharding), may_alias=False)
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where one weight goes."""
@@ -84,8 +90,8 @@ class Placement:
         return jax.lax.with_sharding_constraint(self._spread(stored), self.sharding)
 
     def moved(self, stored: Array) -> Array:
-        """As `read` would place it, from device to device. It is a copy, as its owner may donate it."""
-        return jax.device_put(self._spread(stored), self.sharding, may_alias=False)
+        """As `read` would place it, from device to device."""
+        return copied(self._spread(stored), self.sharding)
 
     def unpadded(self, weight: Any) -> Any:
         """In the stored shape again."""
@@ -171,7 +177,7 @@ def load(
         return packers[name](cast(np.ndarray, lazy))  # a packer only takes slices
 
     names, params = list(places), dict[str, Array | Quantised]()
-    at_once = QUANTISED_AT_ONCE if unquantised else len(names)
+    at_once = QUANTISED_AT_ONCE if unquantised else max(len(names), 1)
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
         for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):
             # Programs start from this thread alone, so that every host starts them in one order.

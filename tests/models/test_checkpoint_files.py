@@ -89,7 +89,7 @@ def test_a_damaged_toy_is_rebuilt_once(tmp_path, monkeypatch, name):
     assert path.stat().st_mtime_ns == written
 
 
-def test_an_adapter_alone_is_named_as_one(tmp_path):
+def test_an_adapter_without_a_base_is_named_as_one(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(SpecjaxError, match="merge_and_unload"):
+    with pytest.raises(SpecjaxError, match="base_model_name_or_path"):
         Checkpoint(tmp_path)

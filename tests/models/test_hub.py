@@ -133,6 +133,19 @@ def connect(hub, monkeypatch):
     return point
 
 
+def test_an_adapter_and_its_base_are_fetched_and_found_offline(hub, connect):
+    files = {path.name: path.read_bytes() for path in (tiny.REFERENCE / "adapters" / "patterns").iterdir()}
+    settings = json.loads(files["adapter_config.json"]) | {"base_model_name_or_path": "open/model"}
+    hub.commits[LATER], hub.branches["lora"] = (
+        files | {"adapter_config.json": json.dumps(settings).encode()},
+        LATER,
+    )
+    for online in (True, False):
+        connect(online)
+        checkpoint = Checkpoint("open/model@lora")
+        assert checkpoint.revision().startswith("sha256:") and checkpoint.tokenizer.encode("a") == [97]
+
+
 def weights_of(name):
     return ModelFiles(name).weight_files()[0].parent.name
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from specjax.models.checkpoints.hub import ModelFiles, small_files
+from specjax.models.checkpoints.adapters import AdaptedFiles, model_files
+from specjax.models.checkpoints.hub import TOKENIZERS
 from specjax.models.checkpoints.tokenization import end_of_turn_token, have_same_ids
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.config import ModelConfig
@@ -32,10 +33,8 @@ class Checkpoint:
             raise SpecjaxError(f"{name!r:.80} does not name a model; give a hub id or a folder")
         self.name = os.fspath(name)
         with self._named_errors():
-            self._files = ModelFiles(self.name)
+            self._files = model_files(self.name)
             raw = self._files.read_json("config.json")
-            if raw is None and self._files.read_json("adapter_config.json") is not None:
-                raise SpecjaxError("it holds an adapter alone; merge it with PEFT's merge_and_unload()")
             if raw is None:
                 raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
             self.raw, self.config = raw, read_config(raw)
@@ -53,8 +52,7 @@ class Checkpoint:
 
     def _read_tokenizer(self) -> Any:
         """None if the model comes without one. It then takes and gives token ids alone."""
-        folder = self._files.folder
-        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        if TOKENIZERS.isdisjoint(self._files.small_files()):
             return None
         try:
             with self._files.in_plain_utf8() as plain:
@@ -90,13 +88,13 @@ class Checkpoint:
         fallback_weights: Callable[[], StoredWeights] | None = None,
     ) -> StoredWeights:
         with self._named_errors():
-            return StoredWeights(self._files.weight_files(), self.config, expected, fallback_weights)
+            adapter = self._files.adapter(self.config) if isinstance(self._files, AdaptedFiles) else None
+            return StoredWeights(self._files.weight_files(), self.config, expected, fallback_weights, adapter)
 
     def companion_files(self) -> dict[str, bytes]:
         """The tokenizer and the generation config."""
         with self._files.in_plain_utf8() as folder:
-            paths = (path for path in small_files(folder) if path.name != "config.json")
-            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+            return {x: (folder / x).read_bytes() for x in self._files.small_files() if x != "config.json"}
 
     def revision(self) -> str:
         with self._named_errors():

@@ -143,7 +143,9 @@ def _stacked(name: str, experts: Mapping[int, Source]) -> Computed:
     return Computed((len(experts), *experts[0].shape), lambda index: experts[index].read(np.asarray), keys)  # type: ignore[index]
 
 
-def sources_of(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Source]:
+def sources_of(
+    tensors: Mapping[str, Tensor], config: ModelConfig, adapted: Callable[[dict], dict[str, Source]] = dict
+) -> dict[str, Source]:
     """The tensors as an unquantised checkpoint with stacked experts would have them."""
     sources: dict[str, Source] = dict(tensors)
     is_fp8 = config.quantisation == "fp8"
@@ -157,14 +159,15 @@ def sources_of(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, 
         elif config.quantisation == "mxfp4" and stem != name and f"{stem}_scales" in tensors:
             sources[stem] = _mxfp4(stem, tensor, tensors[f"{stem}_scales"])
             del sources[name], sources[f"{stem}_scales"]
-    experts: dict[str, dict[int, Source]] = {}
-    for name, source in list(sources.items()):
+    for name, source in sources.items():
         plain = ("I64", "I32") if name in _TOKEN_IDS else tuple(FLOATS)
         if isinstance(source, Tensor) and source.dtype not in plain:
             remedy = "use an unquantised model, or one whose quantization_config says fp8 or mxfp4"
             if source.dtype == _CODES.get(config.quantisation):
                 remedy = "its scales are missing, so fetch or quantise the weights again"
             raise SpecjaxError(f"the weight {name!r} is {source.dtype}; {remedy}")
+    sources, experts = adapted(sources), dict[str, dict[int, Source]]()
+    for name in list(sources):
         if found := re.fullmatch(r"(.*\.experts\.)(\d{1,6})\.(\w+\.weight)", name):
             experts.setdefault(found[1] + found[3], {})[int(found[2])] = sources.pop(name)
     return sources | {name: _stacked(name, each) for name, each in experts.items()}

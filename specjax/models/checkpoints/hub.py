@@ -26,6 +26,8 @@ _SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "me
 _TEMPLATES = "additional_chat_templates/*.jinja"
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, _ADAPTER = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZERS = {"tokenizer.json", "vocab.json", "tokenizer.model"}
 _PICKLES = "pytorch_model*.bin"
 _MASK = "mask_embedding.pt"  # vLLM takes it in place of a block draft's embedding of its mask token
 # `weights_only` has torch refuse code. Copies, as safetensors takes no tensors that share memory.
@@ -39,11 +41,6 @@ _CONVERTER = (
 def _is_marked(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(4).startswith(_MARKS)
-
-
-def small_files(folder: Path) -> set[Path]:
-    paths = (path for pattern in (*_SMALL_FILES, _TEMPLATES) for path in folder.glob(pattern))
-    return set(filter(Path.is_file, paths))
 
 
 def _is_small(name: str) -> bool:
@@ -70,7 +67,8 @@ def _weight_names(folder: Path) -> list[str]:
 
 def _is_whole(snapshot: Path) -> bool:
     with contextlib.suppress(SpecjaxError):
-        return all((snapshot / name).exists() for name in ("config.json", *_weight_names(snapshot)))
+        kinds = ("config.json", *_weight_names(snapshot)), (ADAPTER_CONFIG, _ADAPTER)
+        return any(all((snapshot / name).exists() for name in names) for names in kinds)
     return False
 
 
@@ -116,8 +114,9 @@ class ModelFiles:
 
     def _fetch_small_files(self) -> Path:
         utils.validate_repo_id(self._repo)
-        known = try_to_load_from_cache(self._repo, "config.json", revision=self._revision)
-        cached = Path(known).parent if isinstance(known, str) else None
+        configs = "config.json", ADAPTER_CONFIG
+        known = (try_to_load_from_cache(self._repo, name, revision=self._revision) for name in configs)
+        cached = next((Path(path).parent for path in known if isinstance(path, str)), None)
         is_downloaded = cached is not None and _is_whole(cached)
         try:
             about = self._about(may_retry=not is_downloaded)
@@ -129,21 +128,22 @@ class ModelFiles:
             level = logging.WARNING if isinstance(error, errors.HfHubHTTPError) else logging.INFO
             log.log(level, "Using %s@%s, as it was last seen: %s", self._repo, cached.name, self._failure)
             return cached
-        if not (names := self._listed & {"config.json", "adapter_config.json"}):
+        if not (names := self._listed.intersection(configs)):
             raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
         # The config comes last, as the cache is known by it.
         with utils.disable_progress_bars():
             for name in [*sorted(set(filter(_is_small, self._listed)) - names), *sorted(names)]:
                 path = hf_hub_download(self._repo, name, revision=commit)
         # The cache's branch stays at the weights that it has, until the new ones are in.
-        self._is_ahead = "config.json" in names and (cached is None or cached.name != commit)
+        self._is_ahead = cached is None or cached.name != commit
         if not is_downloaded:
             self._move_branch()
         return Path(path).parent
 
     def _move_branch(self) -> None:
         if self._is_ahead:
-            hf_hub_download(self._repo, "config.json", revision=self._revision)
+            config = "config.json" if "config.json" in self._listed else ADAPTER_CONFIG
+            hf_hub_download(self._repo, config, revision=self._revision)
             self._is_ahead = False
 
     def _explained(self, error: BaseException) -> str:
@@ -176,21 +176,34 @@ class ModelFiles:
             raise SpecjaxError(self._explained(error)) from None
 
     def read_json(self, filename: str) -> Json | None:
-        return _read_json(self.folder / filename)
+        return _read_json(self.small_files().get(filename, self.folder / filename))
+
+    def small_files(self) -> dict[str, Path]:
+        paths = (path for pattern in (*_SMALL_FILES, _TEMPLATES) for path in self.folder.glob(pattern))
+        return {path.relative_to(self.folder).as_posix(): path for path in paths if path.is_file()}
+
+    @property
+    def _present(self) -> set[str]:
+        return set(os.listdir(self.folder)) if self._is_local else self._listed
+
+    @property
+    def is_adapter(self) -> bool:
+        """With no whole weights beside it."""
+        return self._present & {ADAPTER_CONFIG, _SINGLE, _INDEX} == {ADAPTER_CONFIG}
 
     @contextlib.contextmanager
     def in_plain_utf8(self) -> Iterator[Path]:
         """A folder of the small files without byte-order marks, which transformers cannot read."""
-        paths = small_files(self.folder)
-        marked = set(filter(_is_marked, paths))
-        if not marked:
+        paths = self.small_files()
+        marked = set(filter(_is_marked, paths.values()))
+        if not marked and all(path == self.folder / name for name, path in paths.items()):
             yield self.folder
             return
         with tempfile.TemporaryDirectory() as folder:
-            for path in paths:
+            for name, path in paths.items():
                 content = path.read_bytes()
                 plain = content.decode(json.detect_encoding(content)).encode() if path in marked else content
-                copy = folder / path.relative_to(self.folder)
+                copy = Path(folder, name)
                 copy.parent.mkdir(exist_ok=True)
                 copy.write_bytes(plain)
             yield Path(folder)
@@ -203,8 +216,7 @@ class ModelFiles:
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        names = _weight_names(self.folder)
-        present = set(os.listdir(self.folder)) if self._is_local else self._listed
+        names, present = [_ADAPTER] if self.is_adapter else _weight_names(self.folder), self._present
         if _MASK in present:
             raise SpecjaxError(
                 f"{_MASK} changes this draft, and is a pickle, which can run code; use another draft"

@@ -1,5 +1,6 @@
-"""Between a checkpoint's own names and shapes and ours, for weights that are in memory."""
+"""Between a checkpoint's own names and shapes and ours."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.models.family import View, as_stored
+
+# What torch.compile, FSDP, activation checkpointing and PEFT put around any layer.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
+# What DDP, PEFT, TRL and transformers put around the whole model.
+_PREFIXES = re.compile(r"^((module|base_model|pretrained_model|model|transformer|language_model)\.)+")
+# Buffers that old files hold, the value heads of reinforcement learning, and what only training a head needs.
+_NOT_WEIGHTS = re.compile(
+    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(v_head|value_head|score)\.|^t2d$|^verifier_"
+)
+_OTHER_MODALITIES = re.compile(
+    r"(visual|vision_tower|audio_tower|multi_modal_projector|embed_(vision|audio))\."
+)
+MERGE = "merge it into the weights with PEFT's merge_and_unload(), and save that in a new folder"
+
+
+def plain_name(key: str) -> str | None:
+    """Without wrappers and prefixes. None for what is no weight of a text model."""
+    name = _PREFIXES.sub("", _WRAPPERS.sub("", key)).replace("midlayer.", "layers.0.")
+    return None if _NOT_WEIGHTS.search(name) or _OTHER_MODALITIES.match(name) else name
 
 
 class Published(NamedTuple):

@@ -3,8 +3,8 @@
 import os
 import re
 
+from specjax.models.checkpoints.adapters import model_files
 from specjax.models.checkpoints.checkpoint import read_config
-from specjax.models.checkpoints.hub import ModelFiles
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
@@ -56,7 +56,7 @@ class Shape:
         short = re.sub(r"^(meta-llama/(meta-)?|qwen/|google/|openai/)|-instruct$|-it$", "", self.name.lower())
         known = {} if os.path.isdir(name) else {key.lower(): raw for key, raw in BUILT_IN.items()}
         try:
-            self.raw = known.get(short) or ModelFiles(self.name).read_json("config.json")
+            self.raw = known.get(short) or model_files(self.name).read_json("config.json")
             if self.raw is None:
                 raise SpecjaxError("config.json is missing")
             self.config = read_config(self.raw)

@@ -7,27 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from specjax.models.checkpoints.adapters import Adapter
 from specjax.models.checkpoints.fingerprints import version_of
 from specjax.models.checkpoints.formats import FLOATS, Source, Tensor, sources_of, tensors_in
-from specjax.models.checkpoints.naming import Published
+from specjax.models.checkpoints.naming import MERGE, Published, plain_name
 from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
 from specjax.models.families import FAMILIES
 from specjax.models.family import View
 from specjax.utils.errors import SpecjaxError
 
-# What torch.compile, FSDP, activation checkpointing and PEFT put around any layer.
-_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\.")
-# What DDP, PEFT, TRL and transformers put around the whole model.
-_PREFIXES = re.compile(r"^((module|base_model|pretrained_model|model|transformer|language_model)\.)+")
-# Buffers that old files hold, the value heads of reinforcement learning, and what only training a head needs.
-_NOT_WEIGHTS = re.compile(
-    r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(v_head|value_head|score)\.|^t2d$|^verifier_"
-)
-_OTHER_MODALITIES = re.compile(
-    r"(visual|vision_tower|audio_tower|multi_modal_projector|embed_(vision|audio))\."
-)
 _ADAPTER = re.compile(r"\b(lora_|ia3_|modules_to_save\.|trainable_tokens_)")
-_MERGE = "merge it into the weights with PEFT's merge_and_unload(), and save that in a new folder"
 # The setting that decides whether a weight is there, and its shape. The first match counts.
 _SETTINGS = {
     r"^(embed_tokens|lm_head)\.weight": "vocab_size",
@@ -47,13 +36,12 @@ def mapped_tensors(path: Path) -> dict[str, np.ndarray]:
 def _named_tensors(paths: Sequence[Path]) -> dict[str, Tensor]:
     """Those that can be weights, under their names without wrappers and prefixes."""
     if any(path.with_name("adapter_config.json").exists() for path in paths):
-        raise SpecjaxError(f"adapter_config.json puts an adapter over these weights; {_MERGE}")
+        raise SpecjaxError(f"adapter_config.json puts an adapter over these weights; {MERGE}")
     named: dict[str, Tensor] = {}
     for key, tensor in (each for path in paths for each in tensors_in(path)):
-        name = _PREFIXES.sub("", _WRAPPERS.sub("", key)).replace("midlayer.", "layers.0.")
-        if _ADAPTER.search(name):
-            raise SpecjaxError(f"the weight {key!r} belongs to an adapter; {_MERGE}")
-        if _NOT_WEIGHTS.search(name) or _OTHER_MODALITIES.match(name):
+        if _ADAPTER.search(key):
+            raise SpecjaxError(f"the weight {key!r} belongs to an adapter; {MERGE}")
+        if (name := plain_name(key)) is None:
             continue
         if name in named:
             raise SpecjaxError(f"the weight {name!r} is stored twice; save the model in an empty folder")
@@ -73,13 +61,16 @@ class StoredWeights:
         config: ModelConfig,
         expected: dict[str, tuple[int, ...]],
         fallback_weights: Callable[[], "StoredWeights"] | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         #: Changes whenever a weight could.
-        self.identity: list[object] = [config, *map(version_of, paths)]
+        self.identity: list[object] = [config, *map(version_of, paths), adapter and adapter.identity]
         self._family = FAMILIES[config.family]
         self._stored: dict[str, tuple[Source, View]] = {
             ours: (source, view)
-            for name, source in sources_of(_named_tensors(paths), config).items()
+            for name, source in sources_of(
+                _named_tensors(paths), config, adapter.merged if adapter else dict
+            ).items()
             for ours, view in self._family.views(name, config).items()
         }
         #: Its names for the weights that it takes from `fallback_weights`, with their names there.
@@ -142,7 +133,8 @@ class StoredWeights:
         """As in transformers, a stored output layer that differs anywhere overrules a tied config."""
         if OUTPUT not in self._stored or not self._is_tied:
             return OUTPUT in self._stored
-        firsts = range(0, self._shape(OUTPUT)[0], _COMPARED_AT_ONCE)
+        is_mapped = all(isinstance(self._stored[name][0], Tensor) for name in (OUTPUT, EMBEDDING))
+        firsts = range(0, rows := self._shape(OUTPUT)[0], _COMPARED_AT_ONCE if is_mapped else rows)
         blocks = (slice(first, first + firsts.step) for first in firsts)
         return not all(np.array_equal(self._read(OUTPUT)[x], self._read(EMBEDDING)[x]) for x in blocks)
 

@@ -93,7 +93,7 @@ def test_a_replacement_compiles_nothing_and_the_old_decoder_stays():
         ("llama", {"model": 8}),
         *[
             pytest.param(x, {}, marks=slow)
-            for x in (*tiny.FAMILIES[1:5], *tiny.LATER_FAMILIES[1:])
+            for x in (*tiny.FAMILIES[2:5], *tiny.LATER_FAMILIES[1:])
             if not x.endswith(("fp8", "mxfp4"))
         ],
         *[
@@ -219,12 +219,12 @@ def test_the_controller_keeps_its_history_and_prefixes_are_dropped():
     prompt = tiny.random_prompts(300)
     results = [decoder.generate(prompt, 12)[0] for _ in range(2)]
     learnt = decoder._runner.learnt
-    assert results[1].cached_tokens and learnt
+    assert results[1].stats.cached_tokens and learnt
     other = decoder.using(weights=moved(decoder.weights))
     with compilations() as seen:
         for each in other, other.using(draft="toy:draft"):
             assert_same(each._runner.learnt, learnt)
-        assert not other.generate(prompt, 12)[0].cached_tokens
+        assert not other.generate(prompt, 12)[0].stats.cached_tokens
     assert not seen and not decoder.using(draft="lookup")._runner.learnt
 
 

@@ -14,7 +14,7 @@ from flax import struct
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Float32, Int, Key, PyTree, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Float32, Int, Key, PyTree, Shaped
 
 # That top-k and top-p settle in each pass over the vocabulary. It does not change the result. An accelerator
 # pays for each pass, and a CPU for each sum in a pass.
@@ -198,22 +198,14 @@ def distribution(
     return if_any(sampled, filtered, greedy, scores)
 
 
-def _gumbel(bits: UInt32[Array, "*batch"]) -> Float32[Array, "*batch"]:
+def _gumbel(key: Key[Array, ""], size: int) -> Float32[Array, " V"]:
     # All 32 bits go to the upper tail, where rare tokens are decided. `jax.random.gumbel` gives it 23.
-    uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+    uniform = (jax.random.bits(key, (size,), jnp.uint32).astype(jnp.float32) + 0.5) * 2.0**-32
     return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
 
 
 def noise(keys: Key[Array, "*batch"], size: int) -> Float32[Array, "*batch V"]:
-    gumbel = jax.vmap(lambda key: _gumbel(jax.random.bits(key, (size,), jnp.uint32)))
-    return gumbel(keys.reshape(-1)).reshape(*keys.shape, size)
-
-
-def noise_at(keys: Key[Array, "B D"], tokens: Int[Array, "B D K"]) -> Float32[Array, "B D K"]:
-    """`noise` at some tokens alone. Threefry makes its bits at i from the key that has i folded in."""
-    folded = jax.vmap(jax.vmap(jax.vmap(jax.random.fold_in, (None, 0))))(keys, tokens)
-    words = jax.random.key_data(folded)
-    return _gumbel(words[..., 0] ^ words[..., 1])
+    return jax.vmap(lambda key: _gumbel(key, size))(keys.reshape(-1)).reshape(*keys.shape, size)
 
 
 def draw(logp: Float32[Array, "*batch V"], keys: Key[Array, "*batch"]) -> Int[Array, "*batch"]:

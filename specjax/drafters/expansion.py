@@ -78,8 +78,8 @@ def _raw_probs(logits: Float32[Array, "B #K V"], tokens: Int[Array, "B K C"]) ->
 def _guess(context: Context, depth: int) -> tuple[Int[Array, "B D"], Float32[Array, "B D"]]:
     """The chain that `context.lookup` adds to a tree, and the weight of each of its tokens."""
     if context.lookup == "history":
-        tokens, _, chances = likeliest_chain(context, depth)
-        return tokens, HISTORY_WEIGHT * chances
+        tokens, probs = likeliest_chain(context, depth)
+        return tokens, HISTORY_WEIGHT * probs
     if not context.lookup:
         return jnp.zeros((len(context.length), depth), jnp.int32), jnp.zeros((len(context.length), depth))
     tokens, matched = longest_copy(context, depth)

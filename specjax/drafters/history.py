@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float32, Int
+from jaxtyping import Array, Float32, Int
 
 from specjax.core import trees
 from specjax.core.protocols import Context, Draft, Drafter, PyTree
@@ -18,17 +18,15 @@ from specjax.drafters.lookup import match_lengths
 
 MATCHES = 64
 ANSWERS = 8  # a row reads so many siblings, and so many times its capacity of earlier answers
-# experiments/history.py measures what these give.
-PRIOR = (60, 4, 4, 4, 4, 4, 4)  # by a match's length: how many counts the shorter matches' estimate is worth
-NOISE_WEIGHT, UNSEEN_WEIGHT = 1.0, 2.0  # of the target's noise, and under it of the tokens with no count
+# By a match's length: how many counts the shorter matches' estimate is worth. See experiments/history.py.
+PRIOR = (60, 3, 7, 12, 12, 12, 3)
 
 
 class _Paths(NamedTuple):
     """A continuation for each of K matches."""
 
     tokens: Int[Array, "B D K"]
-    probs: Float32[Array, "B D K"]  # by the counts, given the tokens before; 0 past a continuation's end
-    chances: Float32[Array, "B D K"]  # the same, given the noise too
+    probs: Float32[Array, "B D K"]  # given the tokens before; 0 past a continuation's end
     first: Int[Array, "B D K"]  # the first continuation that is the same so far, which stands for the node
 
 
@@ -57,31 +55,22 @@ def _paths(context: Context, depth: int, count: int) -> _Paths:
     has_parent, has_node = shared >= step[..., None], shared > step[..., None]
     first = jnp.where(has_node, index, len(index)).min(-1)
 
-    def total(among: Bool[Array, "B D K K"], values: Array) -> Float32[Array, "B D K n"]:
-        return among.astype(jnp.float32) @ values.astype(jnp.float32)
-
     reaches = is_real[..., None] & ((matched[:, None] + step)[..., None] >= jnp.arange(len(PRIOR)))
-    votes, voters, probs = total(has_node, reaches), total(has_parent, reaches), jnp.zeros(tokens.shape)
+    votes, voters = (x.astype(jnp.float32) @ reaches.astype(jnp.float32) for x in (has_node, has_parent))
+    probs = jnp.zeros(tokens.shape)
     for length, prior in enumerate(PRIOR):
         probs = (votes[..., length] + prior * probs) / (voters[..., length] + prior)
-    probs *= is_real
-
-    # The target takes the token with the most probability times exp(noise).
-    noise = context.noise(tokens)
-    weights, is_node = probs * jnp.exp(NOISE_WEIGHT * noise), (first == index)[..., None]
-    seen, weight = jnp.moveaxis(total(has_parent, jnp.stack([probs, weights], -1) * is_node), -1, 0)
-    unseen = jnp.maximum(1 - seen, 1e-6) * jnp.where(noise == 0, 1, UNSEEN_WEIGHT)
-    return _Paths(tokens, probs, weights / (weight + unseen), first)
+    return _Paths(jnp.maximum(tokens, 0), probs * is_real, first)
 
 
 def likeliest_chain(
     context: Context, depth: int, count: int = MATCHES
-) -> tuple[Int[Array, "B D"], Float32[Array, "B D"], Float32[Array, "B D"]]:
-    """The continuation with the most expected tokens: its `tokens`, `probs` and `chances`."""
+) -> tuple[Int[Array, "B D"], Float32[Array, "B D"]]:
+    """The continuation with the most expected tokens, and each one's probability."""
     paths = _paths(context, depth, count)
-    best = paths.chances.cumprod(1).sum(1).argmax(1)[:, None, None]
-    tokens, probs, chances = (jnp.take_along_axis(x, best, 2)[..., 0] for x in paths[:3])
-    return jnp.maximum(tokens, 0), probs, chances
+    best = paths.probs.cumprod(1).sum(1).argmax(1)[:, None, None]
+    tokens, probs = (jnp.take_along_axis(x, best, 2)[..., 0] for x in paths[:2])
+    return tokens, probs
 
 
 class HistoryDrafter(Drafter):
@@ -99,11 +88,11 @@ class HistoryDrafter(Drafter):
             paths, rows = _paths(context, depth, max(self.matches, width)), len(context.length)
             index = jnp.arange(paths.first.shape[2])
             before = jnp.roll(paths.first, 1, 1) + (jnp.arange(depth)[:, None] - 1) * len(index)
-            path_probs = paths.chances.cumprod(1) * (paths.first == index)
+            path_probs = paths.probs.cumprod(1) * (paths.first == index)
             chosen, path_probs, parents = trees.likeliest_nodes(path_probs, before, width)
             tokens, probs = (pick(x.reshape(rows, -1), chosen) for x in paths[:2])
         else:
-            tokens, probs, chances = likeliest_chain(context, width, self.matches)
-            path_probs = chances.cumprod(1)
+            tokens, probs = likeliest_chain(context, width, self.matches)
+            path_probs = probs.cumprod(1)
         valid = (path_probs > 0) & (path_probs >= (effort.least_node if effort else 0))
         return Draft(tokens, valid, parents=parents, probs=probs if context.is_traced else None), state

@@ -9,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax import Draft, Drafter, Policy, WrappedDrafter
+from specjax import Draft, Drafter, Policy, Tree, WrappedDrafter
 from specjax.core import sampling
 from specjax.core.loop import Loop
+from specjax.core.protocols.answers import Answers
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters.eagle.config import HeadConfig
 from specjax.drafters.eagle.drafter import HeadDrafter
 from specjax.drafters.eagle.network import HeadModel
+from specjax.drafters.history import HistoryDrafter
 from specjax.drafters.lookup import LookupDrafter, NoDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.engine.controller import Controller
+from specjax.engine.history import History
 from specjax.study.simulation import TableModel, fixed_table
 from tests import tiny, toy, wrong
 from tests.blocks import random_block
@@ -53,6 +56,17 @@ class Broken(Drafter):
         return Draft(tokens, logq=jnp.full((*tokens.shape, 3), jnp.nan)), state
 
 
+class WithEarlierAnswers(HistoryDrafter):
+    """Its rows are also each other's siblings."""
+
+    def propose(self, params, state, context, width):
+        (history := History()).add(PROMPT, [2, 2, 0, 1])
+        answers = history.answers()
+        answers = Answers(answers.keys[:1], answers.bounds[:2], answers.tokens[:16])
+        context = replace(context, history=answers, prompt_length=jnp.full_like(context.length, len(PROMPT)))
+        return super().propose(params, state, context, width)
+
+
 def random_head():
     """It reads the table's logits as features, and lacks one of the three tokens."""
     layer = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 3, "num_attention_heads": 1}
@@ -73,6 +87,7 @@ DRAFTERS = {
     "stops when unsure": StopsAfterAnUnsureDraft(DRAFT),
     "lookup": LookupDrafter(),
     "broken": Broken(),
+    "history": WithEarlierAnswers(matches=4),
 }
 BLOCKS = {
     "dflash": random_block("dflash", draft_vocab_size=2),
@@ -112,6 +127,14 @@ def test_so_do_trees_and_chains_that_stop_under_the_controller(drafter, verifier
     loop = controlled(DRAFTERS[drafter], VERIFIERS[verifier])
     for settings in [*SETTINGS, {"repetition_penalty": 2.0}]:
         assert fit(loop, PROMPT, 4, **settings) > FALSE_ALARM, settings
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("lookup", [False, "history"])
+def test_so_do_fixed_trees(lookup):
+    loop = Loop(TARGET, DRAFTERS["model"], VERIFIERS["coupled"], 4, policy=Tree(2, 2, 4), lookup=lookup)
+    assert fit(loop, PROMPT, 4, 3000) > FALSE_ALARM
+    assert fit(replace(loop, verifier=wrong.DrawsTwice()), PROMPT, 4, 3000) < CAUGHT
 
 
 class FollowsTheText(Policy):

@@ -131,11 +131,6 @@ class Context:
         is_changed = is_sampled | (self._settings.repetition_penalty != 1)
         return sampling.if_any(is_changed, as_drawn, lambda x: x, logits[..., : self._vocabulary])
 
-    def noise(self, tokens: Int[Array, "B D K"]) -> Float32[Array, "B D K"]:
-        """The noise of the first D steps at these tokens alone. It fades with a temperature below 1."""
-        keys = jax.vmap(self._key, out_axes=1)(jnp.arange(tokens.shape[1]))
-        return sampling.noise_at(keys, tokens) * jnp.minimum(self._settings.temperature, 1)[:, None, None]
-
     def _prompt_keys(self) -> Array:
         return jnp.asarray(prompt_keys(self.tokens, jnp.asarray(self.prompt_length)))
 

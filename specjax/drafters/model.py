@@ -105,7 +105,8 @@ class ModelDrafter(Drafter):
         root = expansion.Step(
             as_held(self.model.unembed(params, hidden, ready[:, None])), carried, state.cache
         )
-        expand = expansion.tree if effort and effort.branches and self.model.takes_trees else expansion.chain
+        takes_trees = getattr(self.model, "takes_trees", True)  # a head is no `Model`, and does
+        expand = expansion.tree if effort and effort.branches and takes_trees else expansion.chain
         draft, cache = expand(advance, root, context.length - self.offset, context, width)
         valid, logq = jnp.asarray(draft.valid) & ready[:, None], jax.tree.map(as_held, draft.logq)
         return replace(draft, valid=valid, logq=logq), state._replace(cache=cache)

@@ -19,6 +19,7 @@ from specjax.core.protocols import Drafter, Policy
 from specjax.core.state import Params
 from specjax.engine import hosts
 from specjax.engine.engine import serve
+from specjax.engine.history import History
 from specjax.engine.identity import Snapshot
 from specjax.engine.outputs import RequestOutput
 from specjax.engine.request import Request
@@ -73,7 +74,12 @@ class Decoder:
     @property
     def params(self) -> Params:
         """Every weight as the programs read it, for a `sampler`. The layout is the backend's."""
-        return self._runner.params
+        return self._runner.with_history()
+
+    @property
+    def history(self) -> History:
+        """The answers that "history" drafts from. The decoders that come from one `load` share them."""
+        return self._latest.history
 
     def sampler(self, *in_order: Any, **options: Any) -> Sample:
         """Prefill and the whole loop as a pure function `(params, key, tokens, lengths)`, for your own `jit`.

@@ -26,6 +26,7 @@ from specjax.drafters.wrapped import WrappedDrafter
 from specjax.engine import hosts, memory
 from specjax.engine.controller import Controller
 from specjax.engine.costs import cost_table
+from specjax.engine.fixed_tree import Tree
 from specjax.engine.programs import Runtime
 from specjax.engine.runner import ModelRunner
 from specjax.kernels.selection import backend_being_built, choose_backend, start_building
@@ -63,15 +64,17 @@ def load(
     target_weights: str = "full",
     processors: Sequence[Processor | str] = (),
     prefix_cache: float = 1.0,
+    lookup: bool | str = True,
 ) -> Decoder:
     """Loads a target, and whatever drafts for it. A part of one's own may also be named as `FILE.py:NAME`.
 
     Args:
         target: A hub id, a folder or a `Model`.
-        draft: A model, a head or a block draft by hub id or folder, "lookup", a `Drafter`, None, "mtp"
-            for the target's own prediction head, or "self" for a 4-bit copy of the target.
-        gamma: Tokens drafted in each round, a `Policy`, or "auto" for whatever is fastest, none included.
-        verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or with a number "block".
+        draft: A model, a head or a block draft by hub id or folder, "lookup", "history", a `Drafter`,
+            None, "mtp" for the target's own prediction head, or "self" for a 4-bit copy of the target.
+        gamma: Tokens drafted in each round, a `Tree`, a `Policy`, or "auto" for the fastest, none included.
+        verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or "block" with a number
+            and any draft but "history".
         dtype: "bfloat16" or "float32", for weights and caches.
         mesh: Sizes of the axes "data", "model" and "expert", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.
@@ -82,6 +85,7 @@ def load(
         target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
         processors: Each changes the logits of the target and of the draft, in this order.
         prefix_cache: GiB on each device for texts that later prompts may go on from. 0 keeps none.
+        lookup: Whose guess joins a draft network's tree: True for lookup's, False for none, or "history".
     """
     return Setup(**locals()).load()
 
@@ -102,10 +106,11 @@ class Setup:
         """Any argument of `load` that is left out has its default."""
         given = {name: each.default for name, each in inspect.signature(load).parameters.items()} | arguments
         self.processors, self.gamma = parts.processors(given["processors"]), parts.gamma(given["gamma"])
-        self.verifier = parts.verifier(given["verifier"], not isinstance(self.gamma, int))
+        draft, self.lookup = parts.draft(given["draft"]), parts.lookup(given["lookup"])
+        self.verifier = parts.verifier(given["verifier"], parts.is_controlled(self.gamma, draft))
+        parts.require_trees(self.gamma, self.verifier)
         self.prefix_cache = checked_number("prefix_cache", given["prefix_cache"], (False, 0, 1e6))
         self.batch_size = checked_number("batch_size", given["batch_size"])
-        draft = parts.draft(given["draft"])
         if (dtype := given["dtype"]) not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32):
             raise SpecjaxError(f"dtype is {dtype!r:.80}; give bfloat16 or float32")
         self.dtype = dtype
@@ -266,6 +271,7 @@ class Setup:
         all_parts = self.draft, self.verifier, self._wrapper, self.gamma, *self.processors
         kinds = [type(part).__name__ for part in all_parts]
         gamma = self.gamma.max_gamma if isinstance(self.gamma, Policy) else self.gamma
+        kinds += [str(self.lookup), str(self.gamma) * isinstance(self.gamma, Tree)]
         formats = [(x.config, x.dtype, x.split, x.weight_format) for x in networks]
         hosts.require_agreement(
             "models or options", formats, kinds, gamma, self.batch_size, self.mesh.shape, self.prefix_cache
@@ -289,7 +295,15 @@ class Setup:
             branches = self.verifier.takes_trees and target.takes_trees
             gamma = Controller(ridge, branches, block=drafter.block_size, learns=self.verifier.shares_noise)
         width, policy = (gamma, None) if isinstance(gamma, int) else (int(gamma.max_gamma), gamma)
-        loop = Loop(target, drafter, self.verifier, width, policy=policy, processors=self.processors)
+        loop = Loop(
+            target,
+            drafter,
+            self.verifier,
+            width,
+            policy=policy,
+            processors=self.processors,
+            lookup=self.lookup,
+        )
         costs = cost_table if isinstance(policy, Controller) and policy.may_rest else None
         return ModelRunner(loop, self.runtime, self.target.config.context, prefix_cache, costs)
 

@@ -87,7 +87,7 @@ def cache_keys(loop: Loop, params: Params, backend: Backend, capacity: int) -> C
     after = set(described(*parts))
     models, others = ([pair for pair in some if pair in after] for some in before)
     prefill = digest([models, repr(shapes[:2]), jaxpr_hash])
-    return CacheKeys(digest([prefill, others, repr(shapes[2:]), loop.width]), prefill)
+    return CacheKeys(digest([prefill, others, repr(shapes[2:]), loop.width, loop.lookup]), prefill)
 
 
 class Snapshot:

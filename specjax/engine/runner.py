@@ -18,6 +18,7 @@ from specjax.core.loop import Loop
 from specjax.core.protocols import PyTree, Round, Span
 from specjax.core.state import Params, Rows, State
 from specjax.engine import memory
+from specjax.engine.history import History
 from specjax.engine.identity import cache_keys, require_arrays
 from specjax.engine.prefix_cache import PrefixCache
 from specjax.engine.programs import Program, Programs, Runtime, for_prefill
@@ -60,6 +61,9 @@ class ModelRunner:
         self.measures_costs = cost_table is not None
         self.replicas: int = self.mesh.shape["data"]
         require_arrays(params := params or loop.initial_params())
+        self.history = runtime.history
+        reads_history = loop.drafter.reads_history or (loop.lookup == "history" and loop.policy)
+        params = params._replace(history=History().answers() if reads_history else None)
         self.params: Params = jax.tree.map(self._on_mesh, params)
         self._prefill_weights = Params(*self.params[:2])
         keys = cache_keys(loop, self.params, self.backend, self.capacity_for(1))
@@ -132,6 +136,12 @@ class ModelRunner:
         params: PyTree = self.learnt.get(rows, self.params.policy)
         costs = self._costs(rows)[0]
         return params._replace(costs=costs) if self._cost_table and costs else params
+
+    def with_history(self) -> Params:
+        """Its `params`, with the answers so far in place of none."""
+        if self.params.history is None or self._is_planning:
+            return self.params
+        return self.params._replace(history=self.history.on(self.programs.everywhere))
 
     def _on_mesh(self, weight: Array) -> Array | jax.ShapeDtypeStruct:
         if getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh:
@@ -275,7 +285,7 @@ class ModelRunner:
         of_policy = self.policy_params(shape_of(state).rows)
         if costs is not None:
             of_policy = of_policy._replace(costs=jax.tree.map(self._on_mesh, costs))
-        return state, self.params._replace(policy=of_policy), np.array([max_rounds, live], np.int32)
+        return state, self.with_history()._replace(policy=of_policy), np.array([max_rounds, live], np.int32)
 
     def launch(
         self, state: State, max_rounds: int, live: int = 0, costs: PyTree = None

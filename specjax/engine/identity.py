@@ -121,9 +121,13 @@ class Snapshot:
 
 
 def _version(value: object) -> Hashable:
-    """JAX's arrays cannot be written into, but NumPy's can."""
+    """JAX's arrays cannot be written into, but NumPy's can, and a property may make them anew."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return id(value), zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+        return (
+            value.shape,
+            value.dtype,
+            zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data),
+        )
     return id(value)
 
 
@@ -166,7 +170,10 @@ def _try_out(loop: Loop, chunk_size: int, params: Params, rows: Rows) -> None:
     for width in loop.widths(count):
         after, record = loop.round(params, state, width, choice)
         _require_same_shapes(state, after, "a round")
-        if loop.policy and _shapes(loop.policy.learn(params.policy, record)) != _shapes(params.policy):
+        learnt = (
+            loop.policy.learn(params.policy, record) if loop.policy and loop.policy.learns else params.policy
+        )
+        if _shapes(learnt) != _shapes(params.policy):
             raise SpecjaxError("the policy's `learn` changes the shapes or types of its params; keep them")
     loop.target.reset(state.cache)
     if loop.policy:

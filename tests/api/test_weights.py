@@ -228,6 +228,11 @@ def test_the_controller_keeps_its_history_and_prefixes_are_dropped():
     assert not seen and not decoder.using(draft="lookup")._runner.learnt
 
 
+def test_a_decoder_under_auto_keeps_its_prefixes():
+    decoder = plain(draft="lookup", gamma="auto")
+    assert decoder._runner.prefixes is decoder._runner.prefixes
+
+
 @tiny.on_cpu_only
 def test_replaced_weights_are_never_kept_on_disk(monkeypatch):
     decoder, identities, make = plain(draft="self"), [], stored_panels.Block.__init__

@@ -104,7 +104,7 @@ def each_pair(*quick):
     return pytest.mark.parametrize(("drafter", "verifier"), cases)
 
 
-@each_pair(*zip(DRAFTERS, itertools.cycle(VERIFIERS)), *(("model", each) for each in VERIFIERS))
+@each_pair(*zip(list(DRAFTERS)[:-1], itertools.cycle(VERIFIERS)), *(("model", each) for each in VERIFIERS))
 def test_whole_answers_follow_the_target(drafter, verifier):
     drafter, verifier = DRAFTERS[drafter], VERIFIERS[verifier]
     loop = Loop(TARGET, drafter, verifier, 2)

@@ -138,7 +138,9 @@ class Setup:
         self._wrapper = draft if isinstance(draft, WrappedDrafter) and draft.inner_name else None
         self._set_draft(parts.draft(self._wrapper.inner_name) if self._wrapper else draft, open_model)
 
-    def _set_draft(self, draft: Drafter | Name | None, open_model: Callable[[Name], Checkpoint]) -> None:
+    def _set_draft(
+        self, draft: Drafter | Checkpoint | Name | None, open_model: Callable[[Name], Checkpoint]
+    ) -> None:
         if draft is None:
             raise SpecjaxError("the draft wraps nothing; give it a drafter, or a draft's name")
         if isinstance(draft, Drafter):
@@ -151,10 +153,8 @@ class Setup:
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")
         else:
-            opened = (
-                draft if isinstance(draft, Checkpoint) else head_of(self.target) if draft == MTP else None
-            )
-            self.draft = opened or open_model(draft)
+            draft = head_of(self.target) if draft == MTP else draft
+            self.draft = draft if isinstance(draft, Checkpoint) else open_model(draft)
             if (method := method_of(self.draft.config)).stands_alone:
                 self._translation = self._translation_for(self.draft)
             else:

@@ -1,6 +1,7 @@
 """A target's weights in and out, under its checkpoint's names, and the drafts that follow them."""
 
 import copy
+import operator
 from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
@@ -90,7 +91,7 @@ def _placed_like(old: Any, new: Any) -> Any:
     return copied(new.astype(jnp.result_type(old)), getattr(old, "sharding", None))
 
 
-def _with(part: T, attributes: dict[str, object]) -> T:
+def _with(part: T, attributes: Mapping[str, object]) -> T:
     other = copy.copy(part)
     for name, value in attributes.items():
         try:
@@ -133,7 +134,7 @@ class Replacement:
         """With the successor of each array that has one."""
         old, structure = jax.tree.flatten(params)
         new = [self._arrays.get(id(x), (x, x))[1] for x in old]
-        return params if all(a is b for a, b in zip(old, new, strict=True)) else structure.unflatten(new)
+        return params if all(map(operator.is_, old, new)) else jax.tree.unflatten(structure, new)
 
     def successor(self, part: T) -> T:
         """Of a network or a drafter. One that borrows nothing is its own."""

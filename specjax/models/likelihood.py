@@ -55,7 +55,9 @@ def _checked(model: Model, tokens: ArrayLike, temperature: ArrayLike) -> Array:
     is_number = isinstance(temperature, int | float | np.number | np.ndarray | jax.Array) and not np.ndim(
         temperature
     )
-    if not is_number or not (isinstance(temperature, jax.core.Tracer) or 0 < float(temperature) < math.inf):
+    if not is_number or not (
+        isinstance(temperature, jax.core.Tracer) or 0 < np.asarray(temperature) < math.inf
+    ):
         raise SpecjaxError(f"temperature is {temperature!r:.80}; give a number above 0")
     return ids.astype(jnp.int32)
 

@@ -69,7 +69,7 @@ class AdaptedFiles(ModelFiles):
         return digest([fingerprint(self._settings, self._own.weight_files()), super().revision()])
 
     def adapter(self, config: ModelConfig) -> "Adapter":
-        return Adapter(self._settings, *self._own.weight_files(), config)
+        return Adapter(self._settings, self._own.weight_files()[0], config)
 
 
 class Adapter:

@@ -40,7 +40,7 @@ def _is_list(value: object) -> bool:
 
 
 def _dotted(config: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in config.items():
         is_section = name in _SECTIONS and isinstance(value, Mapping)
         found |= {f"{name}.{key}": x for key, x in value.items()} if is_section else {name: value}

@@ -209,6 +209,27 @@ def test_a_student_of_ones_own_follows_a_target_of_ones_own(medusa, caplog):
             texts, start = rollouts(decoder, 0)
             decoder, _ = trained(trainer, decoder, texts, 25)
             assert rollouts(decoder, 0)[1] > 1.5 * start
+    resumed = Trainer(decoder, optax.sgd(0), **SMALL).step(decoder, texts)[1]
+    assert resumed == pytest.approx(trainer.step(decoder, texts)[1], rel=1e-4)
+
+
+@exhaustive
+def test_a_wrapped_draft_model_learns_from_a_target_that_gives_logits_alone():
+    class Table(specjax.Model):
+        vocabulary, context, params = 257, 64, jnp.eye(257) * 9
+
+        def logits(self, params, tokens):
+            return params[tokens]
+
+    class Mine(specjax.WrappedDrafter):
+        pass
+
+    first = specjax.load(Table(), Mine("toy:draft"), gamma=2, dtype="float32", mesh={})
+    trainer = Trainer(first, optax.adam(1e-2), embeddings=True, **SMALL)
+    start = trainer.step(first, TEXTS, 3)[1]
+    decoder, end = trained(trainer, first, TEXTS, 20)
+    assert start["agreement"] < 0.2 and end["agreement"] > 0.8 and isinstance(decoder.drafter, Mine)
+    assert not jax.tree.all(jax.tree.map(np.array_equal, decoder.params.drafter, first.params.drafter))
 
 
 def test_mistakes_are_named_and_lose_nothing():

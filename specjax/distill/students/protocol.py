@@ -21,7 +21,7 @@ from specjax.utils.errors import SpecjaxError, brief
 
 FORMAT = {"format": "specjax-student", "format_version": 1}
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-S = TypeVar("S", bound="Student")
+S = TypeVar("S", bound=Drafter)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ def request(cell, prompt_id, seconds, tokens=10, **changes):
     row |= {
         "rounds": 4,
         "plain_rounds": 0,
+        "tau_tokens": tokens,
+        "tau_rounds": 4,
         "proposed": 16,
         "accepted": 6,
         "scored": 20,

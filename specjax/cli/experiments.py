@@ -49,13 +49,14 @@ def run(args: argparse.Namespace, terminal: Terminal) -> int:
     """Runs an experiment config, or resumes it, and ends with its verdict."""
     options.join_hosts(args, terminal)
     from specjax.engine import hosts
-    from specjax.study import folders, runner, tables
+    from specjax.study import folders, runner
+    from specjax.study.report import overview
 
     options.keep_compiled_programs()
     finished = runner.run(args.config, args.out, **args.overrides)
 
     def show() -> int:
-        terminal.write(tables.overview([finished]))
+        terminal.write(overview([finished]))
         terminal.note(f"Report: {Path(args.out, folders.REPORT)}")
         return STATUS.get((finished.verdict or {}).get("outcome") or "", 0)
 
@@ -70,6 +71,12 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: DIR/report.html, or comparison.html for several runs",
     )
+    parser.add_argument(
+        "--export",
+        type=Path,
+        metavar="DIR",
+        help="also write the main table there as Markdown and LaTeX, and the figures as PDF and SVG",
+    )
 
 
 def report(args: argparse.Namespace, terminal: Terminal) -> None:
@@ -78,15 +85,17 @@ def report(args: argparse.Namespace, terminal: Terminal) -> None:
         raise SpecjaxError(f"--out is {str(args.out)!r}; give a file name that ends in .html")
     if args.out and not args.out.parent.is_dir():
         raise SpecjaxError(f"there is no folder {str(args.out.parent)!r}; make it, or choose another --out")
-    from specjax.study import folders, runs, tables
-    from specjax.study.report import write_report
+    from specjax.study import folders, runs
+    from specjax.study.report import export, overview, write_report
 
     loaded = [runs.load_run(folder) for folder in args.folders]
     path = args.out or (Path("comparison.html") if loaded[1:] else loaded[0].folder / folders.REPORT)
     try:
         write_report(loaded, path)  # first, as whoever reads the tables may stop early
+        if args.export:
+            export(loaded, args.export.expanduser())
     finally:
-        terminal.write(tables.overview(loaded))
+        terminal.write(overview(loaded))
     terminal.note(f"Report: {path}")
 
 

@@ -3,6 +3,7 @@ from . import theory as theory
 from .auditing import audit as audit
 from .checking import check as check
 from .config import default_config as default_config
+from .replaying import replay as replay
 from .runner import run as run
 from .sharing import share as share
 from .simulation import simulate as simulate

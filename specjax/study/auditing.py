@@ -38,7 +38,6 @@ log = logging.getLogger(__name__)
 LEVEL, TOKENS = 0.01, 384
 ANSWER_TOKENS = 64
 FILTERED = {"temperature": 1.2, "top_k": 4, "top_p": 0.95}  # some faults show only under a filter
-_UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 # XLA orders sums by shape, so two right passes can disagree by this much in a logit.
 ROUNDING = {"float32": 1e-3, "bfloat16": 0.25}
 CUT_OFF_SHARE = 0.02  # of tokens that such rounding may put on the wrong side of a filter's cut
@@ -170,7 +169,7 @@ class Auditor:
         target, tokenizer = self.bench.runner(cell).loop.target, self.bench.target(cell).tokenizer
         if not 0 <= ours[at] < target.vocabulary:
             return np.inf, f"at token {at + 1}, where {ours[at]} is no token id"
-        unfiltered = request.with_params(**_UNFILTERED)
+        unfiltered = request.with_params(**evidence.UNFILTERED)
         *_, (scores, index) = evidence.distributions(self.bench.runner(cell), unfiltered, plain[: at + 1])
         margin = abs(float(np.diff(np.asarray(scores)[index == at][0, [plain[at], ours[at]]])[0]))
         wanted, got = (repr(tokenizer.decode([t]) if tokenizer else t) for t in (plain[at], ours[at]))

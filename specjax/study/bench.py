@@ -15,7 +15,7 @@ from jaxtyping import Array, Float32
 
 from specjax.api import chats
 from specjax.api.loading import Setup
-from specjax.api.parts import verifier_name
+from specjax.api.parts import is_controlled, verifier_name
 from specjax.api.requests import requests_for
 from specjax.core.loop import TraceHook
 from specjax.core.protocols import Draft, Verifier
@@ -24,15 +24,18 @@ from specjax.core.verifiers import VERIFIERS
 from specjax.engine import memory
 from specjax.engine.controller import Controller
 from specjax.engine.engine import Engine, serve
+from specjax.engine.fixed_tree import Tree
+from specjax.engine.history import History
 from specjax.engine.outputs import RequestOutput, RoundRecord
 from specjax.engine.request import Request
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.names import open_model
 from specjax.models.sharding import sharding
-from specjax.study.cells import CONTROLLED, DECODING_KEYS, DRAFT_KEYS, REQUEST_KEYS, TARGET_KEYS, Cell
+from specjax.study.cells import AUTO, CONTROLLED, DECODING_KEYS, DRAFT_KEYS, REQUEST_KEYS, TARGET_KEYS, Cell
 from specjax.study.config import Experiment
 from specjax.study.prompt_sets import Conversation, choose_conversations
+from specjax.study.protocols import FirstTokenAlone
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import Json
 
@@ -64,7 +67,7 @@ class Bench:
         self._loaded: dict[bool, dict] = {}  # by `shard_draft`
         self._runners: dict[Setup, ModelRunner] = {}
         self._variants: dict[tuple, ModelRunner] = {}
-        self._learnt: dict[tuple, dict] = {}
+        self._learnt: dict[tuple, tuple[dict, History]] = {}
         self._has_warned = False
         for cell in experiment.cells:
             self.setup(cell)
@@ -82,19 +85,22 @@ class Bench:
 
     def verifier(self, cell: Cell) -> Verifier:
         part = self.experiment.values["verifier"].get(cell.verifier, cell.verifier)
-        return VERIFIERS[verifier_name(part, cell.gamma == CONTROLLED)] if isinstance(part, str) else part
+        if not isinstance(part, str):
+            return part
+        gamma = AUTO if cell.gamma == CONTROLLED else cell.gamma
+        return VERIFIERS[verifier_name(part, is_controlled(gamma, self.experiment.value(cell, "draft")))]
 
     def setup(self, cell: Cell) -> Setup:
         """Fixed gammas and the built-in verifiers share one. A policy or a user's verifier may have state."""
-        is_controlled = cell.gamma == CONTROLLED
+        has_policy = cell.gamma == CONTROLLED
         keys = [*TARGET_KEYS, *(key for key in DRAFT_KEYS if cell.gamma and key != "policy")]
-        is_apart = is_controlled or self.has_own_verifier(cell)
-        name = cell.labels(keys), cell.draft, is_apart and cell.verifier, is_controlled and cell.gamma_name
+        is_apart = has_policy or self.has_own_verifier(cell)
+        name = cell.labels(keys), cell.draft, is_apart and cell.verifier, has_policy and cell.gamma_name
         if name not in self._setups:
             widest = max(1, *(each.gamma for each in self.experiment.cells))
             arguments = {key: self.experiment.value(cell, key) for key in keys}
             arguments["draft"] = self.experiment.value(cell, "draft") if cell.gamma else None
-            arguments["gamma"] = self.experiment.values["gamma"][cell.gamma_name] if is_controlled else widest
+            arguments["gamma"] = self.experiment.values["gamma"][cell.gamma_name] if has_policy else widest
             arguments["processors"] = self.experiment.processors
             if is_apart:
                 arguments["verifier"] = self.verifier(cell)
@@ -164,6 +170,7 @@ class Bench:
         if not cell.gamma:
             return runner
         is_auto = isinstance(runner.loop.policy, Controller)
+        is_tree = isinstance(runner.loop.policy, Tree) and trace_hook is overlap
         key = runner, cell.verifier, cell.gamma, trace_hook, may_rest or not is_auto
         if key not in self._variants:
             changes: dict[str, Any] = {"trace_hook": trace_hook}
@@ -172,9 +179,12 @@ class Bench:
                 changes |= {} if self.has_own_verifier(cell) else {"verifier": self.verifier(cell)}
             elif is_auto and not may_rest:
                 changes["policy"] = replace(cast(Controller, runner.loop.policy), may_rest=False)
-            elif is_auto and self.verifier(cell).takes_trees:  # alpha is defined along a chain
+            elif is_tree or (is_auto and self.verifier(cell).takes_trees):  # alpha is defined along a chain
                 changes = {}
+            if self.experiment["protocol"] and trace_hook is overlap:  # an audit is of the verifier itself
+                changes["verifier"] = FirstTokenAlone(changes.get("verifier", runner.loop.verifier))
             self._variants[key] = runner.using(**changes)
+            self._variants[key].history = History()
         return self._variants[key]
 
     def new_engine(self, cell: Cell, slots: int, prefix_cache: float = 0) -> Engine:
@@ -187,7 +197,7 @@ class Bench:
         memory.require_room_for_caches(held, runner.mesh, rows, capacity)
         # No cell starts from what another has learnt, or finds the prompts that an earlier wave left.
         own = runner.using(prefix_cache=prefix_cache)
-        own.learnt = self._learnt.setdefault((runner, cell), {})
+        own.learnt, own.history = self._learnt.setdefault((runner, cell), ({}, History()))
         return Engine(own, slots, low_latency=True)
 
     def new_output(self, cell: Cell, request: Request) -> RequestOutput:

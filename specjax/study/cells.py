@@ -8,6 +8,8 @@ from specjax.engine.sampling_params import DEFAULTS
 from specjax.utils.files import Json
 
 PLAIN, AUTO = "none", "auto"
+COPYING = "lookup", "history"  # the drafts that have no weights
+TREE = "tree:"  # begins the name of a `Tree`
 CONTROLLED = -1  # stands for gamma "auto" or a policy, in columns of numbers
 SELECTION, CONFIRMATION = "selection", "confirmation"
 Label = str | float  # of a key's value, in a column
@@ -24,6 +26,7 @@ DRAFT_KEYS: dict[str, Label] = {
     "draft_weights": PLAIN,
     "draft_vocabulary": 0,
     "shard_draft": False,
+    "lookup": PLAIN,
 }
 TARGET_KEYS = ["target", "dtype", "mesh", "target_weights"]
 PROMPT_KEYS = ["prompts", "categories", "rename", "per_category", "turns"]
@@ -53,6 +56,8 @@ def label_of(key: str, value: Any) -> Label:
     """A column holds numbers or text, never both."""
     if key in ZERO_IS_ALL:
         return value or 0
+    if key == "lookup":  # whose guess joins a tree
+        return {True: "lookup", False: PLAIN}.get(value, value)
     is_compound = key in ("mesh", "categories", "rename", "stop", "eos_token_ids")
     return json.dumps(value, ensure_ascii=False, sort_keys=True, default=repr) if is_compound else value
 
@@ -64,6 +69,12 @@ def in_words(key: str, label: Label) -> str:
 def prompt_set(columns: Mapping[str, Any]) -> str:
     """Tells apart the prompts of a run that sweeps their keys. It is empty in any other."""
     return ", ".join(in_words(key, columns[key]) for key in PROMPT_KEYS if key in columns)
+
+
+def may_branch(columns: Mapping[str, Any]) -> bool:
+    """Could the cell's draft grow a tree? Lookup's guesses join nothing else."""
+    is_chain = columns["verifier"] in ("token", "block") or columns["draft"] in COPYING
+    return columns["gamma"] == CONTROLLED and not is_chain
 
 
 def gamma_name(gamma: int, policy: Label = PLAIN) -> Label:

@@ -14,21 +14,24 @@ from ml_collections import ConfigDict
 from pydantic import BeforeValidator, ValidationInfo, create_model
 
 from specjax.api.defaults import DEFAULT_DRAFT, DEFAULT_TARGET
-from specjax.api.parts import processors, verifier_name
+from specjax.api.parts import is_controlled, lookup, processors, verifier_name
 from specjax.core.protocols import Drafter, Model, Policy, Processor, Verifier
 from specjax.core.verifiers import VERIFIERS
+from specjax.engine.fixed_tree import Tree
 from specjax.engine.sampling_params import OPTIONS
 from specjax.inputs import config_files, schema
-from specjax.inputs.prompt_files import OnError, read_set
+from specjax.inputs.prompt_files import FilePrompt, OnError, read_set
 from specjax.inputs.schema import Flag, Listed, Maybe, Text, check, default
+from specjax.inputs.suites import SUITE, Suite
 from specjax.runs import parts
 from specjax.study import cells
 from specjax.study.cells import AUTO, CONTROLLED, FOLLOWS, OTHER_KEYS, PLAIN, Cell, Label
+from specjax.study.protocols import Protocol
 from specjax.study.verdicts import Thresholds
 from specjax.utils import user_code
 from specjax.utils.errors import SpecjaxError, suggestion
 from specjax.utils.files import Json
-from specjax.utils.values import checked_gamma, checked_number, is_none, listed, text
+from specjax.utils.values import checked_gamma, checked_number, choice, is_none, listed, text
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +39,7 @@ MAX_CELLS = 10_000  # with each seed counted
 Score = Callable[[str, Any], float]  # from a request's text and its record's `answer`
 Name = str | int  # of a part. A fixed gamma is its own name
 T = TypeVar("T")
-_ONLY_FOR_RUNS = "concurrency", "rate", "prefix_cache", "hourly_price", "score", "verdict"
+_ONLY_FOR_RUNS = "concurrency", "rate", "prefix_cache", "hourly_price", "score", "verdict", "protocol"
 _KINDS = {"target": Model, "draft": Drafter, "verifier": Verifier, "gamma": Policy}
 _RESERVED = {"verifier": (PLAIN, AUTO, *VERIFIERS), "gamma": (PLAIN, AUTO), "draft": (PLAIN,), "target": ()}
 
@@ -48,6 +51,8 @@ def _resolved(key: str, given: object, kind: Any, info: ValidationInfo) -> Any:
 
 def _part(key: str, given: object, info: ValidationInfo) -> tuple[Name, Any]:
     """Its name if it is given none, and the part: an object, or what `specjax.load` knows by name."""
+    if key == "gamma" and isinstance(given, Tree | str) and str(given).startswith(cells.TREE):
+        return str(tree := Tree.parse(str(given))), tree
     if isinstance(part := _resolved(key, given, _KINDS[key], info), _KINDS[key]):
         return parts.name_of(part) if part is given else str(given), part
     given = PLAIN if key == "draft" and given is None else given
@@ -101,6 +106,7 @@ def _as_json(key: str, value: object) -> Any:
         raise SpecjaxError(f"{key} is {value!r:.80}; give a dict of plain JSON values") from None
 
 
+Lookup = Annotated[Any, BeforeValidator(lookup)]
 AsJson = Annotated[Any, check(_as_json)]
 Parts = Annotated[dict[Any, Any], BeforeValidator(_parts_by_name)]
 Lists = Annotated[tuple[T, ...], check(_lists)]
@@ -134,6 +140,7 @@ class Keys(_SamplingKeys):
     draft: Parts = default(DEFAULT_DRAFT)
     verifier: Parts = default(AUTO)
     gamma: Parts = default(AUTO)
+    lookup: Listed[Lookup] = default(False)
     batch_size: Listed[Annotated[int, schema.whole(1, 2**16)]] = default(1)
     seed: Listed[Annotated[int, schema.whole(0, 2**63 - 1)]] = default(0)
     concurrency: Loads[Annotated[int, schema.whole(1, 2**16)]] = default(None)
@@ -156,7 +163,9 @@ class Keys(_SamplingKeys):
     on_error: OnError = "raise"
     hourly_price: Maybe[Annotated[float, schema.number(0, 1e9)]] = None
     score: Annotated[Score | None, BeforeValidator(_score)] = None
+    protocol: Maybe[Protocol] = None
     verdict: Thresholds
+    suite: Suite
 
 
 def default_config() -> ConfigDict:
@@ -169,7 +178,9 @@ class Experiment:
 
     def __init__(self, keys: Keys, folder: Path, typed: set[str]) -> None:
         self.thresholds, self.score, self.processors = keys.verdict, keys.score, keys.processors
-        self.read_prompts = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
+        self._read_set = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
+        self._read_suite = functools.cache(lambda names: keys.suite.prompts(folder, names))
+        self._benchmarks = [each.name for each in keys.suite.benchmarks]
         defaults = Keys.read({}, {}, folder=folder)
         self.changed = {key for key, items in keys if items != getattr(defaults, key)}
         self.typed = typed  # the keys that the command or the call named, as opposed to the config
@@ -180,8 +191,10 @@ class Experiment:
                 self.values[key] = items if key in _KINDS else {cells.label_of(key, x): x for x in items}
                 distinct = list(items if key in _KINDS else self.values[key].values())  # parts, by name
                 self.resolved[key] = distinct[0] if key in OTHER_KEYS and len(distinct) == 1 else distinct
-            elif key != "score":  # which may change in a run that has ended
+            elif key not in ("score", SUITE):  # a score may change in a run that has ended
                 self.resolved[key] = items
+        if self._benchmarks:  # their hashes say which prompts they are, wherever they come from
+            self.resolved[SUITE] = keys.suite.model_dump(exclude={"source"})
         self.resolved["verdict"] = keys.verdict.model_dump()
         self.resolved["processors"] = list(map(parts.with_revision, keys.processors))
         self.values["policy"] = {name: x for name, x in keys.gamma.items() if not isinstance(name, int)}
@@ -189,6 +202,17 @@ class Experiment:
 
     def __getitem__(self, key: str) -> Any:
         return self.resolved[key]
+
+    def read_prompts(
+        self, name: str, rename: Mapping[str, str], wanted: list[str] | None
+    ) -> list[FilePrompt]:
+        if name != SUITE or not self._benchmarks:
+            return self._read_set(name)
+        for category in wanted or ():
+            choice("one of the categories", category, [rename.get(x, x) for x in self._benchmarks])
+        return self._read_suite(
+            tuple(x for x in self._benchmarks if not wanted or rename.get(x, x) in wanted)
+        )
 
     @property
     def swept(self) -> dict[str, list[Label]]:
@@ -231,7 +255,8 @@ def read_experiment(config: config_files.ConfigSource, changes: Mapping[str, Any
 
 def read_with_plain_logits(what: str, config: config_files.ConfigSource, changes: Json) -> Experiment:
     """For a check or an audit, which read the target's own logits."""
-    experiment = read_experiment(config, {FOLLOWS: False} | changes)
+    as_loaded = {"lookup": True} if config is None else {}  # with no config, they are of what `load` gives
+    experiment = read_experiment(config, {FOLLOWS: False, "protocol": None} | as_loaded | changes)
     if keys := experiment.logit_keys + [FOLLOWS] * experiment[FOLLOWS]:
         raise SpecjaxError(f"{what} does not take {keys[0]}; unset it, or use `specjax run`")
     experiment.leave_out(what)
@@ -249,13 +274,15 @@ def _cells(values: dict[str, dict[Any, Any]]) -> list[Cell]:
     for labels in itertools.product(*(values[key] for key in axes)):
         columns = dict(zip(axes, labels, strict=True))
         name: Name = columns["gamma"]
-        if values["draft"][columns["draft"]] == PLAIN or (gamma := values["gamma"][name]) == 0:
+        if (draft := values["draft"][columns["draft"]]) == PLAIN or (gamma := values["gamma"][name]) == 0:
             continue
         is_fixed = isinstance(gamma, int)
         columns["gamma"] = gamma if is_fixed else CONTROLLED
-        columns["verifier"] = verifier_name(columns["verifier"], not is_fixed)
+        columns["verifier"] = verifier_name(columns["verifier"], is_controlled(gamma, draft))
         if has_policies:
             columns["policy"] = PLAIN if isinstance(name, int) else name
+        if "lookup" in columns:
+            columns["lookup"] = columns["lookup"] if cells.may_branch(columns) else PLAIN
         for clients, rate in loads or [(columns["batch_size"], 0.0)]:
             found.append(Cell.of(columns | {"concurrency": clients, "rate": rate}))
     if not found:

@@ -17,6 +17,7 @@ from specjax.engine.request import Request
 from specjax.engine.runner import ModelRunner
 
 RAREST = -8.0  # log-probabilities are scored no lower, as one rare token must not decide the test
+UNFILTERED = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 RIDGE = 0.25  # the variance of one coin: scores that barely varied cannot raise an alarm
 
 

@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 PROMPTS, RESULTS, ROUNDS = "prompts.jsonl", "results.jsonl", "rounds.jsonl"
 SCORES, VERDICT, REPORT = "scores.jsonl", "verdict.json", "report.html"
 ROUND_COUNTS = ["tokens", "proposed", "accepted", "scored", "width", "rows"]
-VERSION = 3  # 2 added the swept keys to each row, and 3 the copies that `specjax share` makes
+# 2 added the swept keys to each row, 3 the copies that `specjax share` makes, and 4 `lookup` and τ's terms.
+VERSION = 4
 _CAUSES = {
     "revisions": "other weights or code for a part",
     "parts": "other settings for a part",
@@ -36,7 +37,7 @@ _CAUSES = {
 }
 _IMPLIED: Json = {key: SAMPLING_DEFAULTS[key] for key in REQUEST_KEYS} | {FOLLOWS: False, SEPARATES: False}
 _IMPLIED |= {"processors": [], "prefix_cache": 0, "draft_vocabulary": None}
-_IMPLIED |= {"draft_weights": AUTO, "target_weights": "full"}
+_IMPLIED |= {"draft_weights": AUTO, "target_weights": "full", "lookup": True, "protocol": None}
 _OUTPUTS = PROMPTS, RESULTS, ROUNDS, SCORES, VERDICT, REPORT
 FORMAT = RunFormat("specjax-run", VERSION, "specjax run", _OUTPUTS, _CAUSES, implied=_IMPLIED)
 

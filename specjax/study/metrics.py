@@ -20,6 +20,7 @@ DEFINITIONS = {
     "tokens_per_second": "new tokens over decode seconds, as one request sees them",
     "mean_batch": "decode seconds summed over requests, over the seconds that rounds took",
     "tokens_per_round": "new tokens over target passes after prefill",
+    "tau": "τ: the tokens of the rounds that drafted, over those rounds; or as the `protocol` counts",
     "plain_share": "rounds in which nothing drafted, over all rounds: how far gamma auto fell back",
     "acceptance": "accepted drafts over proposed drafts",
     "alpha": "Σ min(p, q), averaged over drafts with no rejection before them in their round",
@@ -70,6 +71,11 @@ def accuracy_change(pairs: pd.DataFrame) -> Estimate:
     return rate(changes.to_numpy())
 
 
+def tau(requests: pd.DataFrame) -> Estimate:
+    terms = requests.groupby("prompt_id")[["tau_tokens", "tau_rounds"]].sum()
+    return rate(terms[terms.tau_rounds > 0].to_numpy())
+
+
 def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | None) -> pd.DataFrame:
     answered = requests[requests.error.isna()]
     later_tokens = (answered.new_tokens - 1).where(answered.new_tokens > 1)
@@ -80,11 +86,15 @@ def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | N
     total = by_group.sum(numeric_only=True)
     throughput = total.new_tokens / total.busy_seconds
     price = math.nan if hourly_price is None else hourly_price
+    taus = pd.DataFrame([tau(own) for _, own in by_group], total.index, ["value", "low", "high"], float)
     figures = {
         "new_tokens": total.new_tokens,
         "tokens_per_second": total.new_tokens / total.decode_seconds,
         "mean_batch": total.decode_seconds / (total.busy_seconds - total.prefill_seconds),
         "tokens_per_round": total.new_tokens / total.rounds,
+        "tau": taus.value,
+        "tau_low": taus.low,
+        "tau_high": taus.high,
         "plain_share": total.plain_rounds / total.rounds,
         "acceptance": total.accepted / total.proposed,
         "alpha": total.overlap / total.reached,
@@ -130,9 +140,14 @@ def acceptance(rounds: pd.DataFrame, groups: list[str]) -> pd.DataFrame:
     for key, group in rounds[rounds.gamma != 0].groupby(groups):
         positions = max(group.gamma.iloc[0], group.accepted.max(), 1)
         table = acceptance_by_position(group.proposed, group.accepted, positions)
-        rows += [[*key, *row] for row in table.itertuples(index=False)]
-    counts = ["position", "rounds", "reached", "accepted", "conditional", "cumulative"]
-    return pd.DataFrame(rows, columns=groups + counts)
+        for row in table.itertuples(index=False):
+            is_reached = (group.proposed >= row.position) & (group.accepted >= row.position - 1)
+            terms = pd.DataFrame({"passed": group.accepted >= row.position, "reached": is_reached, "all": 1})
+            terms = terms.groupby(group.prompt_id).sum().to_numpy()
+            rows.append([*key, *row, *rate(terms[terms[:, 1] > 0, :2])[1:], *rate(terms[:, ::2])[1:]])
+    counts, rates = ["position", "rounds", "reached", "accepted"], ["conditional", "cumulative"]
+    ends = [name + end for name in rates for end in ("_low", "_high")]
+    return pd.DataFrame(rows, columns=groups + counts + rates + ends)
 
 
 def _series_columns(summary: pd.DataFrame) -> list[str]:

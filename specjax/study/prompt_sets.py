@@ -47,7 +47,7 @@ class Conversation:
 def choose_conversations(experiment: Experiment, cell: Cell) -> list[Conversation]:
     """The categories take turns, so that any stretch of the list is a fair mix."""
     name, wanted, rename, most, turns = (experiment.value(cell, key) for key in PROMPT_KEYS)
-    groups = by_category(name, experiment.read_prompts(name), rename, wanted)
+    groups = by_category(name, experiment.read_prompts(name, rename, wanted), rename, wanted)
     held_out: set[str] = set()
     for category, rows in groups.items():
         if experiment.thresholds.are_stated:

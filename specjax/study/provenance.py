@@ -7,7 +7,7 @@ from specjax.engine.thoughts import marks_after
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.runs import parts
 from specjax.study.bench import Bench
-from specjax.study.cells import FOLLOWS, PART_KEYS, PLAIN, SEPARATES
+from specjax.study.cells import COPYING, FOLLOWS, PART_KEYS, PLAIN, SEPARATES
 from specjax.utils.files import Json, digest
 
 
@@ -65,7 +65,7 @@ def _named_parts(bench: Bench) -> dict[tuple[str, Any], Any]:
                 found[key, names[key]] = part
                 if key == "draft" and isinstance(opened[key], Checkpoint):  # which the part wraps
                     found[key, f"inside {names[key]}"] = opened[key]
-            elif key in opened and part != "lookup":
+            elif key in opened and part not in COPYING:
                 found[key, names[key]] = opened[key]
     return found
 

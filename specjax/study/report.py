@@ -4,18 +4,23 @@ import base64
 import contextlib
 import itertools
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jinja2
 import pandas as pd
 
-from specjax.study import metrics, plots, tables
+from specjax.runs.figures import Figure
+from specjax.study import metrics, papers, plots, tables
 from specjax.study.cells import prompt_set
+from specjax.study.facets import NothingToPlot, TooMuchToPlot
 from specjax.study.runs import Run
 from specjax.utils import files
 from specjax.utils.errors import harmless
 from specjax.utils.files import Json
+
+log = logging.getLogger(__name__)
 
 MOST_ROWS = 2000  # of a table
 WORST, EXAMPLES, PROMPT_CHARACTERS = 10, 30, 1200  # for each run
@@ -47,10 +52,44 @@ def write_report(runs: Sequence[Run], path: Path) -> None:
     files.write_atomically(path, harmless(text))
 
 
-def _images(runs: Sequence[Run]) -> Iterator[tuple[str, str]]:
+def overview(runs: Sequence[Run]) -> str:
+    """What the command line prints. A suite's ends with its main table."""
+    if any(run.suite.benchmarks for run in runs):
+        with contextlib.suppress(papers.NothingToCompare):
+            return f"{tables.overview(runs)}\n{papers.table(runs, 'markdown')}"
+    return tables.overview(runs)
+
+
+def export(runs: Sequence[Run], folder: Path) -> None:
+    """For a paper: the main table, and each figure as PDF and SVG."""
+    with files.explained_writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    for suffix, format in (("md", "markdown"), ("tex", "latex")):
+        files.write_atomically(folder / f"table.{suffix}", str(papers.table(runs, format)))
+    for name, figure in _figures(runs):
+        if isinstance(figure, str):
+            log.warning("Leaving out %s: %s", name, figure)
+            continue
+        for format in ("pdf", "svg"):
+            files.write_atomically(folder / f"{name}.{format}", figure.as_bytes(format))
+
+
+def _figures(runs: Sequence[Run]) -> Iterator[tuple[str, Figure | str]]:
+    """In place of one that is too large, what to do about it."""
     for plot in plots.IN_REPORT:
-        with contextlib.suppress(plots.NothingToPlot):
-            yield plot.__name__, base64.b64encode(plot(*runs)._repr_png_()).decode()
+        try:
+            with contextlib.suppress(NothingToPlot):
+                yield plot.__name__, plot(*runs)
+        except TooMuchToPlot as error:
+            yield plot.__name__, str(error)
+
+
+def _images(runs: Sequence[Run]) -> Iterator[tuple[str, Json]]:
+    for name, x in _figures(runs):
+        yield (
+            name,
+            {"why_not": x} if isinstance(x, str) else {"png": base64.b64encode(x.as_bytes("png")).decode()},
+        )
 
 
 def _about(run: Run, name: str) -> Json:

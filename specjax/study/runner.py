@@ -41,6 +41,8 @@ def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) ->
     Of several hosts only process 0 has the folder, so the others get None.
     """
     folder = Path(out).expanduser()
+    if "lookup" not in changes and hosts.on_first(lambda: _began_with_lookup(folder)):
+        changes = changes | {"lookup": True}
     with hosts.failing_together():
         bench = Bench(read_experiment(config, changes))
         inputs = provenance.inputs(bench)
@@ -62,6 +64,11 @@ def run(config: ConfigSource, out: str | os.PathLike[str], **changes: object) ->
                     write_report([finished := load_run(folder)], folder / folders.REPORT)
                 _check_answers(finished.requests)
     return cast(Run, finished)
+
+
+def _began_with_lookup(folder: Path) -> bool:
+    """Up to format 3 it was always on, and no config could say so. Such a run goes on as it began."""
+    return os.path.isfile(folder / MANIFEST) and "lookup" not in folders.FORMAT.read(folder)["config"]
 
 
 def _prompt_records(bench: Bench) -> Iterator[Json]:

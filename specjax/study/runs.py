@@ -6,10 +6,12 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import overload
 
 import numpy as np
 import pandas as pd
 
+from specjax.inputs.suites import SUITE, Suite
 from specjax.runs.manifests import MANIFEST
 from specjax.study import folders, metrics
 from specjax.study.cells import CHOICE, CONTROLLED, OTHER_KEYS, PART_KEYS, PLAIN, cell_columns
@@ -18,6 +20,7 @@ from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
 _COUNTS = ["rounds", "plain_rounds", "proposed", "accepted", "scored", "reached", "overlap"]
+_COUNTS += ["tau_tokens", "tau_rounds"]
 _SECONDS = ["queue", "first_token", "latency", "prefill", "decode", "busy", "compile"]
 MEASURED = ["new_tokens", "prompt_tokens", *_COUNTS, *(f"{name}_seconds" for name in _SECONDS)]
 MEASURED += ["memory_bytes", "process_peak_bytes", "cached_tokens"]
@@ -38,7 +41,11 @@ def _migrated(row: Json) -> Json:
     """A result of any version. An older one lacks what the release that wrote it did not have."""
     plain_rounds = row["rounds"] if float(row["gamma"]) == 0 and "rounds" in row else 0
     implied = {"cached_tokens": 0} | ({} if row["error"] else {"plain_rounds": plain_rounds})
-    return implied | row | {"reasoning": row.get("reasoning") or ""}
+    row = implied | row | {"reasoning": row.get("reasoning") or ""}
+    if {"new_tokens", "rounds", "plain_rounds"} <= row.keys() and "tau_rounds" not in row:
+        tokens, rounds, plain = (float(row[name]) for name in ("new_tokens", "rounds", "plain_rounds"))
+        row |= {"tau_tokens": tokens - plain, "tau_rounds": rounds - plain}
+    return row
 
 
 class Run:
@@ -53,6 +60,8 @@ class Run:
                 key: {name: dict(part["settings"]) for name, part in named.items()}
                 for key, named in self.manifest.get("parts", {}).items()
             }
+            suite = self.manifest["config"].get(SUITE)  # a shared copy hides it
+            self.suite = Suite.model_validate(suite if isinstance(suite, dict) else {})
             if unknown := (self._swept.keys() - set(OTHER_KEYS)) | (self._parts.keys() - set(PART_KEYS)):
                 raise ValueError(f"{min(unknown)!r:.80} cannot be swept")
         self._key = folders.key_fields(self.manifest)
@@ -153,9 +162,20 @@ class Run:
                 table[f"{key}.{setting}"] = [named.get(name, {}).get(setting) for name in table[key]]
         return table
 
+    @overload
+    def table(self, format: None = None) -> pd.DataFrame: ...
+    @overload
+    def table(self, format: str) -> str: ...
+    def table(self, format: str | None = None) -> pd.DataFrame | str:
+        """Speed-up and τ of each method on each benchmark: a frame, or text in "markdown" or "latex"."""
+        from specjax.study import papers  # which imports this module
+
+        return papers.table([self], format)
+
     def acceptance(self, by: str | None = None) -> pd.DataFrame:
-        """Conditional and cumulative acceptance at each position of the draft."""
-        return metrics.acceptance(self.rounds, self._groups(by))
+        """Conditional and cumulative acceptance at each position of the draft, with intervals."""
+        is_counted = self.rounds["round"] > bool(self.manifest["config"].get("protocol"))
+        return metrics.acceptance(self.rounds[is_counted], self._groups(by))
 
     def worst(self, count: int | None = 10) -> pd.DataFrame:
         """Requests beside their plain twins, from the lowest speed-up."""

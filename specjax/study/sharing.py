@@ -19,6 +19,7 @@ _SETTINGS = {"dtype", "mesh", "shard_draft", "draft_weights", "draft_vocabulary"
 _SETTINGS |= {"temperature", "batch_size", "seed", "concurrency", "rate", "per_category", "turns", "raw"}
 _SETTINGS |= {"max_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty", "min_new_tokens", SEPARATES}
 _SETTINGS |= {"presence_penalty", "frequency_penalty", "prefix_cache", "on_error", "hourly_price", FOLLOWS}
+_SETTINGS |= {"lookup", "protocol"}
 _NAMES = {*PART_KEYS, "gamma"}
 _ENVIRONMENT = "date", "started", "code", "packages", "hardware", "resumed"
 _FIGURES = *MEASURED, "category", "split", "finish_reason"

@@ -18,8 +18,9 @@ from specjax.utils.files import Json
 
 _NAMED = "run", "split", "target", "draft", "verifier"  # in a label, by their values alone
 _WORDS = dict.fromkeys(_NAMED, "{}") | {"gamma": "gamma {}", "temperature": "T {:g}"}
-_WORDS |= {"batch_size": "batch {}", "concurrency": "{} at once", "rate": "{:g}/s"}
-_LOADS = "concurrency", "rate"  # of which one is 0
+_WORDS |= {"batch_size": "batch {}", "concurrency": "{} at once", "rate": "{:g}/s", "lookup": "with {}"}
+_IF_SET = "concurrency", "rate", "lookup"  # of the loads, one is 0
+_PATHS = "target", "draft", "prompts"
 MOST_SETTINGS = 3  # of a part, in a label
 
 # A table is the columns that it shows, each with its heading and its format.
@@ -34,6 +35,7 @@ SPEED: Columns = {
     "end_to_end_speedup": ("End to end", INTERVAL),
     "spec_bench_speedup": ("Spec-Bench", ".2f"),
     "tokens_per_round": ("Tokens/round", ".2f"),
+    "tau": ("tau", INTERVAL),
     "plain_share": ("Plain rounds", ".0%"),
     "acceptance": ("Accepted", ".0%"),
     "alpha": ("alpha", ".2f"),
@@ -55,7 +57,7 @@ RESOURCES: Columns = {
     "process_peak_bytes": ("Process peak, GB", ".2f"),
 }
 ACCEPTANCE: Columns = {name: (name.capitalize(), "d") for name in ("position", "rounds", "reached")}
-ACCEPTANCE |= {name: (name.capitalize(), ".0%") for name in ("conditional", "cumulative")}
+ACCEPTANCE |= {name: (name.capitalize(), INTERVAL) for name in ("conditional", "cumulative")}
 REQUESTS: Columns = {"prompt_id": ("Prompt", "d"), "turn": ("Turn", "d"), "seed": ("Seed", "d")}
 REQUESTS |= {"new_tokens": ("Tokens", ".0f"), "tokens_per_round": SPEED["tokens_per_round"]}
 REQUESTS |= {"speedup": ("Speed-up", ".2f"), "error": ("Error", "")}
@@ -68,13 +70,14 @@ def by_name(runs: Sequence[Run]) -> dict[str, Run]:
 def stacked(runs: Sequence[Run], frame_of: Callable[..., pd.DataFrame], *arguments: Any) -> pd.DataFrame:
     """Each run gets a column for every key that any of them sweeps. Parts are named with their settings."""
     frames = [frame_of(run, *arguments).assign(run=name) for name, run in by_name(runs).items()]
-    swept = [key for key in cells.OTHER_KEYS if any(key in frame for frame in frames)]
+    swept = [key for key in cells.OTHER_KEYS if key == "lookup" or any(key in x for x in frames)]
     for run, frame in zip(runs, frames, strict=True):
         for key in swept:
             if key not in frame:
                 value = PLAIN if key == "policy" else run.manifest["config"].get(key, FORMAT.implied.get(key))
                 label = cells.label_of(key, value)
                 frame[key] = [label if gamma else DRAFT_KEYS.get(key, label) for gamma in frame.gamma]
+        frame["lookup"] = [x["lookup"] if cells.may_branch(x) else PLAIN for x in frame.to_dict("records")]
         for key in cells.PART_KEYS:
             if key in frame:
                 frame[key] = frame[key].replace(_titles(run._parts.get(key, {})))
@@ -91,6 +94,8 @@ def _titles(parts: dict[str, Json]) -> dict[str, str]:
     """A part with many settings shows those in which it differs from another."""
     titles = {}
     for name, settings in parts.items():
+        if name.startswith(cells.TREE):  # which has them all
+            continue
         differing = [k for k, x in settings.items() if any(other.get(k, x) != x for other in parts.values())]
         if shown := list(settings) if len(settings) <= MOST_SETTINGS else differing[:MOST_SETTINGS]:
             titles[name] = f"{name} ({_settings_text({key: settings[key] for key in shown})})"
@@ -101,26 +106,34 @@ def _last_parts(names: Sequence[str]) -> dict[str, str]:
     """Of hub ids and folders, unless that would confuse two."""
     short = {name: re.sub(r"^[^(]*/(?=.)", "", name.rstrip("/")) for name in names}
     short |= {name: "random weights" for name in names if name.startswith("random:")}
+    bare = {name: re.sub(r"(?i)[-_](instruct|chat|it)$|\.jsonl$", "", last) for name, last in short.items()}
+    short = bare if len(set(bare.values())) == len(bare) else short
     return short if len(set(short.values())) == len(short) else {}
 
 
-def labels(frame: pd.DataFrame, without: Sequence[str] = ()) -> list[str]:
-    """Names each row's cell by what differs between the cells."""
+def labels(frame: pd.DataFrame, without: Sequence[str] = (), also: Sequence[str] = ()) -> list[str]:
+    """Names each row's cell by what differs between the cells, by lookup, and `also` by these keys."""
     frame = frame[[name for name in ("run", "split", *cells.cell_columns(frame)) if name in frame]]
     gammas = list(map(cells.gamma_name, frame.gamma, frame.get("policy", [PLAIN] * len(frame))))
     frame = frame.drop(columns="policy", errors="ignore").assign(gamma=pd.Series(gammas, frame.index, object))
     speculative = frame[(frame.gamma != 0).to_numpy()]
-    varying = [x for x in dict.fromkeys([*_WORDS, *frame]) if x in frame and speculative[x].nunique() > 1]
-    if "concurrency" in varying and (speculative.concurrency == speculative.batch_size).all():
+    keys = [key for key in dict.fromkeys([*_WORDS, *frame]) if key in frame]
+    varying = [key for key in keys if key in (*also, "lookup") or speculative[key].nunique() > 1]
+    is_open = "concurrency" in varying and not {"concurrency", "batch_size"} & {*also}
+    if is_open and (speculative.concurrency == speculative.batch_size).all():
         without = [*without, "batch_size" if "concurrency" in without else "concurrency"]
     shown = [name for name in varying if name not in without]
-    short = {key: _last_parts(speculative[key].unique()) for key in ("target", "draft") if key in frame}
+    short = {key: _last_parts(speculative[key].unique()) for key in _PATHS if key in frame}
 
     def label(row: Json) -> str:
         row |= {key: names.get(row[key], row[key]) for key, names in short.items()}
-        hidden = [*(() if row["gamma"] else (*CHOICE, *DRAFT_KEYS)), *(x for x in _LOADS if not row.get(x))]
+        hidden = [
+            *(() if row["gamma"] else (*CHOICE, *DRAFT_KEYS)),
+            *(x for x in _IF_SET if row.get(x) in (0, PLAIN)),
+        ]
         names = [name for name in shown if name not in hidden]
         words = [_WORDS[x].format(row[x]) if x in _WORDS else cells.in_words(x, row[x]) for x in names]
+        words = [word.replace(f"gamma {cells.TREE}", cells.TREE) for word in words]
         return _one_line(", ".join(words + ["plain"] * (not row["gamma"]))) or "speculative"
 
     return list(map(label, frame.to_dict("records")))
@@ -210,13 +223,14 @@ def warnings(run: Run) -> list[str]:
     for label, row in zip(labels(summary), summary.itertuples(), strict=True):
         if row.gamma == CONTROLLED and row.plain_share > 0.5:
             found.append(f"{row.plain_share:.0%} of rounds fell back to plain decoding ({label}).")
+    for name in sorted({*summary.lookup} - {PLAIN}):
+        found.append(f"In the cells 'with {name}', its guesses count as the draft's own.")
     if changed := changes_since_start(run.manifest):
         found.append(f"The run was resumed with other {' and '.join(changed)}.")
     return found
 
 
 def overview(runs: Sequence[Run]) -> str:
-    """What the command line prints."""
     summary, by_category = stacked(runs, Run.summary), stacked(runs, Run.summary, "category")
     by_category = by_category[(by_category.gamma != 0) & (by_category.category.nunique() > 1)]
     shown = [("", table(summary, SPEED)), ("", table(by_category, SPEED)), ("", parts(runs))]

@@ -18,6 +18,7 @@ from specjax.study import folders, traffic
 from specjax.study.bench import Bench, reached
 from specjax.study.cells import Cell
 from specjax.study.prompt_sets import Conversation
+from specjax.study.protocols import Protocol, tau_terms
 from specjax.utils.errors import OutOfMemoryError, SpecjaxError
 from specjax.utils.files import Json
 
@@ -79,6 +80,9 @@ class Player:
         self.bench, self.writer = bench, writer
         self._answers = {tuple(key): answer for key, answer in hosts.on_first(writer.claim)}
         self._served, self._left, self._seconds, self._tick = 0, 0, 0.0, 0.0
+        self._replayed: set[Cell] = (
+            set()
+        )  # they draft from their earlier answers, which a kill made them forget
         self._too_large: dict[Cell, str] = {}  # with the error
 
     def _missing(self, wave: Wave) -> int:
@@ -86,10 +90,10 @@ class Player:
 
     def play(self, waves: list[Wave], later: list[Wave]) -> None:
         self._left = sum(map(self._missing, waves + later))
-        waves = list(filter(self._missing, waves))
-        examples = {wave.cell: wave for wave in waves}
+        examples = {wave.cell: wave for wave in filter(self._missing, waves)}
         for wave in examples.values():
             self._attempt(self._warm_up, wave)
+        waves = [wave for wave in waves if self._missing(wave) or wave.cell in self._replayed & {*examples}]
         if waves and not self._answers and all(wave.cell in self._too_large for wave in waves + later):
             raise OutOfMemoryError(self._too_large[waves[0].cell])  # there is no run to record
         for wave in waves:
@@ -129,13 +133,16 @@ class Player:
         while engine.has_work:
             engine.step()
         engine.close()
+        if engine.batch.runner.params.history is not None:
+            engine.batch.runner.history.clear()
+            self._replayed.add(cell)
 
     def _client(self, wave: Wave, each: Conversation, engine: Engine) -> traffic.Client:
         answers: list[Any] = []
         for key in wave.keys(each):
             is_new = key not in self._answers
             # After a kill, a finished request runs again as load on the others, and keeps its first result.
-            if is_new or wave.cell.concurrency != 1:
+            if is_new or wave.cell.concurrency != 1 or wave.cell in self._replayed:
                 try:
                     if None in answers:
                         raise SpecjaxError("an earlier turn failed")
@@ -145,7 +152,7 @@ class Player:
                     outcome = _failure(str(error))
                 else:
                     times = yield output
-                    outcome = _failure(output.failure) if output.failure else _outcome(output, times, engine)
+                    outcome = _outcome(output, times, engine, self.bench.experiment["protocol"])
             if is_new:
                 self._record(key, each, outcome)
                 self._show_progress(engine)
@@ -170,7 +177,11 @@ def _failure(cause: str) -> Outcome:
     return {"error": cause, "text": ""}, {}
 
 
-def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> Outcome:
+def _outcome(
+    output: RequestOutput, times: traffic.Times, engine: Engine, protocol: Protocol | None
+) -> Outcome:
+    if output.failure:
+        return _failure(output.failure)
     result, records, pieces = output.result(), output.rounds, output.take_pieces()
     overlaps = [
         [] if r.notes is None else [round(float(x), 4) for x in r.notes[: reached(r)]] for r in records
@@ -187,6 +198,7 @@ def _outcome(output: RequestOutput, times: traffic.Times, engine: Engine) -> Out
     }
     row: Json = {"error": None, "finish_reason": result.finish_reason, "new_tokens": len(result.tokens)}
     row |= vars(result.stats) | {f"{name}_seconds": round(value, 7) for name, value in seconds.items()}
+    row["tau_tokens"], row["tau_rounds"] = tau_terms(output, protocol)
     row |= {
         "scored": sum(record.scored for record in records),
         "reached": sum(map(len, overlaps)),

@@ -74,7 +74,7 @@ def swept(tmp_path_factory):
 
 def test_each_cell_has_the_baseline_of_its_own_target_and_length(swept):
     summary = swept.summary().set_index(["target", "max_new_tokens", "verifier"])
-    assert len(summary) == 2 * 2 * 3 and swept.manifest["format_version"] == 3
+    assert len(summary) == 2 * 2 * 3 and swept.manifest["format_version"] == 4
     assert (summary.new_tokens == 3 * summary.index.get_level_values("max_new_tokens")).all()
     same = summary.same_tokens.dropna()
     assert same[same != 1].to_dict() == {("ones", 4, "lossy"): 0, ("ones", 6, "lossy"): 0}
@@ -86,7 +86,9 @@ def test_names_and_settings_reach_the_manifest_the_tables_and_the_plots(swept):
     assert swept.manifest["parts"]["verifier"]["lossy"] == {"kind": "KeepsFirst", "settings": {"drafts": 1}}
     label, printed = "ones (step=1), lossy (drafts=1), max_new_tokens 4", tables.overview([swept])
     assert label in printed and label in (swept.folder / "report.html").read_text()
-    assert label in [text.get_text() for text in plots.acceptance(swept).legends[0].get_texts()]
+    assert label in [
+        text.get_text().replace("\n", " ") for text in plots.acceptance(swept).legends[0].get_texts()
+    ]
     assert "'lossy' is inexact" in printed and list(swept.verdict["inexact"]) == ["lossy"]
 
 

@@ -101,7 +101,8 @@ def test_overrides_need_no_quotes(text, value):
 def test_each_shipped_config_is_valid_and_states_its_command_and_time(path):
     experiment, text = read_experiment(path, {}), path.read_text()
     assert f"specjax run configs/{path.name} --out" in text and " on two cores" in text
-    assert experiment["prompts"] == "question.jsonl" or choose_conversations(experiment, experiment.cells[0])
+    is_elsewhere = experiment["prompts"] in ("question.jsonl", "suite")
+    assert is_elsewhere or choose_conversations(experiment, experiment.cells[0])
 
 
 def test_a_prompt_and_its_duplicates_fall_on_one_side_of_the_split(tmp_path):

@@ -35,7 +35,7 @@ def test_each_figure_has_its_stated_denominator_and_failures_are_in_none():
 
 def test_a_position_that_was_not_proposed_is_not_a_rejection():
     rounds = pd.DataFrame({"gamma": 2, "proposed": [2, 2, 2, 1, 0], "accepted": [2, 1, 0, 1, 0]})
-    table = metrics.acceptance(rounds, ["gamma"])
+    table = metrics.acceptance(rounds.assign(prompt_id=1), ["gamma"])
     assert table.conditional.tolist() == [3 / 4, 1 / 2]
     assert table.cumulative.tolist() == [3 / 5, 1 / 5]
 

@@ -52,7 +52,7 @@ def require_only_text(html):
     assert all(kind + MARKUP.replace("\x1b", "\\x1b") in page.text for kind in "APC") and "\x1b" not in html
     assert not [tag for tag, attributes in page.tags if tag in ("script", "i") or "id" in attributes]
     links = [each[key] for _, each in page.tags for key in ("src", "href") if key in each]
-    assert len(links) == 4 and all(link.startswith("data:image/png") for link in links)
+    assert len(links) == 5 and all(link.startswith("data:image/png") for link in links)
     assert ("span", {"class": "resampled"}) in page.tags
 
 

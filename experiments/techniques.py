@@ -11,11 +11,9 @@ import argparse
 import functools
 import json
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +25,18 @@ from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt
 from specjax.api.loading import Setup
 from specjax.api.requests import requests_for
 from specjax.core.state import State
-from specjax.drafters import expansion
 from specjax.engine.batch import THROUGHPUT_SECONDS
 from specjax.engine.request import Request, chunks_of
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.names import open_model
 
 TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
-NO_LOOKUP = "+ trees"
 SYSTEMS: dict[str, dict[str, object]] = {
     "plain": {"draft": None},
     "gamma 4": {"gamma": 4},
     **{f"gamma {gamma}, int8": {"gamma": gamma, "draft_weights": "int8"} for gamma in (2, 4, 6)},
     "+ stopping and the controller": {"verifier": "block"},
-    NO_LOOKUP: {},
+    "+ trees": {"lookup": False},
     "auto": {},
     "int4": {"draft_weights": "int4"},
     "32,768 tokens": {"draft_vocabulary": 32768},
@@ -63,7 +59,7 @@ class Suite(NamedTuple):
 
 HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OFF_SUBJECT = ("conversation", "translation", "qa")  # for a draft that was trained on arithmetic
-LADDER = ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", NO_LOOKUP, "auto", "int4"]
+LADDER = ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", "+ trees", "auto", "int4"]
 SUITES = {
     "techniques": Suite([*LADDER, "32,768 tokens", "lookup", "self", "random draft"], 6),
     "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
@@ -77,12 +73,6 @@ SUITES = {
     "head, short": Suite(["plain", "auto"], 12, tasks=OFF_SUBJECT, new_tokens=16),
     "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, tasks=SHORT_TASKS),
 }
-
-
-def patched_for(name: str) -> AbstractContextManager:
-    return mock.patch.object(
-        expansion, "LOOKUP_WEIGHT", (0,) if name == NO_LOOKUP else expansion.LOOKUP_WEIGHT
-    )
 
 
 class Race:
@@ -134,8 +124,7 @@ class Race:
         read = plain.prefilled(requests, plain.capacity_for(longest + 16))
         shared, states, found = plain.clock() - started, {}, dict[str, Any]()
         for name in names:
-            with patched_for(name):
-                states[name], seconds = self._start(name, read, requests)
+            states[name], seconds = self._start(name, read, requests)
             found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
             found[name] |= {"widths": [], "counts": []}
         turn = TURN_SECONDS if len(requests) == 1 else THROUGHPUT_SECONDS
@@ -144,8 +133,7 @@ class Race:
             runner, record = self.runner(name)[0].for_requests(requests), found[name]
             rounds = max(1, round(turn * len(record["widths"]) / (record["decode"] or 1)))
             started = runner.clock()
-            with patched_for(name):  # a loop that was let go is traced again
-                states[name], trace, rounds = runner.run(states[name], rounds)
+            states[name], trace, rounds = runner.run(states[name], rounds)
             record["decode"] += runner.clock() - started
             record["tokens"] += int(trace.count[:rounds].sum())
             record["steps"] += int(trace.steps[:rounds, 0].sum())

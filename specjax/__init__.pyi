@@ -1,3 +1,5 @@
+from . import distill as distill
+from . import study as study
 from .api.decoder import Decoder as Decoder
 from .api.loading import load as load
 from .core.protocols import Choice as Choice

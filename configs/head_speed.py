@@ -15,5 +15,5 @@ def get_config() -> ConfigDict:
     config.target = "HuggingFaceTB/SmolLM2-360M-Instruct"
     config.draft = ("runs/distill_head/draft", "HuggingFaceTB/SmolLM2-135M-Instruct")
     config.prompts, config.categories, config.per_category = "question.jsonl", ("math_reasoning",), 12
-    config.gamma = (3, "auto")
+    config.gamma, config.lookup = (3, "auto"), True  # as `load` has it
     return config

@@ -64,6 +64,7 @@ def main() -> None:
         target=config["target"],
         draft=list(drafts.values()),
         verifier=list(SHAPES),
+        lookup=True,  # as `load` has it
         prompts=args.test,
         categories=[config["eval.focus"]],
         per_category=args.prompts,

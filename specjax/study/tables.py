@@ -78,6 +78,8 @@ def stacked(runs: Sequence[Run], frame_of: Callable[..., pd.DataFrame], *argumen
                 label = cells.label_of(key, value)
                 frame[key] = [label if gamma else DRAFT_KEYS.get(key, label) for gamma in frame.gamma]
         frame["lookup"] = [x["lookup"] if cells.may_branch(x) else PLAIN for x in frame.to_dict("records")]
+        if "policy" in frame and "lookup" not in run.manifest["config"]:  # only auto had trees then
+            frame["lookup"] = frame.lookup.where(frame.policy.isin([PLAIN, cells.AUTO]), PLAIN)
         for key in cells.PART_KEYS:
             if key in frame:
                 frame[key] = frame[key].replace(_titles(run._parts.get(key, {})))
@@ -224,7 +226,7 @@ def warnings(run: Run) -> list[str]:
         if row.gamma == CONTROLLED and row.plain_share > 0.5:
             found.append(f"{row.plain_share:.0%} of rounds fell back to plain decoding ({label}).")
     for name in sorted({*summary.lookup} - {PLAIN}):
-        found.append(f"In the cells 'with {name}', its guesses count as the draft's own.")
+        found.append(f"In the cells 'with {name}', any guess of its that joined a tree counts for the draft.")
     if changed := changes_since_start(run.manifest):
         found.append(f"The run was resumed with other {' and '.join(changed)}.")
     return found

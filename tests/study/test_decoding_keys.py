@@ -40,6 +40,7 @@ def test_a_run_from_before_these_keys_resumes_only_without_them(tmp_path):
     defaults = {key: read_experiment(SMOKE, {})[key] for key in folders.FORMAT.implied}
     # As a run records them, where they make no difference.
     defaults |= {"use_generation_config": False, "separate_reasoning": False}
+    defaults |= {"lookup": True}  # as `run` gives it for such a folder
     assert folders.FORMAT.claim(run, {"config": config | defaults}, {})["resumed"]
     with pytest.raises(SpecjaxError, match="system = None, not 'Hi'"):
         folders.FORMAT.claim(run, {"config": config | {"system": "Hi"}}, {})

@@ -40,6 +40,7 @@ def test_format_2_opens_whole_and_beside_format_1():
     assert len(run.rounds) == run.requests.rounds.sum() and run.requests.score.count() == 24
     both = tables.stacked([specjax.load_run(STORED), run], specjax.Run.summary)
     assert set(both.max_new_tokens) == {4, 6, 16} and len(set(tables.labels(both))) == len(both) == 14
+    assert not any("lookup" in label for label in tables.labels(both))  # neither could draft a tree
 
 
 def test_an_unfinished_run_of_format_1_resumes_though_its_prompts_have_answers(copy, monkeypatch):

@@ -16,6 +16,7 @@ from tests import tiny
 pytest.importorskip("tunix")
 
 import qwix
+from tunix.models.qwen2.params import create_model_from_safe_tensors
 from tunix.rl import common
 from tunix.rl import rl_cluster as clusters
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
@@ -40,19 +41,19 @@ class Numbers:
 
 
 @pytest.fixture(scope="module")
-def decoders(tmp_path_factory):
+def folders(tmp_path_factory):
     def with_published_names(weights):
         for name in [name for name in weights if name != "lm_head.weight"]:
             weights[f"model.{name}"] = weights.pop(name)
 
     @functools.cache
-    def decoder(family):
+    def folder_of(family):
         # tunix's Llama 3 and Qwen 3 have this rope_theta, whatever their configs say.
         config = {"model_type": family.replace("llama3", "llama"), "rope_theta": 1e6, "rms_norm_eps": 1e-6}
         folder = tiny.write_model(tmp_path_factory.mktemp(family), vocab_size=64, head_dim=12, **config)
-        return tiny.decoder(tiny.change_weights(folder, with_published_names), "lookup")
+        return tiny.change_weights(folder, with_published_names)
 
-    return decoder
+    return folder_of
 
 
 def actor_like(family, lora):
@@ -79,11 +80,12 @@ def mesh():
 
 
 @pytest.fixture
-def cluster_of(mesh, decoders):
-    return lambda actor, family="llama3", **options: new_cluster(mesh, actor, decoders(family), **options)
+def cluster_of(mesh, folders):
+    return lambda actor, family="llama3", **options: new_cluster(mesh, actor, folders(family), **options)
 
 
-def new_cluster(mesh, actor, decoder, config=CONFIG, lora_alpha=ALPHA):
+def new_cluster(mesh, actor, folder, config=CONFIG, lora_alpha=ALPHA):
+    decoder = tiny.decoder(folder, "history")
     training = clusters.RLTrainingConfig(
         actor_optimizer=optax.adam(0.02), eval_every_n_steps=99, max_steps=12
     )
@@ -117,6 +119,15 @@ def assert_on_policy(cluster):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_the_rollouts_are_the_actors(cluster_of, family):
     assert_on_policy(cluster_of(actor_like(family, lora=True), family))
+
+
+def test_what_tunix_loads_comes_back_as_it_was_stored(cluster_of, folders, mesh):
+    config = actor_like("qwen2", lora=False).config
+    actor = create_model_from_safe_tensors(str(folders("qwen2")), config, mesh, np.float32)
+    rollout = cluster_of(actor, "qwen2").rollout
+    stored = rollout.decoder.weights
+    rollout.update_params(nnx.state(actor))
+    jax.tree.map(np.testing.assert_array_equal, rollout.decoder.weights, stored)
 
 
 @pytest.mark.parametrize("lora", [False, True])

@@ -20,6 +20,7 @@ from specjax.distill.students.protocol import Student, changed
 from specjax.distill.teacher import Teacher, TeacherParams
 from specjax.engine import hosts
 from specjax.engine.reader import Chunk, Reader
+from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.model import LanguageModel
@@ -69,6 +70,12 @@ def _taps_and_hidden(chunk: Chunk) -> Float32[Array, "N F"]:
     return jnp.concatenate(found, -1, jnp.float32)[0]
 
 
+def _read(runner: ModelRunner, reader: Reader, text: tuple[int, ...]) -> Float[np.ndarray, "T-1 F"]:
+    with runner.runtime.lock:
+        chunks = reader(list(text[:-1]), list(text[1:]))
+        return np.concatenate([found[places >= 0] for found, places in chunks])
+
+
 class LiveTeacher(Teacher):
     """For one step. The target runs as it does in decoding, so training needs no second copy of it."""
 
@@ -82,9 +89,10 @@ class LiveTeacher(Teacher):
             )
         super().__init__(its, student.taps)
         self._runner, self._student = decoder._runner, student
-        self._reader = Reader(self._runner, _taps_and_hidden if self.is_own else _taps, self.layers)
+        reader = Reader(self._runner, _taps_and_hidden if self.is_own else _taps, self.layers)
         self._places: dict[int, tuple[tuple[int, ...], int]] = {}  # of each example: its text, and its start
-        self._features = functools.lru_cache(8)(self._read)  # a long text's windows mostly come together
+        # A long text's windows mostly come together. A cached method would be a cycle, and keep old weights.
+        self._features = functools.lru_cache(8)(functools.partial(_read, self._runner, reader))
 
     def weight(self, name: str) -> np.ndarray:
         target = cast(LanguageModel, self._runner.loop.target)
@@ -130,11 +138,6 @@ class LiveTeacher(Teacher):
                 f"its {len(ids):,} tokens exceed the context of {self.config.context:,}; shorten it"
             )
         return tuple(token_ids(ids, self.config.vocabulary))
-
-    def _read(self, text: tuple[int, ...]) -> Float[np.ndarray, "T-1 F"]:
-        with self._runner.runtime.lock:
-            chunks = self._reader(list(text[:-1]), list(text[1:]))
-            return np.concatenate([found[places >= 0] for found, places in chunks])
 
     def features_of(self, example: Example, length: int = 0) -> Float[np.ndarray, "T-1 F"]:
         """The target reads the whole text, whatever part of it the example is."""

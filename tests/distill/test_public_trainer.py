@@ -1,6 +1,7 @@
 """`specjax.distill.Trainer`, beside a decoder whose target changes."""
 
 import contextlib
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -269,3 +270,16 @@ def test_a_step_that_is_not_finite_is_not_taken():
     with pytest.raises(SpecjaxError, match="the step was not taken"):
         trainer.step(decoder.using(weights=huge), TEXTS)
     assert trainer.step(decoder, TEXTS)[1] == before
+
+
+def test_old_targets_are_let_go_without_the_garbage_collector():
+    decoder = specjax.load("toy:target", "toy:draft", gamma=2, dtype="float32", mesh={})
+    trainer, weights, held = Trainer(decoder, optax.adam(1e-3), length=16, rows=1), decoder.weights, []
+    gc.disable()
+    try:
+        for _ in range(5):
+            decoder, _ = trainer.step(decoder.using(weights=weights), [[1, 2, 3, 4, 5]])
+            held.append(sum(x.nbytes for x in jax.live_arrays()))
+    finally:
+        gc.enable()
+    assert held[-1] <= held[1]

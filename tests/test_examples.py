@@ -16,7 +16,15 @@ SMALL = {"target": "toy:target", "draft": "toy:draft", "mesh": {}, "max_new_toke
 SMALL |= {"points": [(0.6, 2)], "losses": ["lk"], "steps": 2, "tested": 4, "gamma": 4}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/extending.md", "notebooks/first_steps.ipynb"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README.md",
+        "docs/extending.md",
+        "notebooks/first_steps.ipynb",
+        pytest.param("docs/rollouts.md", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_example_runs(name, parrot, monkeypatch, capsys):
     text = (ROOT / name).read_text()
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
@@ -43,7 +51,9 @@ def code_cells(path):
 SLOW_NOTEBOOKS = [pytest.param(x, marks=pytest.mark.exhaustive) for x in ("own_drafter", "distillation")]
 
 
-@pytest.mark.parametrize("name", ["five_stages", "theory", "sweep", "block_drafts", *SLOW_NOTEBOOKS])
+@pytest.mark.parametrize(
+    "name", ["five_stages", "theory", "sweep", "block_drafts", "rollouts", *SLOW_NOTEBOOKS]
+)
 def test_the_notebook_runs_at_small_size_and_is_stored_with_its_outputs(name, monkeypatch, small_tables):
     cells, names, shown = code_cells(ROOT / "notebooks" / f"{name}.ipynb"), {}, []
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))

@@ -18,6 +18,7 @@ from specjax.distill.students import registry
 from specjax.distill.students.base import Trainable
 from specjax.distill.students.protocol import Student, changed
 from specjax.distill.teacher import Teacher, TeacherParams
+from specjax.drafters.model import ModelDrafter
 from specjax.engine import hosts
 from specjax.engine.reader import Chunk, Reader
 from specjax.engine.runner import ModelRunner
@@ -47,6 +48,12 @@ def student_of(decoder: Decoder, options: Mapping[str, Any]) -> Trainable:
             raise SpecjaxError(
                 f"the decoder's draft is {what}, which cannot be trained; load it with a model, a head, "
                 "a block draft or a Student, or start a new head with student='eagle3'"
+            )
+        is_built_in = isinstance(setup.draft, Checkpoint) and isinstance(decoder.drafter, ModelDrafter)
+        if is_built_in and "params" in vars(decoder.drafter):
+            raise SpecjaxError(
+                "the draft's params were assigned by hand, and training would start from its checkpoint's; "
+                "save them as a checkpoint and load that, or make the draft a Student"
             )
         given = setup.draft if isinstance(setup.draft, Student) else setup.draft.name
         changes["student"] = f"./{given}" if str(given) in registry.FROM_SCRATCH else given  # a folder's name

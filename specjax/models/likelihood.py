@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Bool, Float32, Int
 
 from specjax.core.protocols import Model, PyTree, Span
 from specjax.kernels.cache import SLOT_BLOCK
@@ -37,7 +37,12 @@ def token_logprobs(
         found = _by_vocabulary(*form, weights, inputs, labels, temperature)
     else:
         found = _by_position(model, weights, inputs, labels, temperature)
-    return jnp.where(labels < 0, 0, jnp.where(labels < model.vocabulary, found, jnp.nan))
+    is_defined = (labels < model.vocabulary) & ~_follows_padding(tokens)
+    return jnp.where(labels < 0, 0, jnp.where(is_defined, found, jnp.nan))
+
+
+def _follows_padding(tokens: Int[Array, "B T"]) -> Bool[Array, "B T-1"]:
+    return (tokens[:, 1:] >= 0) & (jnp.cumsum(tokens[:, :-1] < 0, axis=1) > 0)
 
 
 def _checked(model: Model, tokens: ArrayLike, temperature: ArrayLike) -> Array:
@@ -52,6 +57,8 @@ def _checked(model: Model, tokens: ArrayLike, temperature: ArrayLike) -> Array:
         raise ContextError(f"{ids.shape[1]:,} tokens are beyond the context of {model.context:,}; give fewer")
     if not isinstance(largest := ids.max(), jax.core.Tracer) and int(largest) >= model.vocabulary:
         raise SpecjaxError(f"tokens have the id {largest}; give ids below {model.vocabulary}")
+    if not isinstance(is_misplaced := _follows_padding(ids).any(), jax.core.Tracer) and is_misplaced:
+        raise SpecjaxError("a token follows a negative id, which is padding; pad the rows on the right")
     is_number = isinstance(temperature, int | float | np.number | np.ndarray | jax.Array) and not np.ndim(
         temperature
     )

@@ -234,9 +234,9 @@ def test_a_stream_is_the_answer_and_a_cut_thought_is_warned_of(thinker, caplog):
 
 def test_a_chat_shows_the_thought_on_stderr_and_keeps_the_answer_alone(thinker, capsys, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
-    prompts, start = [], specjax.api.decoder.start
+    prompts, start = [], specjax.Decoder._start
     monkeypatch.setattr(
-        "specjax.api.decoder.start", lambda *x, **y: prompts.append(x[2][0].prompt) or start(*x, **y)
+        specjax.Decoder, "_start", lambda *x, **y: prompts.append(x[1][0].prompt) or start(*x, **y)
     )
     assert main(["chat", "--target", str(thinker), "--mesh", "model=1"]) == 0
     out, err = capsys.readouterr()

@@ -355,6 +355,9 @@ def test_a_model_of_the_users_own():
     found = jax.jit(decoder.token_logprobs)(weights, padded, 0.5)
     np.testing.assert_allclose(found, np.pad(expected, ((0, 0), (0, 1))), atol=1e-5)
     before = tiny.tokens(decoder, [[0]], 4)
+    with pytest.raises(specjax.SpecjaxError, match="pad the rows on the right"):
+        decoder.token_logprobs(weights, [[-1, 1, 2]])
+    assert np.isnan(jax.jit(decoder.token_logprobs)(weights, np.array([[-1, 1, 2]]))).all()
     new = {"layer.table": np.roll(np.eye(64, dtype=np.float16), -1, 1), "gain": np.float32(-9)}
     new["layer.table"] *= -1
     with compilations() as seen:

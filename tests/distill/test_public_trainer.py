@@ -235,7 +235,10 @@ def test_a_wrapped_draft_model_learns_from_a_target_that_gives_logits_alone():
 
 def test_mistakes_are_named_and_lose_nothing():
     decoder, adam = tiny.decoder("toy:target", "toy:draft", verifier="coupled"), optax.adam(1e-3)
+    edited = decoder.using(draft="toy:draft")
+    edited.drafter.params = jax.tree.map(lambda x: x, edited.drafter.params)
     for arguments, options, message in [
+        ((edited, adam), {}, "assigned by hand"),
         ((decoder.using(draft="lookup"), adam), {}, "LookupDrafter, which cannot be trained"),
         ((decoder, "adamw"), {}, "give one of optax"),
         ((decoder, optax.lbfgs()), {}, "needs no more than the gradient"),

@@ -163,9 +163,8 @@ def assert_lowers_for_accelerators(traced):
 )
 def test_the_sharded_loop_lowers_for_accelerators(draft, options):
     runner = decoder(LLAMA, draft, data=2, model=4, **{"gamma": "auto"} | options)._runner
-    assert_lowers_for_accelerators(
-        jax.jit(runner.decode).trace(runner.layout(2, 256), runner.params, np.int32(1))
-    )
+    arguments = runner._decode_args(runner.layout(2, 256))
+    assert_lowers_for_accelerators(jax.jit(runner.programs.decode).trace(*arguments))
 
 
 @pytest.mark.exhaustive

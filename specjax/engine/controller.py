@@ -70,6 +70,14 @@ class Acceptance(NamedTuple):
             uncertainty=self.uncertainty + share * (history.uncertainty - self.uncertainty),
         )
 
+    def benefit_of_the_doubt(self) -> Float32[Array, ""]:
+        """Of a history: a standard error of the drafts accepted, less that which a full memory leaves.
+
+        A draft at rest gives no evidence, so a few unlucky rounds must not be enough to put it there.
+        """
+        excess = jax.lax.rsqrt(jnp.maximum(self.weight[0, 0], 1)) - (1 - LONG_MEMORY) ** 0.5
+        return jnp.sqrt(jnp.maximum(self.means[0, 0, 0], 0)) * jnp.maximum(excess, 0)
+
     def after(self, seen: Real[Array, "B 2 3"], rounds: Array, weight: Float32[Array, "B 2"]) -> "Acceptance":
         """`seen` is the mean of so many `rounds`, and `weight` what is left of the earlier ones'."""
         share = rounds / jnp.maximum(weight + rounds, 1)
@@ -151,7 +159,7 @@ class Controller(Policy):
         base, step, node = 1 + (costs.base - 1) / plain, costs.step / plain, costs.node * live / plain
         share_of_a_step = (PREFILL_INTENSITY * rows / self.ridge).clip(1 / BACKLOG_CHUNK, 1)
         return _Outlook(
-            tokens=1 + accepted,
+            tokens=1 + accepted + (0 if history is None else history.benefit_of_the_doubt()),
             cost=base + step * steps + node * nodes,
             step=step,
             node=node,

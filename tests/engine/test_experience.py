@@ -12,7 +12,7 @@ from specjax.core.protocols import Round
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelDrafter
 from specjax.engine import prefill
-from specjax.engine.controller import TYPICAL, Acceptance, Controller, Estimates
+from specjax.engine.controller import TYPICAL, Acceptance, Controller, Costs, Estimates
 from specjax.engine.request import idle_rows
 from tests import tiny
 
@@ -153,3 +153,14 @@ def test_a_subclass_is_spared_prompts_unless_it_prefills_in_its_own_way():
     members = {}, {"propose": None}, {"prefill": None}, {"prefill": None, "defers_prefill": True}
     assert [type("Own", (ModelDrafter,), x).defers_prefill for x in members] == [True, True, False, True]
     assert not LookupDrafter.defers_prefill
+
+
+@pytest.mark.parametrize(
+    ("accepted", "rounds", "is_kept"), [(0.5, 8, True), (0.5, 100, False), (0, 8, False)]
+)
+def test_a_few_unlucky_rounds_do_not_put_a_draft_to_rest(accepted, rounds, is_kept):
+    """The costs and the means are SmolLM2's, after a poor start with a draft that then gave 2.5 a round."""
+    costs = Costs(*np.float32([[1.08, 1.12], [0.07, 0.07], [0.13, 0.17]]))
+    means, uncertainty = np.float32([[[accepted, 2.1, 2.4], [0, 0, 0]]]), np.float32([[0.08, 0.08]])
+    history = Acceptance(means, uncertainty, np.float32([[rounds, 1]]), np.zeros((1, 2), np.int32))
+    assert (Controller(12, True, learns=True).break_even(Estimates(costs, history), 1) > 0) == is_kept

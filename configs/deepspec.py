@@ -7,7 +7,7 @@ https://github.com/deepseek-ai/DeepSpec, or with `--config.suite.source=FOLDER` 
 under the MIT licence, and each set has its own. The samples and the settings are those of its eval.py.
 
 `configs/deepspec.py:short` has SmolLM2-360M-Instruct, three drafts, two prompts from each benchmark and 32
-tokens, greedy and sampled. It should take about 6 minutes on two cores.
+tokens, greedy and sampled.
 """
 
 from ml_collections import ConfigDict

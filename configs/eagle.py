@@ -7,7 +7,7 @@ https://github.com/SafeAILab/EAGLE (Apache-2.0), or with `--config.suite.source=
 system prompt and the settings are those of its eagle/evaluation/gen_ea_answer_llama3chat.py.
 
 `configs/eagle.py:short` has SmolLM2-360M-Instruct, three drafts, two prompts from each benchmark and 32
-tokens. It should take about 6 minutes on two cores.
+tokens.
 """
 
 from ml_collections import ConfigDict

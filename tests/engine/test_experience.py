@@ -156,10 +156,10 @@ def test_a_subclass_is_spared_prompts_unless_it_prefills_in_its_own_way():
 
 
 @pytest.mark.parametrize(
-    ("accepted", "rounds", "is_kept"), [(0.5, 8, True), (0.5, 100, False), (0, 8, False)]
+    ("accepted", "rounds", "is_kept"), [(0.4, 8, True), (0.4, 100, False), (0, 8, False)]
 )
 def test_a_few_unlucky_rounds_do_not_put_a_draft_to_rest(accepted, rounds, is_kept):
-    """The costs and the means are SmolLM2's, after a poor start with a draft that then gave 2.5 a round."""
+    """Much as SmolLM2 had after a poor start, with a draft that then gave 2.4 tokens a round."""
     costs = Costs(*np.float32([[1.08, 1.12], [0.07, 0.07], [0.13, 0.17]]))
     means, uncertainty = np.float32([[[accepted, 2.1, 2.4], [0, 0, 0]]]), np.float32([[0.08, 0.08]])
     history = Acceptance(means, uncertainty, np.float32([[rounds, 1]]), np.zeros((1, 2), np.int32))

@@ -60,12 +60,12 @@ class GpuBackend(PallasBackend):
     ) -> list[Float[Array, "B N _"]] | None:
         """None if the XLA form must serve."""
         weights, rows = [matrix.weight for matrix in matrices], row_axis(self.mesh, len(x))
-        if isinstance(weights[0], Quantised) and weights[0].bits == 4:
+        if any(isinstance(weight, Quantised) for weight in weights):
             return None
         outputs, inputs = (self._model_axis if matrices[0].model_axis == axis else None for axis in (0, 1))
         is_partial = inputs is not None and self.mesh.shape["model"] > 1
         weight, result = P(outputs, inputs), P(rows, None, outputs)
-        specs = [Quantised(weight, P(outputs), 8) if isinstance(w, Quantised) else weight for w in weights]  # type: ignore[arg-type]
+        specs = [weight] * len(weights)
         held = jax.tree.map(
             lambda w, spec: self.shards(w, spec, TRIAL_OUTPUTS + len(w) % 128), weights, specs
         )

@@ -53,7 +53,7 @@ def tiling(rows: int, outputs: int, inputs: int, weights: Sequence[Weight], vari
 
 
 def input_dtype(weight: Weight) -> jnp.dtype:
-    return weight.scales.dtype if isinstance(weight, Quantised) else weight.dtype
+    return weight.dtype
 
 
 def _codes(weight: Weight) -> Array:

@@ -20,6 +20,7 @@ from specjax.kernels.cache import KeyValues
 from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.operands import AttentionInputs, Experts, LayerStep, Rotation
 from specjax.kernels.pallas import checks, trials
+from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.attention import Tree, tree_of
 from specjax.kernels.xla.backend import Backend
 from specjax.kernels.xla.experts import GroupedMatmul, expert_axes
@@ -211,6 +212,8 @@ class PallasBackend(Backend, ABC):
 
     def _grouped_matmul(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedMatmul:
         (rows, nodes, top), (over, inner) = chosen.shape, expert_axes(self.mesh, self.split, experts)
+        if any(isinstance(matrix.weight, Quantised) for matrix in experts[:3]):
+            return super()._grouped_matmul(experts, chosen)
         gate = self.shards(experts.gate.weight, P(over, inner), TRIAL_EXPERTS)
         down = self.shards(experts.down.weight, P(over, None, inner), TRIAL_EXPERTS)
         tokens = nodes * rows // (self.mesh.shape["data"] if row_axis(self.mesh, rows) else 1)

@@ -17,6 +17,7 @@ from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import RING_BLOCK, Cache, KeyValues, Recurrent
 from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights, Packer
+from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla import delta
 from specjax.kernels.xla.attention import attend_in_blocks, tree_of
 from specjax.kernels.xla.operations import Operations, rotate
@@ -93,7 +94,7 @@ class Backend(Operations):
         return {}
 
     def packers(
-        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
+        self, matrices: Mapping[str, jax.ShapeDtypeStruct | Quantised], identity: object = None
     ) -> Mapping[str, Packer]:
         """For those matrices that it holds in a layout of its own. Any thread may call each, once.
 
@@ -101,9 +102,9 @@ class Backend(Operations):
         """
         return {}
 
-    def unpack(self, held: PyTree, shape: tuple[int, ...], bits: int) -> Float[Array | np.ndarray, "*E O K"]:
+    def unpack(self, held: PyTree, shape: tuple[int, ...]) -> Float[Array | np.ndarray, "*E O K"]:
         """A matrix of that shape, from the form in which it is held."""
-        return held.dequantised(shape[-1]) if bits else held
+        return held.dequantised(shape[-1]) if isinstance(held, Quantised) else held
 
     def buffer_dtype(self, dtype: DTypeLike) -> np.dtype:
         """For an array of activations that XLA updates in place."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.devices import row_axis
 from specjax.kernels.operands import Experts
+from specjax.kernels.xla.matrices import Weight, codes_of, specs_of, widened
 
 _LARGEST_TILE = 256  # rows
 _BY_ROW = jax.lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
@@ -22,17 +23,14 @@ class Runs(NamedTuple):
 
 
 # Each row through its expert's matrix, in each of several stacks. A row that has none may give anything.
-GroupedMatmul = Callable[
-    [Float[Array, "M K"], list[Float[Array, "E O K"]], Runs], list[Float32[Array, "M O"]]
-]
+GroupedMatmul = Callable[[Float[Array, "M K"], list[Weight], Runs], list[Float32[Array, "M O"]]]
 
 
-def ragged_matmul(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs
-) -> list[Float32[Array, "M O"]]:
+def ragged_matmul(x: Float[Array, "M K"], stacks: list[Weight], runs: Runs) -> list[Float32[Array, "M O"]]:
     x, precision = x.astype(stacks[0].dtype), "highest" if stacks[0].dtype == jnp.float32 else None
     return [
-        jax.lax.ragged_dot_general(x, each, runs.sizes, _BY_ROW, precision, jnp.float32) for each in stacks
+        jax.lax.ragged_dot_general(x, codes_of(each), runs.sizes, _BY_ROW, precision, jnp.float32)
+        for each in stacks
     ]
 
 
@@ -41,20 +39,21 @@ def most_tiles(rows: int, experts: int, size: int) -> int:
     return min(rows, experts) + max(rows - experts, 0) // size
 
 
-def tiled_matmul(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs
-) -> list[Float32[Array, "M O"]]:
+def tiled_matmul(x: Float[Array, "M K"], stacks: list[Weight], runs: Runs) -> list[Float32[Array, "M O"]]:
     """A tile of one expert's rows at a time. Off a TPU, `ragged_dot` takes every row through every expert."""
-    experts, precision = len(stacks[0]), "highest" if stacks[0].dtype == jnp.float32 else None
+    (experts, outputs, _), precision = (
+        codes_of(stacks[0]).shape,
+        "highest" if stacks[0].dtype == jnp.float32 else None,
+    )
     size = min(max(len(x) // experts, 2), _LARGEST_TILE)
     padded, ends = jnp.pad(x.astype(stacks[0].dtype), ((0, size), (0, 0))), runs.sizes.cumsum()
 
     def through(owner: Array, rows: Array) -> list[Array]:
         # On a CPU, XLA would otherwise widen every expert to float32 ahead of the loop.
         held, owner = jax.lax.optimization_barrier((stacks, owner))
+        wide = [widened(each[owner], x.shape[1]) for each in held]
         return [
-            jnp.matmul(rows, each[owner].T, precision=precision, preferred_element_type=jnp.float32)
-            for each in held
+            jnp.matmul(rows, each.T, precision=precision, preferred_element_type=jnp.float32) for each in wide
         ]
 
     def step(_: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
@@ -65,7 +64,7 @@ def tiled_matmul(
         written = [jax.lax.dynamic_update_slice_in_dim(old, new, first, 0) for old, new in tiles]
         return jnp.minimum(first + size, ends[owner]), written
 
-    start = jnp.int32(0), [jnp.zeros((len(padded), each.shape[1]), jnp.float32) for each in stacks]
+    start = jnp.int32(0), [jnp.zeros((len(padded), outputs), jnp.float32)] * len(stacks)
     _, results = jax.lax.fori_loop(0, most_tiles(len(x), experts, size), jax.checkpoint(step), start)
     return [each[: len(x)] for each in results]
 
@@ -74,8 +73,13 @@ def expert_axes(mesh: Mesh, split: bool, experts: Experts) -> tuple[str | None, 
     """The mesh's axes that the experts, and each one's width, are spread over."""
     return tuple(
         axis if split and (ways := mesh.shape.get(axis, 1)) > 1 and size % ways == 0 else None
-        for axis, size in zip(("expert", "model"), jnp.shape(experts.gate.weight), strict=False)  # type: ignore[arg-type]
+        for axis, size in zip(("expert", "model"), codes_of(experts.gate.weight).shape, strict=False)
     )
+
+
+def stack_axes(over: str | None, inner: str | None) -> list[tuple[str | None, ...]]:
+    """Of the gate, the up and the down matrices."""
+    return [(over, inner, None), (over, inner, None), (over, None, inner)]
 
 
 def mix(
@@ -90,11 +94,13 @@ def mix(
     live: Bool[Array, "B N"],
 ) -> Float32[Array, "B N H"]:
     """Each device works on its own experts and its part of their width. One sum joins both."""
-    weights = [jnp.asarray(matrix.weight) for matrix in experts[:3]]
+    weights = [matrix.weight for matrix in experts[:3]]
     over, inner = expert_axes(mesh, split, experts)
 
-    def on_device(x: Array, chosen: Array, shares: Array, weights: list[Array], biases: list[Array]) -> Array:
-        held, top = len(weights[0]), chosen.shape[2]
+    def on_device(
+        x: Array, chosen: Array, shares: Array, weights: list[Weight], biases: list[Array]
+    ) -> Array:
+        held, top = len(codes_of(weights[0])), chosen.shape[2]
         owners = chosen.ravel() - (jax.lax.axis_index(over) * held if over else 0)
         owners = jnp.where((owners >= 0) & (owners < held), owners, held)
         order = jnp.argsort(owners)
@@ -114,13 +120,8 @@ def mix(
         return jax.lax.psum(total, tuple(filter(None, (over, inner))))
 
     rows, into = P(row_axis(mesh, len(x))), P(over, inner)
-    specs = (
-        rows,
-        rows,
-        rows,
-        [into, into, P(over, None, inner)],
-        [into, into, P(over)][: len(experts.biases or ())],
-    )
+    parts = [specs_of(weight, *axes) for weight, axes in zip(weights, stack_axes(over, inner), strict=True)]
+    specs = rows, rows, rows, parts, [into, into, P(over)][: len(experts.biases or ())]
     call = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
     chosen, shares = jnp.where(live[..., None], chosen, -1), jnp.where(live[..., None], shares, 0)
     return call(x, chosen, shares, weights, list(experts.biases or ()))

@@ -30,6 +30,7 @@ from specjax.kernels.operands import (
 )
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.experts import GroupedMatmul, mix, ragged_matmul, tiled_matmul
+from specjax.kernels.xla.matrices import Weight, codes_of, widened
 
 CLAMP = 7.0
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -65,14 +66,10 @@ def rotate(x: Float32[Array, "B N H D"], rotation: Rotation | None) -> Float32[A
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def _through(x: Float[Array, "B N K"], matrix: Array | Quantised) -> Float32[Array, "B N O"]:
-    if not isinstance(matrix, Quantised):
-        return matmul("bnk,ok->bno", x, matrix)
-    # Or XLA would widen the codes ahead of the loop, and read the wide copy in it.
-    held, x = jax.lax.optimization_barrier((matrix, x))
-    if held.scales.shape[1] == 1:
-        return _through(x, held.widened(x.shape[2])) * held.scales[:, 0]
-    return _through(x, held.dequantised(x.shape[2]))
+def through(x: Float[Array, "*rows K"], weight: Weight) -> Float32[Array, "*rows O"]:
+    if isinstance(weight, Quantised):  # or XLA would widen it ahead of the loop, and read the wide copy in it
+        weight, x = jax.lax.optimization_barrier((weight, x))
+    return matmul("...k,ok->...o", x, widened(weight, x.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -99,19 +96,24 @@ class Operations(ABC):
             results.append((x, cache))
         return results
 
-    def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
+    def embed(self, table: Weight, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
         """Rows of a matrix, which are `width` long."""
         # On a CPU, XLA would otherwise widen the whole table to float32 ahead of the loop.
         table, ids = jax.lax.optimization_barrier((table, ids))
-        ways = self.mesh.shape["model"] if self.split else 1
-        if ways == 1 or len(table) % ways:
-            return jnp.take(table, ids, axis=0, mode="clip").astype(jnp.float32)
+        size, ways = len(codes_of(table)), self.mesh.shape["model"] if self.split else 1
 
-        def own_rows(part: Array, ids: Array) -> Array:
+        def look_up(table: Weight, ids: Array) -> Array:
+            rows = jax.tree.map(lambda part: jnp.take(part, ids, axis=0, mode="clip"), table)
+            return widened(rows, width).astype(jnp.float32)
+
+        if ways == 1 or size % ways:
+            return look_up(table, ids)
+
+        def own_rows(part: Weight, ids: Array) -> Array:
             """Left to itself, XLA gathers the whole table on every device."""
-            own = ids.clip(0, len(table) - 1) - jax.lax.axis_index("model") * len(part)
-            rows = jnp.take(part, own, axis=0, mode="clip").astype(jnp.float32)
-            return jax.lax.psum(jnp.where(((own >= 0) & (own < len(part)))[..., None], rows, 0), "model")
+            own = ids.clip(0, size - 1) - jax.lax.axis_index("model") * (size // ways)
+            is_own = (own >= 0) & (own < size // ways)
+            return jax.lax.psum(jnp.where(is_own[..., None], look_up(part, own), 0), "model")
 
         rows = P(row_axis(self.mesh, len(ids)))
         return jax.shard_map(own_rows, mesh=self.mesh, in_specs=(P("model"), rows), out_specs=rows)(
@@ -125,7 +127,7 @@ class Operations(ABC):
         nodes = x.shape[1]
         if nodes == 1 and self.on_cpu:  # XLA's one-row bfloat16 matmul is several times slower there
             x = jnp.pad(x, ((0, 0), (0, 1), (0, 0)))
-        return [_through(x, matrix.weight)[:, :nodes] for matrix in matrices]
+        return [through(x, matrix.weight)[:, :nodes] for matrix in matrices]
 
     def add_linear(
         self,
@@ -174,7 +176,8 @@ class Operations(ABC):
         return chosen, jnp.exp(best - jax.nn.logsumexp(best if renormalise else logits, -1, keepdims=True))
 
     def _grouped_matmul(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedMatmul:
-        return ragged_matmul if platform_of(self.mesh) == "tpu" else tiled_matmul
+        is_quantised = any(isinstance(matrix.weight, Quantised) for matrix in experts[:3])
+        return ragged_matmul if platform_of(self.mesh) == "tpu" and not is_quantised else tiled_matmul
 
     def experts(
         self,

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Float32, Int
 from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights, LayerStep
 from specjax.kernels.xla import delta
-from specjax.kernels.xla.operations import Operations, matmul, rotate
+from specjax.kernels.xla.matrices import Weight
+from specjax.kernels.xla.operations import Operations, matmul, rotate, through
 
 
 @struct.dataclass
@@ -35,9 +36,9 @@ class TrainingOperations(Operations):
     def fastest_dtype(self) -> str:
         return "float32" if self.on_cpu else "bfloat16"
 
-    def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
+    def multiplier(self, matrix: Weight) -> Callable[[Array], Array]:
         """The function x -> x @ matrix.T."""
-        return lambda x: matmul("...k,ok->...o", x, matrix)
+        return lambda x: through(x, matrix)
 
     def through_layers(
         self, apply: LayerStep, x: Float32[Array, "B N H"], layers: Sequence[PyTree]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array
 
 from specjax.core.protocols import Model, Part, PyTree
@@ -91,6 +92,11 @@ def _placed_like(old: Any, new: Any) -> Any:
     return copied(new.astype(jnp.result_type(old)), getattr(old, "sharding", None))
 
 
+def _is_weight(node: object) -> bool:
+    """An array, or a quantised matrix, which is a tree of its own."""
+    return hasattr(node, "dtype") and not isinstance(node, np.generic | nnx.Variable)
+
+
 def _with(part: T, attributes: Mapping[str, object]) -> T:
     other = copy.copy(part)
     for name, value in attributes.items():
@@ -126,13 +132,14 @@ class Replacement:
 
     def _record(self, old: Any, new: Any) -> None:
         self._parts[id(old)] = new
-        for before, after in zip(*map(jax.tree.leaves, (old.params, new.params)), strict=True):
-            if isinstance(before, np.ndarray | jax.Array):
-                self._arrays[id(before)] = before, after
+        after = dict(jax.tree.leaves_with_path(new.params, is_leaf=_is_weight))
+        for path, before in jax.tree.leaves_with_path(old.params, is_leaf=_is_weight):
+            if _is_weight(before) and path in after:
+                self._arrays[id(before)] = before, after[path]
 
     def swapped(self, params: PyTree) -> PyTree:
         """With the successor of each array that has one."""
-        old, structure = jax.tree.flatten(params)
+        old, structure = jax.tree.flatten(params, _is_weight)
         new = [self._arrays.get(id(x), (x, x))[1] for x in old]
         return params if all(map(operator.is_, old, new)) else jax.tree.unflatten(structure, new)
 

@@ -52,8 +52,8 @@ class LanguageModel(Network[Transformer], Model):
         split: bool = True,
         weight_format: WeightFormat = AS_STORED,
     ) -> None:
-        # A format changes the output layer and not the embedding, so the two cannot be one matrix.
-        self._copies_output = config.tied and weight_format != AS_STORED
+        # An output layer that is cut cannot be the embedding too.
+        self._copies_output = config.tied and weight_format.vocabulary is not None
         config = replace(config, tied=config.tied and not self._copies_output)
         super().__init__(config, dtype, backend, split, weight_format)
         self.context, self.layers = config.context, len(config.layers)
@@ -89,12 +89,20 @@ class LanguageModel(Network[Transformer], Model):
     def _build(self, sizes: Sizes) -> Transformer:
         return Transformer(self.config, sizes)
 
+    @property
+    def _stacks(self) -> Stacks:
+        schemes: list[tuple] = [(layer,) for layer in self.config.layers]
+        for name, place in self._places.items():
+            if name.startswith("layers."):
+                schemes[int(name.split(".")[1])] += (place.scheme,)
+        return Stacks.of(schemes)
+
     def _stacked_names(self) -> dict[str, list[str]]:
         if not self.backend.stacks_layers:
             return {}
         return {
             f"stacks.{stack}.{part}": [f"layers.{layer}.{part}" for layer in members]
-            for stack, members in enumerate(Stacks.of(self.config.layers).members)
+            for stack, members in enumerate(self._stacks.members)
             for name in self._described
             if (part := name.removeprefix(f"layers.{members[0]}.")) != name
         }
@@ -107,20 +115,20 @@ class LanguageModel(Network[Transformer], Model):
         """One for each layer, or for each stack of like layers if the backend stacks them."""
         caches: list[PyTree] = super().init_cache(rows, capacity)
         if self.stacked:
-            stacks = Stacks.of(self.config.layers).members
-            caches = [_repeated(caches[members[0]], len(members)) for members in stacks]
+            caches = [_repeated(caches[members[0]], len(members)) for members in self._stacks.members]
         return [*caches, Routing(jnp.zeros(rows, jnp.float32))] if self.is_sparse else caches
 
     def layer_caches(self, cache: list[PyTree]) -> list[PyTree]:
         """Each layer's, as the backend's `attend` takes it."""
         if not self.stacked:
             return cache
-        return [InStack(cache[stack], index) for stack, index in Stacks.of(self.config.layers).places]
+        return [InStack(cache[stack], index) for stack, index in self._stacks.places]
 
     def forward(
         self, params: Weights, cache: list[PyTree], span: Span, taps: tuple[int, ...] = ()
     ) -> tuple[Float32[Array, "B N H"], Float32[Array, "B N F"] | None, list[PyTree]]:
-        done = self.module(params).run(self.backend, cache[: len(cache) - self.is_sparse], span, taps)
+        caches, stacks = cache[: len(cache) - self.is_sparse], self._stacks if self.stacked else None
+        done = self.module(params).run(self.backend, caches, span, taps, stacks=stacks)
         if done.chosen is None or not self.config.experts:
             return done.hidden, done.features, done.caches
         chosen = jnp.where(span.live[..., None], done.chosen, -1)

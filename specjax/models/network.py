@@ -1,8 +1,10 @@
 """An NNX module on a mesh, as a flat dict of weights with their shapes and shardings."""
 
 import copy
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
@@ -12,11 +14,14 @@ from flax import nnx
 from jaxtyping import Array
 
 from specjax.kernels.cache import WIDEST_ROUND, Cache
+from specjax.kernels.quantised import Scheme
+from specjax.kernels.quantiser import SCHEMES
 from specjax.kernels.xla.backend import Backend
 from specjax.models import placement
 from specjax.models.checkpoints.naming import Published
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.linear import AbstractWeight, Sizes
+from specjax.models.precision import bits_for
 from specjax.models.sharding import axis_sources, sharding
 
 Weights = dict[str, Array]
@@ -26,7 +31,7 @@ Module = TypeVar("Module", bound=nnx.Module)
 class WeightFormat(NamedTuple):
     """What is done to a model's weights as they load, to make it cheaper."""
 
-    bits: int = 0  # of every matrix but the embeddings; 0 leaves them as they are
+    bits: int = 0  # of most matrices, as `bits_for` decides; 0 leaves them as they are
     vocabulary: int | None = None  # the output layer keeps the first so many tokens
 
 
@@ -60,7 +65,10 @@ class Network(ABC, Generic[Module]):
     def _lay_out(self, config: ModelConfig) -> None:
         self.config, split, weight_format = config, self.split, self.weight_format
         ways = self.mesh.shape if split else {}
-        sources = axis_sources(config, ways.get("model", 1), weight_format.vocabulary, ways.get("expert", 1))
+        is_quantised = bool(weight_format.bits or config.quantisation)
+        sources = axis_sources(
+            config, ways.get("model", 1), weight_format.vocabulary, ways.get("expert", 1), is_quantised
+        )
         self._sizes = sizes = {axis: len(indices) for axis, indices in sources.items()}
 
         weights, self._structure = jax.tree.flatten_with_path(self._build(sizes))
@@ -73,12 +81,22 @@ class Network(ABC, Generic[Module]):
                 jnp.dtype(jnp.float32) if weight.role == "vector" else self.dtype,
                 sharding(self.mesh, weight.axes if split else ()),
                 weight.role != "vector",
-                weight_format.bits if weight.role == "matrix" else 0,
             )
             for name, weight in self._described.items()
         }
-        self.stacked = self._stacked_names()
+        self._choose_schemes(dict.fromkeys(self._places))
         self.params: dict = placement.shapes(self._places, self.stacked)
+
+    def _choose_schemes(self, stored: Mapping[str, Scheme | None]) -> None:
+        """For the weights that come in those schemes. One keeps its own, unless fewer bits are asked for."""
+        self._places = dict(self._places)
+        for name, scheme in stored.items():
+            if (asked := self.weight_format.bits) and self._described[name].role == "matrix":
+                layer = re.match(r"layers\.(\d+)\.", name)
+                bits = bits_for(asked, name, int(layer[1]) if layer else None, len(self.config.layers))
+                scheme = scheme if scheme and scheme.bits <= bits else SCHEMES[bits]
+            self._places[name] = replace(self._places[name], scheme=scheme)
+        self.stacked = self._stacked_names()
 
     def _stacked_names(self) -> dict[str, list[str]]:
         """Those of `params` that are stacks, [layers, ...], each with the names of its layers' weights."""
@@ -122,25 +140,34 @@ class Network(ABC, Generic[Module]):
         """A lone CPU device's memory is the host's, where NumPy needs no copy, and compiles nothing."""
         return np.asarray(weight) if self.backend.on_cpu and self.mesh.size == 1 else weight
 
+    def _held(self, name: str) -> Any:
+        for stack, names in self.stacked.items():
+            if name in names:
+                index = names.index(name)
+                return jax.tree.map(lambda part: np.asarray(part)[index], self.params[stack])  # noqa: B023
+        return self.params[name]
+
     def weight(self, name: str) -> Any:
         """In its stored shape, and widened if it is quantised. It may share memory with `params`."""
-        stack = next((stack for stack, names in self.stacked.items() if name in names), None)
-        held = np.asarray(self.params[stack])[self.stacked[stack].index(name)] if stack else self.params[name]
-        if (place := self._places[name]).is_matrix:
-            held = self.backend.unpack(held, place.abstract.shape, place.bits)
-        return place.unpadded(held)
+        place, held = self._places[name], self._held(name)
+        return place.unpadded(self.backend.unpack(held, place.abstract.shape) if place.is_matrix else held)
 
     def with_weights(self, new: Mapping[str, Any]) -> Self:
         """Another, with these in place of its own. They have our names and the stored shapes."""
         new = {name: self.at_hand(x) for name, x in new.items() if name in self._places}
-        stacked = {stack: names for stack, names in self.stacked.items() if not new.keys().isdisjoint(names)}
-        wanted = set(new).union(*stacked.values())
-        places = {name: place for name, place in self._places.items() if name in wanted}
-        placed = placement.load(
-            places, stacked, lambda x: new[x] if x in new else self.weight(x), self.backend
-        )
         other = copy.copy(self)
-        other.params, other.replaced = self.params | placed, self.replaced.union(new)
+        other._choose_schemes(dict.fromkeys(new))
+        whole = {stack: names for stack, names in other.stacked.items() if new.keys() >= set(names)}
+        placed = placement.load({x: other._places[x] for x in new}, whole, new.__getitem__, self.backend)
+        for stack, names in other.stacked.items():
+            if names == self.stacked.get(stack) and new.keys().isdisjoint(names):
+                placed[stack] = self.params[stack]
+            elif stack not in whole:  # the other layers keep their codes
+                layers = [placed.pop(x) if x in new else self._held(x) for x in names]
+                stacks = jax.tree.map(lambda *parts: np.stack(parts), *layers)
+                placed[stack] = jax.device_put(stacks, sharding(self.mesh, ()))
+        other.params = {name: x for name, x in self.params.items() if name not in self.stacked} | placed
+        other.replaced = self.replaced.union(new)
         return other
 
     def _plain_step(self) -> object:

@@ -1,12 +1,10 @@
 """Takes weights from a checkpoint's shapes to their devices: padded, split, packed or quantised."""
 
-import functools
 import math
-import mmap
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,38 +13,13 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int
 
-from specjax.core.protocols import PyTree
-from specjax.kernels.quantised import Quantised, quantise
+from specjax.kernels.quantised import Quantised, Scheme
+from specjax.kernels.quantiser import quantise
 from specjax.kernels.xla.backend import Backend
+from specjax.models.matrices import Coded, Streamed, release
 
 LOADING_THREADS = 2
-QUANTISED_AT_ONCE = 8  # weights that are on the devices in full, waiting their turn
 BLOCK = 2**21  # weights that are converted at once
-_quantise = functools.partial(jax.jit, quantise, static_argnums=1)
-
-
-@functools.cache  # most layers are alike
-def _quantised_shapes(matrix: jax.ShapeDtypeStruct, bits: int) -> PyTree:
-    return jax.eval_shape(_quantise(), matrix, bits)
-
-
-class Streamed:
-    """An array to read a block at a time. If it maps a file, each block's pages go when the next comes."""
-
-    def __init__(self, stored: np.ndarray) -> None:
-        self._stored, self.shape = stored, stored.shape
-        owner: object = stored
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        self._file = owner if isinstance(owner, mmap.mmap) and not stored.flags.writeable else None
-
-    def __len__(self) -> int:
-        return len(self._stored)
-
-    def __getitem__(self, index: int | slice) -> np.ndarray:
-        if self._file is not None:
-            self._file.madvise(mmap.MADV_DONTNEED)
-        return self._stored[index]
 
 
 def _aligned_empty(shape: list[int], dtype: np.dtype) -> np.ndarray:
@@ -69,7 +42,7 @@ class Placement:
     dtype: np.dtype
     sharding: NamedSharding
     is_matrix: bool
-    bits: int
+    scheme: Scheme | None = None  # in the stored shape
 
     @property
     def abstract(self) -> jax.ShapeDtypeStruct:
@@ -77,20 +50,43 @@ class Placement:
 
     @property
     def held(self) -> jax.ShapeDtypeStruct | Quantised:
-        if not self.bits:
-            return self.abstract
-        shapes = _quantised_shapes(self.abstract, self.bits)
-        by_row = NamedSharding(self.sharding.mesh, PartitionSpec(*self.sharding.spec[:1]))
-        is_even = shapes.codes.shape[1] % self.sharding.mesh.shape["model"] == 0
-        codes = shapes.codes.update(sharding=self.sharding if is_even else by_row)
-        return replace(shapes, codes=codes, scales=shapes.scales.update(sharding=by_row))
+        return jax.tree.map(lambda part: part.abstract, self._parts) if self.scheme else self.abstract
+
+    @property
+    def _parts(self) -> Quantised:
+        """Where each array of a quantised matrix goes. Groups that a shard or padding cuts get smaller."""
+        assert self.scheme is not None
+        *rows, columns = self.sources
+        groups, shard = columns // self.scheme.group, self.sharding.shard_shape(self.abstract.shape)[-1]
+        cuts = np.r_[np.flatnonzero(np.diff(groups)) + 1, shard : len(columns) : shard]
+        scheme = self.scheme._replace(group=int(np.gcd.reduce(cuts)) or self.scheme.group)
+        shapes, in_a_byte = scheme.shapes(self.abstract.shape, self.dtype), 8 // scheme.bits
+        by_row = NamedSharding(self.sharding.mesh, PartitionSpec(*self.sharding.spec[: len(rows)]))
+
+        def part(like: Any, sources: np.ndarray, sharding: NamedSharding = self.sharding) -> Any:
+            return None if like is None else Placement([*rows, sources], like.dtype, sharding, False)
+
+        return replace(
+            shapes,
+            codes=part(shapes.codes, columns[::in_a_byte] // in_a_byte),
+            scales=part(shapes.scales, groups[:: scheme.group]),
+            zeros=part(shapes.zeros, groups[:: scheme.group]),
+            gains=part(shapes.gains, np.arange(1), by_row),
+        )
+
+    def _by_part(self, place: Callable[["Placement", Any], Array], matrix: Quantised) -> Quantised:
+        parts, structure = jax.tree.flatten(self._parts)
+        return jax.tree.unflatten(structure, map(place, parts, jax.tree.leaves(matrix)))
 
     def padded(self, stored: Array) -> Array:
         """As `read` would place it, inside a program."""
         return jax.lax.with_sharding_constraint(self._spread(stored), self.sharding)
 
-    def moved(self, stored: Array) -> Array:
+    def moved(self, stored: Array) -> Array | Quantised:
         """As `read` would place it, from device to device."""
+        if self.scheme:
+            matrix = quantise(stored.astype(self.dtype), self.scheme.bits, self.dtype)
+            return jax.block_until_ready(self._by_part(Placement.moved, matrix))
         return copied(self._spread(stored), self.sharding)
 
     def unpadded(self, weight: Any) -> Any:
@@ -109,32 +105,36 @@ class Placement:
                 weight = jnp.take(weight, sources, axis, mode="fill", fill_value=0)
         return weight
 
-    def read(self, stored: np.ndarray) -> Array:
+    def streamed(self, stored: np.ndarray | Coded) -> Streamed:
+        return Streamed(stored, int(self.sources[-2].max()) + 1, self.scheme, self.dtype)
+
+    def read(self, stored: np.ndarray | Coded) -> Array | Quantised:
         """Each shard goes straight to its device, so that no host holds more than a few at a time."""
+        if self.scheme:
+            return self._by_part(Placement.read, self.streamed(stored).whole())
+        values = np.asarray(stored)
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             rows, *others = [sources[part] for sources, part in zip(self.sources, index or (), strict=True)]
             # Always a copy, or a CPU device would go on reading the file, which may be replaced.
-            copy, streamed = _aligned_empty([len(rows), *map(len, others)], self.dtype), Streamed(stored)
+            copy = _aligned_empty([len(rows), *map(len, others)], self.dtype)
             step = max(BLOCK // copy[0].size, 1)
             for first in range(0, len(rows), step):
-                copy[first : first + step] = _pick(streamed[:], [rows[first : first + step], *others])
+                copy[first : first + step] = _pick(values, [rows[first : first + step], *others])
+                release(values)
             return copy
 
         return jax.make_array_from_callback(self.abstract.shape, self.sharding, shard).block_until_ready()
-
-    def quantised(self, weight: Array) -> Quantised:
-        return _quantise(out_shardings=jax.tree.map(lambda part: part.sharding, self.held))(weight, self.bits)
 
 
 class _Layers:
     """A stack of matrices, of which each is read when it is asked for."""
 
-    def __init__(self, names: Sequence[str], read: Callable[[str], np.ndarray]) -> None:
+    def __init__(self, names: Sequence[str], read: Callable[[str], Streamed]) -> None:
         self._names, self._read = names, read
 
     def __getitem__(self, index: int) -> Streamed:
-        return Streamed(self._read(self._names[index]))
+        return self._read(self._names[index])
 
 
 def _with_stacks(
@@ -163,28 +163,26 @@ def load(
 ) -> dict:
     """`read` may give JAX's arrays, unless the backend packs them."""
     places = _with_stacks(places, stacked)
-    matrices = {name: place.abstract for name, place in places.items() if place.is_matrix}
-    packers = backend.packers(matrices, {name: places[name].bits for name in matrices}, identity)
-    unquantised = {name for name, place in places.items() if place.bits and name not in packers}
+    packers = backend.packers({name: x.held for name, x in places.items() if x.is_matrix}, identity)
 
-    def place(name: str) -> Array | None:
-        if name not in packers:
-            if name in stacked:
-                return places[name].read(np.stack([np.asarray(read(x), np.float32) for x in stacked[name]]))
-            return None if isinstance(stored := read(name), jax.Array) else places[name].read(stored)
-        rows = matrices[name].shape[0]
-        lazy = _Layers(stacked[name], read) if name in stacked else Streamed(read(name)[:rows])
-        return packers[name](cast(np.ndarray, lazy))  # a packer only takes slices
+    def place(name: str) -> Any:
+        if name in packers:
 
-    names, params = list(places), dict[str, Array | Quantised]()
-    at_once = QUANTISED_AT_ONCE if unquantised else max(len(names), 1)
+            def stream(source: str) -> Streamed:
+                return places[name].streamed(read(source))
+
+            lazy: Any = _Layers(stacked[name], stream) if name in stacked else stream(name)
+            return packers[name](lazy)
+        if name in stacked:
+            return places[name].read(np.stack([np.asarray(read(x), np.float32) for x in stacked[name]]))
+        return None if isinstance(stored := read(name), jax.Array) else places[name].read(stored)
+
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
-        for some in (names[first : first + at_once] for first in range(0, len(names), at_once)):
-            # Programs start from this thread alone, so that every host starts them in one order.
-            for name, weight in zip(some, pool.map(place, some), strict=True):
-                weight = places[name].moved(read(name)) if weight is None else weight
-                params[name] = places[name].quantised(weight) if name in unquantised else weight
-    return params
+        # Programs on the mesh start from this thread alone, so that every host starts them in one order.
+        return {
+            name: places[name].moved(read(name)) if weight is None else weight
+            for name, weight in zip(places, pool.map(place, places), strict=True)
+        }
 
 
 def _pick(values: np.ndarray, wanted: list[np.ndarray]) -> np.ndarray:
@@ -195,6 +193,6 @@ def _pick(values: np.ndarray, wanted: list[np.ndarray]) -> np.ndarray:
             values = values[indices[0] : indices[-1] + 1]
         else:
             values = values[np.maximum(indices, 0)]
-            values[indices < 0] = 0
+            values[indices < 0] = np.zeros((), values.dtype)  # E8M0 has no 0 to convert to
         values = values.swapaxes(0, axis)
     return values

@@ -89,7 +89,9 @@ def _layer_sources(config: ModelConfig, ways: int) -> Sources:
     }
 
 
-def axis_sources(config: ModelConfig, ways: int, cut: int | None = None, expert_ways: int = 1) -> Sources:
+def axis_sources(
+    config: ModelConfig, ways: int, cut: int | None = None, expert_ways: int = 1, is_quantised: bool = False
+) -> Sources:
     """For each named axis, the checkpoint's index behind each of ours. -1 is padding, which holds zeros.
 
     With `cut`, the output layer has only the first so many tokens.
@@ -115,6 +117,8 @@ def axis_sources(config: ModelConfig, ways: int, cut: int | None = None, expert_
         sizes |= {"value_dim": delta.value_dim, "taps": delta.taps}
     for axis, size in (sizes | config.extra_axes).items():
         sources[axis] = _padded(np.arange(size), ways if axis in RULES else 1)
+    if is_quantised and ways > 1:  # so that a shard has whole bytes of codes, and groups of a useful size
+        sources |= {axis: _padded(x, 32 * ways) for axis, x in sources.items() if "mlp" in axis}
     if cut:
         sources.setdefault("draft_vocabulary", sources["vocabulary"][: cut + -cut % ways])
     return sources

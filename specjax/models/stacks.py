@@ -1,19 +1,17 @@
 """Loops over layers whose weights and KV caches are stacked, so that a program does not grow with depth.
 
-Layers with one `LayerConfig` form a stack, wherever they are in the model. Kernels are given a whole stack
-and an index, so nothing is sliced out of it.
+Layers with one `LayerConfig` and like quantisation form a stack, wherever they are in the model. Kernels are
+given a whole stack and an index, so nothing is sliced out of it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
-
-from specjax.models.config import LayerConfig
 
 Carry = TypeVar("Carry")
 
@@ -23,7 +21,7 @@ class Stacks(NamedTuple):
     places: list[tuple[int, int]]  # each layer's stack, and its index there
 
     @classmethod
-    def of(cls, layers: Sequence[LayerConfig]) -> "Stacks":
+    def of(cls, layers: Sequence[Hashable]) -> "Stacks":
         members = [[i for i, layer in enumerate(layers) if layer == kind] for kind in dict.fromkeys(layers)]
         places = {layer: (at, index) for at, some in enumerate(members) for index, layer in enumerate(some)}
         return cls(members, [places[layer] for layer in range(len(layers))])

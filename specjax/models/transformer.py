@@ -18,7 +18,7 @@ from specjax.kernels.operands import InStack, Rotation
 from specjax.kernels.xla.operations import Operations
 from specjax.models.config import ModelConfig
 from specjax.models.layers.blocks import Block, Hidden, SandwichBlock
-from specjax.models.layers.linear import Embedding, Linear, Sizes, project, scaled
+from specjax.models.layers.linear import Embedding, Linear, Sizes, TokenEmbedding, project, scaled
 from specjax.models.layers.norm import Norm
 from specjax.models.layers.rope import rotation_at
 from specjax.models.stacks import Stacks
@@ -33,10 +33,10 @@ class Pass(NamedTuple):
 
 class Transformer(nnx.Module):
     def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
-        self.embed_tokens = Embedding(sizes, "vocabulary", "hidden")
+        self.embed_tokens = TokenEmbedding(sizes, "vocabulary", "hidden")
         self.embed_positions = Embedding(sizes, "context", "hidden") if config.learned_positions else None
         if config.per_layer_input:
-            self.embed_tokens_per_layer = Embedding(sizes, "vocabulary", "all_layers")
+            self.embed_tokens_per_layer = TokenEmbedding(sizes, "vocabulary", "all_layers")
             self.per_layer_model_projection = Linear(sizes, "all_layers", "hidden")
             self.per_layer_projection_norm = Norm(config, "per_layer")
         block = SandwichBlock if config.sandwich else Block
@@ -77,12 +77,13 @@ class Transformer(nnx.Module):
         span: Span,
         taps: tuple[int, ...],
         remat: bool = False,
+        stacks: Stacks | None = None,
     ) -> Pass:
         x = self.embed(ops, span.tokens)
         if self.embed_positions is not None:
             x = x + self.embed_positions.rows(ops, span.positions)
-        if ops.stacks_layers:
-            done = self._looped(ops, x, caches, span, taps)
+        if stacks:
+            done = self._looped(ops, x, caches, span, taps, stacks)
         else:
             done = self._unrolled(ops, x, caches, span, taps, remat)
         return done._replace(hidden=self.norm(ops, done.hidden))
@@ -108,7 +109,7 @@ class Transformer(nnx.Module):
         stream: list[tuple[Array, PyTree]] = [(x, None)]
         own_inputs = map(self._own_inputs(ops, x, span), range(len(self.layers)))
         layers = zip(self.config.layers, self.layers, caches, own_inputs, strict=True)
-        for described, alike in itertools.groupby(layers, lambda layer: layer[0]):
+        for (described, _), alike in itertools.groupby(layers, lambda x: (x[0], jax.tree.structure(x[1]))):
             lent = None if described.keys_from is None else stream[described.keys_from + 1][1][0]
             rotated = functools.partial(step, rotation_at(described.frequencies, span), lent)
             stream += ops.through_layers(rotated, stream[-1][0], [each[1:] for each in alike])
@@ -120,11 +121,17 @@ class Transformer(nnx.Module):
         )
 
     def _looped(
-        self, ops: Operations, x: Hidden, caches: Sequence[PyTree], span: Span, taps: tuple[int, ...]
+        self,
+        ops: Operations,
+        x: Hidden,
+        caches: Sequence[PyTree],
+        span: Span,
+        taps: tuple[int, ...],
+        stacks: Stacks,
     ) -> Pass:
         """With a cache for each stack of like layers. The first block of each holds the weights of all."""
         layers, own_inputs = self.config.layers, self._own_inputs(ops, x, span)
-        stacks, sparse = Stacks.of(layers), np.cumsum([layer.is_sparse for layer in layers])
+        sparse = np.cumsum([layer.is_sparse for layer in layers])
         rotations = [rotation_at(layers[first].frequencies, span) for first, *_ in stacks.members]
         tap_of_channel = np.repeat(taps, x.shape[2]) % (len(layers) + 1)
 

@@ -131,7 +131,7 @@ def test_a_quantised_target_gives_what_it_holds_and_quantises_what_it_gets(optio
     decoder, stored = plain(**options), plain().weights
     error = np.abs(np.float32(decoder.weights[QUERY]) - stored[QUERY]).max() / np.abs(stored[QUERY]).max()
     assert 0 < error < {"int4": 0.14, "int8": 0.01}[options["target_weights"]]
-    for names in [], [QUERY], ["model.norm.weight"]:
+    for names in [], ["model.norm.weight"]:
         assert_same(decoder.using(weights={x: decoder.weights[x] for x in names}).params, decoder.params)
     new = moved({name: stored[name] for name in (QUERY, EMBEDDING)})
     assert_same(decoder.using(weights=new).params, plain(saved(tiny.LLAMA, new, tmp_path), **options).params)

@@ -5,7 +5,6 @@ It is called as an EAGLE-3 head is. Attribute names follow the checkpoints of `s
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -87,15 +86,11 @@ class MtpModel(Network[Mtp]):
         return {name: shape for name, shape in super().stored_shapes().items() if name not in BORROWED}
 
     def leave_to(self, target: Network) -> None:
-        """While both are shapes: leaves out the weights that the target holds in the same form."""
-
-        def is_same(ours: jax.ShapeDtypeStruct, theirs: jax.ShapeDtypeStruct) -> bool:
-            is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            return is_alike and ours.sharding.is_equivalent_to(theirs.sharding, ours.ndim)
-
+        """While both are shapes: leaves out the weights that the target holds in a form that will do."""
         for name in BORROWED:
-            ours, theirs = (jax.tree.leaves(x) for x in (self.params[name], _lent(target, name)))
-            if len(ours) == len(theirs) == 1 and is_same(*ours, *theirs):
+            ours, theirs = self._places[name], target._places.get(name, target._places[EMBEDDING])
+            is_alike = ours.abstract.shape == theirs.abstract.shape and ours.scheme in (None, theirs.scheme)
+            if is_alike and ours.sharding.is_equivalent_to(theirs.sharding, len(ours.sources)):
                 del self._places[name], self.params[name]
 
     def take_from(self, target: Network) -> None:

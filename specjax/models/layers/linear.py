@@ -13,7 +13,7 @@ from specjax.kernels.xla.operations import Operations
 from specjax.models.sharding import mesh_axis
 
 Sizes = Mapping[str, int]  # the length of each named axis
-# A table is never quantised. Vectors stay in float32, and are not packed.
+# A table is not quantised at load. Vectors stay in float32, and are not packed.
 Role = Literal["matrix", "table", "vector"]
 
 
@@ -74,6 +74,12 @@ class Embedding(FullLinear):
         """Models are trained with the scale rounded to the table's type."""
         rounded = float(np.asarray(scale, self.weight.get_value().dtype))
         return scaled(ops, self.rows(ops, ids), rounded)
+
+
+class TokenEmbedding(Embedding):
+    """A language model's, which is large enough to quantise, and may be its output layer too."""
+
+    role: Role = "matrix"
 
 
 def scaled(ops: Operations, x: Float32[Array, "*rows K"], scale: float) -> Float32[Array, "*rows K"]:

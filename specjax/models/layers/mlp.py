@@ -42,7 +42,7 @@ class _Stack(nnx.Module):
     """One matrix of every expert."""
 
     def __init__(self, sizes: Sizes, outputs: str, inputs: str, bias: bool) -> None:
-        self.weight: nnx.Param = nnx.Param(AbstractWeight(("experts", outputs, inputs), "table"))
+        self.weight: nnx.Param = nnx.Param(AbstractWeight(("experts", outputs, inputs), "matrix"))
         self.bias = vector("experts", outputs) if bias else None
         self.outputs = sizes[outputs]
 

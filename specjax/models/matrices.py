@@ -1,0 +1,86 @@
+"""Matrices that are read, and if need be quantised, a few rows at a time."""
+
+import functools
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Float32
+
+from specjax.kernels.quantised import Quantised, Scheme
+from specjax.kernels.quantiser import quantise
+
+Index = int | EllipsisType  # an expert, or the whole of a matrix
+QUANTISED_ROWS = 128  # in every call, so that one program serves all matrices of a width
+
+
+@dataclass(frozen=True)
+class Coded:
+    """A matrix that its files hold quantised, or one for each expert. `np.asarray` dequantises it."""
+
+    shape: tuple[int, ...]
+    scheme: Scheme
+    matrix: Callable[[Index], Quantised]
+
+    @functools.cached_property
+    def _whole(self) -> Quantised:
+        return self.matrix(...)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """An expert, or a matrix's rows."""
+        if isinstance(index, slice):
+            return self._whole[index]
+        return Coded(self.shape[1:], self.scheme, lambda _: self.matrix(index))
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Float32[np.ndarray, "*E O K"]:
+        if len(self.shape) > 2:
+            return np.stack([self[expert] for expert in range(self.shape[0])])
+        return np.asarray(self.matrix(...).dequantised(self.shape[-1]))
+
+
+def release(stored: object) -> None:
+    """If it maps a file, the pages that were read go."""
+    owner = stored
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap) and isinstance(stored, np.ndarray) and not stored.flags.writeable:
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
+def _quantised(matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:
+    blocks = np.split(matrix, range(QUANTISED_ROWS, len(matrix), QUANTISED_ROWS))
+    blocks[-1] = np.pad(blocks[-1], ((0, -len(matrix) % QUANTISED_ROWS), (0, 0)))
+    done = jax.device_get([quantise(block, bits, matrix.dtype) for block in blocks])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(matrix)], *done)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """What a packer reads: an index steps into a stack, and a slice gives rows in the form that is wanted."""
+
+    stored: np.ndarray | Coded
+    rows: int  # that are kept
+    scheme: Scheme | None
+    dtype: np.dtype
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return replace(self, stored=self.stored[index])
+        release(self.stored)
+        rows = self.stored[slice(*index.indices(self.rows))]
+        if isinstance(rows, Quantised):
+            if rows.scheme == self.scheme:
+                return replace(rows, dtype=self.dtype)
+            rows = np.asarray(rows.dequantised(self.stored.shape[-1]))
+        return _quantised(np.asarray(rows, self.dtype), self.scheme.bits) if self.scheme else rows
+
+    def whole(self) -> Any:
+        if len(self.stored.shape) == 2:
+            return self[:]
+        return jax.tree.map(
+            lambda *parts: np.stack(parts), *(self[i][:] for i in range(self.stored.shape[0]))
+        )

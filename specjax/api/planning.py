@@ -120,6 +120,7 @@ def _compile(runner: ModelRunner, rows: int, capacity: int) -> tuple[list[str], 
     lines.append("\nKernels in a round: " + ", ".join(f"{n:,} at width {width}" for n, width in kernels))
     faults = {
         "Cache copies in the loop": len(inspection.cache_copies(loop, runner.layout(rows, capacity))),
+        "Kernels that write a widened matrix": len(inspection.widened_matrices(loop, runner.params)),
         "Host waits in the loop": host_waits,  # None if the compiler does not tell
         "Writes that became serial loops": len(inspection.serial_writes(loop)),
     }

@@ -93,10 +93,11 @@ class Benchmark:
         return size * 8 / best_seconds(lambda: jax.block_until_ready([add_up(ones) for _ in range(8)]))
 
     def _setup(self, role: str, gamma: int | str) -> Setup:
-        """`role` is that of the draft, or "target" for none."""
-        draft = None if role == "target" else self.folders[role.split()[-1]]
+        """`role` is that of the draft, or "target" for none. A form may lead it, as in "int8 draft"."""
+        *form, model = role.split()
+        draft = None if model == "target" else self.folders[model]
         options: dict = {"dtype": self.dtype, "mesh": self.mesh, "open_model": Shape}
-        options |= {"draft_weights": "int8"} if "int8" in role else {}
+        options |= {f"{model}_weights": form[0]} if form else {}
         return Setup(target=self.folders["target"], draft=draft, gamma=gamma, **options)
 
     def _model(self, role: str) -> Any:
@@ -111,7 +112,8 @@ class Benchmark:
         return self._models[role]
 
     def _new_runner(self, role: str, gamma: int | str) -> ModelRunner:
-        return self._setup(role, gamma).runner([self._model(x) for x in dict.fromkeys(["target", role])])
+        roles = [role] if role.endswith("target") else ["target", role]
+        return self._setup(role, gamma).runner(list(map(self._model, roles)))
 
     def _floor(self, role: str, rows: int, context: int) -> float:
         """Seconds to read a model's weights, and its rows' keys and values."""
@@ -178,7 +180,7 @@ class Benchmark:
             return jax.lax.fori_loop(0, self._rounds, one, (cache, span))
 
         state = runner.empty(rows, runner.capacity_for(context + nodes))
-        cache = state.cache if role == "target" else state.drafter.cache
+        cache = state.cache if role.endswith("target") else state.drafter.cache
         seconds = _repeated(lambda cache: passes(model.params, cache, span)[0], cache) / self._rounds
         return {"ms": 1e3 * seconds, "floors": seconds / self._floor(role, rows, context)}
 

@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +65,11 @@ def measurements(bench: Benchmark, workload: Workload) -> Measurements:
         "auto with a head, batch": lambda: bench.auto(rows, short),
         "prefill": lambda: bench.prefill(long),
         "training step of a head": lambda: bench.training_step(min(long, 2048)),
+        "draft pass, int4": lambda: bench.model_pass("int4 draft", 1, short),
+        **{
+            f"{role} pass, {nodes} node(s)": partial(bench.model_pass, role, nodes, short, is_tree=nodes > 1)
+            for role, nodes in product(("int8 target", "int4 target"), (1, NODES))
+        },
     }
 
 

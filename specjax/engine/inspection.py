@@ -11,6 +11,7 @@ import jax
 
 from specjax.core.protocols import PyTree
 from specjax.kernels.cache import KeyValues, Recurrent
+from specjax.kernels.quantised import Quantised
 
 _HEADER = re.compile(r"(?:ENTRY )?%([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%[\w.\-]+ = (.*?) ([a-z][a-z\-]*)\((.*)")
@@ -102,6 +103,26 @@ def cache_copies(program: jax.stages.Compiled, layout: PyTree) -> list[str]:
 
     found = (x for x in _in_loops(program) if (gives_a_cache(x) and not is_in_place(x)) or copies_a_state(x))
     return [each.text[:200] for each in found]
+
+
+def widened_matrices(program: jax.stages.Compiled, params: PyTree) -> list[str]:
+    """Kernels, in a loop or ahead of it, that read a quantised matrix and write a number for each code."""
+    sizes = set()  # in bytes and in weights, of each matrix, stack and expert
+    for each in jax.tree.leaves(params, is_leaf=lambda leaf: isinstance(leaf, Quantised)):
+        if isinstance(each, Quantised):
+            shard = each.codes.sharding.shard_shape(each.codes.shape)
+            sizes |= {(n, n * 8 // each.scheme.bits) for n in map(math.prod, (shard, shard[-2:]))}
+
+    def widens(kernel: Instruction) -> bool:
+        read = {math.prod(shape) for x in kernel.body for kind, shape in x.results if kind == "u8"}
+        return any(
+            size in read and math.prod(shape) == count and _size(kind, shape) > size
+            for kind, shape in kernel.results
+            for size, count in sizes
+        )
+
+    entry = list(_computations(program).values())[-1]
+    return [x.text[:200] for x in entry + _inside(entry) if x.operation == "fusion" and widens(x)]
 
 
 def _sides(shape: tuple[int, ...]) -> list[int]:

@@ -73,6 +73,30 @@ def test_the_loop_compiles_for_gpus_with_no_cache_copy_and_on_one_no_wait(
     assert len(re.findall(r"\d+ at width \d+", shown)) == (1 if "gamma" in options else 3)
 
 
+@needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("name", "topology", "kernels", "options"),
+    [
+        pytest.param(*case, marks=slow)
+        for case in [
+            ("Llama-3.1-8B", "h100:1", "auto", "--target-weights int4"),
+            ("Llama-3.1-8B", "h100:1", "auto", "--target-weights int8"),
+            ("Llama-3.1-8B", "h100:1", "xla", "--target-weights int4"),
+            ("gpt-oss-20b", "h100:1", "auto", ""),
+            ("gpt-oss-20b", "h100:1", "xla", ""),
+            ("Qwen3-30B-A3B", "a100:2", "auto", "--target-weights int4"),
+        ]
+    ],
+)
+def test_only_the_xla_form_writes_a_widened_matrix(tmp_path, name, topology, kernels, options):
+    smaller = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(BUILT_IN[name] | smaller))
+    arguments = "--target", tmp_path, "--draft", "lookup", "--gamma", 4, "--batch-size", 1, *options.split()
+    shown = for_gpus("plan", *arguments, "--topology", topology, SPECJAX_KERNELS=kernels)
+    found = re.search(r"write a widened matrix: (\w+)", shown)[1]
+    assert (found == "none") == (kernels == "auto") and "Cache copies in the loop: none" in shown, shown
+
+
 def largest_collective(shown):
     return max(int(size.replace(",", "")) for size in re.findall(r"([\d,]+) bytes", shown))
 

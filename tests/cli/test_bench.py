@@ -45,7 +45,7 @@ def test_it_checks_exactness_measures_resumes_and_writes_no_path(bench, tmp_path
     _, shown, text = bench()
     stored = json.loads(text)
     assert shown.count("the goal on an H100") == 4 and str(tmp_path) not in text
-    assert not stored["errors"] and len(stored["rows"]) == 16 and len(stored["rows"]["auto with a head"]) == 3
+    assert not stored["errors"] and len(stored["rows"]) == 21 and len(stored["rows"]["auto with a head"]) == 3
     assert all(value > 0 for row in stored["rows"].values() for value in row.values())
 
 

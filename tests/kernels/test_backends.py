@@ -18,7 +18,7 @@ from scipy import special
 import specjax
 from specjax.core import trees
 from specjax.kernels.operands import Matrix
-from specjax.kernels.quantised import quantise
+from specjax.kernels.quantiser import quantise
 from tests import tiny
 
 F32, BF16 = jnp.dtype("float32"), jnp.dtype("bfloat16")
@@ -35,10 +35,9 @@ def rounded(x, dtype):
 
 
 def held(backend, matrix, bits=0):
-    packers = backend.packers({"it": jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)}, {"it": bits})
-    if packers:
-        return packers["it"](matrix)
-    return quantise(jnp.asarray(matrix), bits) if bits else jnp.asarray(matrix)
+    weight = quantise(matrix, bits, matrix.dtype) if bits else matrix
+    packers = backend.packers({"it": jax.eval_shape(lambda: weight)})
+    return packers["it"](weight) if packers else jax.device_put(weight)
 
 
 def check_products(name, rows, width, outputs, dtype, bits=0):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax.kernels.gpu import attention, matmul, tiles
-from specjax.kernels.quantised import Quantised
+from specjax.kernels.quantiser import SCHEMES
 from tests import tiny
 from tests.kernels.test_backends import BF16, F32
 
@@ -59,22 +59,21 @@ def test_in_bfloat16_a_chain_gives_the_very_tokens_of_plain_decoding(talker, gam
 @given(
     st.tuples(st.integers(1, 2**16), st.integers(1, 2**19), st.integers(1, 2**15)),
     st.sampled_from([F32, BF16]),
-    st.booleans(),
+    st.sampled_from([0, 4, 8]),
     st.integers(1, 2),
 )
-def test_the_rules_tiling_is_pipelined_and_fits_any_card(sizes, dtype, is_quantised, matrices):
-    weight = Quantised(np.int8(0), np.zeros((), dtype), 8) if is_quantised else np.zeros((), dtype)
-    tile = matmul.tiling(*sizes, [weight] * matrices)
-    stage = (
-        tile.rows * dtype.itemsize + matrices * tile.outputs * (is_quantised or dtype.itemsize)
-    ) * tile.depth
+def test_the_rules_tiling_is_pipelined_and_fits_any_card(sizes, dtype, bits, matrices):
+    weight = SCHEMES[bits].shapes((1, 1), dtype) if bits else np.zeros((), dtype)
+    tile = matmul.tiling(*sizes, [[weight] * matrices])
+    stage = (tile.rows * dtype.itemsize + matrices * tile.outputs * (bits / 8 or dtype.itemsize)) * tile.depth
     assert 2 * stage <= tile.stages * stage <= tiles.SHARED_BYTES
     assert all(side >= 16 and side.bit_count() == 1 for side in tile[:3])
 
 
-def test_a_steps_tile_reads_as_many_bytes_of_int8_as_of_bfloat16():
-    weights = np.zeros((), BF16), Quantised(np.int8(0), np.zeros((), BF16), 8)
-    assert [matmul.tiling(1, 4096, 4096, [each]).depth for each in weights] == [128, 256]
+def test_a_steps_tile_reads_whole_cache_lines_of_each_row():
+    weights = {16: np.zeros((), BF16)} | {bits: SCHEMES[bits].shapes((1, 1), BF16) for bits in (8, 4)}
+    for bits, weight in weights.items():
+        assert matmul.tiling(1, 4096, 4096, [[weight]]).depth * bits // 8 in (128, 256)
 
 
 def test_stretches_cover_every_slot_once_and_a_short_text_has_many():

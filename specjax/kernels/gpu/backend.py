@@ -1,29 +1,22 @@
 """Decoding with the GPU kernels. Each device runs them on its own rows, heads and weights."""
 
 import functools
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Float32, Int
+from jaxtyping import Array, Float, Float32, Int
 
 from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
-from specjax.kernels.devices import row_axis
-from specjax.kernels.gpu import attention, commit, delta, matmul, packed_attention, rowwise, tiles
-from specjax.kernels.operands import Activation, DeltaInputs, DeltaWeights, Matrix
+from specjax.kernels.gpu import attention, commit, delta, matmul, packed_attention, rowwise
+from specjax.kernels.operands import DeltaInputs, DeltaWeights, Matrix
 from specjax.kernels.pallas import trials
 from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, PallasBackend, Queries, Stored
-from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla import training
 from specjax.kernels.xla.delta import parents_of
 from specjax.kernels.xla.operations import rotate
-
-MOST_TRIAL_ROWS, TRIAL_OUTPUTS = 1024, 2**15  # more of either only repeats the same tiles
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,7 @@ class GpuBackend(PallasBackend):
     @property
     def kernels(self) -> Kernels:
         train = functools.partial(training.attend_to_passes, attend_to_first=packed_attention.attend_to_texts)
-        return Kernels(self._store_and_attend, commit.commit, matmul.grouped_matmul, train)
+        return Kernels(self._store_and_attend, commit.commit, matmul.matmul, matmul.grouped_matmul, train)
 
     def _store_and_attend(
         self, nodes: Queries, new: Entries, stored: Stored, how: AttentionOptions
@@ -51,67 +44,6 @@ class GpuBackend(PallasBackend):
             stored = cache.keys, cache.values
         return attention.attend_to_prompt(nodes, stored, how), new and stored
 
-    def _matmul(
-        self,
-        x: Float[Array, "B N K"],
-        matrices: Sequence[Matrix],
-        residual: Float32[Array, "B N O"] | None = None,
-        activation: Activation | None = None,
-    ) -> list[Float[Array, "B N _"]] | None:
-        """None if the XLA form must serve."""
-        weights, rows = [matrix.weight for matrix in matrices], row_axis(self.mesh, len(x))
-        if any(isinstance(weight, Quantised) for weight in weights):
-            return None
-        outputs, inputs = (self._model_axis if matrices[0].model_axis == axis else None for axis in (0, 1))
-        is_partial = inputs is not None and self.mesh.shape["model"] > 1
-        weight, result = P(outputs, inputs), P(rows, None, outputs)
-        specs = [weight] * len(weights)
-        held = jax.tree.map(
-            lambda w, spec: self.shards(w, spec, TRIAL_OUTPUTS + len(w) % 128), weights, specs
-        )
-        tokens = math.prod(self.shards(x, P(rows)).shape[:2])
-        # One check serves all counts of rows that get the same tiles. It leaves the last tile ragged.
-        case = min(tiles.covering(tokens), MOST_TRIAL_ROWS) - 1, tuple(held), activation
-        variant = self.variant_for(trials.matmul, *case, residual is not None and not is_partial)
-        if variant is None:
-            return None
-
-        def kernel(x: Array, weights: list[matmul.Weight], residual: Array | None) -> list[Array]:
-            own = None if is_partial else residual
-            results = matmul.matmul(x, weights, own, activation, variant)
-            if not is_partial:
-                return results
-            return [jax.lax.psum(each, inputs) + (0 if residual is None else residual) for each in results]
-
-        call = self.on_each_device(kernel, (P(rows, None, inputs), specs, result), result)
-        return call(x, weights, residual)
-
-    def linear(
-        self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
-    ) -> Sequence[Float32[Array, "B N _"]]:
-        return self._matmul(x, matrices) or super().linear(x, matrices, live)
-
-    def add_linear(
-        self,
-        residual: Float32[Array, "B N O"],
-        x: Float[Array, "B N K"],
-        matrix: Matrix,
-        live: Bool[Array, "B N"],
-    ) -> Float32[Array, "B N O"]:
-        found = self._matmul(x, [matrix], residual)
-        return found[0] if found else super().add_linear(residual, x, matrix, live)
-
-    def gated_linear(
-        self,
-        activation: Activation,
-        x: Float[Array, "B N K"],
-        gate: Matrix,
-        up: Matrix,
-        live: Bool[Array, "B N"],
-    ) -> Float[Array, "B N O"]:
-        found = self._matmul(x, [gate, up], activation=activation)
-        return found[0] if found else super().gated_linear(activation, x, gate, up, live)
-
     def normalise(
         self,
         x: Float32[Array, "*rows K"],
@@ -122,7 +54,7 @@ class GpuBackend(PallasBackend):
     ) -> Float[Array, "*rows K"]:
         if self.variant_for(trials.normalisation, x.shape[-1], bias is not None) is None:
             return super().normalise(x, scale, bias, epsilon)
-        dtype = jnp.dtype(jnp.float32) if feeds is None else matmul.input_dtype(feeds.weight)
+        dtype = jnp.dtype(jnp.float32) if feeds is None else feeds.weight.dtype
         rows, by_head, _ = self._specs(len(x))
         spec = by_head if x.ndim == 4 else rows
         call = self.on_each_device(rowwise.normalise, (spec, P(), P()), spec, epsilon=epsilon, dtype=dtype)

@@ -5,7 +5,9 @@ cores' own, which take the inputs in turn at any depth of tile. cuBLAS chooses i
 """
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -15,15 +17,17 @@ from jaxtyping import Array, Float, Float32
 
 from specjax.kernels.gpu import tiles
 from specjax.kernels.operands import Activation
+from specjax.kernels.pallas import unpacking
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.experts import Runs, most_tiles
+from specjax.kernels.xla.matrices import Weight, codes_of
 from specjax.kernels.xla.operations import activated
 
 SHALLOWEST = 64  # inputs in a tile
 ROW_BYTES = 256  # of one output's weights in a tile, where that fits: two whole cache lines
 PROGRAMS = 128  # about one for each multiprocessor: fewer cannot draw the memory's whole bandwidth
-
-Weight = Array | Quantised  # [O, K], in 8 bits if it is quantised
+# Outputs in a tile of codes. With fewer, Hopper takes an instruction for which Triton reorders the inputs.
+NARROWEST_CODES = 64
 
 
 class Tiling(NamedTuple):
@@ -38,26 +42,31 @@ class Tiling(NamedTuple):
 VARIANTS = ((1, 1, 1), (0.5, 1, 1), (2, 1, 1), (1, 2, 1), (0.5, 2, 0.5), (1, 1, 2))
 
 
-def tiling(rows: int, outputs: int, inputs: int, weights: Sequence[Weight], variant: int = 0) -> Tiling:
-    """The largest tiles that still fill the card. A program multiplies a tile of each of `weights`."""
-    itemsize, stored = input_dtype(weights[0]).itemsize, _codes(weights[0]).dtype.itemsize
-    matrices = len(weights)
+def _bytes_each(weight: Weight) -> float:
+    """With an allowance for scales."""
+    return (weight.scheme.bits + 2) / 8 if isinstance(weight, Quantised) else weight.dtype.itemsize
+
+
+def tiling(
+    rows: int, outputs: int, inputs: int, groups: Sequence[Sequence[Weight]], variant: int = 0
+) -> Tiling:
+    """The largest tiles that still fill the card. A program multiplies a tile of each weight in one group."""
+    itemsize, matrices = groups[0][0].dtype.itemsize, len(groups[0])
+    has_codes = any(isinstance(weight, Quantised) for group in groups for weight in group)
     (wider, deeper, busier), down = VARIANTS[variant], min(tiles.covering(rows), 256 // itemsize)
     filling = pl.next_power_of_2(outputs * pl.cdiv(rows, down) // PROGRAMS + 1) // 2
-    across = max(tiles.SMALLEST, int(wider * min(filling, max(down, 64) // matrices)))
-    bytes_deep, depth = down * itemsize + matrices * across * stored, ROW_BYTES // stored * deeper
-    while depth > SHALLOWEST and (inputs % depth or 4 * depth * bytes_deep > deeper * tiles.SHARED_BYTES):
+    across = max(min(filling, max(down, 64) // matrices), NARROWEST_CODES * has_codes)
+    across = max(tiles.SMALLEST, int(wider * across))
+    staged = down * itemsize + across * max(sum(map(_bytes_each, group)) for group in groups)
+    # Codes take deep tiles even if the last is ragged: Triton does not prefetch a few bytes of scales.
+    depth, least_stages, whole = (ROW_BYTES, 3, 0) if has_codes else (ROW_BYTES // itemsize, 4, inputs)
+    depth *= deeper
+    while depth > SHALLOWEST and (
+        whole % depth or least_stages * depth * staged > deeper * tiles.SHARED_BYTES
+    ):
         depth //= 2
-    stages = max(min(6, tiles.SHARED_BYTES // (depth * bytes_deep)), 2)
+    stages = max(min(6, int(tiles.SHARED_BYTES / (depth * staged))), 2)
     return Tiling(down, across, depth, stages, int(busier * (8 if down * across * matrices >= 2**14 else 4)))
-
-
-def input_dtype(weight: Weight) -> jnp.dtype:
-    return weight.dtype
-
-
-def _codes(weight: Weight) -> Array:
-    return weight.codes if isinstance(weight, Quantised) else weight
 
 
 def _accumulate(
@@ -85,27 +94,42 @@ def _tile(
     end, offset = run or (rows, 0)
     is_ragged = run is not None, outputs % tile.outputs > 0
 
-    def read(ref: tiles.Ref, start: Array, size: int, column: Array, is_ragged: bool) -> Array:
-        mask, index = None, start + jnp.arange(size)
+    def read(ref: tiles.Ref, start: Array, size: int, turn: Array, depth: int, is_ragged: bool) -> Array:
+        mask, index, column = None, start + jnp.arange(size), turn * depth
         if ref.shape[0] % size or inputs % tile.depth or is_ragged:
-            mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(tile.depth) < inputs)[None]
-        return tiles.load(ref, (pl.ds(start, size), pl.ds(column, tile.depth)), mask)
+            mask = (index < ref.shape[0])[:, None] & (column + jnp.arange(depth) < ref.shape[1])[None]
+        return tiles.load(ref, (pl.ds(start, size), pl.ds(column, depth)), mask)
+
+    def weights_at(turn: Array, weight: Weight) -> Float[Array, "O K"]:
+        own = functools.partial(
+            read, start=offset + first, size=tile.outputs, turn=turn, is_ragged=is_ragged[1]
+        )
+        if not isinstance(weight, Quantised):
+            return own(weight, depth=tile.depth)
+        group, codes = weight.scheme.group, own(weight.codes, depth=tile.depth * weight.scheme.bits // 8)
+        alike = tile.depth if weight.scales.shape[1] == 1 else math.gcd(group, tile.depth)  # inputs in a row
+
+        def of_tile(part: tiles.Ref) -> Array:
+            if part.shape[1] > 1 and alike == group:
+                return own(part, depth=tile.depth // group)[..., None]
+            index, place = (offset + output)[:, None], jnp.zeros((1, 1), jnp.int32)
+            if part.shape[1] > 1:
+                place = (turn * tile.depth + alike * jnp.arange(tile.depth // alike)[None]) // group
+            return tiles.load(part, (index, place), (index < part.shape[0]) & (place < part.shape[1]))[
+                ..., None
+            ]
+
+        codes = jnp.stack([codes, codes >> 4], -1) if weight.scheme.bits == 4 else codes
+        codes = codes.reshape(tile.outputs, -1, alike).astype(jnp.int32)
+        groups = unpacking.of_groups(jax.tree.map(of_tile, replace(weight, codes=None)))
+        return unpacking.unpacked(weight, codes, *groups).reshape(tile.outputs, -1)
 
     def add(turn: Array, sums: list[Array]) -> list[Array]:
-        column = turn * tile.depth
-        part = read(x, first_row, tile.rows, column, is_ragged[0])
-        codes = (read(_codes(each), offset + first, tile.outputs, column, is_ragged[1]) for each in weights)
-        return [_accumulate(total, each, part) for total, each in zip(sums, codes, strict=True)]
-
-    def scaled(total: Array, weight: Weight) -> Array:
-        if not isinstance(weight, Quantised):
-            return total
-        scales = tiles.load(weight.scales, (output, 0), output < outputs)
-        return total * scales.astype(jnp.float32)[:, None]
+        part = read(x, first_row, tile.rows, turn, tile.depth, is_ragged[0])
+        return [_accumulate(total, weights_at(turn, w), part) for total, w in zip(sums, weights, strict=True)]
 
     zeros = [jnp.zeros((tile.outputs, tile.rows), jnp.float32)] * len(weights)
-    sums = jax.lax.fori_loop(0, pl.cdiv(inputs, tile.depth), add, zeros)
-    result, *gain = map(scaled, sums, weights)
+    result, *gain = jax.lax.fori_loop(0, pl.cdiv(inputs, tile.depth), add, zeros)
     if activation:
         result = activated(activation, result, gain[0])
     place, inside = ((row[None], output[:, None]), (row < end)[None] & (output < outputs)[:, None])
@@ -122,10 +146,11 @@ def matmul(
     variant: int,
 ) -> list[Float[Array, "B N _"]]:
     """A result for each matrix. With an activation, the two are a gate and its gain, and give one result."""
-    dtype, rows = input_dtype(weights[0]), x.shape[0] * x.shape[1]
+    dtype, rows = weights[0].dtype, x.shape[0] * x.shape[1]
+    weights = list(map(unpacking.loadable, weights))
     groups = [list(weights)] if activation else [[weight] for weight in weights]
-    widths = [len(_codes(group[0])) for group in groups]
-    tile = tiling(rows, sum(widths), x.shape[2], groups[0], variant)
+    widths = [len(codes_of(group[0])) for group in groups]
+    tile = tiling(rows, sum(widths), x.shape[2], groups, variant)
     counts = [pl.cdiv(width, tile.outputs) for width in widths]
 
     def kernel(x: jax.Ref, groups: list[list[Weight]], residual: jax.Ref | None, *outs: jax.Ref) -> None:
@@ -146,16 +171,17 @@ def matmul(
 
 
 def grouped_matmul(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int
+    x: Float[Array, "M K"], stacks: list[Weight], runs: Runs, variant: int
 ) -> list[Float32[Array, "M O"]]:
     """As `jax.lax.ragged_dot`, which a GPU's compiler would run through every expert.
 
     A program takes one tile of one expert's rows, so an expert that has none is not read.
     """
-    (experts, outputs, inputs), dtype, awake = stacks[0].shape, stacks[0].dtype, min(len(stacks[0]), len(x))
-    tile = tiling(pl.cdiv(len(x), awake), awake * outputs * len(stacks), inputs, stacks[:1], variant)
+    (experts, outputs, _), dtype = codes_of(stacks[0]).shape, stacks[0].dtype
+    awake, groups = min(experts, len(x)), [[each] for each in stacks]
+    tile = tiling(pl.cdiv(len(x), awake), awake * outputs * len(stacks), x.shape[1], groups, variant)
 
-    def kernel(x: jax.Ref, stacks: list[jax.Ref], sizes: jax.Ref, *outs: jax.Ref) -> None:
+    def kernel(x: jax.Ref, stacks: list[Weight], sizes: jax.Ref, *outs: jax.Ref) -> None:
         (index, block, which), each = map(pl.program_id, range(3)), jnp.arange(tiles.covering(experts))
         size = tiles.load(sizes, [each], each < experts)
         needed = pl.cdiv(size, tile.rows)
@@ -163,9 +189,9 @@ def grouped_matmul(
         expert, start = is_earlier.sum(), (size * is_earlier).sum()
         first_row = start + (index - (needed * is_earlier).sum()) * tile.rows
 
-        def work(stack: jax.Ref, out: jax.Ref) -> None:
+        def work(stack: Weight, out: jax.Ref) -> None:
             run = start + sizes[expert], expert * outputs
-            _tile(tile, None, x, [stack], None, out, first_row, block * tile.outputs, run)  # type: ignore[list-item]
+            _tile(tile, None, x, [stack], None, out, first_row, block * tile.outputs, run)
 
         for number, pair in enumerate(zip(stacks, outs, strict=True)):
             pl.when((expert < experts) & (which == number))(functools.partial(work, *pair))
@@ -173,4 +199,5 @@ def grouped_matmul(
     results = [jax.ShapeDtypeStruct((len(x), outputs), jnp.float32)] * len(stacks)
     grid = most_tiles(len(x), experts, tile.rows), pl.cdiv(outputs, tile.outputs), len(stacks)
     call = tiles.launch(kernel, "grouped_matmul", results, grid, tile.warps, tile.stages)
-    return list(call(x.astype(dtype), [each.reshape(-1, inputs) for each in stacks], runs.sizes))
+    flat = jax.tree.map(lambda part: part.reshape(-1, part.shape[2]), list(map(unpacking.loadable, stacks)))
+    return list(call(x.astype(dtype), flat, runs.sizes))

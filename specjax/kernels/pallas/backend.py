@@ -1,6 +1,7 @@
 """A backend whose kernels run on each device's own rows, heads and weights, and can give way to XLA."""
 
 import functools
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,24 +11,26 @@ from typing import ClassVar, Literal, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.experimental import pallas as pl
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.core.protocols import PyTree
 from specjax.kernels.cache import KeyValues
 from specjax.kernels.devices import platform_of, row_axis
-from specjax.kernels.operands import AttentionInputs, Experts, LayerStep, Rotation
+from specjax.kernels.operands import Activation, AttentionInputs, Experts, LayerStep, Matrix, Rotation
 from specjax.kernels.pallas import checks, trials
 from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.attention import Tree, tree_of
 from specjax.kernels.xla.backend import Backend
-from specjax.kernels.xla.experts import GroupedMatmul, expert_axes
+from specjax.kernels.xla.experts import GroupedMatmul, expert_axes, stack_axes
+from specjax.kernels.xla.matrices import Weight, specs_of
 from specjax.kernels.xla.training import Sequences, TrainingOperations
 
 # More of any only repeats the same tiles, and a check may run when the weights have left little memory.
-TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS = 4, 4096, 16
+TRIAL_ROWS, TRIAL_SLOTS, TRIAL_EXPERTS, TRIAL_TOKENS, TRIAL_OUTPUTS = 4, 4096, 16, 1024, 2**15
 TRIAL_LENGTH = 1024  # in training, where the XLA form takes memory for every pair of tokens
 LOWEST = -1e29  # the peak of no scores. A masked score is lower still, and so has no weight
 Stored = tuple[Float[Array, "B *kv_heads S _"], ...]  # keys and values
@@ -61,6 +64,7 @@ class Kernels(NamedTuple):
     # With no new entries it only reads, and gives no caches back.
     store_and_attend: Callable[[Queries, Entries, Stored, AttentionOptions], tuple[Array, Stored]]
     commit: Callable[..., list[Array]]  # as `_move`
+    matmul: Callable[..., list[Array]]  # through several matrices, with a residual or an activation
     grouped_matmul: Callable[..., list[Array]]  # for experts
     attend_to_passes: Callable[..., Array]  # as `xla.training.attend_to_passes`, with its gradient
 
@@ -90,6 +94,7 @@ class PallasBackend(Backend, ABC):
     variant: int | Literal["best", "xla"] = "best"
     tilings: ClassVar[Mapping[str, int]]  # how many there are to choose from, by the name of a trial
     training_dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float32")  # that `attend_to_passes` takes
+    multiplies_full_weights = True  # or else XLA does, in dense layers
 
     @property
     @abstractmethod
@@ -172,6 +177,67 @@ class PallasBackend(Backend, ABC):
         _, stacked = jax.lax.scan(step, x, jax.tree.map(lambda *each: jnp.stack(each), *layers))
         return [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(layers))]
 
+    def _matmul(
+        self,
+        x: Float[Array, "B N K"],
+        matrices: Sequence[Matrix],
+        residual: Float32[Array, "B N O"] | None = None,
+        activation: Activation | None = None,
+    ) -> list[Float[Array, "B N _"]] | None:
+        """None if the XLA form must serve."""
+        weights, rows = [matrix.weight for matrix in matrices], row_axis(self.mesh, len(x))
+        if not self.multiplies_full_weights and not any(isinstance(each, Quantised) for each in weights):
+            return None
+        outputs, inputs = (self._model_axis if matrices[0].model_axis == axis else None for axis in (0, 1))
+        is_partial = inputs is not None and self.mesh.shape["model"] > 1
+        specs, result = [specs_of(each, outputs, inputs) for each in weights], P(rows, None, outputs)
+        held = jax.tree.map(
+            lambda w, spec: self.shards(w, spec, TRIAL_OUTPUTS + len(w) % 128), weights, specs
+        )
+        *tokens, width = self.shards(x, P(rows, None, inputs)).shape
+        # One check serves all counts of rows that get the same tiles. It leaves the last tile ragged.
+        covering = min(max(pl.next_power_of_2(math.prod(tokens)), 16), TRIAL_TOKENS)
+        case = covering - 1, width, tuple(held), activation
+        variant = self.variant_for(trials.matmul, *case, residual is not None and not is_partial)
+        if variant is None:
+            return None
+
+        def kernel(x: Array, weights: list[Weight], residual: Array | None) -> list[Array]:
+            own = None if is_partial else residual
+            results = self.kernels.matmul(x, weights, own, activation, variant)
+            if not is_partial:
+                return results
+            return [jax.lax.psum(each, inputs) + (0 if residual is None else residual) for each in results]
+
+        call = self.on_each_device(kernel, (P(rows, None, inputs), specs, result), result)
+        return call(x, weights, residual)
+
+    def linear(
+        self, x: Float[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
+    ) -> Sequence[Float32[Array, "B N _"]]:
+        return self._matmul(x, matrices) or super().linear(x, matrices, live)
+
+    def add_linear(
+        self,
+        residual: Float32[Array, "B N O"],
+        x: Float[Array, "B N K"],
+        matrix: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float32[Array, "B N O"]:
+        found = self._matmul(x, [matrix], residual)
+        return found[0] if found else super().add_linear(residual, x, matrix, live)
+
+    def gated_linear(
+        self,
+        activation: Activation,
+        x: Float[Array, "B N K"],
+        gate: Matrix,
+        up: Matrix,
+        live: Bool[Array, "B N"],
+    ) -> Float[Array, "B N O"]:
+        found = self._matmul(x, [gate, up], activation=activation)
+        return found[0] if found else super().gated_linear(activation, x, gate, up, live)
+
     def _attend(self, inputs: AttentionInputs, cache: KeyValues) -> tuple[Array, KeyValues]:
         q, new, rotation, start, count, window, branches, scale, sinks, from_base = inputs
         cache.require_room(q.shape[1], window, branches)
@@ -212,12 +278,11 @@ class PallasBackend(Backend, ABC):
 
     def _grouped_matmul(self, experts: Experts, chosen: Int[Array, "B N top"]) -> GroupedMatmul:
         (rows, nodes, top), (over, inner) = chosen.shape, expert_axes(self.mesh, self.split, experts)
-        if any(isinstance(matrix.weight, Quantised) for matrix in experts[:3]):
-            return super()._grouped_matmul(experts, chosen)
-        gate = self.shards(experts.gate.weight, P(over, inner), TRIAL_EXPERTS)
-        down = self.shards(experts.down.weight, P(over, None, inner), TRIAL_EXPERTS)
+        stacks = [matrix.weight for matrix in experts[:3]]
+        specs = [specs_of(each, *axes) for each, axes in zip(stacks, stack_axes(over, inner), strict=True)]
+        held = jax.tree.map(lambda part, spec: self.shards(part, spec, TRIAL_EXPERTS), stacks, specs)
         tokens = nodes * rows // (self.mesh.shape["data"] if row_axis(self.mesh, rows) else 1)
-        variant = self.variant_for(trials.experts, tokens, top, gate, down)
+        variant = self.variant_for(trials.experts, tokens, top, *held)
         if variant is None:
             return super()._grouped_matmul(experts, chosen)
         return functools.partial(self.kernels.grouped_matmul, variant=variant)

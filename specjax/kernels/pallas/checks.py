@@ -15,6 +15,7 @@ from specjax.core.protocols import PyTree
 from specjax.kernels.devices import untraced
 from specjax.kernels.pallas.trials import Trial
 from specjax.kernels.pallas.tuning import Tuner
+from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.backend import Backend
 from specjax.utils.errors import brief
 
@@ -36,9 +37,10 @@ class Checks:
 
     def variant_for(self, make: Callable[..., Trial], case: tuple, choices: int) -> int | None:
         """The best of `choices` tilings, or None. A kernel that fails at one shape is tried at no other."""
-        dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(case) if hasattr(leaf, "dtype")}
-        dtype = "bfloat16" if "bfloat16" in dtypes else "float32"
-        key = (name := f"{dtype} {make.__name__.replace('_', ' ')}"), case
+        leaves = jax.tree.leaves(case, is_leaf=lambda leaf: isinstance(leaf, Quantised))
+        dtype = "bfloat16" if any(getattr(leaf, "dtype", "") == "bfloat16" for leaf in leaves) else "float32"
+        form = "quantised " * any(isinstance(leaf, Quantised) for leaf in leaves)
+        key = (name := f"{dtype} {form}{make.__name__.replace('_', ' ')}"), case
         if name in self.failures or key in self.variants:
             return self.variants.get(key)
         log.info("Checking the %s kernel", name)
@@ -77,7 +79,7 @@ def alone(device: jax.Device) -> Mesh:
 
 
 def random_like(shapes: PyTree, mesh: Mesh) -> PyTree:
-    """Of unit variance. Integers, which are codes of weights, are a few times as large."""
+    """Of unit variance. Bytes, which are of quantised weights, take every value that is finite in fp8."""
     leaves, structure = jax.tree.flatten(shapes)
     key = jax.device_put(jax.random.key(0), NamedSharding(mesh, PartitionSpec()))
     return jax.tree.unflatten(structure, [_noise(key, i, x.shape, x.dtype) for i, x in enumerate(leaves)])
@@ -85,8 +87,11 @@ def random_like(shapes: PyTree, mesh: Mesh) -> PyTree:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _noise(key: jax.Array, index: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    size = 3**0.5 if jnp.issubdtype(dtype, jnp.floating) else 8
-    return jax.random.uniform(jax.random.fold_in(key, index), shape, minval=-size, maxval=size).astype(dtype)
+    uniform = functools.partial(jax.random.uniform, jax.random.fold_in(key, index), shape)
+    if dtype == jnp.uint8:
+        codes = uniform(maxval=254).astype(dtype)
+        return codes + (codes >= 127)
+    return uniform(minval=0.1 if dtype == jnp.float8_e8m0fnu else -(3**0.5), maxval=3**0.5).astype(dtype)
 
 
 def require_close(ours: PyTree, theirs: PyTree, tolerance: float) -> None:

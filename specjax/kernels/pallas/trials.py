@@ -12,8 +12,8 @@ from specjax.core import trees
 from specjax.core.protocols import PyTree
 from specjax.kernels.cache import WIDEST_ROUND, KeyValues, Recurrent
 from specjax.kernels.operands import Activation, DeltaInputs, DeltaWeights, Experts, Matrix
-from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.backend import Backend
+from specjax.kernels.xla.matrices import Weight, codes_of, widened
 
 SEAM = 256  # every kernel that reads a cache begins a new block at each multiple of this
 
@@ -34,20 +34,20 @@ def normalisation(width: int, has_bias: bool) -> Trial:
 
 
 def matmul(
-    rows: int, weights: tuple[Shape | Quantised, ...], activation: Activation | None, adds: bool
+    rows: int, width: int, weights: tuple[Weight, ...], activation: Activation | None, adds: bool
 ) -> Trial:
-    shapes = [(each.codes if isinstance(each, Quantised) else each).shape for each in weights]
-    (outputs, width), live = shapes[0], jnp.ones((1, rows), bool)
+    outputs, live = [codes_of(each).shape[0] for each in weights], jnp.ones((1, rows), bool)
 
     def run(backend: Backend, x: jax.Array, weights: tuple, residual: jax.Array | None) -> PyTree:
-        x, matrices = x / width**0.5, [Matrix(w, shape[0]) for w, shape in zip(weights, shapes, strict=True)]
+        x /= width**0.5 * abs(widened(weights[0][:16], width)).max()  # or products would drown the residual
+        matrices = list(map(Matrix, weights, outputs))
         if activation:
             return backend.gated_linear(activation, x, matrices[0], matrices[1], live)
         if residual is not None:
             return backend.add_linear(residual, x, matrices[0], live)
         return backend.linear(x, matrices, live)
 
-    inputs = _floats(1, rows, width), weights, _floats(1, rows, outputs) if adds else None
+    inputs = _floats(1, rows, width), weights, _floats(1, rows, outputs[0]) if adds else None
     return Trial(run, inputs, rows <= 2 * WIDEST_ROUND)
 
 
@@ -55,17 +55,17 @@ def routing(experts: int, top: int, renormalise: bool) -> Trial:
     return Trial(lambda backend, logits: backend.route(logits, top, renormalise), (_floats(2, 3, experts),))
 
 
-def experts(nodes: int, top: int, gate: Shape, down: Shape) -> Trial:
+def experts(nodes: int, top: int, gate: Weight, up: Weight, down: Weight) -> Trial:
     """Some experts get no token, and the first ones get more than their share. Then none gets any."""
-    random, (count, _, width) = np.random.default_rng(0), gate.shape
+    random, (count, width, _) = np.random.default_rng(0), codes_of(down).shape
     chosen = (count * random.random((1, nodes, top)) ** 2).astype(np.int32)
 
-    def run(backend: Backend, x: jax.Array, shares: jax.Array, *stacks: jax.Array) -> PyTree:
-        layers = Experts(*(Matrix(each, each.shape[1]) for each in stacks))  # type: ignore[arg-type]
+    def run(backend: Backend, x: jax.Array, shares: jax.Array, *stacks: Weight) -> PyTree:
+        layers = Experts(*(Matrix(each, codes_of(each).shape[1]) for each in stacks))  # type: ignore[arg-type]
         x, masks = x / width**0.5, (jnp.full((1, nodes), is_live) for is_live in (True, False))
         return [backend.experts("silu", x, layers, chosen, shares, live) for live in masks]
 
-    inputs = _floats(1, nodes, width), _floats(1, nodes, top), gate, gate, down
+    inputs = _floats(1, nodes, width), _floats(1, nodes, top), gate, up, down
     return Trial(run, inputs, nodes <= 2 * WIDEST_ROUND)
 
 

@@ -1,4 +1,4 @@
-"""Decoding with the TPU kernels. Dense matmuls stay with XLA, which streams weights through the MXU itself.
+"""Decoding with the TPU kernels. Dense matmuls at full precision stay with XLA, which streams the weights.
 
 A slot's heads lie end to end. In any other layout, the TPU's compiler transposes whole caches.
 """
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.kernels.cache import KeyValues
 from specjax.kernels.pallas.backend import AttentionOptions, Entries, Kernels, PallasBackend, Queries, Stored
-from specjax.kernels.tpu import attention, stock, store
+from specjax.kernels.tpu import attention, matmul, stock, store
 from specjax.kernels.tpu.tiles import chip
 from specjax.kernels.xla.backend import write_slots
 from specjax.kernels.xla.operations import rotate
@@ -33,7 +33,10 @@ def _store_and_attend(
 @dataclass(frozen=True)
 class TpuBackend(PallasBackend):
     attention_block = 512  # loops are cheap here
-    tilings: ClassVar = {"attention": len(attention.BLOCK_BYTES), "experts": len(stock.WEIGHT_BYTES)}
+    tilings: ClassVar = {"attention": len(attention.BLOCK_BYTES)} | dict.fromkeys(
+        ("matmul", "experts"), len(stock.WEIGHT_BYTES)
+    )
+    multiplies_full_weights = False
     training_dtypes = ("bfloat16",)  # splash multiplies float32 at lower precision
 
     @property
@@ -42,7 +45,9 @@ class TpuBackend(PallasBackend):
 
     @property
     def kernels(self) -> Kernels:
-        return Kernels(_store_and_attend, store.commit, stock.grouped_matmul, stock.attend_to_passes)
+        return Kernels(
+            _store_and_attend, store.commit, matmul.matmul, matmul.grouped_matmul, stock.attend_to_passes
+        )
 
     @property
     def ridge(self) -> int:

@@ -20,12 +20,12 @@ LONGEST_SUM = 4096  # inputs in a block. It is the same in every variant, and so
 
 
 def grouped_matmul(
-    x: Float[Array, "M K"], stacks: list[Float[Array, "E O K"]], runs: Runs, variant: int
-) -> list[Float32[Array, "M O"]]:
+    x: Float[Array, "M K"], stack: Float[Array, "E O K"], runs: Runs, variant: int
+) -> Float32[Array, "M O"]:
     """It visits only the experts that have rows."""
     from jax.experimental.pallas.ops.tpu import megablox
 
-    (_, outputs, inputs), dtype = stacks[0].shape, stacks[0].dtype
+    (_, outputs, inputs), dtype = stack.shape, stack.dtype
     down = min(tiles.round_up(len(x), tiles.SUBLANES), tiles.LANES)
     deep = inputs if inputs <= LONGEST_SUM else LONGEST_SUM // 2
 
@@ -39,7 +39,7 @@ def grouped_matmul(
     padded = jnp.pad(x.astype(dtype), ((0, -len(x) % down), (0, 0)))
     multiply = functools.partial(megablox.gmm, tiling=tiling, transpose_rhs=True, interpret=is_interpreted())
     with jax.default_matmul_precision("highest" if dtype == jnp.float32 else "default"):
-        return [multiply(padded, each, runs.sizes)[: len(x)] for each in stacks]
+        return multiply(padded, stack, runs.sizes)[: len(x)]
 
 
 def attend_to_passes(

@@ -39,7 +39,7 @@ class Matrix(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """Gated feed-forward layers. Each weight is [experts, outputs, inputs], and is not quantised."""
+    """Gated feed-forward layers. Each weight is [experts, outputs, inputs]."""
 
     gate: Matrix
     up: Matrix

@@ -23,8 +23,8 @@ def test_another_instruction_set_passes_the_same_tests():
     cpuinfo = Path("/proc/cpuinfo")
     has_avx512 = cpuinfo.exists() and "avx512f" in cpuinfo.read_text()
     flags = {"SPECJAX_CXXFLAGS": "-march=haswell" if has_avx512 else "-march=x86-64", "SPECJAX_THREADS": "3"}
-    suite = str(Path(__file__).with_name("test_backends.py"))
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", suite, "-k", "cpu"]
+    suite = [str(Path(__file__).with_name(name)) for name in ("test_backends.py", "test_cpu_quantised.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite, "-k", "cpu"]
     done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -17,6 +17,7 @@ from specjax.core.protocols import Branches, PyTree
 from specjax.kernels.cache import SLOT_BLOCK, KeyValues, Pending, Recurrent
 from specjax.kernels.cpu import panels
 from specjax.kernels.cpu.panels import NONE
+from specjax.kernels.cpu.quantised_panels import Panels
 from specjax.kernels.cpu.training import CpuTraining
 from specjax.kernels.operands import (
     Activation,
@@ -28,6 +29,7 @@ from specjax.kernels.operands import (
     Matrix,
     Packer,
 )
+from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.backend import Backend
 from specjax.kernels.xla.delta import parents_of
 from specjax.kernels.xla.training import TrainingOperations
@@ -75,32 +77,33 @@ class CpuBackend(Backend):
         return Backend(self.mesh, self.split)
 
     def packers(
-        self, matrices: Mapping[str, jax.ShapeDtypeStruct], bits: Mapping[str, int], identity: object = None
+        self, matrices: Mapping[str, jax.ShapeDtypeStruct | Quantised], identity: object = None
     ) -> Mapping[str, Packer]:
-        def pack(room: np.ndarray, size: int, matrix: Float[np.ndarray, "*E O K"]) -> Array:
+        def pack(room: np.ndarray | Panels, matrix: Float[np.ndarray, "*E O K"]) -> Array:
             if not block.is_filled:
-                panels.arrange(matrix, room, size)
+                panels.arrange(matrix, room)
                 if next(packed) == len(matrices):
                     block.keep()
             return jax.device_put(room, NamedSharding(self.mesh, PartitionSpec()), may_alias=True)
 
         identity, packed = identity and [identity, list(matrices)], itertools.count(1)
-        block, rooms = panels.allocate(list(matrices.values()), [bits[name] for name in matrices], identity)
-        return {
-            name: functools.partial(pack, room, bits[name])
-            for name, room in zip(matrices, rooms, strict=True)
-        }
+        block, rooms = panels.allocate(list(matrices.values()), identity)
+        return {name: functools.partial(pack, room) for name, room in zip(matrices, rooms, strict=True)}
 
-    def unpack(self, held: PyTree, shape: tuple[int, ...], bits: int) -> Float[np.ndarray, "*E O K"]:
-        return panels.rows_of(np.asarray(held), bits)[..., : shape[-2], : shape[-1]]
+    def quantise(self, matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:
+        return panels.quantise(matrix, bits)
+
+    def unpack(self, held: PyTree, shape: tuple[int, ...]) -> Float[np.ndarray, "*E O K"]:
+        return panels.rows_of(held)[..., : shape[-2], : shape[-1]]
 
     def _cache_dtype(self, dtype: DTypeLike) -> DTypeLike:
         return dtype
 
-    def embed(self, table: Array, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
+    def embed(self, table: PyTree, ids: Int[Array, "B N"], width: int) -> Float32[Array, "B N K"]:
         table, ids = jax.lax.optimization_barrier((table, ids))  # as in the XLA form
-        panel = table.shape[2]
-        rows = table.at[ids // panel, :, ids % panel].get(mode="clip")
+        stored = table.words if isinstance(table, Panels) else table
+        rows = stored.at[ids // stored.shape[2], :, ids % stored.shape[2]].get(mode="clip")
+        rows = table.dequantised(rows) if isinstance(table, Panels) else rows
         return rows.reshape(*ids.shape, -1)[..., :width].astype(jnp.float32)
 
     def linear(
@@ -155,7 +158,7 @@ class CpuBackend(Backend):
         shares: Float32[Array, "B N top"],
         live: Bool[Array, "B N"],
     ) -> Float32[Array, "B N H"]:
-        weights, biases = [matrix.weight for matrix in experts[:3]], experts.biases or [NONE] * 3
+        weights, biases = panels.operands(experts[:3]), experts.biases or [NONE] * 3
         call, inner = panels.kernel("experts", _like(x)), np.int64(experts.gate.outputs)
         return call(x, chosen, shares, live, *weights, *biases, inner=inner, kind=_kind(activation))[0]
 

@@ -1,4 +1,6 @@
 // The kernels as XLA custom calls. Their callers are in this folder, and pass arguments in the order named here.
+#include <array>
+
 #include "attention.h"
 #include "call.h"
 #include "delta.h"
@@ -15,20 +17,29 @@ static bool is_bf16(const Buffer& buffer) {
 // Calls f with a value of the buffer's element type.
 template <class F> static void with_type(const Buffer& buffer, const F& f) { is_bf16(buffer) ? f(Bf16()) : f(float()); }
 
-static Format format_of(const Buffer& panels) {
-  if (panels.type != XLA_FFI_DataType_U32) return is_bf16(panels) ? kFormat<Bf16> : kFormat<float>;
-  return panels.dim(-2) == 1 + Codes<8>::kWords ? kFormat<Codes<8>> : kFormat<Codes<4>>;
+// `schemes` has a row for each matrix of the call.
+static Format format_of(const Buffer& panels, const int32_t* schemes, int index, int64_t width) {
+  if (panels.type != XLA_FFI_DataType_U32) return is_bf16(panels) ? float_format<Bf16>(width) : float_format<float>(width);
+  const Scheme& scheme = reinterpret_cast<const Scheme*>(schemes)[index];
+  constexpr std::array formats{quantised_format<kInt4>, quantised_format<kInt8>, quantised_format<kFp4>, quantised_format<kFp8>};
+  const Format format = formats.at(scheme.kind)(scheme, width);
+  require(format.lines == panels.dim(-2), "a quantised matrix is not as wide as its input");
+  return format;
 }
 
 // A cache is [rows, layers, heads, _, _], or lacks the axis of layers.
 static int64_t layers_of(const Buffer& cache) { return cache.rank == 5 ? cache.dim(1) : 1; }
 
-// x, live, a residual to add to the first result, and a matrix for each result.
+// x, live, a residual to add to the first result, the schemes, and a matrix for each result.
 KERNEL(linear) {
   const Buffer x = call[0], live = call[1];
+  std::vector<Format> formats(call.results());
   std::vector<Matmul> matmuls(call.results());
-  for (int i = 0; i < call.results(); i++) matmuls[i] = {call[3 + i].data, call.result(i), call.result(i).dim(-1)};
-  linear(*team, format_of(call[3]), x, live, live.size(), x.dim(-1), matmuls);
+  for (int i = 0; i < call.results(); i++) {
+    formats[i] = format_of(call[4 + i], call[3], i, x.dim(-1));
+    matmuls[i] = {&formats[i], call[4 + i].data, call.result(i), call.result(i).dim(-1)};
+  }
+  linear(*team, x, live, live.size(), x.dim(-1), matmuls);
   if (const float* residual = call[2]) {
     float* out = matmuls[0].out;
     const int64_t width = matmuls[0].columns;
@@ -100,12 +111,14 @@ KERNEL(route) {
   });
 }
 
-// After `live` come three weights, and then their biases.
+// After `live` come the schemes, three weights, and their biases.
 KERNEL(experts) {
   const Buffer x = call[0], chosen = call[1], shares = call[2], live = call[3];
-  Mixture{format_of(call[4]), x, chosen, shares, live, {call[4].data, call[5].data, call[6].data},
-          {call[7], call[8], call[9]}, call.result(0), live.size(), chosen.dim(-1), call[4].dim(0), x.dim(-1),
-          call.attribute<int64_t>("inner"), Activation(call.attribute<int64_t>("kind"))}.run(*team);
+  const int64_t hidden = x.dim(-1), inner = call.attribute<int64_t>("inner");
+  auto format = [&](int m, int64_t width) { return format_of(call[5 + m], call[4], m, width); };
+  Mixture{{format(0, hidden), format(1, hidden), format(2, inner)}, x, chosen, shares, live,
+          {call[5].data, call[6].data, call[7].data}, {call[8], call[9], call[10]}, call.result(0), live.size(),
+          chosen.dim(-1), call[5].dim(0), hidden, inner, Activation(call.attribute<int64_t>("kind"))}.run(*team);
 }
 
 KERNEL(normalise) {

@@ -19,7 +19,7 @@ inline void route(const float* logits, int64_t experts, int64_t top, bool renorm
 }
 
 struct Mixture {
-  Format format;
+  Format formats[3];
   const float* x;          // [rows, hidden]
   const int32_t* chosen;   // [rows, top]
   const float* shares;     // [rows, top]
@@ -46,14 +46,14 @@ struct Mixture {
     float* const results[3] = {gates, gates + pairs * inner, gates + 2 * pairs * inner};
 
     auto through = [&](const float* input, int64_t width, int64_t columns, std::initializer_list<int> matrices) {
-      const int64_t bytes = ceil_div(columns, kPanel) * format.panel_lines(width) * kLine;
       std::vector<Matmul> matmuls;
       for (const Batch& batch : batches)
         for (int m : matrices) {
+          const int64_t bytes = ceil_div(columns, kPanel) * formats[m].lines * kLine;
           const char* panels = static_cast<const char*>(weights[m]) + chosen[batch.to[0]] * bytes;
-          matmuls.push_back({panels, results[m], columns, &batch});
+          matmuls.push_back({&formats[m], panels, results[m], columns, &batch});
         }
-      format.multiply(team, input, width, batches, matmuls);
+      multiply(team, input, width, batches, matmuls);
     };
     auto biased = [&](int m, int64_t pair, int64_t columns) {
       float* result = results[m] + pair * columns;

@@ -22,15 +22,7 @@ template <int R, class F> INLINE void with_rows(int rows, F&& f) {
   else if constexpr (R > 1) with_rows<R - 1>(rows, f);
 }
 
-template <class T> int64_t packed_size(int64_t width) {
-  if constexpr (kQuantised<T>) return 1 + ceil_div(width, T::kGroup) * T::kGroup / 2;
-  else return ceil_div(width, kParts<T>) * kPasses<T>;
-}
-
-template <class T> int64_t panel_lines(int64_t width) {
-  if constexpr (kQuantised<T>) return ceil_div(width, T::kGroup) * (1 + T::kWords);
-  else return ceil_div(width, kParts<T>);
-}
+template <class T> int64_t packed_size(int64_t width) { return ceil_div(width, kParts<T>) * kPasses<T>; }
 
 // Rounds a row to T, as the 32-bit words that `tile` broadcasts. They go `stride` apart, so that rows interleave.
 template <class T> __attribute__((noinline)) void pack(const float* row, int64_t width, uint32_t* to, int stride) {
@@ -43,9 +35,7 @@ template <class T> __attribute__((noinline)) void pack(const float* row, int64_t
   }
 }
 
-// out[r][column + c] = x[r] . panel[c], for packed rows x and for columns below `columns`,
-// and likewise for P - 1 more panels, each `gap` panels after the last.
-// For each cache line that it reads, it asks for one from `ahead` on, `pace` bytes after the last.
+// A `Tile` of floats, and likewise for P - 1 more panels, each `gap` panels after the last.
 // It needs every vector register, and spills when it is inlined or made a lambda.
 template <class T, int R, int P = 1>
 __attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t width, float* const* out,
@@ -92,7 +82,38 @@ struct Batch {
   int64_t first_of(int64_t group) const { return count * group / groups(); }
 };
 
+// All that depends on how a matrix is held.
+struct Format {
+  Scheme scheme;
+  int64_t words, lines;  // in a packed row of the input, and in a panel
+  bool is_float;
+  void (*pack)(const float* row, int64_t width, uint32_t* to, int stride);
+  void (*tile)(int rows, const Tile&);
+};
+
+template <class T> Format float_format(int64_t width) {
+  return {{}, packed_size<T>(width), ceil_div(width, kParts<T>), true, pack<T>, [](int rows, const Tile& t) {
+    const T* panel = reinterpret_cast<const T*>(t.panel);
+    if (t.gap)
+      with_rows<kRows / 2>(rows, [&](auto R) {
+        tile<T, R(), abreast(R())>(t.x, panel, t.width, t.out, t.column, t.columns, t.panel + 1024, 64, t.gap);
+      });
+    else with_rows<kRows>(rows, [&](auto R) { tile<T, R()>(t.x, panel, t.width, t.out, t.column, t.columns, t.ahead, t.pace); });
+  }};
+}
+
+template <Kind K> Format quantised_format(const Scheme& scheme, int64_t width) {
+  const int64_t lines = 1 + scheme.header_lines + ceil_div(width, kPadding) * kPadding * kBits<K> / 32;
+  if constexpr (K != kFp8)
+    if (scheme.rounds_inputs && scheme.group % Rounded<K>::kBlock == 0)
+      return {scheme, Rounded<K>::words(width), lines, false, Rounded<K>::pack, [](int rows, const Tile& t) {
+        with_rows<kRows>(rows, [&](auto R) { Rounded<K>::template tile<R()>(t); });
+      }};
+  return {scheme, Widened<K>::words(width), lines, false, Widened<K>::pack, Widened<K>::tile};
+}
+
 struct Matmul {
+  const Format* format;
   const void* panels;
   float* out;  // [rows, columns]
   int64_t columns;
@@ -112,28 +133,28 @@ void run_each(Team& team, const std::vector<Item>& items, const Count& tasks_of,
 }
 
 // Each matmul's batch is one of `batches`, and none is empty.
-template <class T>
-void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& batches,
-              const std::vector<Matmul>& matmuls) {
-  const int64_t words = packed_size<T>(width);
+inline void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& batches, std::vector<Matmul> matmuls) {
+  if (matmuls.empty()) return;
+  // Those that take their input in one form are one job.
+  const Format& form = *matmuls[0].format;
+  const auto others = std::partition(matmuls.begin(), matmuls.end(), [&](const Matmul& each) { return each.format->pack == form.pack; });
+  multiply(team, x, width, batches, {others, matmuls.end()});
+  matmuls.erase(others, matmuls.end());
+
+  const int64_t words = form.words;
   int64_t rows = 0;
   for (const Batch& batch : batches) rows += batch.count;
   uint32_t* room = scratch<uint32_t>(rows * words);
   for (Batch& batch : batches) batch.packed = std::exchange(room, room + batch.count * words);
   run_each(team, batches, [](const Batch& batch) { return batch.groups(); }, [&](const Batch& batch, int64_t group) {
     const int64_t first = batch.first_of(group), size = batch.first_of(group + 1) - first;
-    for (int r = 0; r < size; r++) {
-      const float* row = x + batch.from[first + r] * width;
-      if constexpr (kQuantised<T>) pack_integers(row, width, words, batch.packed + first * words + r, size);
-      else pack<T>(row, width, batch.packed + first * words + r, size);
-    }
+    for (int r = 0; r < size; r++) form.pack(x + batch.from[first + r] * width, width, batch.packed + first * words + r, size);
   });
 
   // A task is one panel. It stays in the core's cache while every group of rows passes over it,
   // and each pass fetches its share of the next panel. A lone group fetches just ahead of itself.
   // With few rows, a matmul's first `gap` tasks take several panels each.
-  const int64_t panel_bytes = panel_lines<T>(width) * kPanel * 4;
-  auto wide_of = [](const Matmul& matmul) { return kQuantised<T> ? 1 : abreast(matmul.batch->count); };
+  auto wide_of = [&](const Matmul& matmul) { return form.is_float ? abreast(matmul.batch->count) : 1; };
   auto gap_of = [&](const Matmul& matmul) {
     return wide_of(matmul) > 1 ? matmul.columns / kPanel / wide_of(matmul) : 0;
   };
@@ -142,40 +163,23 @@ void multiply(Team& team, const float* x, int64_t width, std::vector<Batch>& bat
   };
   run_each(team, matmuls, tasks_of, [&](const Matmul& matmul, int64_t task) {
     const Batch& batch = *matmul.batch;
+    const int64_t panel_bytes = matmul.format->lines * kLine;
     const int64_t groups = batch.groups(), lead = groups > 1 ? panel_bytes : kPages > 1 ? kBlock : 6144;
     const int64_t gap = gap_of(matmul), index = task < gap ? task : task + gap * (wide_of(matmul) - 1);
     const char* bytes = reinterpret_cast<const char*>(matmul.panels) + index * panel_bytes;
-    const T* panel = reinterpret_cast<const T*>(bytes);
     for (int64_t group = 0; group < groups; group++) {
       const int64_t first = batch.first_of(group), size = batch.first_of(group + 1) - first;
-      const uint32_t* packed = batch.packed + first * words;
       float* out[kRows];
       for (int r = 0; r < size; r++) out[r] = matmul.out + batch.to[first + r] * matmul.columns;
-      const int64_t column = index * kPanel, columns = matmul.columns;
       const char* ahead = bytes + lead + panel_bytes * group / groups;
-      const int pace = ceil_div(64, groups);
-      if constexpr (kQuantised<T>)
-        with_rows<kRows>(size, [&](auto R) { integer_tile<T, R()>(packed, panel, width, out, column, columns, ahead, pace); });
-      else if (task < gap)
-        with_rows<kRows / 2>(size, [&](auto R) {
-          tile<T, R(), abreast(R())>(packed, panel, width, out, column, columns, bytes + 1024, 64, gap);
-        });
-      else
-        with_rows<kRows>(size, [&](auto R) { tile<T, R()>(packed, panel, width, out, column, columns, ahead, pace); });
+      matmul.format->tile(size, {matmul.format->scheme, batch.packed + first * words, bytes, width, out, index * kPanel,
+                                 matmul.columns, ahead, int(ceil_div(64, groups)), task < gap ? gap : 0});
     }
   });
 }
 
-// All that depends on the type of the weights.
-struct Format {
-  decltype(&::multiply<float>) multiply;
-  decltype(&::panel_lines<float>) panel_lines;
-};
-template <class T> constexpr Format kFormat{multiply<T>, panel_lines<T>};
-
 // Several matmuls of one input. Rows that are not live cost nothing and come out as zeros.
-inline void linear(Team& team, Format format, const float* x, const bool* live, int64_t rows, int64_t width,
-                   std::vector<Matmul>& matmuls) {
+inline void linear(Team& team, const float* x, const bool* live, int64_t rows, int64_t width, std::vector<Matmul>& matmuls) {
   int64_t* live_rows = scratch<int64_t>(rows);
   int64_t count = 0;
   for (int64_t row = 0; row < rows; row++) {
@@ -185,5 +189,5 @@ inline void linear(Team& team, Format format, const float* x, const bool* live, 
   if (count == 0) return;
   std::vector<Batch> batches{{live_rows, live_rows, count}};
   for (auto& matmul : matmuls) matmul.batch = batches.data();
-  format.multiply(team, x, width, batches, matmuls);
+  multiply(team, x, width, batches, matmuls);
 }

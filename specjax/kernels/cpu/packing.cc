@@ -1,6 +1,8 @@
-// Puts weights in the layouts of linear.h and quantised.h. It is a library of its own, which is soon built,
+// Puts weights in panels. It is a library of its own, which is soon built,
 // so that weights can load while the kernels compile.
-#include "quantised.h"
+#include <vector>
+
+#include "quantiser.h"
 
 extern "C" int specjax_panel() { return kPanel; }
 
@@ -13,6 +15,13 @@ extern "C" void specjax_arrange(const char* matrix, int64_t outputs, int64_t lan
           std::memcpy(panels + lane * kPanel + c, matrix + ((first + c) * lanes + lane) * 4, 4);
 }
 
-extern "C" void specjax_quantise(const float* matrix, int64_t outputs, int64_t width, int bits, uint32_t* panels) {
-  (bits == 8 ? quantise<Codes<8>> : quantise<Codes<4>>)(matrix, outputs, width, panels);
+// The results' rows are as long as if `padded` were the width.
+extern "C" void specjax_quantise(const char* matrix, int is_bf16, int64_t outputs, int64_t width, int64_t padded, int bits,
+                                 uint32_t* codes, uint8_t* scales, uint8_t* zeros, float* gains) {
+  std::vector<uint32_t> row(padded);
+  for (int64_t o = 0, groups = padded / (8 * bits); o < outputs; o++) {
+    if (is_bf16) for (int64_t i = 0; i < width; i++) row[i] = uint32_t(reinterpret_cast<const Bf16*>(matrix)[o * width + i]) << 16;
+    else std::memcpy(row.data(), matrix + 4 * o * width, 4 * width);
+    gains[o] = (bits == 8 ? quantise<8> : quantise<4>)(row.data(), padded, codes + o * padded * bits / 32, scales + o * groups, zeros + o * groups);
+  }
 }

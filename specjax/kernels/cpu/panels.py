@@ -1,8 +1,8 @@
 """Matrices in the layout that the C++ matmul streams."""
 
 import functools
-import itertools
 import math
+import operator
 import re
 from collections.abc import Callable, Sequence
 from ctypes import CDLL, c_int64
@@ -15,12 +15,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32
 
 from specjax.kernels.cpu import build
+from specjax.kernels.cpu.quantised_panels import Panels, scheme_rows
 from specjax.kernels.cpu.stored_panels import Block
 from specjax.kernels.operands import InStack, Matrix
+from specjax.kernels.quantised import Quantised
+from specjax.kernels.quantiser import SCHEMES
 
 NONE = np.zeros(0, np.float32)  # an argument that is left out
-_GROUPS = {8: 64, 4: 32}  # weights that share a scale, by their bits, as in quantised.h
-_ARRANGED_AT_ONCE = 2**22  # bytes
+_ARRANGED_AT_ONCE = 2**21  # weights
 
 
 def _packing() -> CDLL:
@@ -56,58 +58,71 @@ def kernel(
 
 
 def allocate(
-    matrices: Sequence[jax.ShapeDtypeStruct], bits: Sequence[int] = (), identity: object = None
-) -> tuple[Block, list[np.ndarray]]:
-    """Room for matrices or stacks of them, in the layout of linear.h, or with `bits` in that of quantised.h.
+    matrices: Sequence[jax.ShapeDtypeStruct | Quantised], identity: object = None
+) -> tuple[Block, list[np.ndarray | Panels]]:
+    """Room for matrices or stacks of them, in the layout of linear.h or of quantised.h.
 
     It is all one block of huge pages, which stream up to half as fast again.
     """
-    panel, shapes = _packing().specjax_panel(), []
-    for matrix, size in itertools.zip_longest(matrices, bits):
-        *stacks, outputs, width = matrix.shape
-        panels, parts = math.ceil(outputs / panel), 4 // matrix.dtype.itemsize
-        shape = *stacks, panels, math.ceil(width / parts), panel, parts
-        if size:
-            shape = *stacks, panels, math.ceil(width / _GROUPS[size]), 1 + _GROUPS[size] * size // 32, panel
-        shapes.append(jax.ShapeDtypeStruct(shape, np.uint32 if size else matrix.dtype))
+    panel = _packing().specjax_panel()
+
+    def shape_of(matrix: jax.ShapeDtypeStruct | Quantised) -> jax.ShapeDtypeStruct | Panels:
+        if isinstance(matrix, Quantised):
+            return Panels.shaped_for(matrix, panel)
+        (*stacks, outputs, width), parts = matrix.shape, 4 // matrix.dtype.itemsize
+        shape = *stacks, math.ceil(outputs / panel), math.ceil(width / parts), panel, parts
+        return jax.ShapeDtypeStruct(shape, matrix.dtype)
+
+    shapes, structure = jax.tree.flatten(list(map(shape_of, matrices)))
     sizes = [x.size * x.dtype.itemsize for x in shapes]  # multiples of 64, the alignment that JAX adopts
-    block = Block(sum(sizes), identity and [identity, matrices, shapes, bits])
-    pieces = np.split(block.memory, np.cumsum(sizes))
-    return block, [piece.view(x.dtype).reshape(x.shape) for piece, x in zip(pieces, shapes, strict=False)]
+    block = Block(sum(sizes), identity and [identity, list(map(repr, matrices)), shapes])
+    pieces = zip(np.split(block.memory, np.cumsum(sizes)), shapes, strict=False)
+    return block, jax.tree.unflatten(structure, [piece.view(x.dtype).reshape(x.shape) for piece, x in pieces])
 
 
-def arrange(matrix: Float[np.ndarray, "*E O K"], room: np.ndarray, bits: int = 0) -> None:
+def arrange(matrix: Float[np.ndarray, "*E O K"] | Quantised, room: Any) -> None:
     """It takes a few rows of one matrix at a time, so `matrix` need never be whole in memory."""
-    if room.ndim > 4:
-        for index, part in enumerate(room):
-            arrange(matrix[index], part, bits)
-        return
-    panel, step = _packing().specjax_panel(), max(1, _ARRANGED_AT_ONCE // room[0].nbytes)
-    for first in range(0, len(room), step):
-        _arrange_rows(matrix[first * panel : (first + step) * panel], room[first : first + step], bits)
+    is_quantised = isinstance(room, Panels)
+    words = room.words if is_quantised else room.view(np.uint32)[..., 0]
+    *stacks, panels, lines, panel = words.shape
+    step = max(1, _ARRANGED_AT_ONCE // (panel * lines * (32 // room.scheme.bits if is_quantised else 1)))
+    for index in np.ndindex(*stacks):
+        one = functools.reduce(operator.getitem, index, matrix)
+        for first in range(0, panels, step):
+            rows, part = one[first * panel : (first + step) * panel], words[index][first : first + step]
+            rows = room.rows_from(rows) if is_quantised else rows
+            dtype = np.dtype(np.uint32 if is_quantised else room.dtype)
+            missing = (0, len(part) * panel - len(rows)), (0, lines * 4 // dtype.itemsize - rows.shape[1])
+            rows = np.ascontiguousarray(np.pad(rows, missing) if np.any(missing) else rows, dtype)
+            _packing().specjax_arrange(rows.ctypes, c_int64(len(rows)), c_int64(lines), part.ctypes)
 
 
-def _arrange_rows(matrix: Float[np.ndarray, "O K"], room: np.ndarray, bits: int) -> None:
-    if bits:
-        matrix = np.ascontiguousarray(matrix, np.float32)
-        _packing().specjax_quantise(matrix.ctypes, *map(c_int64, matrix.shape), bits, room.ctypes)
-        return
-    panels, lanes, panel, parts = room.shape
-    missing = (0, panels * panel - matrix.shape[0]), (0, lanes * parts - matrix.shape[1])
-    matrix = np.ascontiguousarray(np.pad(matrix, missing) if np.any(missing) else matrix, room.dtype)
-    _packing().specjax_arrange(matrix.ctypes, c_int64(len(matrix)), c_int64(lanes), room.ctypes)
+def quantise(matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:
+    """As `quantiser.quantise`."""
+    scheme, matrix, (outputs, width) = SCHEMES[bits], np.require(matrix, requirements="CA"), matrix.shape
+    padded = width + -width % (scheme.group * _packing().specjax_panel())
+    codes, scales, zeros = (np.zeros((outputs, padded // n), "u1") for n in (8 // bits, *[scheme.group] * 2))
+    gains, sizes = np.empty((outputs, 1), np.float32), map(c_int64, (outputs, width, padded))
+    parts = (part.ctypes for part in (codes, scales, zeros, gains))
+    _packing().specjax_quantise(matrix.ctypes, int(matrix.dtype == jnp.bfloat16), *sizes, bits, *parts)
+    whole = Quantised(codes, scales, zeros if scheme.has_zeros else None, gains, scheme, matrix.dtype)
+    return jax.tree.map(
+        lambda x, like: x[:, : like.shape[1]], whole, scheme.shapes(matrix.shape, matrix.dtype)
+    )
 
 
-def rows_of(room: np.ndarray, bits: int = 0) -> Float[np.ndarray, "*E O K"]:
-    """What `arrange` was given, with its padding, and as it was rounded."""
-    stacks, outputs = room.shape[:-4], room.shape[-4] * room.shape[-1 if bits else -2]
-    if not bits:
-        words = np.ascontiguousarray(room.view(np.uint32)[..., 0].swapaxes(-1, -2))
-        return words.view(room.dtype).reshape(*stacks, outputs, -1)
-    lines, order = np.moveaxis(room, -1, -3), np.arange(32 // bits, dtype=np.int32)
-    ends = order % 2 * 16 + (order // 2 + 1) * bits  # of each code in its word
-    codes = lines[..., 1:, None].view(np.int32) << 32 - ends >> 32 - bits
-    return (codes.astype(np.float32) * lines[..., :1, None].view(np.float32)).reshape(*stacks, outputs, -1)
+def rows_of(room: Any) -> Float[np.ndarray, "*E O K"]:
+    """What `arrange` was given, with its padding."""
+    is_quantised = isinstance(room, Panels)
+    words = np.asarray(room.words) if is_quantised else np.asarray(room).view(np.uint32)[..., 0]
+    rows = np.ascontiguousarray(words.swapaxes(-1, -2)).reshape(*words.shape[:-3], -1, words.shape[-2])
+    return room.dequantised(rows) if is_quantised else rows.view(room.dtype)
+
+
+def operands(matrices: Sequence[Matrix]) -> list[Any]:
+    """As the kernels take them: a table of their schemes, and then each one's panels."""
+    weights = [matrix.weight for matrix in matrices]
+    return [scheme_rows(weights), *(each.words if isinstance(each, Panels) else each for each in weights)]
 
 
 def arranged(matrix: Float[Array, "O K"]) -> Float[Array, "panels lanes panel parts"]:
@@ -124,6 +139,4 @@ def linear(
     residual: Float32[Array, "B N O"] | None = None,
 ) -> Sequence[Float32[Array, "B N _"]]:
     shapes = [jax.ShapeDtypeStruct((*x.shape[:-1], each.outputs), jnp.float32) for each in matrices]
-    return kernel("linear", shapes)(
-        x, live, NONE if residual is None else residual, *(each.weight for each in matrices)
-    )
+    return kernel("linear", shapes)(x, live, NONE if residual is None else residual, *operands(matrices))

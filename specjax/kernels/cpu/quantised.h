@@ -1,102 +1,216 @@
-// Matmuls with 8- and 4-bit weights. Inputs are rounded to 16 bits, so that their outliers do no harm.
-// For each group of inputs, a panel has a line of float scales and then lines of 32-bit words of codes.
-// Field f of a word's half h is input 2f + h, so that shifts alone give pairs of neighbours.
+// Matmuls with quantised weights, which stay as codes until they are in registers.
+// A panel is lines of one 32-bit word for each output: its gains, its groups' scales and zero points, its codes.
+// panels.py writes them, and ../quantised.py says what they mean.
 #pragma once
 #include <cmath>
 
 #include "simd.h"
 
-template <int B> struct Codes {
-  static constexpr int kBits = B, kGroup = B == 8 ? 64 : 32, kFields = 16 / B, kWords = kGroup * B / 32;
-  uint32_t word;
+enum Kind : int32_t { kInt4, kInt8, kFp4, kFp8 };
+// A group has a float, whose lowest byte is int4's zero point, or half a word: a scale's byte and a zero point's.
+enum Scales : int32_t { kFloats, kWholeNumbers, kExponents };
+
+struct Scheme {
+  Kind kind;
+  Scales scales;
+  int32_t group, header_lines, rounds_inputs;
 };
-template <class T> constexpr bool kQuantised = std::is_class_v<T>;
 
-// The value that is furthest from zero, or NaN if any is not finite.
-inline float extreme(const float* values, int64_t count) {
-  Vec low = {}, high = {}, poison = {};
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec v = load(values + i, count - i);
-    low = v < low ? v : low, high = v > high ? v : high, poison += v * 0.f;
+// Part of a matmul: out[r][column + c] = x[r] . panel[c], for packed rows x and for columns below `columns`.
+// For each cache line that it reads, it asks for one from `ahead` on, `pace` bytes after the last.
+struct Tile {
+  const Scheme& scheme;
+  const uint32_t* x;
+  const char* panel;
+  int64_t width;
+  float* const* out;
+  int64_t column, columns;
+  const char* ahead;
+  int pace;
+  int64_t gap;  // as in linear.h
+};
+
+constexpr int kPadding = 64;  // rows of codes are a multiple of this long
+template <Kind K> constexpr int kBits = K == kInt4 || K == kFp4 ? 4 : 8;
+
+// Walks through a panel.
+template <Kind K> struct Reader {
+  const Tile& tile;
+  const Scheme scheme = tile.scheme;
+  const int pace = tile.pace;
+  const char* ahead = tile.ahead;
+  const uint32_t* header = reinterpret_cast<const uint32_t*>(tile.panel) + kPanel;
+  const uint32_t* codes = header + scheme.header_lines * kPanel;
+  uint32_t group = 0, inputs = 0;
+
+  INLINE explicit Reader(const Tile& tile) : tile(tile) {
+    for (int line = 0; line <= scheme.header_lines; line++) fetch_on(ahead, pace);
   }
-  float least = 0, most = 0;
-  for (int lane = 0; lane < kLanes; lane++) least = std::min(least, low[lane]), most = std::max(most, high[lane]);
-  return (most > -least ? most : least) + total(poison);
-}
 
-// To the nearest whole number, for sizes below 2^22.
-INLINE Ints nearest(Vec v) { return (Ints)(v + 12582912.f) - 0x4b400000; }
-
-// A group's extreme weight takes the lowest code, which has no positive twin.
-template <class T> void quantise(const float* matrix, int64_t outputs, int64_t width, uint32_t* panels) {
-  constexpr int lowest = -(1 << (T::kBits - 1)), lines = 1 + T::kWords;
-  const int64_t groups = ceil_div(width, T::kGroup);
-  std::fill_n(panels, ceil_div(outputs, kPanel) * groups * lines * kPanel, 0);
-  for (int64_t output = 0; output < outputs; output++)
-    for (int64_t group = 0; group < groups; group++) {
-      const float* from = matrix + output * width + group * T::kGroup;
-      const int64_t count = std::min<int64_t>(T::kGroup, width - group * T::kGroup);
-      const float scale = extreme(from, count) / lowest, inverse = std::abs(scale) > 1e-30f ? 1 / scale : 0;
-      uint32_t* to = panels + (output / kPanel * groups + group) * lines * kPanel + output % kPanel;
-      std::memcpy(to, &scale, 4);
-      int32_t codes[T::kGroup];
-      for (int i = 0; i < T::kGroup; i += kLanes) {
-        const Ints rounded = nearest(load(from + i, count - i) * inverse);
-        std::memcpy(codes + i, &rounded, sizeof rounded);
-      }
-      for (int word = 0; word < T::kWords; word++) {
-        uint32_t fields = 0;
-        UNROLL for (int i = 0; i < 2 * T::kFields; i++) {
-          const uint32_t code = std::min(codes[word * 2 * T::kFields + i], -lowest - 1) & (-2 * lowest - 1);
-          fields |= code << (i % 2 * 16 + i / 2 * T::kBits);
-        }
-        to[(1 + word) * kPanel] = fields;
-      }
-    }
-}
-
-// A row as its scale and then pairs of 16-bit integers: `words` in all, `stride` apart.
-inline void pack_integers(const float* row, int64_t width, int64_t words, uint32_t* to, int stride) {
-  using Halves = int16_t __attribute__((vector_size(2 * kLanes)));
-  const float scale = extreme(row, width) / 32767, inverse = std::abs(scale) > 1e-30f ? 1 / scale : 0;
-  std::memcpy(to, &scale, 4);
-  for (int64_t word = 1, i = 0; word < words; i += kLanes) {
-    const Halves rounded = __builtin_convertvector(nearest(load(row + i, width - i) * inverse), Halves);
-    UNROLL for (int pair = 0; pair < kLanes / 2; pair++, word++)
-      std::memcpy(to + word * stride, reinterpret_cast<const char*>(&rounded) + 4 * pair, 4);
-  }
-}
-
-// As `tile` in linear.h. A group's sum is exact.
-template <class T, int R>
-__attribute__((noinline)) void integer_tile(const uint32_t* x, const T* panel, int64_t width, float* const* out,
-                                            int64_t column, int64_t columns, const char* ahead, int pace) {
-  const float* line = reinterpret_cast<const float*>(panel);
-  auto next_line = [&] {
+  INLINE const uint32_t* next_line() {
     fetch_on(ahead, pace);
-    return std::exchange(line, line + kPanel);
-  };
-  float gains[R], results[R][kPanel] = {};
-  std::memcpy(gains, std::exchange(x, x + R), sizeof gains);
-  for (int64_t group = ceil_div(width, T::kGroup); group > 0; group--) {
-    const float* scales = next_line();
-    Ints sum[R][kVectors] = {};
-    _Pragma("GCC unroll 2") for (int word = 0; word < T::kWords; word++) {
-      const float* codes = next_line();
-      UNROLL for (int field = 0; field < T::kFields; field++, x += R) {
-        Shorts weights[kVectors];
+    return std::exchange(codes, codes + kPanel);
+  }
+
+  INLINE void pass(int count) {
+    if ((inputs += count) == scheme.group) group++, inputs = 0;
+  }
+
+  // Those of the present group, for vector v of the outputs. The zero point is in units of kZeroUnit.
+  static constexpr float kZeroUnit = 1.f / 16 / 256;
+  INLINE std::pair<Vec, Vec> scale_and_zero(int v) const {
+    if (__builtin_expect(scheme.scales == kFloats, 0)) {
+      const Bits word = (Bits)load(header + group * kPanel + v * kLanes);
+      return {(Vec)(K == kInt4 ? word & ~255u : word), floats(word << 8 & 0xff00)};
+    }
+    const Bits half = (Bits)load(header + group / 2 * kPanel + v * kLanes) >> (group % 2 * 16);
+    return {K == kFp4 && scheme.scales == kExponents ? (Vec)((half & 255) << 23) : floats(half & 255), floats(half & 0xff00)};
+  }
+
+  INLINE void finish(const float (*sums)[kPanel], int rows) const {
+    for (int r = 0; r < rows; r++)
+      for (int c = 0; c < kPanel; c += kLanes)
+        store(tile.out[r] + tile.column + c, load(sums[r] + c) * load(header - kPanel + c), tile.columns - tile.column - c);
+  }
+};
+
+// Inputs in 8 bits, with a scale for each block, which keeps an outlier's harm to its neighbours.
+// A block's sum of products is exact, so no row depends on another.
+template <Kind K> struct Rounded {
+  static constexpr int kBlock = 8 * kBits<K>, kWords = kBlock / 4;
+  // Codes are multiplied as unsigned bytes, as x86 has it. This many of them make 1, and this one is 0.
+  static constexpr float kUnit = K == kFp4 ? 2 : 1, kZero = K == kFp4 ? 12 : kSignedDot ? 0 : 128;
+
+  static int64_t words(int64_t width) { return ceil_div(width, kBlock) * (kWords + 2); }
+
+  // Without a dot product, four products are summed in 16 bits. With 8-bit codes, that cannot overflow
+  // as long as those four inputs' positive parts, and their negative ones, add up to at most 128.
+  static float scale_of(const float* x) {
+    Vec peaks = {}, poison = {};
+    for (int i = 0; i < kBlock; i += kLanes) {
+      auto positive = [&](int at, float sign) { return larger(load(x + i + at) * sign, Vec{}); };
+      for (float sign : {1.f, -1.f}) {
+        Vec peak = positive(0, sign);
+        if constexpr (K == kInt8 && !kHasDot) {
+          const Ints lane = lanes() + i;
+          peak = (lane & 5) == 0 ? peak + positive(1, sign) + positive(4, sign) + positive(5, sign) : Vec{};
+        }
+        peaks = larger(peak, peaks);
+      }
+      poison += load(x + i) * 0.f;
+    }
+    float peak = 0;
+    for (int lane = 0; lane < kLanes; lane++) peak = std::max(peak, peaks[lane]);
+    return peak / 126 + total(poison);  // rounding four of them may add 2
+  }
+
+  // For each block: its bytes in the order of the codes' fields, its scale, and what each unit of a zero point takes off.
+  static void pack(const float* row, int64_t width, uint32_t* to, int stride) {
+    for (int64_t first = 0; first < width; first += kBlock, to += stride * (kWords + 2)) {
+      float x[kBlock + kLanes + 4] = {};
+      for (int i = 0; i < kBlock; i += kLanes) store(x + i, load(row + first + i, width - first - i));
+      const float scale = scale_of(x), inverse = scale > 1e-30f ? 1 / scale : 0;
+      int8_t rounded[kBlock], bytes[kBlock];
+      int32_t sum = 0;
+      for (int i = 0; i < kBlock; i++) sum += rounded[i] = int32_t(x[i] * inverse + 12582912.f - 12582912.f);
+      for (int i = 0; i < kBlock; i += 8)
+        UNROLL for (int j = 0; j < 8; j++) bytes[i + j] = rounded[i + (kBits<K> == 4 ? j % 4 * 2 + j / 4 : j)];
+      const float ends[2] = {scale / kUnit, -sum * (scale / kUnit) * (K == kInt4 ? Reader<K>::kZeroUnit : kZero)};
+      for (int word = 0; word < kWords; word++) std::memcpy(to + word * stride, bytes + 4 * word, 4);
+      for (int end = 0; end < 2; end++) std::memcpy(to + (kWords + end) * stride, ends + end, 4);
+    }
+  }
+
+  INLINE static Bytes unpacked(const uint32_t* line, int half) {
+    const Bits word = (Bits)load(line);
+    if constexpr (K == kInt8) return (Bytes)(kSignedDot ? word ^ 0x80808080u : word);
+    const Bytes codes = (Bytes)((half ? word >> 4 : word) & 0x0f0f0f0fu);
+    static constexpr uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return K == kFp4 ? look_up(kValues, codes) : codes;
+  }
+
+  template <int R> __attribute__((noinline)) static void tile(const Tile& tile) {
+    // Sixteen products with int4 codes fit in 16 bits.
+    constexpr bool kStaysShort = K == kInt4 && !kHasDot;
+    Reader<K> reader(tile);
+    alignas(64) float results[R][kPanel] = {};
+    const uint32_t* x = tile.x;
+    for (int64_t left = tile.width; left > 0; left -= kBlock, x += 2 * R, reader.pass(kBlock)) {
+      Ints sum[R][kVectors] = {};
+      UNROLL for (int word = 0; word < kWords; word += 2, x += 2 * R) {
+        const uint32_t *first = reader.next_line(), *second = kBits<K> == 4 ? first : reader.next_line();
+        Bytes a[kVectors], b[kVectors];
         UNROLL for (int v = 0; v < kVectors; v++)
-          weights[v] = (Shorts)load(codes + v * kLanes) << (16 - T::kBits * (field + 1)) >> (16 - T::kBits);
+          a[v] = unpacked(first + v * kLanes, 0), b[v] = unpacked(second + v * kLanes, 1);
         UNROLL for (int r = 0; r < R; r++)
-          UNROLL for (int v = 0; v < kVectors; v++)
-            sum[r][v] = integer_pairs(weights[v], (Shorts)(Bits{} + x[r]), sum[r][v]);
+          UNROLL for (int v = 0; v < kVectors; v++) {
+            const Bytes p = (Bytes)(Bits{} + x[r]), q = (Bytes)(Bits{} + x[R + r]);
+            if constexpr (kHasDot) sum[r][v] = dot(b[v], q, dot(a[v], p, sum[r][v]));
+            else {
+              const Shorts four = byte_pairs(a[v], p) + byte_pairs(b[v], q);
+              sum[r][v] = kStaysShort ? (Ints)((Shorts)sum[r][v] + four) : sum[r][v] + short_pairs(four);
+            }
+            pin(sum[r][v]);
+          }
+      }
+      UNROLL for (int v = 0; v < kVectors; v++) {
+        const auto [scale, zero] = reader.scale_and_zero(v);
+        const Vec offset = K == kInt4 ? scale * zero : scale;
+        UNROLL for (int r = 0; r < R; r++) {
+          float* result = results[r] + v * kLanes;
+          const Vec products = floats((Bits)(kStaysShort ? short_pairs((Shorts)sum[r][v]) : sum[r][v]));
+          const Vec shifted = fused(offset, (Vec)(Bits{} + x[R + r]), load(result));
+          store(result, fused(products, scale * (Vec)(Bits{} + x[r]), shifted));
+        }
+      }
+      asm volatile("" : : "r"(results) : "memory");  // the registers are for the integer sums
+    }
+    reader.finish(results, R);
+  }
+};
+
+// Inputs as they are, in float32: for FP8, for small groups, and for a model that is in float32.
+template <Kind K> struct Widened {
+  static int64_t words(int64_t width) { return ceil_div(width, 8) * 8; }
+
+  static void pack(const float* row, int64_t width, uint32_t* to, int stride) {
+    for (int64_t i = 0; i < words(width); i++) std::memcpy(to + i * stride, i < width ? row + i : &kNothing, 4);
+  }
+
+  // Of the code in a word's highest bits.
+  INLINE static Vec value(Bits word) {
+    if constexpr (K == kInt4) return floats(word >> 28);
+    if constexpr (K == kInt8) return floats(word >> 24) - 128.f;
+    constexpr uint32_t bias = K == kFp8 ? 7 : 1, mask = K == kFp8 ? 0x07f00000 : 0x01c00000;
+    // An exponent of 0 has no leading 1. Taking it off again, unlike a denormal, is quick on any processor.
+    const Vec normal = (Vec)((word >> (K == kFp8 ? 4 : 6) & mask) + ((127 - bias) << 23));
+    const Vec subnormal = fused(normal, splat(2), splat(-2.f / (1 << bias)));
+    return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (word & 0x80000000u));
+  }
+
+  static void tile(int rows, const Tile& tile) {
+    constexpr int fields = 32 / kBits<K>;
+    Reader<K> reader(tile);
+    alignas(64) float results[kRows][kPanel] = {};
+    const uint32_t* x = tile.x;
+    for (int64_t left = tile.width; left > 0; left -= 8, x += 8 * rows, reader.pass(8)) {
+      const uint32_t *first = reader.next_line(), *second = fields == 8 ? first : reader.next_line();
+      for (int v = 0; v < kVectors; v++) {
+        const auto [scale, zero] = reader.scale_and_zero(v);
+        Vec weights[8];
+        UNROLL for (int i = 0; i < 8; i++) {
+          weights[i] = value((Bits)load((i < 4 ? first : second) + v * kLanes) << (32 - (i % fields + 1) * kBits<K>));
+          if constexpr (K == kInt4) weights[i] -= zero * reader.kZeroUnit;
+        }
+        for (int r = 0; r < rows; r++) {
+          Vec sum = weights[0] * (Vec)(Bits{} + x[r]);
+          UNROLL for (int i = 1; i < 8; i++) sum = fused(weights[i], (Vec)(Bits{} + x[i * rows + r]), sum);
+          store(results[r] + v * kLanes, fused(sum, scale, load(results[r] + v * kLanes)));
+        }
       }
     }
-    UNROLL for (int r = 0; r < R; r++)
-      UNROLL for (int v = 0, c = 0; v < kVectors; v++, c += kLanes)
-        store(results[r] + c, fused(__builtin_convertvector(sum[r][v], Vec), load(scales + c), load(results[r] + c)));
+    reader.finish(results, rows);
   }
-  for (int r = 0; r < R; r++)
-    for (int c = 0; c < kPanel; c += kLanes)
-      store(out[r] + column + c, load(results[r] + c) * gains[r], columns - column - c);
-}
+
+  static constexpr float kNothing = 0;
+};

@@ -34,6 +34,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using Bf16 = uint16_t;
 
 constexpr int kPanel = kVectors * kLanes;
@@ -108,18 +109,66 @@ template <class T> constexpr bool kPaired = false;
 Vec fused_pairs(Vec a, Vec b, Vec c);
 #endif
 
-// Adds the two products in each 32-bit lane to c.
-INLINE Ints integer_pairs(Shorts a, Shorts b, Ints c) {
-#if defined(__AVX512VNNI__)
-  asm("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // GCC copies the sums around its intrinsic
+// kHasDot: `dot` adds the four products of unsigned bytes a and signed bytes b in each 32-bit lane to c.
+// kSignedDot: it takes those of a as signed too.
+#if defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__))
+constexpr bool kHasDot = true, kSignedDot = false;
+INLINE Ints dot(Bytes a, Bytes b, Ints c) {  // GCC copies the sums around the intrinsics
+  if constexpr (kLanes == 16) asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  else asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
   return c;
-#elif defined(__AVX512BW__)
-  return c + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
-  return c + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasDot = true, kSignedDot = true;
+INLINE Ints dot(Bytes a, Bytes b, Ints c) { return (Ints)vdotq_s32((int32x4_t)c, (int8x16_t)a, (int8x16_t)b); }
 #else
-  return c + ((Ints)a >> 16) * ((Ints)b >> 16) + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16);
+constexpr bool kHasDot = false, kSignedDot = false;
+Ints dot(Bytes a, Bytes b, Ints c);
 #endif
+
+// `byte_pairs` sums two such products in each 16-bit lane, and `short_pairs` two of those lanes.
+#if defined(__AVX512BW__)
+INLINE Shorts byte_pairs(Bytes a, Bytes b) { return (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b); }
+INLINE Ints short_pairs(Shorts a) { return (Ints)_mm512_madd_epi16((__m512i)a, _mm512_set1_epi16(1)); }
+#elif defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+INLINE Shorts byte_pairs(Bytes a, Bytes b) { return (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints short_pairs(Shorts a) { return (Ints)_mm256_madd_epi16((__m256i)a, _mm256_set1_epi16(1)); }
+#else
+INLINE Shorts byte_pairs(Bytes a, Bytes b) {
+  return ((Shorts)a & 255) * ((Shorts)((Bits)b << 8) >> 8) + ((Shorts)a >> 8 & 255) * ((Shorts)b >> 8);
+}
+INLINE Ints short_pairs(Shorts a) { return ((Ints)a >> 16) + ((Ints)((Bits)a << 16) >> 16); }
+#endif
+
+INLINE Bytes look_up(const uint8_t (&table)[16], Bytes index) {
+#if defined(__AVX512BW__)
+  return (Bytes)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table)), (__m512i)index);
+#elif defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  return (Bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table)), (__m256i)index);
+#elif defined(__aarch64__)
+  return (Bytes)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index);
+#else
+  for (int i = 0; i < 4 * kLanes; i++) index[i] = table[index[i]];
+  return index;
+#endif
+}
+
+// Has a sum worked out here. The compiler would otherwise put off a tile's integer sums, and spill their terms.
+INLINE void pin(Ints& sum) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(sum));
+#endif
+}
+
+INLINE Vec floats(Bits whole) { return __builtin_convertvector((Ints)whole, Vec); }
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+INLINE Ints lanes() {
+  Ints index;
+  for (int lane = 0; lane < kLanes; lane++) index[lane] = lane;
+  return index;
 }
 
 INLINE float total(Vec v) {

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from specjax.kernels.cpu import panels
 from specjax.kernels.operands import Matrix
+from specjax.kernels.quantised import Quantised
 from specjax.kernels.xla.training import Sequences, TrainingOperations
 
 
@@ -38,8 +39,10 @@ class CpuTraining(TrainingOperations):
     def fastest_dtype(self) -> str:
         return "bfloat16"
 
-    def multiplier(self, matrix: Float[Array, "O K"]) -> Callable[[Array], Array]:
+    def multiplier(self, matrix: Float[Array, "O K"] | Quantised) -> Callable[[Array], Array]:
         """The matrix is arranged once, however often the function is called."""
+        if isinstance(matrix, Quantised):
+            return super().multiplier(matrix)
         forward, backward = panels.arranged(matrix), panels.arranged(matrix.T)
 
         def apply(x: Array) -> Array:
@@ -51,7 +54,7 @@ class CpuTraining(TrainingOperations):
     def linear(
         self, x: Float32[Array, "B N K"], matrices: Sequence[Matrix], live: Bool[Array, "B N"]
     ) -> Sequence[Float32[Array, "B N _"]]:
-        return [self.multiplier(jnp.asarray(matrix.weight))(x) for matrix in matrices]
+        return [self.multiplier(matrix.weight)(x) for matrix in matrices]
 
     def sequences(self, positions: Int[Array, "B N"], dtype: DTypeLike) -> Sequences:
         """Attention is XLA's, which on a CPU is faster in float32."""

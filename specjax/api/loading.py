@@ -148,7 +148,8 @@ class Setup:
             self.draft = draft
         elif draft == "self":
             self._require_checkpoint("draft for itself")
-            if self.target_format.bits == 4:
+            stored = self.target.config.quantisation
+            if self.target_format.bits == 4 or (stored and stored.scheme.kind == "int4"):
                 raise SpecjaxError("an int4 target is its own 4-bit copy; give another draft than 'self'")
             self.draft, self.draft_config = self.target, self.target.config
             self._draft_weights = self._draft_weights.replace(AUTO, "int4")

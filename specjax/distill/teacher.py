@@ -131,6 +131,7 @@ class LoadedTeacher(Teacher):
     def __init__(self, setup: Setup, taps: tuple[int, ...], store: Store, batch_size: int) -> None:
         super().__init__(setup, taps)
         identity = [setup.target.name, setup.target.revision(), self.model.dtype.name]
+        identity += [f"int{bits}"] if (bits := setup.target_format.bits) else []
         self._store, self._reader = store, [identity, self.layers]
         self._models: dict[Backend, LanguageModel] = {}
         self.generator = Generator(identity, lambda: self._loaded(setup.backend), store, batch_size)
@@ -156,8 +157,9 @@ class LoadedTeacher(Teacher):
         return self.setup.stored_weights(self.setup.target, self.model)
 
     def weight(self, name: str) -> np.ndarray:
-        """A tied model's output layer is its embedding."""
-        return self._stored.read(EMBEDDING if name == OUTPUT and not has_output(self._stored.read) else name)
+        """As the target holds it. A tied model's output layer is its embedding."""
+        name = EMBEDDING if name == OUTPUT and not has_output(self._stored.read) else name
+        return self.model.rounded(name, self._stored.read(name))
 
     def params(self, dtype: DTypeLike, is_online: bool) -> TeacherParams:
         """For training."""
@@ -165,7 +167,7 @@ class LoadedTeacher(Teacher):
 
     def decoding_top(self) -> Weights:
         """For `self.model`'s own `final_norm` and `unembed`."""
-        return {name: self._placed(name, self.model.params[name]) for name in self.model.top_names}
+        return {name: self._placed(name, self.model.widened_layout(name)) for name in self.model.top_names}
 
     def answer(self, requests: Sequence[Request], what: str, with_features: bool) -> list[Example]:
         sink = FeatureSink(self.layers, self._add_features) if with_features else None

@@ -1,11 +1,13 @@
 """A model's architecture, and helpers to read it from a config.json."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from specjax.kernels.operands import Activation
+from specjax.kernels.quantised import Scheme
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json
 
@@ -68,6 +70,20 @@ class RecurrenceConfig:
     taps: int  # of the convolution
 
 
+class Storage(NamedTuple):
+    """How a checkpoint's files are quantised."""
+
+    layout: str
+    scheme: Scheme
+    tiles: tuple[tuple[int, int], ...]  # the outputs and inputs that may share a scale
+    left_out: tuple[str, ...] = ()  # patterns of modules
+
+    def scheme_of(self, name: str) -> Scheme | None:
+        """What to plan for. Once the files are read, they decide."""
+        module = "model." * (name != OUTPUT) + name.removesuffix(".weight")
+        return None if re.match("|".join(self.left_out), module) or self.scheme.group % 8 else self.scheme
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     family: str
@@ -100,8 +116,7 @@ class ModelConfig:
     per_layer_input: int = 0  # the width of an embedding that each layer has for itself
     experts: ExpertsConfig | None = None
     recurrence: RecurrenceConfig | None = None
-    quantisation: str = ""  # of the files: "fp8" or "mxfp4"
-    fp8_tile: tuple[int, ...] = ()  # the weights that share a scale; () for all of a matrix
+    quantisation: Storage | None = None
 
     def sized_for(self, layer: LayerConfig) -> Self:
         kv_heads, head_dim = layer.kv_heads or self.kv_heads, layer.head_dim or self.head_dim

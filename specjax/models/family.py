@@ -1,7 +1,8 @@
 """What a family must say of its checkpoints, and the ways between their tensors and our weights.
 
 A view of experts works on the last two axes, so that it can be given all of them or one.
-A view must take JAX's arrays too, and may only move entries and add constants.
+A view must take JAX's arrays too, and may only move entries and add constants. Of a matrix, which may be
+quantised, it must take each output's weights whole.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ class Family:
     depth_key: str = "num_hidden_layers"
     # Keys that `describe` does not read, with the values that are right for it, or None if any is.
     settings: Mapping[str, tuple[object, ...] | None] = field(default_factory=dict)
+    transposed: str = "$^"  # a pattern, for the names of the matrices that are stored [in, out]
     text_type: str | None = None  # of a multimodal family, the model_type of its `text_config`
 
     def with_multimodal(self, **settings: tuple[object, ...]) -> list["Family"]:

@@ -21,6 +21,7 @@ from specjax.models import placement
 from specjax.models.checkpoints.naming import Published
 from specjax.models.config import LayerConfig, ModelConfig
 from specjax.models.layers.linear import AbstractWeight, Sizes
+from specjax.models.matrices import Coded, Streamed
 from specjax.models.precision import bits_for
 from specjax.models.sharding import axis_sources, sharding
 
@@ -84,19 +85,36 @@ class Network(ABC, Generic[Module]):
             )
             for name, weight in self._described.items()
         }
-        self._choose_schemes(dict.fromkeys(self._places))
+        storage = config.quantisation
+        self._choose_schemes({name: storage.scheme_of(name) if storage else None for name in self._places})
         self.params: dict = placement.shapes(self._places, self.stacked)
 
+    def _scheme_for(self, name: str, stored: Scheme | None) -> Scheme | None:
+        """A matrix keeps the scheme that it comes in, unless fewer bits are asked for."""
+        if not (asked := self.weight_format.bits):
+            return stored
+        layer = re.match(r"layers\.(\d+)\.", name)
+        bits = bits_for(asked, name, int(layer[1]) if layer else None, len(self.config.layers))
+        return stored if stored and stored.bits <= bits else SCHEMES[bits]
+
     def _choose_schemes(self, stored: Mapping[str, Scheme | None]) -> None:
-        """For the weights that come in those schemes. One keeps its own, unless fewer bits are asked for."""
-        self._places = dict(self._places)
-        for name, scheme in stored.items():
-            if (asked := self.weight_format.bits) and self._described[name].role == "matrix":
-                layer = re.match(r"layers\.(\d+)\.", name)
-                bits = bits_for(asked, name, int(layer[1]) if layer else None, len(self.config.layers))
-                scheme = scheme if scheme and scheme.bits <= bits else SCHEMES[bits]
-            self._places[name] = replace(self._places[name], scheme=scheme)
+        self._places = self._places | {
+            name: replace(self._places[name], scheme=self._scheme_for(name, scheme))
+            for name, scheme in stored.items()
+            if self._described[name].role == "matrix"
+        }
         self.stacked = self._stacked_names()
+
+    def rounded(self, name: str, stored: np.ndarray | Coded) -> np.ndarray:
+        """What `weight` would give once that is loaded. It is a vector, or a matrix that may be quantised."""
+        if len(stored.shape) < 2 or not (scheme := self._scheme_for(name, getattr(stored, "scheme", None))):
+            return np.asarray(stored)
+        codes = Streamed(stored, stored.shape[-2], scheme, self.dtype).whole()
+        return codes.dequantised(stored.shape[-1]).astype(self.dtype)
+
+    def widened_layout(self, name: str) -> jax.ShapeDtypeStruct:
+        """Of a weight in `params`, were it not quantised."""
+        return self._places[name].abstract
 
     def _stacked_names(self) -> dict[str, list[str]]:
         """Those of `params` that are stacks, [layers, ...], each with the names of its layers' weights."""
@@ -133,6 +151,10 @@ class Network(ABC, Generic[Module]):
         return {name: place.padded(stored[name]) for name, place in self._places.items()}
 
     def load_weights(self, read: Callable[[str], np.ndarray]) -> None:
+        if self.config.quantisation:
+            names = [name for name in self._places if self._described[name].role == "matrix"]
+            self._choose_schemes({name: getattr(read(name), "scheme", None) for name in names})
+            self.params = placement.shapes(self._places, self.stacked)
         self.backend.check_kernels(self._plain_step)  # while the device's memory is still free
         self.params = placement.load(self._places, self.stacked, read, self.backend, self.identity)
 
@@ -150,7 +172,9 @@ class Network(ABC, Generic[Module]):
     def weight(self, name: str) -> Any:
         """In its stored shape, and widened if it is quantised. It may share memory with `params`."""
         place, held = self._places[name], self._held(name)
-        return place.unpadded(self.backend.unpack(held, place.abstract.shape) if place.is_matrix else held)
+        if place.is_matrix:
+            held = self.backend.unpack(held, place.abstract.shape).astype(self.dtype, copy=False)
+        return place.unpadded(held)
 
     def with_weights(self, new: Mapping[str, Any]) -> Self:
         """Another, with these in place of its own. They have our names and the stored shapes."""

@@ -17,7 +17,8 @@ from specjax import SpecjaxError
 from specjax.engine import memory
 from specjax.models.checkpoints import toy
 from specjax.models.checkpoints.checkpoint import Checkpoint
-from specjax.models.checkpoints.formats import sources_of, tensors_in
+from specjax.models.checkpoints.codes import with_codes
+from specjax.models.checkpoints.formats import tensors_in
 from specjax.models.checkpoints.shapes import Shape
 from specjax.models.checkpoints.weights import StoredWeights
 from specjax.models.families import FAMILIES, parse_config, with_layers
@@ -53,7 +54,7 @@ def changed(family, folder, change):
         ("granitemoehybrid", {"normalization_function": "layernorm"}, "normalization_function"),
         ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("gpt_oss", {"num_experts_per_tok": 6}, "6 of 5 experts"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "gptq"}}, "quant_method='gptq'"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
         (
             "qwen3_moe",
             {"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}},
@@ -63,7 +64,7 @@ def changed(family, folder, change):
         ("qwen3_moe", {"shared_expert_intermediate_size": 8}, "shared_expert_intermediate_size"),
         ("qwen3_5_moe_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3_5_moe_text", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
-        ("qwen3_5", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("qwen3_5", {"quantization_config": {"quant_method": "quark"}}, "quark"),
         ("qwen3_5", {"text_config": [1]}, "not valid"),
         ("gemma3", {"text_config": {"final_logit_softcapping": 30.0}}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -110,7 +111,7 @@ def test_yarn_lengthens_the_context():
 def test_a_student_is_saved_as_it_was_read(tmp_path, family):
     raw, stored = with_layers(raw_of(family)), weights_in(tiny.REFERENCE / family)
     config, shapes = parse_config(raw), toy.stored_shapes(raw)
-    published = FAMILIES[config.family].published({name: stored.read(name) for name in shapes})
+    published = FAMILIES[config.family].published({name: np.asarray(stored.read(name)) for name in shapes})
     save_file({name: np.ascontiguousarray(x) for name, x in published.items()}, tmp_path / "saved")
     again = StoredWeights([tmp_path / "saved"], config, shapes)
     for name in shapes:
@@ -157,9 +158,9 @@ def test_keys_that_a_layer_with_a_shared_cache_never_uses_are_skipped(tmp_path):
         ("qwen3_moe", "mlp.experts.2.up_proj.weight", None, "some experts of"),
         ("qwen3_moe", "mlp.experts.4.up_proj.weight", None, r"shape \(4, 12, 20\)"),
         ("qwen3_moe-fp8", "self_attn.q_proj.weight_scale_inv", (3, 3), "weight_block_size"),
-        ("qwen3_moe-fp8", "self_attn.q_proj.weight_scale_inv", None, "is F8_E4M3; its scales are missing"),
-        ("qwen3_moe-fp8", "mlp.up_proj.weight_scale_inv", None, "is F8_E4M3; its scales are missing"),
-        ("gpt_oss-mxfp4", "mlp.experts.down_proj_scales", None, "is U8; its scales are missing"),
+        ("qwen3_moe-fp8", "self_attn.q_proj.weight_scale_inv", None, "lacks .*weight_scale_inv"),
+        ("qwen3_moe-fp8", "mlp.up_proj.weight_scale_inv", None, "lacks .*weight_scale_inv"),
+        ("gpt_oss-mxfp4", "mlp.experts.down_proj_scales", None, "lacks .*down_proj_scales"),
         ("gpt_oss-mxfp4", "mlp.experts.down_proj_scales", (3, 32), "not MXFP4"),
         ("qwen3_5_moe_text", "linear_attn.conv1d.weight", (7,), "_conv has shape"),
     ],
@@ -180,9 +181,10 @@ def test_damaged_files_are_refused(tmp_path, family, name, shape, pattern):
     st.tuples(st.integers(1, 300), st.integers(1, 20)),
     st.sampled_from([None, (128, 8), (3, 5), (256, 1)]),
     st.booleans(),
+    st.sampled_from(["w", "$^"]),
 )
 def test_fp8_tiles_may_be_cut_short_and_scales_may_be_exponents(
-    tmp_path_factory, experts, shape, tile, as_bytes
+    tmp_path_factory, experts, shape, tile, as_bytes, transposed
 ):
     random, path = np.random.default_rng(0), tmp_path_factory.mktemp("fp8") / "weights"
     rows, columns = (np.arange(size) // step for size, step in zip(shape, tile or shape, strict=True))
@@ -193,7 +195,7 @@ def test_fp8_tiles_may_be_cut_short_and_scales_may_be_exponents(
     config = parse_config(
         tiny.CONFIG | {"quantization_config": {"quant_method": "fp8", "weight_block_size": tile}}
     )
-    found = sources_of(dict(tensors_in(path)), config)["w"].read(np.asarray)
+    found = with_codes(dict(tensors_in(path)), config.quantisation, transposed)["w"].widened(np.asarray)
     np.testing.assert_array_equal(found, codes.astype("f") * np.exp2(exponents)[..., rows[:, None], columns])
 
 
@@ -207,7 +209,7 @@ def test_fp8_tiles_may_be_cut_short_and_scales_may_be_exponents(
     ],
 )
 def test_billions_of_weights_that_are_held_and_that_a_token_reads(name, total, active):
-    model = LanguageModel(Shape(name).config, "float32", tiny.backend())
+    model = LanguageModel(parse_config(with_layers(Shape(name).raw)), "float32", tiny.backend())
     sizes = memory.bytes_per_device(model.params), memory.bytes_read_by_a_pass(model)
     assert [round(size / 4e9, 1) for size in sizes] == [total, active]
     if model.is_sparse:

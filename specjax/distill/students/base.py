@@ -194,7 +194,9 @@ def source_weights(setup: Setup, teacher: Teacher | None = None) -> WeightReader
     """What the draft borrows is the teacher's, which may have left its files behind."""
     stored = setup.stored_weights(setup.draft, setup.abstract_models()[1])
     borrowed = getattr(stored, "borrowed", {})
-    return lambda name: teacher.weight(name) if teacher and name in borrowed else stored.read(name)
+    return lambda name: (
+        teacher.weight(name) if teacher and name in borrowed else np.asarray(stored.read(name))
+    )
 
 
 def checkpoint_files(config: Json, tensors: Arrays) -> dict[str, str | bytes]:

@@ -76,7 +76,10 @@ class NativeHead(Checkpoint):
             "num_nextn_predict_layers": 1,
             "speculators_config": speculators_section(target, MTP, 3),
         }
-        vars(self).update(vars(target), name=MTP, raw=raw, config=MtpConfig.read(raw))
+        config = MtpConfig.read(raw)
+        assert config is not None
+        config = replace(config, quantisation=target.config.quantisation)
+        vars(self).update(vars(target), name=MTP, raw=raw, config=config)
         self._target = target
 
     def __eq__(self, other: object) -> bool:

@@ -11,7 +11,7 @@ from specjax.models.checkpoints.fingerprints import fingerprint, version_of
 from specjax.models.checkpoints.formats import FLOATS, Computed, Source, Tensor, tensors_in
 from specjax.models.checkpoints.hub import ADAPTER_CONFIG, TOKENIZERS, ModelFiles
 from specjax.models.checkpoints.naming import MERGE, plain_name
-from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig
+from specjax.models.config import EMBEDDING, OUTPUT, ModelConfig, Storage
 from specjax.models.families import FAMILIES
 from specjax.utils.errors import SpecjaxError, brief
 from specjax.utils.files import Json, digest
@@ -67,6 +67,12 @@ class AdaptedFiles(ModelFiles):
 
     def revision(self) -> str:
         return digest([fingerprint(self._settings, self._own.weight_files()), super().revision()])
+
+    def adapted(self, storage: Storage) -> Storage:
+        """The matrices that it changes are widened."""
+        named = self._settings.get("target_modules")
+        patterns = [rf".*\b{re.escape(str(x))}$" for x in named] if isinstance(named, list) else [""]
+        return storage._replace(left_out=(*storage.left_out, *patterns))
 
     def adapter(self, config: ModelConfig) -> "Adapter":
         return Adapter(self._settings, self._own.weight_files()[0], config)
@@ -130,7 +136,7 @@ class Adapter:
         def matrix(_: object) -> np.ndarray:
             a, b = down.mapped().astype(np.float32) * scale, up.mapped().astype(np.float32)
             total = a.T @ b.T if is_transposed else b @ a
-            return np.add(total, base.read(np.asarray), out=total)
+            return np.add(total, base.widened(np.asarray), out=total)
 
         return Computed(base.shape, matrix, base.key)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -38,6 +39,8 @@ class Checkpoint:
             if raw is None:
                 raise SpecjaxError("config.json is missing; give a model in the Hugging Face layout")
             self.raw, self.config = raw, read_config(raw)
+            if isinstance(self._files, AdaptedFiles) and (storage := self.config.quantisation):
+                self.config = replace(self.config, quantisation=self._files.adapted(storage))
             self.tokenizer = self._read_tokenizer()
             stated = self._files.read_json("generation_config.json")
             self.generation_config = raw if stated is None else stated  # as in transformers

@@ -1,31 +1,29 @@
 """The tensors of safetensors files, mapped and not copied.
 
-FP8 with scales, MXFP4, and experts that are stored one by one are widened or stacked as they load.
+Experts that are stored one by one are stacked as they load.
 """
 
-import functools
 import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import EllipsisType
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from specjax.models.config import ModelConfig
+from specjax.kernels.quantised import Scheme
 from specjax.models.family import View
+from specjax.models.matrices import Coded, Index
 from specjax.utils.errors import SpecjaxError, brief
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-DTYPES = FLOATS | {"I64": "int64", "I32": "int32", "U8": "uint8"}
+DTYPES = FLOATS | {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8"}
 DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _TOKEN_IDS = ("d2t", "masked_embedding.token_ordering")  # the tables of drafts that hold integers
-_CODES = {"fp8": "F8_E4M3", "mxfp4": "U8"}
-Index = int | EllipsisType  # an expert, or the whole of a matrix
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,12 @@ class Tensor:
     shape: tuple[int, ...]
     key: str
 
+    scheme = None
+
     def read(self, view: View) -> np.ndarray:
         return view(self.mapped())
+
+    widened = read
 
     def mapped(self) -> np.ndarray:
         dtype = jnp.dtype(DTYPES[self.dtype])
@@ -66,107 +68,65 @@ def tensors_in(path: Path) -> Iterator[tuple[str, Tensor]]:
 @dataclass(frozen=True)
 class Computed:
     shape: tuple[int, ...]
-    matrix: Callable[[Index], np.ndarray]
+    matrix: Callable[[Index], Any]  # an array, or with a scheme a `Quantised`, which is [out, in]
     key: str | tuple[str, ...]  # experts that are stored one by one have a key each
+    scheme: Scheme | None = None
+    is_transposed: bool = False  # `shape` is [in, out]
 
-    def read(self, view: View) -> np.ndarray:
+    def read(self, view: View) -> np.ndarray | Coded:
+        *experts, outputs, width = self._shape_of_codes if self.scheme else (0, 0)
+        if not self.scheme or (self.scheme.group % 8 and self.scheme.group < width):  # no kernel takes those
+            return self.widened(view)
+        # Views take whole rows, so the rows' numbers show what a view does.
+        numbers = np.arange(outputs)[:, None].repeat(2, 1)
+        rows = view(numbers.T if self.is_transposed else numbers)[:, 0]
+        taken = slice(None) if np.array_equal(rows, numbers[:, 0]) else rows
+        return Coded((*experts, len(rows), width), self.scheme, lambda index: self.matrix(index)[taken])
+
+    @property
+    def _shape_of_codes(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], *self.shape[:-3:-1]) if self.is_transposed else self.shape
+
+    def widened(self, view: View) -> np.ndarray:
+        def matrix(index: Index) -> np.ndarray:
+            found = self.matrix(index)
+            found = found.dequantised(self._shape_of_codes[-1]) if self.scheme else found
+            return view(found.T if self.is_transposed else found)
+
         if len(self.shape) < 3:
-            return view(self.matrix(...))
-        first = view(self.matrix(0))
+            return matrix(...)
+        first = matrix(0)
         stack = np.empty((self.shape[0], *first.shape), first.dtype)
         for expert in range(len(stack)):
-            stack[expert] = view(self.matrix(expert)) if expert else first
+            stack[expert] = matrix(expert) if expert else first
         return stack
 
 
 Source = Tensor | Computed
 
 
-def _powers_of_two(exponents: np.ndarray) -> np.ndarray:
-    return np.exp2(exponents.view(np.uint8) - 127.0)
-
-
-def _fp8(name: str, codes: Tensor, scales: Tensor, tile: tuple[int, ...]) -> Computed:
-    """Each tile of a matrix has a scale. Despite its name, `scale_inv`, it multiplies."""
-    *experts, rows, columns = codes.shape
-    tall, wide = tile if tile and math.prod(scales.shape) > math.prod(experts) else (rows, columns)
-    grid = *experts, math.ceil(rows / tall), math.ceil(columns / wide)
-    fits = scales.shape == grid or math.prod(scales.shape) == math.prod(grid) == math.prod(experts)
-    if not fits or scales.dtype not in (*FLOATS, "U8", "F8_E8M0"):
-        raise SpecjaxError(
-            f"the scales of {name!r} are {scales.dtype} of shape {scales.shape}, not {grid}; "
-            "check that weight_block_size in config.json and the weights belong together"
-        )
-    values = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
-
-    def matrix(index: Index) -> np.ndarray:
-        stored, factors = codes.mapped()[index].view(np.uint8), scales.mapped().reshape(grid)[index]
-        factors = (factors if scales.dtype in FLOATS else _powers_of_two(factors)).astype(np.float32)
-        result = np.empty((rows, columns), np.float32)
-        for row in range(0, rows, step := math.gcd(tall, 128)):
-            band = slice(row, row + step)
-            result[band] = values[stored[band]] * factors[row // tall].repeat(wide)[:columns]
-        return result
-
-    return Computed(codes.shape, matrix, codes.key)
-
-
-@functools.cache
-def _mxfp4_pairs() -> np.ndarray:
-    """The two bfloat16 weights of a byte, low half first, for each exponent and byte. None is rounded."""
-    sizes, byte = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6]), np.arange(256, dtype=np.uint8)
-    pairs = np.concatenate([sizes, -sizes])[np.stack([byte & 15, byte >> 4], -1)]
-    with np.errstate(over="ignore"):
-        return (pairs * _powers_of_two(byte)[:, None, None]).astype(jnp.bfloat16).view(np.uint32).ravel()
-
-
-def _mxfp4(name: str, blocks: Tensor, scales: Tensor) -> Computed:
-    """Blocks of 32 weights are stored [experts, out, in], whereas plain gpt-oss has [experts, in, out]."""
-    fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, 16)
-    if not fits or {blocks.dtype, scales.dtype} != {"U8"}:
-        raise SpecjaxError(f"the blocks and scales of {name!r} are not MXFP4; fetch the weights again")
-    experts, outputs, groups = scales.shape
-
-    def matrix(index: Index) -> np.ndarray:
-        entries = scales.mapped()[index].astype(np.uint16)[..., None] << 8 | blocks.mapped()[index]
-        return _mxfp4_pairs()[entries].view(jnp.bfloat16).reshape(outputs, -1).T
-
-    return Computed((experts, 32 * groups, outputs), matrix, blocks.key.removesuffix("_blocks"))
-
-
-def _stacked(name: str, experts: Mapping[int, Source]) -> Computed:
+def _stacked(name: str, experts: Mapping[Any, Any]) -> Computed:
+    """They stay quantised if all are alike."""
     if sorted(experts) != list(range(len(experts))) or len({x.shape for x in experts.values()}) > 1:
         raise SpecjaxError(
             f"some experts of {name!r} are missing or of another shape; fetch the weights again"
         )
-    keys = tuple(str(experts[index].key) for index in range(len(experts)))
-    return Computed((len(experts), *experts[0].shape), lambda index: experts[index].read(np.asarray), keys)  # type: ignore[index]
+    shape, keys = (len(experts), *experts[0].shape), tuple(experts[i].key for i in range(len(experts)))
+    if (scheme := experts[0].scheme) and all(x.scheme == scheme for x in experts.values()):
+        return Computed(shape, lambda index: experts[index].matrix(...), keys, scheme)
+    return Computed(shape, lambda index: experts[index].widened(np.asarray), keys)
 
 
 def sources_of(
-    tensors: Mapping[str, Tensor], config: ModelConfig, adapted: Callable[[dict], dict[str, Source]] = dict
+    sources: Mapping[str, Source], adapted: Callable[[dict], dict[str, Source]] = dict
 ) -> dict[str, Source]:
-    """The tensors as an unquantised checkpoint with stacked experts would have them."""
-    sources: dict[str, Source] = dict(tensors)
-    is_fp8 = config.quantisation == "fp8"
-    for name, tensor in tensors.items():
-        stem, scales = name.removesuffix("_blocks"), f"{name}_scale_inv"
-        if is_fp8 and name.endswith("activation_scale"):  # activations are not quantised here
-            del sources[name]
-        elif is_fp8 and tensor.dtype == "F8_E4M3" and len(tensor.shape) > 1 and scales in tensors:
-            sources[name] = _fp8(name, tensor, tensors[scales], config.fp8_tile)
-            del sources[scales]
-        elif config.quantisation == "mxfp4" and stem != name and f"{stem}_scales" in tensors:
-            sources[stem] = _mxfp4(stem, tensor, tensors[f"{stem}_scales"])
-            del sources[name], sources[f"{stem}_scales"]
+    """As a checkpoint with stacked experts would have them."""
     for name, source in sources.items():
         plain = ("I64", "I32") if name in _TOKEN_IDS else tuple(FLOATS)
         if isinstance(source, Tensor) and source.dtype not in plain:
-            remedy = "use an unquantised model, or one whose quantization_config says fp8 or mxfp4"
-            if source.dtype == _CODES.get(config.quantisation):
-                remedy = "its scales are missing, so fetch or quantise the weights again"
+            remedy = "use an unquantised model, or check that its quantization_config names its format"
             raise SpecjaxError(f"the weight {name!r} is {source.dtype}; {remedy}")
-    sources, experts = adapted(sources), dict[str, dict[int, Source]]()
+    sources, experts = adapted(dict(sources)), dict[str, dict[int, Source]]()
     for name in list(sources):
         if found := re.fullmatch(r"(.*\.experts\.)(\d{1,6})\.(\w+\.weight)", name):
             experts.setdefault(found[1] + found[3], {})[int(found[2])] = sources.pop(name)

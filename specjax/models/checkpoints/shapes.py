@@ -24,6 +24,7 @@ def _sizes(layers: int, hidden: int, mlp: int, heads: int, head_dim: int, kv_hea
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "max_position_embeddings": 131_072}
 _QWEN = {"model_type": "qwen3", "vocab_size": 151_936, "max_position_embeddings": 40_960}
 _QWEN_EXPERTS = {"model_type": "qwen3_moe", "num_experts": 128, "moe_intermediate_size": 768}
+_MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 _GEMMA3 = {"model_type": "gemma3_text", "sliding_window": 1024}
 _GEMMA4 = {
     "model_type": "gemma4_text",
@@ -42,7 +43,7 @@ BUILT_IN: dict[str, Json] = {
     # The sizes that are not given are transformers' defaults.
     "Qwen3.5-9B": {"model_type": "qwen3_5_text", "max_position_embeddings": 262_144},
     "Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe_text", "max_position_embeddings": 262_144},
-    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32} | _MXFP4,
     "gemma-3-12b": _GEMMA3 | _sizes(48, 3840, 15_360, 16, 256),
     "gemma-4-E2B": _GEMMA4 | _sizes(35, 1536, 6144, 8, 256, 1),
 }

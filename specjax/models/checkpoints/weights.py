@@ -4,10 +4,12 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from specjax.models.checkpoints.adapters import Adapter
+from specjax.models.checkpoints.codes import with_codes
 from specjax.models.checkpoints.fingerprints import version_of
 from specjax.models.checkpoints.formats import FLOATS, Source, Tensor, sources_of, tensors_in
 from specjax.models.checkpoints.naming import MERGE, Published, plain_name
@@ -66,13 +68,18 @@ class StoredWeights:
         #: Changes whenever a weight could.
         self.identity: list[object] = [config, *map(version_of, paths), adapter and adapter.identity]
         self._family = FAMILIES[config.family]
+        tensors, storage = _named_tensors(paths), config.quantisation
+        sources = with_codes(tensors, storage, self._family.transposed) if storage else tensors
         self._stored: dict[str, tuple[Source, View]] = {
             ours: (source, view)
-            for name, source in sources_of(
-                _named_tensors(paths), config, adapter.merged if adapter else dict
-            ).items()
+            for name, source in sources_of(sources, adapter.merged if adapter else dict).items()
             for ours, view in self._family.views(name, config).items()
         }
+        for name in (
+            self._stored.keys() - expected.keys() if storage and storage.layout.startswith("gptq") else ()
+        ):
+            if name.endswith(".bias") and not self._read(name).any():  # AutoGPTQ gave every layer one
+                del self._stored[name]
         #: Its names for the weights that it takes from `fallback_weights`, with their names there.
         self.borrowed: dict[str, str] = {}
         if fallback_weights and (missing := {EMBEDDING, OUTPUT} & expected.keys() - self._stored.keys()):
@@ -136,10 +143,11 @@ class StoredWeights:
         is_mapped = all(isinstance(self._stored[name][0], Tensor) for name in (OUTPUT, EMBEDDING))
         firsts = range(0, rows := self._shape(OUTPUT)[0], _COMPARED_AT_ONCE if is_mapped else rows)
         blocks = (slice(first, first + firsts.step) for first in firsts)
-        return not all(np.array_equal(self._read(OUTPUT)[x], self._read(EMBEDDING)[x]) for x in blocks)
+        pairs = ([np.asarray(self._read(name))[x] for name in (OUTPUT, EMBEDDING)] for x in blocks)
+        return not all(np.array_equal(*pair) for pair in pairs)
 
-    def read(self, name: str) -> np.ndarray:
-        """A view of the file where one will do: then only the parts that are touched take memory.
+    def read(self, name: str) -> Any:
+        """A view of the file where one will do, so that only what is touched takes memory, or a `Coded`.
 
         An output layer that only repeats the embedding is a KeyError, like one that is not stored.
         """
@@ -147,6 +155,6 @@ class StoredWeights:
             raise KeyError(name)
         return self._read(name)
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str) -> Any:
         source, view = self._stored[name]
         return source.read(view)

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from transformers import AutoConfig
 
+from specjax.models.checkpoints.quantization_config import read_storage
 from specjax.models.config import ModelConfig, explained_config, require_setting
 from specjax.models.family import Family
 from specjax.utils.errors import SpecjaxError
@@ -79,16 +80,6 @@ def text_settings(raw: Json) -> Json:
     return AutoConfig.for_model(**text | {"model_type": _family_of(text).model_type}).to_dict()
 
 
-def _stored_as(config: ModelConfig, given: Json) -> ModelConfig:
-    """From a `quantization_config`."""
-    require_setting("quantization_config.quant_method", given.get("quant_method", ""), ("fp8", "mxfp4"))
-    require_setting("quantization_config.expert_dtype", given.get("expert_dtype"), ("fp8",))
-    tile = tuple(given.get("weight_block_size", (128, 128)) or ())
-    if len(tile) not in (0, 2) or not all(type(size) is int and size > 0 for size in tile):
-        raise ValueError("weight_block_size must be two positive integers")
-    return replace(config, quantisation=given["quant_method"], fp8_tile=tile)
-
-
 @explained_config()
 def parse_config(raw: Json) -> ModelConfig:
     family = _family_of(raw)
@@ -104,7 +95,8 @@ def parse_config(raw: Json) -> ModelConfig:
         if given[key] and not key.startswith("_") and _ARITHMETIC.search(key):
             require_setting(key, given[key], ())
     config = family.describe(given)
-    return _stored_as(config, text["quantization_config"]) if text.get("quantization_config") else config
+    stated = text.get("quantization_config")
+    return replace(config, quantisation=read_storage(stated)) if stated else config
 
 
 def with_layers(raw: Json, kept: Sequence[int] = ()) -> Json:

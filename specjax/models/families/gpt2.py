@@ -65,4 +65,4 @@ def _published(weights: Arrays) -> dict[str, np.ndarray]:
     return renamed
 
 
-FAMILIES = [Family("gpt2", "GPT2LMHeadModel", _describe, _views, _published, "n_layer")]
+FAMILIES = [Family("gpt2", "GPT2LMHeadModel", _describe, _views, _published, "n_layer", transposed=r"^h\.")]

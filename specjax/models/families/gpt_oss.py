@@ -49,4 +49,14 @@ def _published(weights: Arrays) -> dict[str, np.ndarray]:
 
 
 _SETTINGS = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,), "experts_per_token": None}
-FAMILIES = [Family("gpt_oss", "GptOssForCausalLM", _describe, _views, _published, settings=_SETTINGS)]
+FAMILIES = [
+    Family(
+        "gpt_oss",
+        "GptOssForCausalLM",
+        _describe,
+        _views,
+        _published,
+        settings=_SETTINGS,
+        transposed="experts",
+    )
+]

@@ -14,11 +14,12 @@ from jax.experimental.pallas import tpu as pltpu
 
 from specjax import SpecjaxError
 from specjax.drafters.eagle.config import new_head
-from specjax.engine import inspection
+from specjax.engine import inspection, memory
 from specjax.kernels.chips import TPUS
 from specjax.kernels.devices import NamedDevice
 from specjax.kernels.topologies import host_waits, planned_devices
 from specjax.models.checkpoints.shapes import BUILT_IN, Shape
+from specjax.models.model import LanguageModel
 from specjax.models.sharding import make_mesh
 from tests import tiny
 
@@ -89,12 +90,20 @@ def test_the_loop_compiles_for_gpus_with_no_cache_copy_and_on_one_no_wait(
     ],
 )
 def test_only_the_xla_form_writes_a_widened_matrix(tmp_path, name, topology, kernels, options):
-    smaller = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 8192}
+    smaller = KINDS.get(name, {"num_hidden_layers": 1}) | {"vocab_size": 8192}
     (tmp_path / "config.json").write_text(json.dumps(BUILT_IN[name] | smaller))
     arguments = "--target", tmp_path, "--draft", "lookup", "--gamma", 4, "--batch-size", 1, *options.split()
     shown = for_gpus("plan", *arguments, "--topology", topology, SPECJAX_KERNELS=kernels)
     found = re.search(r"write a widened matrix: (\w+)", shown)[1]
     assert (found == "none") == (kernels == "auto") and "Cache copies in the loop: none" in shown, shown
+
+
+def test_gpt_oss_is_counted_as_it_is_stored():
+    model = LanguageModel(Shape("gpt-oss-20b").config, "bfloat16", tiny.backend())
+    experts = 24 * 32 * 3 * 2880 * 2880 * (1 / 2 + 1 / 32)
+    rest = 2 * 2880 * (2 * 201_088 + 24 * 2 * (4096 + 512))
+    assert memory.bytes_per_device(model.params) == pytest.approx(experts + rest, rel=0.005)
+    assert experts + rest < 15 * 2**30
 
 
 def largest_collective(shown):

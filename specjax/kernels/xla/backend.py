@@ -18,6 +18,7 @@ from specjax.kernels.cache import RING_BLOCK, Cache, KeyValues, Recurrent
 from specjax.kernels.devices import platform_of, row_axis
 from specjax.kernels.operands import AttentionInputs, DeltaInputs, DeltaWeights, Packer
 from specjax.kernels.quantised import Quantised
+from specjax.kernels.quantiser import quantise_from_host
 from specjax.kernels.xla import delta
 from specjax.kernels.xla.attention import attend_in_blocks, tree_of
 from specjax.kernels.xla.operations import Operations, rotate
@@ -92,6 +93,10 @@ class Backend(Operations):
     def findings(self) -> dict[str, object]:
         """What checking and tuning have found in this process."""
         return {}
+
+    def quantise(self, matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:
+        """Rows on the host, as they load."""
+        return quantise_from_host(matrix, bits)
 
     def packers(
         self, matrices: Mapping[str, jax.ShapeDtypeStruct | Quantised], identity: object = None

@@ -7,7 +7,7 @@ https://github.com/deepseek-ai/DeepSpec, or with `--config.suite.source=FOLDER` 
 under the MIT licence, and each set has its own. The samples and the settings are those of its eval.py.
 
 `configs/deepspec.py:short` has SmolLM2-360M-Instruct, three drafts, two prompts from each benchmark and 32
-tokens, greedy and sampled.
+tokens, greedy and sampled. It takes 5 minutes on two cores.
 """
 
 from ml_collections import ConfigDict

@@ -7,7 +7,7 @@ https://github.com/SafeAILab/EAGLE (Apache-2.0), or with `--config.suite.source=
 system prompt and the settings are those of its eagle/evaluation/gen_ea_answer_llama3chat.py.
 
 `configs/eagle.py:short` has SmolLM2-360M-Instruct, three drafts, two prompts from each benchmark and 32
-tokens.
+tokens. It takes 5 minutes on two cores.
 """
 
 from ml_collections import ConfigDict
@@ -42,15 +42,15 @@ def get_config(size: str = "whole") -> ConfigDict:
         {"name": name, "path": f"eagle/data/{name}/question.jsonl", "blob": blob}
         for name, blob in BLOBS.items()
     ]
+    config.suite.unused = ("question_id", "reference")
     config.suite.citation = "Li et al. (2025), EAGLE-3, arXiv:2503.01840, Table 1, for the whole suite"
     config.suite.published = [
         {"target": TARGET, "draft": DRAFT, "temperature": key, "tau": dict(zip(BLOBS, tau, strict=False))}
         for key, tau in TAU.items()
     ]
     config.target, config.draft, config.system = TARGET, {"EAGLE-3": DRAFT}, SYSTEM
-    config.gamma = specjax.Tree(
-        depth=8, top_k=10, nodes=59
-    )  # the paper's appendix A, whose 60 count the root
+    # From the paper's appendix A, whose 60 count the root.
+    config.gamma = specjax.Tree(depth=8, top_k=10, nodes=59)
     config.temperature = tuple(TAU)
     # The script never passes on its limit of 1,024. It stops once 512 are exceeded, the first token apart.
     config.max_new_tokens = {"whole": 512 + 2, "short": 32}[size]

@@ -1,7 +1,10 @@
 """Training beside a decoder: its draft as the student, and its target as the teacher."""
 
+import copy
 import functools
+import operator
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any, cast
 
 import jax
@@ -18,13 +21,14 @@ from specjax.distill.students import registry
 from specjax.distill.students.base import Trainable
 from specjax.distill.students.protocol import Student, changed
 from specjax.distill.teacher import Teacher, TeacherParams
-from specjax.drafters.model import ModelDrafter
+from specjax.drafters.wrapped import WrappedDrafter
 from specjax.engine import hosts
 from specjax.engine.reader import Chunk, Reader
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.config import EMBEDDING, OUTPUT
 from specjax.models.model import LanguageModel
+from specjax.models.network import Network
 from specjax.utils.errors import ContextError, SpecjaxError
 from specjax.utils.values import checked_number, choice
 
@@ -35,6 +39,37 @@ _OPTIONS = "student", "layers", "seed", "head", "block", *_OF_TRAIN
 def _require_decoder(decoder: object) -> None:
     if not isinstance(decoder, Decoder):
         raise SpecjaxError(f"the decoder is {decoder!r:.80}; give what specjax.load returned")
+
+
+def _as_assigned(checkpoint: Checkpoint, drafter: Drafter) -> Checkpoint:
+    """It reads as the drafter's params if those were assigned by hand, and else as its unrounded files."""
+    params, inner = drafter.params, drafter.inner if isinstance(drafter, WrappedDrafter) else drafter
+    network = copy.copy(getattr(inner, "model", None))
+    if not isinstance(network, Network):
+        return checkpoint
+    if all(map(operator.is_, *map(jax.tree.leaves, (params, network.params)))):
+        return checkpoint
+    network.params, held = params, network.stored_shapes()
+
+    def weights(*arguments: Any) -> SimpleNamespace:
+        stored = checkpoint.weights(*arguments)
+
+        def read(name: str) -> np.ndarray:
+            weight = np.array(stored.read(name))
+            if name in held and jnp.issubdtype(weight.dtype, jnp.floating):
+                weight = weight.astype(np.float32)
+                weight[: held[name][0]] = _on_host(network.weight(name))  # `draft_vocabulary` keeps few rows
+            return weight
+
+        return SimpleNamespace(read=read, borrowed=getattr(stored, "borrowed", {}))
+
+    edited = copy.copy(checkpoint)
+    edited.weights = weights  # type: ignore[method-assign, assignment]
+    return edited
+
+
+def _on_host(weight: Array | np.ndarray) -> np.ndarray:
+    return hosts.to_host(weight) if isinstance(weight, jax.Array) else weight
 
 
 def student_of(decoder: Decoder, options: Mapping[str, Any]) -> Trainable:
@@ -49,12 +84,9 @@ def student_of(decoder: Decoder, options: Mapping[str, Any]) -> Trainable:
                 f"the decoder's draft is {what}, which cannot be trained; load it with a model, a head, "
                 "a block draft or a Student, or start a new head with student='eagle3'"
             )
-        is_built_in = isinstance(setup.draft, Checkpoint) and isinstance(decoder.drafter, ModelDrafter)
-        if is_built_in and "params" in vars(decoder.drafter):
-            raise SpecjaxError(
-                "the draft's params were assigned by hand, and training would start from its checkpoint's; "
-                "save them as a checkpoint and load that, or make the draft a Student"
-            )
+        if isinstance(setup.draft, Checkpoint):
+            setup = copy.copy(setup)
+            setup.draft = _as_assigned(setup.draft, decoder.drafter)
         given = setup.draft if isinstance(setup.draft, Student) else setup.draft.name
         changes["student"] = f"./{given}" if str(given) in registry.FROM_SCRATCH else given  # a folder's name
     config = read_distill_config({"dtype": jnp.dtype(setup.dtype).name}, changes)
@@ -103,8 +135,7 @@ class LiveTeacher(Teacher):
 
     def weight(self, name: str) -> np.ndarray:
         target = cast(LanguageModel, self._runner.loop.target)
-        weight = target.weight(EMBEDDING if name == OUTPUT and target.is_tied else name)
-        return hosts.to_host(weight) if isinstance(weight, jax.Array) else weight
+        return _on_host(target.weight(EMBEDDING if name == OUTPUT and target.is_tied else name))
 
     def params(self) -> TeacherParams:
         return TeacherParams(

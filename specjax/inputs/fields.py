@@ -1,7 +1,7 @@
 """The names that a record's fields go by, and what the readers of every format share."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ class Reading:
 
     column: str | None = None  # a name or a template
     answer_column: str | None = None
+    unused: Container[str] = ()  # fields that are known to be no part of a prompt
     left_out: dict[str, None] = field(default_factory=dict)  # the names of fields, in order
     joined: dict[str, None] = field(default_factory=dict)  # and of those that were joined to a question
     notes: list[str] = field(default_factory=list)
@@ -46,7 +47,7 @@ class Reading:
 
     def leave_out(self, names: Iterable[str]) -> None:
         if len(self.left_out) < 1000:
-            self.left_out.update(dict.fromkeys(names))
+            self.left_out.update(dict.fromkeys(name for name in names if name not in self.unused))
 
 
 def folded(name: str) -> str:

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -66,10 +66,10 @@ class FilePrompt:
 
 
 def read_prompts(
-    path: str | Path, column: str | None = None, on_error: OnError = "raise"
+    path: str | Path, column: str | None = None, on_error: OnError = "raise", unused: Container[str] = ()
 ) -> list[FilePrompt]:
     """Every prompt in the file, in order. `column` is the name of theirs, or a template over columns."""
-    return _read(path, shapes.as_prompt, Reading(column), on_error)
+    return _read(path, shapes.as_prompt, Reading(column, unused=unused), on_error)
 
 
 def read_documents(

@@ -12,7 +12,7 @@ from typing import Annotated
 from pydantic import StringConstraints
 
 from specjax.inputs import schema
-from specjax.inputs.prompt_files import FilePrompt, read_prompts
+from specjax.inputs.prompt_files import FilePrompt, OnError, read_prompts
 from specjax.inputs.schema import Count, Maybe, Text
 from specjax.utils import files
 from specjax.utils.errors import SpecjaxError, brief
@@ -43,14 +43,17 @@ class Suite(schema.Config):
     source: Text = "."  # the URL of a commit's files, or a clone
     benchmarks: tuple[Benchmark, ...] = ()
     seed: int = 0  # of the samples
+    unused: tuple[Text, ...] = ()  # fields to leave out with no warning
     citation: Maybe[Text] = None
     published: tuple[Published, ...] = ()
 
-    def prompts(self, beside: Path, wanted: Container[str]) -> list[FilePrompt]:
+    def prompts(
+        self, beside: Path, wanted: Container[str], column: str | None, on_error: OnError
+    ) -> list[FilePrompt]:
         """Each benchmark is a category. Only those that are wanted are fetched."""
         found = []
         for each in (each for each in self.benchmarks if each.name in wanted):
-            rows = read_prompts(self._checked_file(each, beside))
+            rows = read_prompts(self._checked_file(each, beside), column, on_error, self.unused)
             if each.sample and len(rows) > each.sample:
                 random.Random(self.seed).shuffle(rows)  # Python's own, as DeepSpec draws its rows with that
             found += [

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 LEVEL, RESAMPLES = 0.95, 2000
+LEAST_PROMPTS = 5  # with fewer, a bootstrap interval cannot keep its level
 _BATCH_VALUES = 2**21  # resampled at once, so that memory grows only with the data
 
 

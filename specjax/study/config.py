@@ -179,7 +179,9 @@ class Experiment:
     def __init__(self, keys: Keys, folder: Path, typed: set[str]) -> None:
         self.thresholds, self.score, self.processors = keys.verdict, keys.score, keys.processors
         self._read_set = functools.cache(lambda name: read_set(name, folder, keys.column, keys.on_error))
-        self._read_suite = functools.cache(lambda names: keys.suite.prompts(folder, names))
+        self._read_suite = functools.cache(
+            lambda names: keys.suite.prompts(folder, names, keys.column, keys.on_error)
+        )
         self._benchmarks = [each.name for each in keys.suite.benchmarks]
         defaults = Keys.read({}, {}, folder=folder)
         self.changed = {key for key, items in keys if items != getattr(defaults, key)}
@@ -194,7 +196,7 @@ class Experiment:
             elif key not in ("score", SUITE):  # a score may change in a run that has ended
                 self.resolved[key] = items
         if self._benchmarks:  # their hashes say which prompts they are, wherever they come from
-            self.resolved[SUITE] = keys.suite.model_dump(exclude={"source"})
+            self.resolved[SUITE] = keys.suite.model_dump(exclude={"source", "unused"})
         self.resolved["verdict"] = keys.verdict.model_dump()
         self.resolved["processors"] = list(map(parts.with_revision, keys.processors))
         self.values["policy"] = {name: x for name, x in keys.gamma.items() if not isinstance(name, int)}

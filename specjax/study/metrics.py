@@ -112,6 +112,7 @@ def summarise(requests: pd.DataFrame, groups: list[str], hourly_price: float | N
     if "score" in requests:
         figures["accuracy"] = by_group.score.mean()
     counts = requests.groupby(groups).error.agg(requests="size", failures="count")
+    counts["answered_prompts"] = by_group.prompt_id.nunique().reindex(counts.index, fill_value=0)
     table = counts.join(_gains(paired(requests), groups)).join(pd.DataFrame(figures)).reset_index()
     order = table.assign(later=table.split != "selection", drafts=table.gamma != 0)
     others = [key for key in workload_columns(requests) if key not in WORKLOAD]

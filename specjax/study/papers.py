@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from specjax.runs.figures import printable
-from specjax.runs.intervals import Estimate
+from specjax.runs.intervals import LEAST_PROMPTS, Estimate
 from specjax.study import tables
 from specjax.study.cells import cell_columns, workload_columns
 from specjax.study.protocols import SPEEDUPS
@@ -21,6 +21,7 @@ FIGURES = [name + end for name in ESTIMATES for end in ("", "_low", "_high")] + 
 _IN_LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {x: f"{{{x}}}" for x in "[]*"} | {"τ": r"$\tau$"}
 _IN_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _IN_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
+_LATEX_NOTE = f"Needs the package booktabs. Intervals are 95%, and need {LEAST_PROMPTS} prompts."
 Rows = list[list[str]]
 
 
@@ -35,6 +36,8 @@ def table(runs: Sequence[Run], format: str | None = None) -> pd.DataFrame | str:
     frame = _frame(runs)
     sources = filter(None, (run.suite.citation for run in runs))
     notes = [f"Published: {x}" for x in dict.fromkeys(sources) if frame.xs("published", 1, 1).count().any()]
+    if any(run.manifest["config"].get("protocol") in SPEEDUPS for run in runs):
+        notes.append("In EAGLE's suite a speed-up is by its formula, which counts the prefill.")
     return write(frame, notes)
 
 
@@ -43,6 +46,8 @@ def _by_benchmark(run: Run) -> pd.DataFrame:
     config = run.manifest["config"]
     speedup = SPEEDUPS.get(config.get("protocol"), "speedup")
     rows = rows.assign(**{f"speedup{end}": rows[speedup + end] for end in ("", "_low", "_high")})
+    ends = [name + end for name in ESTIMATES for end in ("_low", "_high")]
+    rows.loc[rows.answered_prompts < LEAST_PROMPTS, ends] = np.nan
 
     def model(key: str, name: str) -> str:
         """A copy in a folder of the same name is taken for the published one."""
@@ -130,7 +135,7 @@ def _latex(frame: pd.DataFrame, notes: list[str]) -> str:
         "".join(" & ".join(row) + " \\\\[2pt]\n" for row in x) for x in _blocks(frame, escaped, number)
     )
     return (
-        "".join(f"% {printable(x)}\n" for x in ["Needs the package booktabs. Intervals are 95%.", *notes])
+        "".join(f"% {printable(x)}\n" for x in [_LATEX_NOTE, *notes])
         + f"\\begin{{tabular}}{{ll{'l' * len(frame.columns.unique('benchmark'))}}}\n"
         + f"\\toprule\n{heading}\\midrule\n"
         + "\\addlinespace\n".join(methods)

@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from specjax.runs.figures import FEW_ROUNDS, Figure, draw_rates, short
+from specjax.runs.intervals import LEAST_PROMPTS
 from specjax.study import metrics, theory
 from specjax.study.cells import CONTROLLED, REQUEST, TREE
 from specjax.study.facets import By, Facets, NothingToPlot, keys_of
@@ -63,7 +64,9 @@ def _across_categories(facets: Facets, name: str, title: str) -> Figure:
             ax.axvline(1, **_RULE)
             ax.tick_params(labelbottom=True)
             _name_rows(ax, order)
-        ax.set_xlabel(f"{title}, with 95% intervals")
+        is_firm = summary.answered_prompts.min() >= LEAST_PROMPTS
+        rough = f"rough intervals (fewer than {LEAST_PROMPTS} prompts)"
+        ax.set_xlabel(f"{title}, with {'95% intervals' if is_firm else rough}")
     return figure
 
 

@@ -8,13 +8,12 @@ import numpy as np
 import pandas as pd
 
 from specjax.inputs.schema import Config, Flag, Maybe, Positive, Share
-from specjax.runs.intervals import LEVEL, Estimate, bootstrap
+from specjax.runs.intervals import LEAST_PROMPTS, LEVEL, Estimate, bootstrap
 from specjax.study import metrics
 from specjax.study.cells import CONFIRMATION, SELECTION, Cell, cell_columns
 from specjax.utils.files import Json
 
 ADOPT, REJECT, INCONCLUSIVE = "adopt", "reject", "inconclusive"
-LEAST_PROMPTS = 5  # with fewer, a bootstrap interval cannot keep its level
 LEAST_FOR_P95 = 72  # with fewer, even the slowest prompt is below the true p95 more than 2.5% of the time
 
 

@@ -233,12 +233,31 @@ def test_a_wrapped_draft_model_learns_from_a_target_that_gives_logits_alone():
     assert not jax.tree.all(jax.tree.map(np.array_equal, decoder.params.drafter, first.params.drafter))
 
 
+@pytest.mark.parametrize(
+    ("draft", "options"),
+    [
+        (tiny.LLAMA, {"draft_vocabulary": 64}),
+        pytest.param(specjax.WrappedDrafter(tiny.LLAMA), {}, marks=exhaustive),
+        pytest.param(PLAIN_HEAD, {}, marks=exhaustive),
+        pytest.param(RECORDED["dspark"], {}, marks=exhaustive),
+    ],
+)
+def test_training_starts_from_params_that_were_assigned_by_hand(draft, options):
+    decoder = specjax.load(tiny.LLAMA, draft, gamma=2, dtype="float32", mesh={}, **options)
+
+    def start():
+        student = live.student_of(decoder, {})
+        read = student.initial(live.LiveTeacher(decoder, student))
+        return {name: np.array(read(name)) for name in student.layout}
+
+    stored, params = start(), decoder.drafter.params
+    decoder.drafter.params = params | {"norm.weight": 2 * params["norm.weight"]}
+    np.testing.assert_equal(start(), stored | {"norm.weight": 2 * stored["norm.weight"]})
+
+
 def test_mistakes_are_named_and_lose_nothing():
     decoder, adam = tiny.decoder("toy:target", "toy:draft", verifier="coupled"), optax.adam(1e-3)
-    edited = decoder.using(draft="toy:draft")
-    edited.drafter.params = jax.tree.map(lambda x: x, edited.drafter.params)
     for arguments, options, message in [
-        ((edited, adam), {}, "assigned by hand"),
         ((decoder.using(draft="lookup"), adam), {}, "LookupDrafter, which cannot be trained"),
         ((decoder, "adamw"), {}, "give one of optax"),
         ((decoder, optax.lbfgs()), {}, "needs no more than the gradient"),

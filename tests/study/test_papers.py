@@ -141,8 +141,11 @@ def test_acceptance_has_intervals_that_hold_where_those_over_rounds_do_not():
     assert coverage(lambda x: metrics.acceptance(x.assign(prompt_id=x.index % 40), ["gamma"])) < 0.75
 
 
-def test_the_table_has_each_method_and_benchmark_with_a_mean_and_the_published_figures():
+def test_the_table_has_each_method_and_benchmark_with_a_mean_and_the_published_figures(monkeypatch):
     run = specjax.load_run(SAMPLE)
+    assert "[" not in run.table("markdown")  # three prompts give no interval that holds 95% of the time
+    assert "rough intervals" in plots.tau(run).axes[0].get_xlabel()
+    monkeypatch.setattr(papers, "LEAST_PROMPTS", 3)
     table, summary = run.table(), run.summary("category").query("gamma != 0")
     assert table.columns.unique("benchmark").tolist() == ["sums", "poems", "Mean"]
     assert table.index.tolist() == ["lookup, T 0", "small, T 0", "lookup, T 1", "small, T 1"]
@@ -244,6 +247,18 @@ def test_a_suite_is_fetched_once_and_gives_deepspecs_own_sample_as_a_clone_does(
     cloned = keys | {"suite.source": tmp_path}
     assert questions(cloned) == THEIRS["deepspec"]["six_of_forty"] and len(asked) == 2
     assert read_experiment(None, cloned).resolved == read_experiment(None, keys).resolved
+
+
+@pytest.mark.parametrize(("name", "is_named"), [("eagle", False), ("deepspec", True)])
+def test_a_suite_warns_only_of_fields_that_it_does_not_know(name, is_named, tmp_path, caplog):
+    row = {"question_id": 1, "turns": ["Hi"], "reference": ["Hello"]}
+    content = write_lines(tmp_path / "a.jsonl", [row]).read_bytes()
+    blob = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    keys = {"suite.source": tmp_path, "suite.benchmarks": [{"name": "a", "path": "a.jsonl", "blob": blob}]}
+    experiment = read_experiment(ROOT / f"configs/{name}.py", keys)
+    assert len(choose_conversations(experiment, experiment.cells[0])) == 1
+    assert ("left out the field(s) 'question_id', 'reference'" in caplog.text) == is_named
+    assert questions(keys | {"column": "{question_id}. {turns}"}) == ["1. Hi"]
 
 
 @pytest.mark.parametrize("is_cloned", [False, True])

@@ -35,7 +35,7 @@ def _show_json(
 ) -> None:
     while not output.finish_reason:
         next(progress)
-    fields = dataclasses.asdict(result := output.result()) | {"where": where, "_pieces": None}
+    fields = dataclasses.asdict(result := output.result()) | {"where": where, "_pieces": None, "_own": None}
     if result.trace is not None:
         fields["trace"] = without_nan(result.trace.to_dict("records"))
     terminal.write(json.dumps({name: value for name, value in fields.items() if value is not None}) + "\n")

@@ -25,8 +25,11 @@ def coloured(pieces: Iterable[tuple[str, str]]) -> str:
     return f'<pre style="white-space:pre-wrap">{text}</pre><small>{legend}</small>'
 
 
-def tree(drafts: list[dict[str, Any]]) -> Svg:
-    """From a round's rows of a trace. Depth runs to the right, and each leaf has a line of its own."""
+def tree(drafts: list[dict[str, Any]], own: str | None) -> Svg:
+    """From a round's rows of a trace, and the target's own token. Each leaf has a line to itself."""
+    path = [0, *(each["node"] for each in drafts if each["accepted"])]
+    if own is not None:
+        drafts = [*drafts, {"node": len(drafts) + 1, "parent": path[-1], "depth": len(path), "text": own}]
     lines: dict[int, int] = {}
 
     def place(node: int, line: int) -> int:
@@ -38,28 +41,29 @@ def tree(drafts: list[dict[str, Any]]) -> Svg:
     height = place(0, 0) * (_HEIGHT + 8)
     shapes = [_box(0, 0, "the text", "so far", "#ffffff")]
     for each in drafts:
-        x, y, from_y = (
-            each["depth"] * (_WIDTH + _GAP),
-            *(lines[each[k]] * (_HEIGHT + 8) for k in ("node", "parent")),
-        )
-        path = f"M{x - _GAP} {from_y + _HEIGHT / 2}h{_GAP / 2}V{y + _HEIGHT / 2}H{x}"
-        shapes.append(f'<path d="{path}" fill="none" stroke="#888"/>')
+        x = each["depth"] * (_WIDTH + _GAP)
+        y, from_y = (lines[each[k]] * (_HEIGHT + 8) for k in ("node", "parent"))
+        edge = f"M{x - _GAP} {from_y + _HEIGHT / 2}h{_GAP / 2}V{y + _HEIGHT / 2}H{x}"
+        shapes.append(f'<path d="{edge}" fill="none" stroke="#888"/>')
         # A draft after a rejected one was never judged.
-        was_judged = not each["parent"] or drafts[each["parent"] - 1]["accepted"]
-        fill = COLOURS["accepted" if each["accepted"] else "resampled" if was_judged else "plain"]
-        figures = f"p {each['p']:.2f}" + ("" if math.isnan(each["q"]) else f"  q {each['q']:.2f}")
-        shapes.append(_box(x, y, repr(each["text"]), figures, fill))
+        fate = "accepted" if each["node"] in path else "resampled" if each["parent"] in path else "plain"
+        if "p" in each:
+            figures = f"p {each['p']:.2f}" + ("" if math.isnan(each["q"]) else f"  q {each['q']:.2f}")
+        else:
+            fate, figures = "bonus", "the target's"
+        shapes.append(_box(x, y, repr(each["text"]), figures, COLOURS[fate]))
     width = max((each["depth"] for each in drafts), default=0) * (_WIDTH + _GAP) + _WIDTH
     frame = f'width="{width + 2}" height="{height}" viewBox="-1 -1 {width + 2} {height}"'
-    style = 'font-family="monospace" font-size="12" text-anchor="middle"'
-    return Svg(f'<svg xmlns="http://www.w3.org/2000/svg" {frame} {style}>{"".join(shapes)}</svg>')
+    return Svg(f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>{"".join(shapes)}</svg>')
 
 
 def _box(x: int, y: int, title: str, figures: str, fill: str) -> str:
     shown = title if len(title) <= _LONGEST else title[: _LONGEST - 1] + "…"
+    # On each text, as some converters to PDF do not inherit these.
+    style = f'x="{_WIDTH / 2}" font-family="monospace" font-size="12" text-anchor="middle"'
     return (
         f'<g transform="translate({x} {y})"><title>{html.escape(title)}</title>'
         f'<rect width="{_WIDTH}" height="{_HEIGHT}" rx="5" fill="{fill}" stroke="#888"/>'
-        f'<text x="{_WIDTH / 2}" y="15">{html.escape(shown)}</text>'
-        f'<text x="{_WIDTH / 2}" y="30" fill="#555">{figures}</text></g>'
+        f'<text {style} y="15">{html.escape(shown)}</text>'
+        f'<text {style} y="30" fill="#555">{figures}</text></g>'
     )

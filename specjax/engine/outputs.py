@@ -111,10 +111,13 @@ class RequestOutput:
         depths = [0]
         for node, (token, parent, p, q, rank) in enumerate(drafts, 1):
             depths.append(depths[parent] + 1)
-            text = self.tokenizer.decode([token]) if self.tokenizer else str(token)
+            text = self._spelt(token)
             self._nodes.append(
                 (len(self.rounds), node, parent, depths[-1], token, p, q, rank, node in accepted, text)
             )
+
+    def _spelt(self, token: int) -> str:
+        return str(self.tokenizer.decode([token]) if self.tokenizer else token)
 
     def _add_token(self, token: int, origin: Origin) -> None:
         self.tokens.append(token)
@@ -141,7 +144,9 @@ class RequestOutput:
         import pandas as pd  # slow to import
 
         frame = pd.DataFrame(self._nodes, columns=list(TRACE_COLUMNS)).astype(TRACE_COLUMNS)
-        return {"trace": frame, "_pieces": list(self._unread)}
+        ends = zip(self.rounds, np.cumsum([each.tokens for each in self.rounds]), strict=True)
+        own = [self._spelt(self.tokens[end - 1]) if x.tokens > x.accepted else None for x, end in ends]
+        return {"trace": frame, "_pieces": list(self._unread), "_own": own}
 
     def result(self) -> Result:
         assert self.finish_reason is not None

@@ -38,19 +38,19 @@ class Result:
     top_logprobs: list[dict[int, float]] | None = None  # the likeliest in each token's place, best first
     seed: int = 0  # the same call with this seed gives the same result
     error: str | None = None  # why the prompt was skipped
-    trace: "pd.DataFrame | None" = field(
-        default=None, compare=False, repr=False
-    )  # a row for each drafted node
+    trace: "pd.DataFrame | None" = field(default=None, compare=False, repr=False)  # a row for each draft
     _pieces: list | None = field(default=None, compare=False, repr=False)  # of `text`, with their origins
+    _own: list | None = field(default=None, compare=False, repr=False)  # the target's token in each round
 
     def _repr_html_(self) -> str | None:
         """In a notebook, a traced result shows its text coloured by how each token came about."""
         return None if self._pieces is None else display.coloured(self._pieces)
 
     def draw_round(self, number: int) -> display.Svg:
-        """A traced round's drafts as a tree, with p and q. Rounds count from 1."""
-        if self.trace is None or not 1 <= number <= self.stats.rounds:
+        """A traced round's drafts as a tree, with p and q, and the target's token. Rounds count from 1."""
+        if self.trace is None or self._own is None or not 1 <= number <= self.stats.rounds:
             raise SpecjaxError(
                 f"there is no traced round {number}; give trace=True, and 1 to {self.stats.rounds}"
             )
-        return display.tree(self.trace[self.trace["round"] == number].to_dict("records"))
+        drafts = self.trace[self.trace["round"] == number].to_dict("records")
+        return display.tree(drafts, self._own[number - 1])

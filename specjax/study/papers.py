@@ -21,7 +21,8 @@ FIGURES = [name + end for name in ESTIMATES for end in ("", "_low", "_high")] + 
 _IN_LATEX = {x: f"\\{x}" for x in "&%$#_{}"} | {x: f"{{{x}}}" for x in "[]*"} | {"τ": r"$\tau$"}
 _IN_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _IN_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"}
-_LATEX_NOTE = f"Needs the package booktabs. Intervals are 95%, and need {LEAST_PROMPTS} prompts."
+_LATEX_NOTE = f"Needs booktabs and graphicx. Intervals are 95%, and need {LEAST_PROMPTS} prompts."
+_FIT_TO_LINE = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{\tabcolsep=4pt" + "\n"
 Rows = list[list[str]]
 
 
@@ -136,8 +137,9 @@ def _latex(frame: pd.DataFrame, notes: list[str]) -> str:
     )
     return (
         "".join(f"% {printable(x)}\n" for x in [_LATEX_NOTE, *notes])
-        + f"\\begin{{tabular}}{{ll{'l' * len(frame.columns.unique('benchmark'))}}}\n"
+        + _FIT_TO_LINE
+        + f"\\begin{{tabular}}{{ll{'r' * len(frame.columns.unique('benchmark'))}}}\n"
         + f"\\toprule\n{heading}\\midrule\n"
         + "\\addlinespace\n".join(methods)
-        + "\\bottomrule\n\\end{tabular}\n"
+        + "\\bottomrule\n\\end{tabular}}\n"
     )

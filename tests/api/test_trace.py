@@ -67,13 +67,16 @@ def traced(talker):
     return decoder.generate("<b>&<b>&<b>", 12, raw=True, regex="(<b>&)+", trace=True)[0]
 
 
-def test_a_notebook_shows_the_text_and_a_round_as_text(traced):
+def test_a_notebook_shows_the_text_and_a_round_as_text(traced, talker):
     shown = ElementTree.fromstring(f"<div>{traced._repr_html_()}</div>")[0]
     assert "".join(shown.itertext()) == traced.text and "<b>" in traced.text
     assert sum(span.get("title") == "accepted" for span in shown) == traced.stats.accepted > 0
     drawn = ElementTree.fromstring(traced.draw_round(1)._repr_svg_())
     titles = [each.text for each in drawn.findall(".//{*}title")]
-    assert titles[1:] == list(map(repr, traced.trace.query("round == 1").text)) != []
+    drafts = traced.trace.query("round == 1")
+    assert titles[1:-1] == list(map(repr, drafts.text)) != []
+    tokenizer = tiny.decoder(talker, "lookup", batch_size=1).tokenizer
+    assert titles[-1] == repr(tokenizer.decode([traced.tokens[drafts.accepted.sum()]]))  # the target's own
     refused("no traced round 99", traced.draw_round, 99)
     refused("give trace=True", replace(traced, trace=None).draw_round, 1)
 
@@ -89,4 +92,4 @@ def test_the_command_line_gives_it_as_json(talker, capsys):
     assert main(arguments) == 2 and main([*arguments, "--json", "--mesh", "model=1"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert sum(node["accepted"] for node in result["trace"]) == result["stats"]["accepted"]
-    assert result["trace"][0]["q"] is None and "_pieces" not in result
+    assert result["trace"][0]["q"] is None and not any(name.startswith("_") for name in result)

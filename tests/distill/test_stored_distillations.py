@@ -1,6 +1,7 @@
 """Every release must open, resume and extend the stored distillations.
 
 reference/distill-v1 is one with its data, in format 1. distill-v2 is it at 24 steps, in format 2.
+sweep-v1 has a sweep's results alone.
 """
 
 import json
@@ -116,3 +117,11 @@ def test_a_later_format_is_refused(copy):
     (copy / "manifest.json").write_text(json.dumps(manifest | {"format_version": 99}))
     with pytest.raises(SpecjaxError, match="upgrade specjax"):
         distill.load(copy)
+
+
+def test_a_sweep_of_format_1_opens_whole():
+    sweep = distill.load(folder := tiny.REFERENCE / "sweep-v1")
+    assert sweep.table()["train.optimiser"].tolist() == ["optimiser", "optax:adam"]
+    assert sweep.table().after.tolist() == [60 / 17] * 2 and "1.000 [1.000, 1.000]" in repr(sweep)
+    for each, name in zip(sweep.runs, ["optimiser-014fa1", "optax-adam-01bc9c"], strict=True):
+        assert each.results == json.loads((folder / name / "results.json").read_text())

@@ -184,11 +184,12 @@ def test_an_export_compiles_under_latex_with_users_text_as_text(hostile, tmp_pat
     assert main(["report", str(hostile.folder), "--export", str(tmp_path)]) == 0
     assert (tmp_path / "tau.svg").read_text().count("<svg") == 1
     preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
-    body = r"\resizebox{\linewidth}{!}{\input{table}}\includegraphics{tau}\end{document}"
+    body = r"\noindent\input{table}\par\noindent\includegraphics[width=\linewidth]{tau}\end{document}"
     (tmp_path / "paper.tex").write_text(preamble + body)
     subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, check=True, capture_output=True)
     text = subprocess.check_output(["pdftotext", "paper.pdf", "-"], cwd=tmp_path, text=True)
     assert "Mean of all" in text and "100%" in text and "input{none}" in text
+    assert "Overfull \\hbox" not in (tmp_path / "paper.log").read_text(errors="replace")
 
 
 def drawn(figure):

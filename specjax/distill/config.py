@@ -181,6 +181,7 @@ class DistillConfig(Config):
     student: str | Student = NEW_HEAD
     layers: Maybe[Layers] = None
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    target_weights: Literal["full", "int8", "int4"] = "full"
     mesh: schema.MeshSizes = None
     seed: Annotated[int, whole(0, 2**31)] = 0
     head: HeadOptions

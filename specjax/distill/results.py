@@ -33,7 +33,7 @@ FORMAT = RunFormat(
         "fields_hash": "other categories, or other fields in its messages",
     },
     remedy=f"go on {ELSEWHERE}",
-    implied={"student_is_loaded": False, "train.decay": None},
+    implied={"student_is_loaded": False, "train.decay": None, "target_weights": "full"},
 )
 TRAIN, HELD_OUT, ALL = "train", "held_out", "all"
 SIDES, _GAINS = ("before", "after"), ("gain", "gain_low", "gain_high")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -99,7 +99,9 @@ def test_every_code_and_scale_unpacks_to_the_very_same_weight(name):
     weight = replace(weight, codes=codes, scales=scales, zeros=zeros, scheme=scheme._replace(group=512))
     words = np.stack([codes, codes >> 4], -1).reshape(256, -1) if scheme.bits == 4 else codes
     found = jax.jit(
-        lambda w: unpacking.unpacked(w, jnp.int32(words), *unpacking.of_groups(unpacking.loadable(w)))
+        lambda w: unpacking.unpacked(
+            w, jnp.int32(words), *unpacking.of_groups(unpacking.loadable(w), jnp.asarray)
+        )
     )(weight)
     expected = weight.dequantised(words.shape[1])
     np.testing.assert_array_equal(found[np.isfinite(expected)], expected[np.isfinite(expected)])
@@ -122,6 +124,8 @@ def test_products_and_experts_on_sizes_that_fill_no_tile_and_no_group(name, name
     st.sampled_from([F32, BF16]),
     st.tuples(st.integers(1, 140), st.integers(2, 300) | st.sampled_from([512, 768]), st.integers(2, 1100)),
 )
+@example(TRIPLES[1], BF16, (140, 2, 1100))
+@example(TRIPLES[0], F32, (1, 512, 1))
 def test_products_of_any_size(name, names, dtype, sizes):
     check_products(tiny.backend(name), names, dtype, *sizes)
 

@@ -7,7 +7,6 @@ cores' own, which take the inputs in turn at any depth of tile. cuBLAS chooses i
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -59,11 +58,9 @@ def tiling(
     across = max(tiles.SMALLEST, int(wider * across))
     staged = down * itemsize + across * max(sum(map(_bytes_each, group)) for group in groups)
     # Codes take deep tiles even if the last is ragged: Triton does not prefetch a few bytes of scales.
-    depth, least_stages, whole = (ROW_BYTES, 3, 0) if has_codes else (ROW_BYTES // itemsize, 4, inputs)
+    depth, fewest, whole = (ROW_BYTES, 3, 0) if has_codes else (ROW_BYTES // itemsize, 4, inputs)
     depth *= deeper
-    while depth > SHALLOWEST and (
-        whole % depth or least_stages * depth * staged > deeper * tiles.SHARED_BYTES
-    ):
+    while depth > SHALLOWEST and (whole % depth or fewest * depth * staged > deeper * tiles.SHARED_BYTES):
         depth //= 2
     stages = max(min(6, int(tiles.SHARED_BYTES / (depth * staged))), 2)
     return Tiling(down, across, depth, stages, int(busier * (8 if down * across * matrices >= 2**14 else 4)))
@@ -101,27 +98,25 @@ def _tile(
         return tiles.load(ref, (pl.ds(start, size), pl.ds(column, depth)), mask)
 
     def weights_at(turn: Array, weight: Weight) -> Float[Array, "O K"]:
-        own = functools.partial(
-            read, start=offset + first, size=tile.outputs, turn=turn, is_ragged=is_ragged[1]
-        )
+        def own(part: tiles.Ref, depth: int) -> Array:
+            return read(part, offset + first, tile.outputs, turn, depth, is_ragged[1])
+
         if not isinstance(weight, Quantised):
-            return own(weight, depth=tile.depth)
-        group, codes = weight.scheme.group, own(weight.codes, depth=tile.depth * weight.scheme.bits // 8)
+            return own(weight, tile.depth)
+        group, codes = weight.scheme.group, own(weight.codes, tile.depth * weight.scheme.bits // 8)
         alike = tile.depth if weight.scales.shape[1] == 1 else math.gcd(group, tile.depth)  # inputs in a row
 
         def of_tile(part: tiles.Ref) -> Array:
             if part.shape[1] > 1 and alike == group:
-                return own(part, depth=tile.depth // group)[..., None]
+                return own(part, tile.depth // group)
             index, place = (offset + output)[:, None], jnp.zeros((1, 1), jnp.int32)
             if part.shape[1] > 1:
                 place = (turn * tile.depth + alike * jnp.arange(tile.depth // alike)[None]) // group
-            return tiles.load(part, (index, place), (index < part.shape[0]) & (place < part.shape[1]))[
-                ..., None
-            ]
+            return tiles.load(part, (index, place), (index < part.shape[0]) & (place < part.shape[1]))
 
         codes = jnp.stack([codes, codes >> 4], -1) if weight.scheme.bits == 4 else codes
         codes = codes.reshape(tile.outputs, -1, alike).astype(jnp.int32)
-        groups = unpacking.of_groups(jax.tree.map(of_tile, replace(weight, codes=None)))
+        groups = unpacking.of_groups(weight, lambda part: of_tile(part)[..., None])
         return unpacking.unpacked(weight, codes, *groups).reshape(tile.outputs, -1)
 
     def add(turn: Array, sums: list[Array]) -> list[Array]:

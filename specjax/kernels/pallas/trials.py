@@ -58,7 +58,7 @@ def routing(experts: int, top: int, renormalise: bool) -> Trial:
 def experts(nodes: int, top: int, gate: Weight, up: Weight, down: Weight) -> Trial:
     """Some experts get no token, and the first ones get more than their share. Then none gets any."""
     random, (count, width, _) = np.random.default_rng(0), codes_of(down).shape
-    chosen = (count * random.random((1, nodes, top)) ** 2).astype(np.int32)
+    chosen = jnp.array(count * random.random((1, nodes, top)) ** 2, jnp.int32)
 
     def run(backend: Backend, x: jax.Array, shares: jax.Array, *stacks: Weight) -> PyTree:
         layers = Experts(*(Matrix(each, codes_of(each).shape[1]) for each in stacks))  # type: ignore[arg-type]

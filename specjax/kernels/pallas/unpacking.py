@@ -4,6 +4,7 @@ It takes 32-bit operations alone. An A100 casts no 8-bit float, a GPU is slow to
 vector unit has no 8-bit shifts and no float16.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -24,6 +25,10 @@ def loadable(weight: Weight) -> Weight:
     return replace(weight, scales=weight.scales.view(f"uint{8 * weight.scales.dtype.itemsize}"))
 
 
+def in_words(x: Array) -> Array:
+    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
+
+
 def _small_float(bits: Int32[Array, "*shape"], dtype: DTypeLike) -> Float32[Array, "*shape"]:
     """From the lowest bits, if they are finite. No step is subnormal in float32, which chips may flush."""
     exponent, fraction = jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant
@@ -35,15 +40,12 @@ def _small_float(bits: Int32[Array, "*shape"], dtype: DTypeLike) -> Float32[Arra
     return bitcast_convert_type(bitcast_convert_type(size, jnp.int32) | bits >> sign << 31, jnp.float32)
 
 
-def of_groups(tile: Quantised) -> tuple[Array, Array | None]:
-    """The scales and zero points of a `loadable` tile, in float32."""
-    scales, stored = tile.scales, tile.scheme.scale_dtype
-    scales = scales if jnp.issubdtype(scales.dtype, jnp.floating) else scales.astype(jnp.int32)
+def of_groups(weight: Quantised, read: Callable[[Array], Array]) -> tuple[Array, Array | None]:
+    """A tile's scales and zero points, in float32. `read` gives its share of each `loadable` part."""
+    scales, stored = in_words(read(weight.scales)), weight.scheme.scale_dtype
     scales = scales.astype(jnp.float32) if stored in LOADED_AS_THEY_ARE else _small_float(scales, stored)
-    zeros = (
-        None if tile.zeros is None else tile.zeros.astype(jnp.int32).astype(jnp.float32) * (1 / ZERO_STEPS)
-    )
-    return scales if tile.gains is None else scales * tile.gains, zeros
+    zeros = None if weight.zeros is None else in_words(read(weight.zeros)) * (1 / ZERO_STEPS)
+    return scales if weight.gains is None else scales * read(weight.gains), zeros
 
 
 def unpacked(

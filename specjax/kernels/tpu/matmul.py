@@ -26,24 +26,20 @@ STRETCH = 512  # bytes of each row that are unpacked at once
 MOST_ROWS, MOST_OUTPUTS = 256, 1024  # in a block
 
 
-def _block_product(x: jax.Ref, block: Quantised, is_column: Quantised) -> Float32[Array, "M O"]:
+def _block_product(x: jax.Ref, block: Quantised) -> Float32[Array, "M O"]:
     """`x` is [codes in a byte, M, bytes]. A part that is a single column comes transposed already."""
-    halves, _, size = x.shape
+    (halves, rows, size), outputs = x.shape, block.codes.shape[0]
 
-    def by_input(part: jax.Ref, is_transposed: bool) -> Array:
-        wide = part[...].astype(jnp.float32 if jnp.issubdtype(part.dtype, jnp.floating) else jnp.int32)
-        return wide if is_transposed else wide.T
+    def by_input(part: Array) -> Array:
+        return part[...] if part.shape == (1, outputs) else unpacking.in_words(part[...]).T
 
     def spread(part: Array, first: int, count: int) -> Array:
         if len(part) == 1:
             return part
         return jnp.repeat(part[first // group : pl.cdiv(first + count, group)], group, 0)[:count]
 
-    group = 1 if is_column.scales else block.scheme.group // halves  # in bytes
-    groups = unpacking.of_groups(
-        jax.tree.map(by_input, *(each.replace(codes=None) for each in (block, is_column)))
-    )
-    total = jnp.zeros((x.shape[1], block.codes.shape[0]), jnp.float32)
+    groups, total = unpacking.of_groups(block, by_input), jnp.zeros((rows, outputs), jnp.float32)
+    group = 1 if len(groups[0]) == 1 else block.scheme.group // halves  # in bytes
     for first in range(0, size, stretch := math.lcm(STRETCH, group)):
         span = pl.ds(first, min(stretch, size - first))
         codes = block.codes[:, span].astype(jnp.int32).T
@@ -60,9 +56,7 @@ def _product(
     """Each run of rows through its own matrix. A step takes one matrix, and a block that has rows of it."""
     (experts, outputs, size), halves, rows = stack.codes.shape, 8 // stack.scheme.bits, len(x)
     fitting = tiles.budget() // (4 * halves * size * stack.dtype.itemsize) // tiles.SUBLANES * tiles.SUBLANES
-    down = min(
-        tiles.round_up(pl.cdiv(rows, experts), tiles.SUBLANES), MOST_ROWS, max(fitting, tiles.SUBLANES)
-    )
+    down = tiles.round_up(min(pl.cdiv(rows, experts), MOST_ROWS, max(fitting, 1)), tiles.SUBLANES)
     across = min(stock.WEIGHT_BYTES[variant], tiles.budget() // 8) // size // tiles.LANES * tiles.LANES
     across = min(max(across, tiles.LANES), MOST_OUTPUTS, outputs)
     x = jnp.pad(x.astype(stack.dtype), ((0, -rows % down), (0, halves * size - x.shape[1])))
@@ -76,15 +70,19 @@ def _product(
     def kernel(scalars: tuple[jax.Ref, ...], x: jax.Ref, block: Quantised, out: jax.Ref) -> None:
         _, place, start, end = (each[pl.program_id(1)] for each in scalars)
         row = place * down + jax.lax.broadcasted_iota(jnp.int32, out.shape, 0)
-        out[...] = jnp.where((row >= start) & (row < end), _block_product(x, block, is_column), out[...])
+        out[...] = jnp.where((row >= start) & (row < end), _block_product(x, block), out[...])
 
-    def block_of(part: Array, is_column: bool) -> pl.BlockSpec:
-        if is_column:  # each of its numbers would otherwise be padded to a whole row of lanes
+    def is_column(part: Array) -> bool:
+        """Then each of its numbers would be padded to a whole row of lanes."""
+        return part.shape[2] == 1 < size
+
+    def block_of(part: Array) -> pl.BlockSpec:
+        if is_column(part):
             return pl.BlockSpec((None, 1, across), lambda column, step, at: (at[0][step], 0, column))
         return pl.BlockSpec((None, across, part.shape[2]), lambda column, step, at: (at[0][step], column, 0))
 
-    is_column = jax.tree.map(lambda part: part.shape[2] == 1, stack).replace(codes=False)
-    held = jax.tree.map(lambda part, turn: part.mT if turn else part, unpacking.loadable(stack), is_column)
+    parted = x.reshape(len(x), size, halves).transpose(2, 0, 1)
+    held = jax.tree.map(lambda part: part.mT if is_column(part) else part, unpacking.loadable(stack))
     of_x = pl.BlockSpec((halves, down, size), lambda column, step, at: (0, at[1][step], 0))
     of_result = pl.BlockSpec((down, across), lambda column, step, at: (at[1][step], column))
     return tiles.launch(
@@ -92,10 +90,7 @@ def _product(
         "quantised_matmul",
         grid=(pl.cdiv(outputs, across), visits.sum()),
         scalars=(owner, place, starts[owner], ends[owner]),
-        inputs=(
-            (x.reshape(len(x), size, halves).transpose(2, 0, 1), held),
-            (of_x, jax.tree.map(block_of, stack, is_column)),
-        ),
+        inputs=((parted, held), (of_x, jax.tree.map(block_of, stack))),
         results=(jax.ShapeDtypeStruct((len(x), outputs), jnp.float32), of_result),
         scratch=(),
     )[:rows]

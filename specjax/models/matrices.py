@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Float32
+from jaxtyping import Float32
 
 from specjax.kernels.quantised import Quantised, Scheme
-from specjax.kernels.quantiser import quantise
+from specjax.kernels.xla.backend import Backend
 
 Index = int | EllipsisType  # an expert, or the whole of a matrix
-QUANTISED_ROWS = 128  # in every call, so that one program serves all matrices of a width
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,6 @@ def release(stored: object) -> None:
         owner.madvise(mmap.MADV_DONTNEED)
 
 
-def _quantised(matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:
-    blocks = np.split(matrix, range(QUANTISED_ROWS, len(matrix), QUANTISED_ROWS))
-    blocks[-1] = np.pad(blocks[-1], ((0, -len(matrix) % QUANTISED_ROWS), (0, 0)))
-    done = jax.device_get([quantise(block, bits, matrix.dtype) for block in blocks])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(matrix)], *done)
-
-
 @dataclass(frozen=True)
 class Streamed:
     """What a packer reads: an index steps into a stack, and a slice gives rows in the form that is wanted."""
@@ -66,6 +58,7 @@ class Streamed:
     rows: int  # that are kept
     scheme: Scheme | None
     dtype: np.dtype
+    backend: Backend
 
     def __getitem__(self, index: int | slice) -> Any:
         if not isinstance(index, slice):
@@ -76,7 +69,7 @@ class Streamed:
             if rows.scheme == self.scheme:
                 return replace(rows, dtype=self.dtype)
             rows = np.asarray(rows.dequantised(self.stored.shape[-1]))
-        return _quantised(np.asarray(rows, self.dtype), self.scheme.bits) if self.scheme else rows
+        return self.backend.quantise(np.asarray(rows, self.dtype), self.scheme.bits) if self.scheme else rows
 
     def whole(self) -> Any:
         if len(self.stored.shape) == 2:

@@ -109,7 +109,7 @@ class Network(ABC, Generic[Module]):
         """What `weight` would give once that is loaded. It is a vector, or a matrix that may be quantised."""
         if len(stored.shape) < 2 or not (scheme := self._scheme_for(name, getattr(stored, "scheme", None))):
             return np.asarray(stored)
-        codes = Streamed(stored, stored.shape[-2], scheme, self.dtype).whole()
+        codes = Streamed(stored, stored.shape[-2], scheme, self.dtype, self.backend).whole()
         return codes.dequantised(stored.shape[-1]).astype(self.dtype)
 
     def widened_layout(self, name: str) -> jax.ShapeDtypeStruct:

@@ -105,13 +105,13 @@ class Placement:
                 weight = jnp.take(weight, sources, axis, mode="fill", fill_value=0)
         return weight
 
-    def streamed(self, stored: np.ndarray | Coded) -> Streamed:
-        return Streamed(stored, int(self.sources[-2].max()) + 1, self.scheme, self.dtype)
+    def streamed(self, stored: np.ndarray | Coded, backend: Backend) -> Streamed:
+        return Streamed(stored, int(self.sources[-2].max()) + 1, self.scheme, self.dtype, backend)
 
-    def read(self, stored: np.ndarray | Coded) -> Array | Quantised:
+    def read(self, stored: np.ndarray | Coded | Quantised) -> Array | Quantised:
         """Each shard goes straight to its device, so that no host holds more than a few at a time."""
-        if self.scheme:
-            return self._by_part(Placement.read, self.streamed(stored).whole())
+        if isinstance(stored, Quantised):
+            return self._by_part(Placement.read, stored)
         values = np.asarray(stored)
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
@@ -169,13 +169,16 @@ def load(
         if name in packers:
 
             def stream(source: str) -> Streamed:
-                return places[name].streamed(read(source))
+                return places[name].streamed(read(source), backend)
 
             lazy: Any = _Layers(stacked[name], stream) if name in stacked else stream(name)
             return packers[name](lazy)
         if name in stacked:
             return places[name].read(np.stack([np.asarray(read(x), np.float32) for x in stacked[name]]))
-        return None if isinstance(stored := read(name), jax.Array) else places[name].read(stored)
+        if isinstance(stored := read(name), jax.Array):
+            return None
+        own = places[name]
+        return own.read(own.streamed(stored, backend).whole() if own.scheme else stored)
 
     with ThreadPoolExecutor(LOADING_THREADS) as pool:
         # Programs on the mesh start from this thread alone, so that every host starts them in one order.

@@ -37,7 +37,9 @@ def test_a_runs_teacher_has_the_logits_of_the_target_that_decodes(target, form):
 def test_a_run_trains_against_it_and_shares_nothing_with_the_full_targets(tmp_path, student):
     changes = student | {"target_weights": "int4"}
     distilling.run(tmp_path, changes)
-    decoder = specjax.load("toy:target", tmp_path / "draft", 3, dtype="float32", mesh={}, target_weights="int4")
+    decoder = specjax.load(
+        "toy:target", tmp_path / "draft", 3, dtype="float32", mesh={}, target_weights="int4"
+    )
     assert tiny.tokens(decoder, [TEXT], 8) == tiny.tokens(decoder.using(draft=None), [TEXT], 8)
     with pytest.raises(SpecjaxError, match="target_weights = 'int4', not 'full'"):
         distilling.run(tmp_path, student)

@@ -16,7 +16,6 @@ from specjax.kernels.quantised import Scheme
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.checkpoints.shapes import Shape
 from specjax.models.families import parse_config
-from specjax.models.matrices import Coded
 from specjax.models.model import LanguageModel
 from specjax.models.network import WeightFormat
 from specjax.models.placement import Placement
@@ -45,7 +44,7 @@ def loaded(family, bits=0, kernels="xla", mesh=None, dtype="float32"):
 @pytest.mark.parametrize(
     ("family", "kernels", "mesh"),
     [
-        *[(family, "cpu", {}) for family in FORMATS[:5]],
+        *[pytest.param(x, "cpu", {}, marks=[slow] * (x in (FLOATS, GPTQ_V2))) for x in FORMATS[:5]],
         *[pytest.param(x, kernels, {}, marks=slow) for kernels in ("xla", "gpu", "tpu") for x in FORMATS],
         pytest.param(PACKED, "xla", {"expert": 2, "model": 3}, marks=slow),
         pytest.param(FLOATS, "xla", {"data": 2, "model": 4}, marks=slow),
@@ -124,7 +123,7 @@ def test_heads_may_be_padded_copied_and_split_across_groups(scheme, heads, ways)
     place = Placement(
         [rows, columns], dtype, sharding(make_mesh({"model": ways}), (None, "heads")), True, scheme
     )
-    held = jax.device_get(place.read(Coded((3, 48), scheme, lambda _: stored)))
+    held = jax.device_get(place.read(stored))
     expected = np.pad(stored.dequantised(48), ((0, 1), (0, 1)))[rows][:, columns]
     np.testing.assert_array_equal(held.dequantised(48), expected)
 

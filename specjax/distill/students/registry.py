@@ -45,10 +45,9 @@ def setup_for(config: DistillConfig, planned_devices: Sequence[jax.Device] | Non
     mesh = config.mesh
     if mesh is None and jax.process_count() > 1:  # the links between hosts are too slow to split a layer
         mesh = {"data": jax.process_count(), "model": jax.local_device_count()}
-    where: dict = {} if planned_devices is None else {"devices": planned_devices, "open_model": Shape}
-    return Setup(
-        target=config.target, draft=draft, gamma=config.eval.gamma, dtype=config.dtype, mesh=mesh, **where
-    )
+    given: dict = {"dtype": config.dtype, "target_weights": config.target_weights}
+    given |= {} if planned_devices is None else {"devices": planned_devices, "open_model": Shape}
+    return Setup(target=config.target, draft=draft, gamma=config.eval.gamma, mesh=mesh, **given)
 
 
 def choose_student(config: DistillConfig, setup: Setup | None = None) -> Trainable:

@@ -1,4 +1,4 @@
-"""Time transformers and a native llama.cpp on CPU: bfloat16, greedy, batch 1.
+"""Time transformers and a native llama.cpp on CPU: greedy, batch 1.
 
 Neither adapter warms up on a real prompt, so discard the first run of each mode.
 """

@@ -1,6 +1,6 @@
 """Prints the tables of a stored run of the standard workload.
 
-python -m experiments.standard_tables experiments/results/standard_workload_zen4.json
+python -m experiments.standard_tables experiments/results/standard_workload.json
 """
 
 import json
@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-OURS, PLAIN = "specjax speculative", "specjax plain"
 Prompts = list[dict[str, Any]]
 
 
@@ -27,9 +26,8 @@ def _spec_bench_speed(prompts: Prompts, system: str) -> float:
     return statistics.mean(run["tokens"] / (run["prefill_seconds"] + run["decode_seconds"]) for run in runs)
 
 
-def _gains(prompts: Prompts) -> str:
-    decode, spec_bench = (x(prompts, OURS) / x(prompts, PLAIN) for x in (_speed, _spec_bench_speed))
-    return f"Over plain: {decode:.2f} times by decode speed, {spec_bench:.2f} by Spec-Bench's formula."
+def _plain(system: str) -> str:
+    return f"{system.rpartition(' ')[0]} plain"
 
 
 def _markdown(header: list[str], rows: list[list[str]]) -> str:
@@ -37,7 +35,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def _by_system(prompts: Prompts, systems: list[str]) -> str:
-    header = ["System", "Decode, tokens/s", "Ours is faster by", "Prefill, tokens/s", "End to end, s"]
+    header = ["System", "Decode, tokens/s", "Over its plain decoding", "The same by Spec-Bench's formula"]
     rows = []
     for system in systems:
         prefill, decode = (_total(prompts, system, f"{part}_seconds") for part in ("prefill", "decode"))
@@ -45,28 +43,29 @@ def _by_system(prompts: Prompts, systems: list[str]) -> str:
             [
                 system,
                 f"{_speed(prompts, system):.1f}",
-                f"{_speed(prompts, OURS) / _speed(prompts, system):.2f}",
-                f"{sum(prompt['prompt_tokens'] for prompt in prompts) / prefill:.1f}",
+                *(f"{x(prompts, system) / x(prompts, _plain(system)):.2f}" for x in (_speed, _spec_bench_speed)),
+                f"{sum(prompt['prompt_tokens'] for prompt in prompts) / prefill:.0f}",
                 f"{prefill + decode:.0f}",
                 f"{_total(prompts, system, 'same_as_plain')} of {len(prompts)}",
             ]
         )
-    return _markdown([*header, "Same tokens as its own plain run"], rows)
+    return _markdown([*header, "Prefill, tokens/s", "End to end, s", "Same tokens as its plain run"], rows)
 
 
 def _by_task(prompts: Prompts, systems: list[str]) -> str:
-    rows = []
-    for task in dict.fromkeys(prompt["task"] for prompt in prompts):
-        chosen = [prompt for prompt in prompts if prompt["task"] == task]
-        gain = _speed(chosen, OURS) / _speed(chosen, PLAIN)
-        rows.append([task, *(f"{_speed(chosen, system):.1f}" for system in systems), f"{gain:.2f}"])
-    return _markdown(["Decode, tokens/s", *systems, "Our gain over plain"], rows)
+    tasks = {prompt["task"]: [each for each in prompts if each["task"] == prompt["task"]] for prompt in prompts}
+    rows = [
+        [system, *(f"{_speed(some, system) / _speed(some, _plain(system)):.2f}" for some in tasks.values())]
+        for system in systems
+        if system != _plain(system)
+    ]
+    return _markdown(["Over its plain decoding", *tasks], rows)
 
 
 def tables(prompts: Prompts) -> str:
     """Systems share a table only for prompts that all of them answered."""
     all_systems, on_every_prompt = list(prompts[0]["systems"]), list(prompts[-1]["systems"])
-    parts = [_by_system(prompts, on_every_prompt), _by_task(prompts, all_systems[:4]), _gains(prompts)]
+    parts = [_by_system(prompts, on_every_prompt), _by_task(prompts, on_every_prompt)]
     if all_systems != on_every_prompt:
         shared = [prompt for prompt in prompts if list(prompt["systems"]) == all_systems]
         parts.append(_by_system(shared, all_systems))

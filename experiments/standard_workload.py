@@ -1,11 +1,11 @@
-"""specjax beside llama.cpp and transformers on a CPU: the same weights, precision and threads.
+"""specjax beside llama.cpp and transformers on a CPU, with the same threads, in each precision.
 
     python -m experiments.standard_workload --spec-bench question.jsonl --llama-cpp llama.cpp/build/bin \\
-        --target-gguf target.gguf --draft-gguf bf16.gguf q8_0.gguf q4_0.gguf --out standard_workload.json
+        --target-gguf Q4_0.gguf Q8_0.gguf BF16.gguf --draft-gguf draft_Q4_0.gguf draft_Q8_0.gguf --out out.json
 
-Four prompts from each of Spec-Bench's six tasks, 128 new tokens, greedy, batch 1, bfloat16. Every system
-answers a prompt before any starts the next, so that a drift in the machine's speed falls on all alike.
-The same command resumes a stopped run, and prints the tables of a finished one.
+Four prompts from each of Spec-Bench's six tasks, 128 new tokens, greedy, batch 1. The precisions run one
+after another. In each, every system answers a prompt before any starts the next, so that a drift in the
+machine's speed falls on all alike. The same command resumes a stopped run, and prints its tables.
 """
 
 import argparse
@@ -31,8 +31,9 @@ from specjax.models.checkpoints.checkpoint import Checkpoint
 TASKS = ("conversation", "translation", "summarization", "qa", "math_reasoning", "rag")
 PER_TASK, NEW_TOKENS = 4, 128
 # llama.cpp's longest draft, and the confidence below which it stops drafting.
-DRAFT_SETTINGS = ((3, 0.0), (2, 0.0), (4, 0.0), (7, 0.0), (3, 0.4), (7, 0.4), (7, 0.7))
+DRAFT_SETTINGS = ((3, 0.0), (1, 0.0), (2, 0.0), (4, 0.0), (7, 0.0), (3, 0.4), (7, 0.4), (7, 0.7))
 SHORT_TASKS, TUNING_TOKENS = ("conversation", "translation", "qa", "math_reasoning"), 40
+PRECISIONS = {"BF16": "bfloat16", "Q8_0": "int8", "Q4_0": "int4"}  # ours, for each name of a GGUF file
 
 System = Callable[[list[int], int], Timing]
 
@@ -79,8 +80,9 @@ def _speed(runs: Iterable[Timing]) -> float:
     return sum(run.decoded for run in runs) / sum(run.decode_seconds for run in runs)
 
 
-def our_systems() -> dict[str, System]:
-    speculative = specjax.load(TARGET, DRAFT, batch_size=1, prefix_cache=0)
+def our_systems(precision: str) -> dict[str, System]:
+    weights = precision.replace("bfloat16", "full")
+    speculative = specjax.load(TARGET, DRAFT, batch_size=1, prefix_cache=0, target_weights=weights)
     plain = speculative.using(draft=None)
 
     def run(decoder: specjax.Decoder, prompt: list[int], budget: int) -> Timing:
@@ -89,79 +91,84 @@ def our_systems() -> dict[str, System]:
         return Timing(result.tokens, len(result.tokens), stats.prefill_seconds, stats.decode_seconds)
 
     return {
-        "specjax plain": functools.partial(run, plain),
-        "specjax speculative": functools.partial(run, speculative),
+        f"specjax {precision} plain": functools.partial(run, plain),
+        f"specjax {precision} speculative": functools.partial(run, speculative),
     }
 
 
-def measure(args: argparse.Namespace, record: dict[str, Any], stack: ExitStack) -> None:
+def measure(args: argparse.Namespace, gguf: Path, record: dict[str, Any], stack: ExitStack) -> None:
     workload, tuning = choose_prompts(args.spec_bench, Checkpoint(TARGET))
-    server = functools.partial(LlamaCpp, args.llama_cpp, args.target_gguf, thread_count())
+    server, theirs = functools.partial(LlamaCpp, args.llama_cpp, gguf, thread_count()), f"llama.cpp {gguf.stem}"
+    done = sum(f"{theirs} plain" in prompt["systems"] for prompt in record["prompts"])
+    if done == len(workload):
+        return
     drafts = {path.name: path for path in args.draft_gguf}
 
     def drafted(draft: str, draft_max: int, draft_p_min: float, **options: Any) -> LlamaCpp:
         return server(drafts[draft], draft_max, draft_p_min, **options)
 
-    if "llama.cpp draft settings" not in record:
-        print("Finding llama.cpp's best draft setting", file=sys.stderr)
+    if theirs not in record["tuning"]:
+        print(f"Finding the best draft setting for {theirs}", file=sys.stderr)
         forms = tune_llama_cpp(drafted, [(name, *DRAFT_SETTINGS[0]) for name in drafts], tuning)
         settings = tune_llama_cpp(drafted, [(forms[0]["draft"], *each) for each in DRAFT_SETTINGS], tuning)
-        record |= {"llama.cpp draft forms": forms, "llama.cpp draft settings": settings}
+        record["tuning"][theirs] = {"forms": forms, "settings": settings}
         save_json(args.out, record)
-    best = record["llama.cpp draft settings"][0]
+    best = record["tuning"][theirs]["settings"][0]
 
-    systems = our_systems()
+    systems = our_systems(PRECISIONS[gguf.stem])
     llama_plain = stack.enter_context(server())
     llama_drafted = stack.enter_context(drafted(best["draft"], best["draft_max"], best["draft_p_min"]))
-    systems |= {"llama.cpp plain": llama_plain.run, "llama.cpp speculative": llama_drafted.run}
+    systems |= {f"{theirs} plain": llama_plain.run, f"{theirs} speculative": llama_drafted.run}
     record.setdefault("versions", {"specjax": version("specjax"), "llama.cpp": llama_plain.version})
-    if len(record["prompts"]) < args.transformers_prompts:
+    if gguf.stem == "BF16" and done < args.transformers_prompts:
         peer = Transformers(TARGET, DRAFT, thread_count())
         for mode in ("plain", "assisted", "lookup"):
-            systems[f"transformers {mode}"] = functools.partial(peer.run, mode)
+            systems[f"transformers bfloat16 {mode}"] = functools.partial(peer.run, mode)
         record["versions"] |= {name: version(name) for name in ("transformers", "torch")}
     for system in systems.values():
         system(tuning[0].tokens[:8], 4)
 
-    for index in range(len(record["prompts"]), len(workload)):
+    for index in range(done, len(workload)):
         prompt, runs = workload[index], {}
         names = [name for name in systems if index < args.transformers_prompts or "transformers" not in name]
         for name in names[index % len(names) :] + names[: index % len(names)]:
             print(f"Prompt {index + 1} of {len(workload)}: {name}", file=sys.stderr)
             runs[name] = systems[name](prompt.tokens, NEW_TOKENS)
-        rows = {
+        if index == len(record["prompts"]):
+            about = {"task": prompt.task, "row": prompt.where, "prompt_tokens": len(prompt.tokens)}
+            record["prompts"].append(about | {"systems": {}})
+        record["prompts"][index]["systems"] |= {
             name: asdict(runs[name])
             | {"tokens": len(runs[name].tokens)}
-            | {"same_as_plain": runs[name].tokens == runs[f"{name.split()[0]} plain"].tokens}
+            | {"same_as_plain": runs[name].tokens == runs[f"{name.rpartition(' ')[0]} plain"].tokens}
             for name in names
         }
-        about = {"task": prompt.task, "row": prompt.where, "prompt_tokens": len(prompt.tokens)}
-        record["prompts"].append(about | {"systems": rows})
         save_json(args.out, record)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add, total = parser.add_argument, len(TASKS) * PER_TASK
+    add = parser.add_argument
     add("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl, or part of it")
     add("--llama-cpp", type=Path, required=True, help="the folder that holds a native llama-server")
-    add("--target-gguf", type=Path, required=True, help=f"{TARGET}, converted with --outtype bf16")
+    add("--target-gguf", type=Path, nargs="+", required=True, help=f"{TARGET}, in each precision to be timed")
     add("--draft-gguf", type=Path, nargs="+", required=True, help=f"{DRAFT}, in each form to be tried")
-    add("--transformers-prompts", type=int, default=total, help="time it on only the first so many prompts")
+    add("--transformers-prompts", type=int, default=0, help="time it too, in bfloat16, on the first so many")
     add("--out", type=Path, required=True)
     args = parser.parse_args()
+    if any(path.stem not in PRECISIONS for path in args.target_gguf):
+        parser.error(f"name each target's file after its precision: {', '.join(PRECISIONS)}")
 
-    settings = {"target": TARGET, "draft": DRAFT, "threads": thread_count()}
-    settings |= {"file": args.spec_bench.name, "transformers_prompts": args.transformers_prompts}
-    record = {"settings": settings, "machine": machine(), "prompts": []}
+    settings = {"target": TARGET, "draft": DRAFT, "threads": thread_count(), "file": args.spec_bench.name}
+    record = {"settings": settings, "machine": machine(), "tuning": {}, "prompts": []}
     if args.out.exists():
         record = json.loads(args.out.read_text())
         if (record.get("settings"), record.get("machine")) != (settings, machine()):
             parser.error(f"{args.out} holds a run with other settings or hardware; choose another --out")
-    if len(record["prompts"]) < total:
+    for gguf in args.target_gguf:
         with ExitStack() as stack:
             try:
-                measure(args, record, stack)
+                measure(args, gguf, record, stack)
             except specjax.SpecjaxError as error:
                 parser.error(str(error))
     print(tables(record["prompts"]))

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 from jaxtyping import Float32, Int
 
 from experiments.common import TARGET, machine, save_json
@@ -30,7 +31,7 @@ from specjax.models.model import LanguageModel
 from specjax.models.network import WeightFormat
 from specjax.models.sharding import make_mesh
 
-LENGTH, PIECES = 512, 6
+LENGTH, PIECES = 512, 4
 SCORED = slice(LENGTH // 2, LENGTH - 1)
 Figures = dict[str, float]
 
@@ -109,8 +110,7 @@ def main() -> None:
             size = sum(x.nbytes for x in jax.tree.leaves(model.params))
             systems[name] = compared(found, exact, pieces) | {"bytes": size}
         save_json(args.out, record)
-    for name, x in systems.items():
-        print(f"| {name} | {x['bytes'] / 1e9:.3f} | {x['perplexity']:.2f} | {x['kl']:.4f} ± {x['kl_error']:.4f} |")
+    print(pd.DataFrame(systems).T.round(4))
 
 
 if __name__ == "__main__":

@@ -43,7 +43,10 @@ def _by_system(prompts: Prompts, systems: list[str]) -> str:
             [
                 system,
                 f"{_speed(prompts, system):.1f}",
-                *(f"{x(prompts, system) / x(prompts, _plain(system)):.2f}" for x in (_speed, _spec_bench_speed)),
+                *(
+                    f"{x(prompts, system) / x(prompts, _plain(system)):.2f}"
+                    for x in (_speed, _spec_bench_speed)
+                ),
                 f"{sum(prompt['prompt_tokens'] for prompt in prompts) / prefill:.0f}",
                 f"{prefill + decode:.0f}",
                 f"{_total(prompts, system, 'same_as_plain')} of {len(prompts)}",
@@ -53,7 +56,9 @@ def _by_system(prompts: Prompts, systems: list[str]) -> str:
 
 
 def _by_task(prompts: Prompts, systems: list[str]) -> str:
-    tasks = {prompt["task"]: [each for each in prompts if each["task"] == prompt["task"]] for prompt in prompts}
+    tasks = {
+        prompt["task"]: [each for each in prompts if each["task"] == prompt["task"]] for prompt in prompts
+    }
     rows = [
         [system, *(f"{_speed(some, system) / _speed(some, _plain(system)):.2f}" for some in tasks.values())]
         for system in systems

@@ -1,7 +1,7 @@
 """specjax beside llama.cpp and transformers on a CPU, with the same threads, in each precision.
 
     python -m experiments.standard_workload --spec-bench question.jsonl --llama-cpp llama.cpp/build/bin \\
-        --target-gguf Q4_0.gguf Q8_0.gguf BF16.gguf --draft-gguf draft_Q4_0.gguf draft_Q8_0.gguf --out out.json
+        --target-gguf Q4_0.gguf Q8_0.gguf BF16.gguf --draft-gguf 135M-Q4_0.gguf 135M-Q8_0.gguf --out out.json
 
 Four prompts from each of Spec-Bench's six tasks, 128 new tokens, greedy, batch 1. The precisions run one
 after another. In each, every system answers a prompt before any starts the next, so that a drift in the
@@ -98,7 +98,10 @@ def our_systems(precision: str) -> dict[str, System]:
 
 def measure(args: argparse.Namespace, gguf: Path, record: dict[str, Any], stack: ExitStack) -> None:
     workload, tuning = choose_prompts(args.spec_bench, Checkpoint(TARGET))
-    server, theirs = functools.partial(LlamaCpp, args.llama_cpp, gguf, thread_count()), f"llama.cpp {gguf.stem}"
+    server, theirs = (
+        functools.partial(LlamaCpp, args.llama_cpp, gguf, thread_count()),
+        f"llama.cpp {gguf.stem}",
+    )
     done = sum(f"{theirs} plain" in prompt["systems"] for prompt in record["prompts"])
     if done == len(workload):
         return

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32, Int32
 from specjax.kernels.quantised import ZERO_STEPS, Quantised, Scheme
 
 SCHEMES = {4: Scheme("int4", 32, "uint8", has_zeros=True), 8: Scheme("int8", 64, "uint8")}
-# The search starts from grids that stop short of a group's least and greatest weights, by sixteenths of a step.
+# The search's grids stop short of a group's least and greatest weights by so many sixteenths of a step.
 _SHORTFALLS = np.array([(low, high) for low in (-3, 2, 7) for high in (-3, 2, 7)], np.int32)
 _ROWS = 128
 _POINT = 19  # binary places in a scale's reciprocal
@@ -58,7 +58,7 @@ def _codes(
 
 
 def _search(units: Units) -> tuple[ByGroup, ByGroup]:
-    """Rounds to each grid, fits a scale and a zero point to those codes by least squares, and keeps the best."""
+    """Rounds to each grid, fits a scale and a zero point to the codes by least squares, and keeps the best."""
     low, high, count = units.min(0).clip(max=0), units.max(0).clip(0), len(units)
     scales = _quotient(high - low, 15 * ZERO_STEPS + _SHORTFALLS.sum(1, keepdims=True)).clip(1, 255)
     codes = _codes(units[:, None], scales, (_quotient(-low, scales) - _SHORTFALLS[:, :1]).clip(0, 255), 15)

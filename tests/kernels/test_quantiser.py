@@ -24,7 +24,9 @@ def test_xla_and_the_cpu_kernels_give_the_same_codes(bits, seed, degrees_of_free
     matrix = random.standard_t(degrees_of_freedom, (60, 603)) * 10.0 ** random.integers(-20, 9, (60, 1))
     matrix[0], matrix[1], matrix[2, 5:], matrix[3] = 0, -3, 0, abs(matrix[3])
     matrix = matrix.astype(jnp.bfloat16 if bits == 4 else np.float32)
-    jax.tree.map(np.testing.assert_array_equal, on_cpu_kernels(matrix, bits), quantise_from_host(matrix, bits))
+    jax.tree.map(
+        np.testing.assert_array_equal, on_cpu_kernels(matrix, bits), quantise_from_host(matrix, bits)
+    )
 
 
 def test_the_error_is_below_that_of_a_grid_from_the_least_weight_to_the_greatest(bits):

@@ -83,36 +83,36 @@ template <Kind K> struct Rounded {
 
   static int64_t words(int64_t width) { return ceil_div(width, kBlock) * (kWords + 2); }
 
-  // Without a dot product, four products are summed in 16 bits. With 8-bit codes, that cannot overflow
-  // as long as those four inputs' positive parts, and their negative ones, add up to at most 128.
-  static float scale_of(const float* x) {
-    Vec peaks = {}, poison = {};
-    for (int i = 0; i < kBlock; i += kLanes) {
-      auto positive = [&](int at, float sign) { return larger(load(x + i + at) * sign, Vec{}); };
-      for (float sign : {1.f, -1.f}) {
-        Vec peak = positive(0, sign);
-        if constexpr (K == kInt8 && !kHasDot) {
-          const Ints lane = lanes() + i;
-          peak = (lane & 5) == 0 ? peak + positive(1, sign) + positive(4, sign) + positive(5, sign) : Vec{};
-        }
-        peaks = larger(peak, peaks);
+  // Without a dot product, the products of inputs 0, 1, 4 and 5 are summed in 16 bits, and so on. With 8-bit
+  // codes that cannot overflow, as long as their positive parts, and their negative ones, add up to at most 128.
+  INLINE static float scale_of(const float* x) {
+    using Pairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+    auto with_next = [](Vec v) { return v + (Vec)((Pairs)v >> 32); };
+    Ints peaks = {};  // as integers, NaN is the largest
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+      Vec size = magnitude(load(x + i));
+      if constexpr (K == kInt8 && !kHasDot) {
+        const Vec sizes = with_next(size + magnitude(load(x + i + 4))), sum = with_next(load(x + i) + load(x + i + 4));
+        size = ((lanes() + i) & 5) == 0 ? magnitude(sizes + magnitude(sum)) * .5f : Vec{};
       }
-      poison += load(x + i) * 0.f;
+      peaks = (Ints)size > peaks ? (Ints)size : peaks;
     }
-    float peak = 0;
+    int32_t peak = 0;
     for (int lane = 0; lane < kLanes; lane++) peak = std::max(peak, peaks[lane]);
-    return peak / 126 + total(poison);  // rounding four of them may add 2
+    return ((Vec)(Ints{} + peak))[0] * (1.f / 126);  // rounding four of them may add 2
   }
 
   // For each block: its bytes in the order of the codes' fields, its scale, and what each unit of a zero point takes off.
   static void pack(const float* row, int64_t width, uint32_t* to, int stride) {
     for (int64_t first = 0; first < width; first += kBlock, to += stride * (kWords + 2)) {
-      float x[kBlock + kLanes + 4] = {};
-      for (int i = 0; i < kBlock; i += kLanes) store(x + i, load(row + first + i, width - first - i));
+      float last[kBlock + 4];
+      const float* x = row + first;
+      if (width - first < kBlock + 4) std::fill(std::copy(x, row + width, last), last + kBlock + 4, 0.f), x = last;
       const float scale = scale_of(x), inverse = scale > 1e-30f ? 1 / scale : 0;
       int8_t rounded[kBlock], bytes[kBlock];
-      int32_t sum = 0;
-      for (int i = 0; i < kBlock; i++) sum += rounded[i] = int32_t(x[i] * inverse + 12582912.f - 12582912.f);
+      int32_t whole[kBlock], sum = 0;
+      UNROLL for (int i = 0; i < kBlock; i += kLanes) store((float*)whole + i, (Vec)nearest(load(x + i) * inverse));
+      for (int i = 0; i < kBlock; i++) sum += whole[i], rounded[i] = whole[i];
       for (int i = 0; i < kBlock; i += 8)
         UNROLL for (int j = 0; j < 8; j++) bytes[i + j] = rounded[i + (kBits<K> == 4 ? j % 4 * 2 + j / 4 : j)];
       const float ends[2] = {scale / kUnit, -sum * (scale / kUnit) * (K == kInt4 ? Reader<K>::kZeroUnit : kZero)};

@@ -7,9 +7,6 @@
 INLINE Ints all(int32_t x) { return x - Ints{}; }
 INLINE Ints clip(Ints x, int32_t least, int32_t most) { return x = x < least ? all(least) : x, x > most ? all(most) : x; }
 
-// To the nearest whole number, for sizes below 2^22.
-INLINE Ints nearest(Vec v) { return (Ints)(v + 12582912.f) - 0x4b400000; }
-
 INLINE Ints quotient(Ints dividend, Ints divisor) {
   const Ints guess = nearest(floats((Bits)dividend) / floats((Bits)divisor)), twice_left = 2 * (dividend - guess * divisor);
   return guess - (twice_left >= divisor) + (twice_left < -divisor);  // a true comparison is -1

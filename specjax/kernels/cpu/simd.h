@@ -163,7 +163,10 @@ INLINE void pin(Ints& sum) {
 }
 
 INLINE Vec floats(Bits whole) { return __builtin_convertvector((Ints)whole, Vec); }
-INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec magnitude(Vec v) { return (Vec)((Bits)v & 0x7fffffffu); }
+
+// To the nearest whole number, for sizes below 2^22.
+INLINE Ints nearest(Vec v) { return (Ints)((Bits)(v + 12582912.f) - 0x4b400000); }
 
 INLINE Ints lanes() {
   Ints index;

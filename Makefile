@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet
 READY := $(VENV)/.installed
+SPHINX ?= $(VENV)/sphinx
 
-.PHONY: demo test test-all lint notebooks install gpu-compiler
+.PHONY: demo test test-all lint docs reference pictures notebooks install gpu-compiler
 
 demo: $(READY)
 	$(BIN)/specjax generate "Write a Python function that checks whether a number is prime." --color --max-new-tokens 256
@@ -24,6 +25,18 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Any warning fails it, and a broken link or anchor is one.
+docs: $(SPHINX)/.installed
+	rm -rf build/site
+	PYTHONPATH=$(SPHINX) $(BIN)/python -m sphinx --quiet --fail-on-warning --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
+
+reference: $(READY)
+	$(BIN)/python -m docs.write_reference
+
+pictures: $(READY)
+	$(BIN)/python -m docs.draw_pictures
+
 # On the real models, storing the outputs. The tests run the same notebooks on toy models.
 notebooks: $(READY)
 	PYTHONWARNINGS="ignore:IProgress not found" $(BIN)/jupyter-execute --inplace notebooks/*.ipynb
@@ -35,6 +48,11 @@ gpu-compiler: $(READY)
 	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("jax"))'); \
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/gpu-compiler \
 		jax-cuda12-plugin==$$version jax-cuda12-pjrt==$$version nvidia-cuda-nvcc-cu12==12.9.86
+
+$(SPHINX)/.installed: docs/requirements.txt | $(READY)
+	rm -rf $(SPHINX)
+	$(INSTALL) --target $(SPHINX) -r docs/requirements.txt
+	@touch $@
 
 $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("specjax needs Python 3.11 or later; try: make PYTHON=python3.12")'

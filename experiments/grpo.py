@@ -2,7 +2,7 @@
 
     python -m experiments.grpo --out runs/grpo
 
-Run it again to resume. docs/rollouts.md explains it, and grpo_measure.py measures it.
+Run it again to resume. docs/guides/rollouts.md explains it, and grpo_measure.py measures it.
 """
 
 import argparse

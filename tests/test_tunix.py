@@ -1,4 +1,4 @@
-"""Against tunix itself, which has an environment of its own: see docs/rollouts.md."""
+"""Against tunix itself, which has an environment of its own: see docs/guides/rollouts.md."""
 
 import dataclasses
 import functools

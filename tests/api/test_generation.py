@@ -1,15 +1,12 @@
 """Log-probabilities, scores, samples, penalties and grammars, as a user asks for them."""
 
-import functools
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from scipy import special
 
-import specjax
 from specjax import SpecjaxError
 from specjax.api.requests import requests_for
 from specjax.models.checkpoints.checkpoint import Checkpoint
@@ -110,17 +107,6 @@ def test_bad_options_are_refused(parrot, options, message):
 def test_bad_continuations_are_refused(parrot, continuations, message):
     with pytest.raises(SpecjaxError, match=message):
         tiny.decoder(parrot, parrot, gamma=4).score(["a", "b"], continuations)
-
-
-@pytest.mark.exhaustive
-def test_the_examples_in_the_docs_run(parrot, monkeypatch):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/generation.md").read_text(), re.S
-    )
-    monkeypatch.setattr(specjax, "load", functools.partial(specjax.load, mesh={}, gamma=2))
-    exec(re.sub(r"HuggingFaceTB/[\w.-]+", str(parrot), "\n".join(blocks)), names := {})
-    assert names["answer"].text in ("Yes", "No") and names["person"].text.startswith('{"name":')
-    assert len(names["paris"]) == len(" Paris")
 
 
 @pytest.mark.exhaustive

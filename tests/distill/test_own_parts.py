@@ -1,4 +1,4 @@
-"""A loss and a student of one's own, from the files that docs/distillation.md shows."""
+"""A loss and a student of one's own, from the files that docs/guides/distillation.md shows."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ from tests import tiny
 from tests.distilling import Parts, recipe, run
 
 LOSS, STUDENT, IN_MEMORY = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/distillation.md").read_text(), re.S
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/guides/distillation.md").read_text(), re.S
 )
 LONGER = {"data.count": 48, "data.max_new_tokens": 32, "data.cache_features": True, "eval.max_new_tokens": 32}
 LONGER |= {

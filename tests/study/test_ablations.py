@@ -142,8 +142,8 @@ def test_a_target_is_let_go_before_the_next_is_loaded(tmp_path, monkeypatch):
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "experiments.md").read_text(), re.DOTALL)
-    config, ablating, reading = blocks
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/experiments.md").read_text(), re.DOTALL)
+    config, reading, ablating = blocks
     monkeypatch.chdir(ROOT)
     exec(f"{config}\nassert get_config().gamma == (2, 4)\n{reading}", {})
     assert "translation" in capsys.readouterr().out

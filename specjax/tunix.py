@@ -1,4 +1,4 @@
-"""A rollout engine for tunix, the JAX library of post-training. docs/rollouts.md shows its use."""
+"""A rollout engine for tunix, the JAX library of post-training. docs/guides/rollouts.md shows its use."""
 
 import functools
 import logging
@@ -19,7 +19,7 @@ try:
     from tunix.rl.common import compute_per_token_logps
     from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOutput
 except ModuleNotFoundError as error:
-    raise SpecjaxError(f"{error.name} is not installed; install tunix as docs/rollouts.md says") from None
+    raise SpecjaxError(f"{error.name} is not installed; see docs/guides/rollouts.md for tunix") from None
 
 log = logging.getLogger(__name__)
 

@@ -38,7 +38,11 @@ log = logging.getLogger(__name__)
 
 
 class Decoder:
-    """Made by `specjax.load`."""
+    """A target and its draft, ready to decode. Made by `specjax.load`.
+
+    Threads that share one take turns: a whole call each, or a piece of a stream. An interrupted or abandoned
+    call leaves it fit for the next.
+    """
 
     def __init__(self, runner: ModelRunner, setup: "Setup", remake: Callable[..., "Decoder"]) -> None:
         self._setup, self._remake = setup, remake
@@ -84,8 +88,15 @@ class Decoder:
     def sampler(self, *in_order: Any, **options: Any) -> Sample:
         """Prefill and the whole loop as a pure function `(params, key, tokens, lengths)`, for your own `jit`.
 
-        It takes the sampling options of `generate`. `tokens` are [B, P], padded on the right. The result has
-        the new `tokens` and their `logprobs`, and each row's `lengths`, `rounds` and `failed`.
+        `tokens` are [B, P], padded on the right. It takes the options of `generate` that choose tokens, and
+        not those that work on text, such as `stop`. A grammar for a reasoning model needs
+        `separate_reasoning=False`. Under gamma "auto", tracing for a new B first measures costs.
+
+        Returns:
+            tokens, logprobs: [B, max_new_tokens]: the new tokens and their log-probabilities, then zeros.
+            lengths, rounds: [B]: how many tokens there are, with the end token, and the rounds they took.
+            failed: [B]: True, with NaN `logprobs`, where `generate` would raise an error: for a prompt that
+                is empty, too long or out of range, or logits that are not finite.
         """
         prompts = [[0]] * rows_described(options := named_options(in_order, options))
         return make_sampler(self._runner, requests_for(self._target, prompts, seed=0, logprobs=0, **options))
@@ -93,8 +104,14 @@ class Decoder:
     def using(self, **changes: object) -> "Decoder":
         """Another decoder, with other arguments of `load`, or with `weights` for some of the target's.
 
-        If its parts differ from this one's in their weights alone, it shares the compiled programs, and its
-        policy goes on from what this one's has learnt.
+        It keeps the arguments that are left out, and cannot change `target`, `dtype`, `mesh` or
+        `target_weights`. Plain decoding leaves a verifier and a policy behind. If its parts differ from this
+        one's in their weights alone, it shares the compiled programs, and its policy goes on from what this
+        one's has learnt.
+
+        `weights` are NumPy or JAX arrays of any float type, named as in `Decoder.weights`. They are copied,
+        from device to device on an accelerator, and no cached prefix is kept. "self", "mtp" and heads that
+        use the target's embedding follow them, even if they are chosen later.
         """
         other = self._remake(**changes)
         if changes.keys() & {"weights", "draft"} and "gamma" not in changes:
@@ -104,26 +121,31 @@ class Decoder:
 
     @property
     def weights(self) -> dict[str, Array]:
-        """A new copy of the target's, under the checkpoint's own names and in its shapes."""
+        """A new copy of the target's weights, under the checkpoint's own names and in its shapes.
+
+        Matrices have the decoder's dtype, and vectors are float32. A tied model has no `lm_head.weight`. A
+        quantised target gives its rounded weights. A `Model`'s are named by their paths, with dots.
+        """
         runner = self._runner
         return read_out(runner.loop.target, runner.params.target)
 
     def token_logprobs(
         self, weights: Mapping[str, ArrayLike], tokens: Int[ArrayLike, "B T"], temperature: ArrayLike = 1.0
     ) -> Float32[Array, "B T-1"]:
-        """Of each token after the first, under these weights. It is pure, and differentiable in them.
+        """The log-probability of each token after the first. It is pure, and differentiable in `weights`.
 
-        Rows are padded on the right. A negative id is padding, and gets 0.
+        Rows are padded on the right. A negative id is padding, and gets 0. A token after padding is refused,
+        or gets NaN under `jit`. Matmuls are in the decoder's dtype. The gradient recomputes each layer, and
+        holds a chunk of the logits at a time, unless a `Model` defines only `logits`.
         """
         target = self._latest.loop.target
         return token_logprobs(target, read_in(target, weights), tokens, temperature)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *in_order: Any, **options: Any) -> list[Result]:
-        """`n` results for each prompt, side by side, in order. It takes `SamplingParams`, or their fields.
+        """Results in order: `n` for prompt i, from index i * n. It takes `SamplingParams`, or their fields.
 
         A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
-        token ids. Settings may be lists with one value for each prompt. One `seed` gives every prompt a
-        stream of its own; a list gives each exactly that seed. With none, each call takes a fresh one.
+        token ids. A lone prompt also gives a list. One call gives at most 1,048,576 results.
         """
         requests = agreed_requests(self._target, prompts, (), **named_options(in_order, options))
         with self._latest.runtime.lock:
@@ -133,7 +155,11 @@ class Decoder:
         return [output.result() for output in outputs]
 
     def stream(self, prompt: Prompt, *in_order: Any, **options: Any) -> Iterator[str]:
-        """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it."""
+        """The text that `generate([prompt], **options)` would give, in pieces as rounds commit it.
+
+        A piece never splits a character or holds the start of a stop string. It takes no `n`, `logprobs` or
+        `trace`.
+        """
         requests = agreed_requests(self._target, [prompt], (), **named_options(in_order, options))
         if len(requests) > 1 or requests[0].params.logprobs is not None or requests[0].params.trace:
             raise SpecjaxError("a stream is one text alone; use `generate` for n, logprobs and trace")
@@ -154,7 +180,8 @@ class Decoder:
     ) -> list[list[float]]:
         """For each pair, the target's log-probability of each token of the continuation.
 
-        A continuation is text or token ids. A lone prompt goes with every one of them.
+        A continuation is token ids, or text that is tokenized after its prompt. A lone prompt goes with every
+        one of them. Pairs are read one at a time, and share a prefix with the pair before.
         """
         texts = self._encoded(prompts, raw=raw, system=system, chat_template_kwargs=chat_template_kwargs)
         endings = [continuations] if isinstance(continuations, str) else as_list(continuations)
@@ -173,7 +200,10 @@ class Decoder:
     def features(
         self, prompts: Prompt | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
     ) -> list[Float32[np.ndarray, "_ F"]]:
-        """For each prompt, the target's `taps` side by side at each token, as `read_features` gets them."""
+        """For each prompt, the target's `taps` side by side at each token, as `read_features` gets them.
+
+        Tap i is layer i's input. Of L layers, tap L or -1 is the last one's output, before the final norm.
+        """
         if not (taps := parts.checked_taps(taps, self._target)):
             raise SpecjaxError("taps is empty; give at least one layer's number")
         texts = self._encoded(prompts, raw=raw)

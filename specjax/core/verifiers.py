@@ -1,4 +1,4 @@
-"""Three exact ways to accept and resample. docs/how-it-works.md gives the reasoning."""
+"""Three exact ways to accept and resample. docs/how-it-works/decoding.md gives the reasoning."""
 
 import jax
 import jax.numpy as jnp

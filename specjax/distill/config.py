@@ -1,4 +1,4 @@
-"""A distillation's config, checked and frozen. docs/distillation.md explains each key."""
+"""A distillation's config, checked and frozen. docs/reference/configs.md is made from it."""
 
 import inspect
 import itertools
@@ -61,6 +61,15 @@ Temperature = Annotated[float, number(0, 100)]
 
 
 class HeadOptions(Config):
+    """Of an EAGLE-3 head, for a target of L layers.
+
+    Attributes:
+        taps: The layers whose inputs it reads, where L is the last one's output. None is 2, L // 2, L - 3.
+        vocabulary: It drafts only so many tokens: the commonest in the answers.
+        kv_heads: Its key-value heads. None is the target's number.
+        unroll: Drafts in a row that are trained, each from the head's own last features.
+    """
+
     taps: Maybe[Layers] = None
     vocabulary: Annotated[int, whole(2)] = 32_000
     kv_heads: Maybe[Count] = None
@@ -68,7 +77,19 @@ class HeadOptions(Config):
 
 
 class BlockOptions(Config):
-    """Of a block draft. None is the published value, or the target's own size."""
+    """Of a block draft. None is the published value, or the target's own size.
+
+    Attributes:
+        taps: As for a head. None is five, evenly spaced.
+        layers, mlp, kv_heads: Its number of layers, its MLP's width, and its key-value heads.
+        size: Positions in a block: 16 for DFlash, which drafts one fewer, and 7 for DSpark.
+        vocabulary: Keeps the commonest so many tokens, which makes a step much cheaper. Where the text has
+            another token, only the confidence head learns.
+        mask_token: The token whose embedding stands for a mask. None is the last id.
+        markov_rank: Of DSpark's Markov head. None is 256.
+        anchors: The most blocks in a row. Memory and time grow with it, even for unused ones.
+        decay: Draft k weighs exp(-(k - 1) / decay). None is 4 up to size 8, 5 at 10, and 7 from 16.
+    """
 
     taps: Maybe[Layers] = None
     layers: Annotated[int, whole(1, 64)] = 5
@@ -83,6 +104,21 @@ class BlockOptions(Config):
 
 
 class DataOptions(Config):
+    """What the student trains on.
+
+    Attributes:
+        prompts, column: A file of prompts, of which first turns are used, and its column or template.
+        given, given_column, answer_column: A file of conversations or text, and its columns. Given alone, it
+            is the only data unless `count` is set.
+        on_error: "skip" leaves out bad records, in `eval.prompts` too.
+        count: Prompts to train on. None is all, or 512 that the target writes.
+        student_share, refresh: The share of them that a student model answers, and the examples after which
+            it samples afresh.
+        max_new_tokens, temperature, batch_size: For generating the answers.
+        cache_features: Store the target's features, in place of running it in each step. Takes disk space.
+        folder: Keeps answers and features. Runs can use one in turn. None is `data` in the run's folder.
+    """
+
     prompts: Maybe[Text] = None
     column: Maybe[Text] = None
     given: Maybe[Text] = None
@@ -100,6 +136,29 @@ class DataOptions(Config):
 
 
 class TrainOptions(Config):
+    """How it trains. Weights and the optimiser's state are float32.
+
+    Attributes:
+        loss: A built-in loss's name, or a function. "auto" is "forward_kl", but "cross_entropy" for DFlash,
+            and for DSpark "dspark": 0.1 of cross-entropy and 0.9 of the L1 distance. A confidence head adds
+            its cross-entropy against the sum of min(p, q).
+        temperature: Of both distributions in the loss.
+        decay: A draft's weight over that of the one before. None is 0.8, or follows `block.decay`.
+        epochs, steps: The length of training. `steps`, if set, takes the place of `epochs`.
+        accumulation, rows, length: A step has so many batches of `rows` by `length` tokens. Examples are
+            packed. Longer answers are cut, and longer prompts left out.
+        optimiser: "adamw", "muon", an optax optimiser, or a function that makes one and may take
+            `learning_rate`. It gets flat weights, and the loss as `value`, but cannot evaluate the loss. A
+            run resumes only if it traces to the same computation.
+        learning_rate, warmup: It rises for that share of the steps, and falls along a cosine to a twentieth.
+            It may also be an optax schedule.
+        weight_decay, clip: For "adamw" and "muon" alone; and the bound on the gradient's norm.
+        embeddings: Also train the output layer, and a model's embedding.
+        dtype: Of the matmuls. "auto" is bfloat16, but float32 on a CPU without our kernels.
+        remat: Recompute each layer for the gradient, to save memory.
+        save_minutes: The longest time between checkpoints.
+    """
+
     loss: losses.Loss = "auto"  # type: ignore[assignment]
     temperature: Annotated[float, number(0.01, 100)] = 1.0
     decay: Maybe[Share] = None
@@ -164,6 +223,16 @@ class TrainOptions(Config):
 
 
 class EvalOptions(Config):
+    """How the gain is measured.
+
+    Attributes:
+        held_out, times: Prompts that choose the best checkpoint, and how often they are decoded.
+        gamma, temperature, max_new_tokens: How they and the test prompts are decoded.
+        prompts: The test prompts of the final table. With none, `held_out` more are set aside.
+        column, rename, per_category: As for an experiment.
+        focus: A category that is used whole, and that the verdict is about.
+    """
+
     held_out: Annotated[int, whole(2)] = 32
     times: Count = 6
     gamma: Annotated[int, whole(1, 64)] = 4
@@ -177,6 +246,17 @@ class EvalOptions(Config):
 
 
 class DistillConfig(Config):
+    """A run resumes with another `mesh`, `data.folder`, `data.batch_size`, `train.remat` or `save_minutes`.
+
+    Attributes:
+        target: A hub id or a folder.
+        student: "eagle3", "dflash", "dspark", "mtp", a draft's hub id or folder, or a `Student`.
+        target_weights: "int8" or "int4" makes the quantised target the teacher.
+        layers: Cuts a model down to these layers, counted from 0.
+        dtype, mesh: As for `load`. `dtype` is also that of the exported draft.
+        seed: For the split, sampling, the data's order and a new draft's weights.
+    """
+
     target: Text = DEFAULT_TARGET
     student: str | Student = NEW_HEAD
     layers: Maybe[Layers] = None

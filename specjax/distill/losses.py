@@ -37,25 +37,32 @@ def acceptance(logp: Log, logq: Log) -> PerPosition:
 
 
 def forward_kl(logp: Log, logq: Log) -> PerPosition:
+    """KL(p, q), from the target's and the student's log-probabilities. Divergences renormalise p."""
     return _kl(jax.nn.log_softmax(logp), logq)
 
 
 def reverse_kl(logp: Log, logq: Log) -> PerPosition:
+    """KL(q, p)."""
     return _kl(logq, jax.nn.log_softmax(logp))
 
 
 def jensen_shannon(logp: Log, logq: Log) -> PerPosition:
+    """The mean of the divergences of p and of q from their mixture."""
     logp = jax.nn.log_softmax(logp)
     middle = jnp.logaddexp(logp, logq) - jnp.log(2)
     return (_kl(logp, middle) + _kl(logq, middle)) / 2
 
 
 def total_variation(logp: Log, logq: Log) -> PerPosition:
+    """1 - alpha, where alpha is the sum of min(p, q)."""
     return 1 - acceptance(logp, logq)
 
 
 def lk(logp: Log, logq: Log) -> PerPosition:
-    """Total variation has little gradient while the student is far off, so KL takes its place there."""
+    """w KL + (1 - w) (1 - alpha), with the constant w = exp(-3 alpha) at each position.
+
+    Total variation has little gradient while the student is far off, so KL takes its place there.
+    """
     alpha = acceptance(logp, logq)
     blend = jnp.exp(-3 * jax.lax.stop_gradient(alpha))
     return blend * forward_kl(logp, logq) + (1 - blend) * (1 - alpha)
@@ -78,7 +85,11 @@ def dpace(
     label: Int[Array, "... K"] | None = None,
     smoothing: float = 0.5,
 ) -> PerPosition:
-    """D-PACE: cross-entropy, with each draft weighted by the expected length that hangs on it."""
+    """D-PACE: cross-entropy, with each draft weighted by the expected length that hangs on it.
+
+    Draft k's constant weight is the sum over j >= k of the product over i <= j of (1 + q_i) / 2, where q_i is
+    the student's probability of draft i's label. It is the default of `speculators` for DFlash.
+    """
     losses = cross_entropy(logp, logq, label)
     passes = jnp.where(counted, smoothing + (1 - smoothing) * jnp.exp(-losses), 1)
     weights = jax.lax.cumsum(jnp.cumprod(passes, -1) * counted, losses.ndim - 1, reverse=True)

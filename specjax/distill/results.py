@@ -1,4 +1,4 @@
-"""A distillation's folder, read back. It needs no JAX. docs/distillation.md describes the files."""
+"""A distillation's folder, read back. It needs no JAX. docs/formats.md describes the files."""
 
 import os
 from dataclasses import dataclass
@@ -57,6 +57,13 @@ def read_metrics(folder: Path) -> list[Json]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Distillation:
+    """A run of `specjax distill`.
+
+    Attributes:
+        draft: The exported draft's folder.
+        metrics: A data frame, with a row for each step and each measurement.
+    """
+
     folder: Path
     manifest: Json
     metrics: pd.DataFrame  # a row for each training step and each held-out measurement, told apart by `kind`
@@ -102,6 +109,7 @@ class Distillation:
         return pd.DataFrame(columns)
 
     def verdict(self) -> str:
+        """The closing sentence: did the draft get better?"""
         table = self.table().set_index("category")
         focus = self.manifest["config"]["eval.focus"]
         row = table.loc[focus] if focus in table.index else table.iloc[-1]
@@ -134,6 +142,8 @@ class Distillation:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sweep:
+    """The `runs` of a config with lists, each a `Distillation`."""
+
     folder: Path
     settings: pd.DataFrame  # as text, with a row for each run and a column for each key that was a list
     runs: list[Distillation]

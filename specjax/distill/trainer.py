@@ -62,7 +62,9 @@ class Trainer:
 
     `options` are the config's `student` (by default the decoder's draft), `layers`, `seed`, `head` and
     `block`, and from its `train` section `loss`, `temperature`, `decay`, `rows`, `length`, `embeddings`,
-    `dtype` and `remat`. `specjax distill` gives a `Trainable` for the decoder, and keeps the state itself.
+    `dtype` and `remat`. With `student="eagle3"` the decoder needs no draft, and the new head takes its
+    vocabulary from the first step's answers and then the lowest ids. `specjax distill` gives a `Trainable`
+    for the decoder, and keeps the state itself.
     """
 
     def __init__(
@@ -96,7 +98,13 @@ class Trainer:
     ) -> tuple[Decoder, dict[str, float]]:
         """One update from all of `texts`. Gives a decoder that drafts with the new weights, and metrics.
 
-        The first `prompt_lengths` tokens of each text are read, and count for nothing in the loss.
+        Texts are token ids, of which the first `prompt_lengths` count for nothing in the loss. They are
+        packed, so their number and lengths compile nothing. One over `length` is trained in windows, in which
+        the draft sees at least half of `length` back. One over the target's context is refused.
+
+        A step goes on from the trainer's own float32 weights, and one whose loss is not finite is refused.
+        The old decoder still works. The metrics are `loss`, `gradient_norm`, `alpha`, `agreement`,
+        `agreement_K` for each depth, and the `positions` that counted.
         """
         teacher = live.LiveTeacher(decoder, self.student)
         examples, (_, size, length) = teacher.examples(texts, prompt_lengths, self.shape.length), self.shape
@@ -125,7 +133,7 @@ class Trainer:
         return decoder, metrics.named()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """The draft, as `specjax distill` exports it. It replaces only what this trainer saved there."""
+        """The draft as `specjax distill` exports it, with no card. It replaces only what it saved there."""
         if self._state is None:
             raise SpecjaxError("there is nothing to save yet; take a step first")
         path, weights = Path(folder).expanduser().resolve(), self._state.weights()

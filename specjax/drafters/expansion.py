@@ -17,7 +17,7 @@ from specjax.drafters.history import likeliest_chain
 from specjax.drafters.lookup import longest_copy
 from specjax.utils.errors import SpecjaxError
 
-# docs/auto.md says how these were chosen.
+# docs/how-it-works/auto.md says how these were chosen.
 SPREAD = 0.9  # of the draft's errors, in logits: softmax(logits / SPREAD) estimates its acceptance
 CHILD_YIELD = 0.65  # the path probability of a node's children together, as a share of its own
 LOOKUP_WEIGHT = (0, 0.02, 0.05, 0.1, 0.15)  # the weight of lookup's guess, by the length of its match

@@ -32,7 +32,7 @@ def longest_copy(context: Context, width: int) -> tuple[Int[Array, "B W"], Int[A
 
 
 class LookupDrafter(Drafter):
-    """No match, no draft."""
+    """What `draft="lookup"` names. It copies what followed the longest match of the text's end, if any."""
 
     def propose(self, params: PyTree, state: PyTree, context: Context, width: int) -> tuple[Draft, PyTree]:
         drafts, matched = longest_copy(context, width)

@@ -24,8 +24,11 @@ class DraftState(NamedTuple):
 
 
 class ModelDrafter(Drafter):
-    """A round begins by reading all that the text has gained. So rounds with no draft cost it nothing, and
-    whatever drafting left in the cache is simply written over."""
+    """Drafts with a `Model` whose cache is addressed by position. A subclass has it as `.model`.
+
+    A round begins by reading all that the text has gained. So rounds with no draft cost it nothing, and
+    whatever drafting left in the cache is simply written over.
+    """
 
     defers_prefill = True
     offset = 0  # token t has the slot t - offset

@@ -14,10 +14,15 @@ MOST_EXPANDED = 256
 
 @dataclass(frozen=True)
 class Tree(Policy):
-    """EAGLE-2's tree (Li et al., 2024). As text, it is "tree:DEPTH:TOP_K:NODES".
+    """EAGLE-2's tree (Li et al., 2024), as a `gamma`. As text, it is "tree:DEPTH:TOP_K:NODES".
 
     The `top_k` likeliest nodes of each of `depth` levels get `top_k` children each, and the likeliest `nodes`
-    of them all are verified. The root is neither a level nor a node.
+    of them all are verified in every round, by "coupled". The root is neither a level nor a node. Each size
+    is at most 64, and `(depth - 1) * top_k` at most 256.
+
+    Nodes are ranked by the draft's probabilities after any processors, alike at every temperature. The
+    draft's weights stay as stored. A block draft goes no deeper than its block, "history" ignores `top_k`,
+    and "lookup" drafts a chain of `nodes`. A draft with recurrent layers is refused.
     """
 
     depth: int

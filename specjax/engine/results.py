@@ -14,7 +14,14 @@ FinishReason = Literal["eos", "stop", "length", "error"]
 
 @dataclass(kw_only=True)
 class Stats:
-    """Nothing after the stop is counted, and compilation is in no other timer."""
+    """Counts and times of one request. Nothing after the stop is counted.
+
+    Attributes:
+        proposed, accepted: Draft tokens, on all the branches of a tree.
+        prompt_tokens: With the chat template.
+        prefill_seconds: Prompts that are prefilled together share the time by their lengths.
+        compile_seconds: Waiting for compilation and for costs to be measured. It is in no other timer.
+    """
 
     rounds: int = 0  # target passes after prefill
     plain_rounds: int = 0  # those of them in which nothing drafted, as when drafts did not pay
@@ -29,6 +36,23 @@ class Stats:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """One answer. Its `text` is empty if the model has no tokenizer.
+
+    Attributes:
+        finish_reason: "eos", "stop", "length" or "error".
+        stats: Its `Stats`.
+        trace: With `trace=True`, a data frame with a row for each drafted token.
+
+    Columns of the trace:
+        round, node: Both count from 1. A round with no draft has no row.
+        parent, depth: The node that it follows, where 0 is the root, and its distance from the root.
+        token, text: Its id, and what that spells.
+        p, q: Its probability under the target and the draft, before any processor or sampling setting. `q` is
+            NaN if the drafter sets no `Draft.probs`, as with lookup.
+        rank: Its place among the target's logits, from 1.
+        accepted: Whether it is in the answer.
+    """
+
     text: str  # the answer, without special tokens, the end token or the stop string
     reasoning: str | None = None  # the thought before it, if there was one
     tokens: list[int]  # new ids, up to the end token or the one that completed the stop string

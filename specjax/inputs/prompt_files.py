@@ -1,4 +1,4 @@
-"""The prompts of a file or a built-in set, or documents to train on. docs/data.md has the formats."""
+"""The prompts of a file or a built-in set, or documents to train on. See docs/guides/prompts.md."""
 
 import json
 import logging

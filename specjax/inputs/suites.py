@@ -40,6 +40,17 @@ class Published(schema.Config):
 
 
 class Suite(schema.Config):
+    """A paper's benchmarks. They are used when `prompts` is "suite".
+
+    Attributes:
+        source: A URL or a folder.
+        benchmarks: Dicts of `name`, the `path` of a prompt file of up to 256 MiB under the source, its `blob`
+            from `git hash-object`, and optionally a `sample` of so many rows.
+        unused: Fields of its files to leave out with no warning.
+        seed: For the samples, which `random.Random(seed).shuffle` draws.
+        published, citation: Dicts of `target`, `draft`, `temperature` and `tau` by benchmark; their source.
+    """
+
     source: Text = "."  # the URL of a commit's files, or a clone
     benchmarks: tuple[Benchmark, ...] = ()
     seed: int = 0  # of the samples

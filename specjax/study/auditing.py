@@ -1,4 +1,4 @@
-"""Is the output really the target's? docs/checks.md explains each test."""
+"""Is the output really the target's? docs/guides/checks.md explains each test."""
 
 import itertools
 import logging

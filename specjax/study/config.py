@@ -1,4 +1,4 @@
-"""An experiment's config, checked and frozen. docs/experiments.md explains each key."""
+"""An experiment's config, checked and frozen. docs/reference/configs.md is made from it."""
 
 import functools
 import itertools
@@ -128,7 +128,40 @@ _SamplingKeys: Any = create_model("SamplingKeys", __base__=schema.Config, **_FIE
 
 
 class Keys(_SamplingKeys):
-    """Each holds the values to sweep, but for those from `system` on, which take one."""
+    """A key may hold a list of values to sweep, except for those from `system` on.
+
+    There may be 10,000 cells, with each seed counted. `stop`, `eos_token_ids` and `categories` are lists
+    already, so sweep them with a list of lists. On the command line, quote text that looks like a number or a
+    list: `--config.stop="'1,'"`.
+
+    Attributes:
+        target, draft, verifier, gamma: As for `load`. A dict gives each value a name. With another target,
+            name a draft too. In frames, plain decoding has gamma 0, and a policy has -1 and its name in
+            `policy`.
+        lookup: As for `load`, but off, so that a draft's figures are its own.
+        dtype, mesh, shard_draft, draft_weights, draft_vocabulary, target_weights: As for `load`.
+        temperature, top_k, top_p, min_p, repetition_penalty, max_new_tokens, stop, eos_token_ids, raw: As for
+            `generate`. The model's own repetition penalty and stop strings are not used.
+        batch_size: Rows decoded at once, and never more than there are prompts.
+        seed: Seeds are repeats within a cell. A request has the same seed in every cell.
+        concurrency: Conversations under way at once. None is the batch size.
+        rate: Poisson arrivals a second. Rates and concurrencies give separate cells.
+        prompts: A file, from the working directory or the config's, or "suite". "builtin:tasks" is 80
+            model-written prompts in eight categories and several languages, and "builtin:collapse" is 18.
+        rename, categories: A dict that renames or merges categories, and then the ones to keep.
+        per_category: Prompts from each, evenly spaced through the file. None is all.
+        turns: Of a record's `turns`. Each follows the cell's own answer to the one before. None is all.
+        system, chat_template_kwargs, json_schema, regex, logit_bias: As for `generate`.
+        presence_penalty, frequency_penalty, min_new_tokens: Likewise. The model's own are not used.
+        use_generation_config: Follow the model's suppressed and biased tokens.
+        separate_reasoning: Store a thought apart from the `text` that is scored. A later turn gives it to the
+            chat template as `reasoning_content`.
+        processors, prefix_cache: As for `load`. The cache starts empty in each wave of requests.
+        column, on_error: The prompt file's column or template, and "skip" to leave out bad records.
+        hourly_price: Of the machine, for `cost_per_million`.
+        score: A function `(text, answer)` to a number, of a record's last turn and its `answer`.
+        protocol: "eagle" or "deepspec" counts τ as that codebase does.
+    """
 
     target: Parts = default(DEFAULT_TARGET)
     dtype: Listed[Text] = default("bfloat16")

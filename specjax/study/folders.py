@@ -1,4 +1,4 @@
-"""The run folder's format, and its one writer. docs/experiments.md describes the files."""
+"""The run folder's format, and its one writer. docs/formats.md describes the files."""
 
 import functools
 import logging

@@ -1,6 +1,7 @@
 """Matplotlib figures of runs. They show themselves in a notebook, and need no pyplot.
 
 Each takes runs, `by` for the keys whose values get panels of their own, and filters such as `temperature=0`.
+Over ten series are split into panels, of which there may be 40 rows. A point from under 30 rounds is hollow.
 """
 
 from collections.abc import Iterator, Sequence

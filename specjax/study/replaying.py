@@ -33,6 +33,14 @@ _COLUMNS = ["category", "prompt_id", "place", "depth", "token", "text", "kind", 
 
 @dataclass(frozen=True)
 class Replay:
+    """`tokens` has a row for each token that a draft guessed at, with no miss before it in its round.
+
+    Columns:
+        place, depth: Its position in the answer, and in the draft.
+        text, kind, entropy: What it spells, its kind, and the target's entropy before sampling settings.
+        guess, missed: The draft's guess, and whether it missed. A tree misses if no child is the token.
+    """
+
     #: A row for each token of an answer that a draft guessed at, with no miss before it in its round.
     tokens: pd.DataFrame
 
@@ -70,7 +78,10 @@ class Replay:
 
 
 def replay(config: ConfigSource = None, **changes: Any) -> Replay:
-    """Under the coupled verifier a seed fixes the answer, so every cell drafts the same first turns."""
+    """Has every cell of an experiment draft the same first turns. Nothing is timed or stored.
+
+    Under the coupled verifier a seed fixes the answer, whatever the draft.
+    """
     if changes.setdefault("verifier", "coupled") != "coupled":
         raise SpecjaxError("only the coupled verifier gives every draft the same answers; leave verifier out")
     own = {"lookup": False} if config is None else {}

@@ -49,7 +49,15 @@ def _migrated(row: Json) -> Json:
 
 
 class Run:
-    """Made by `specjax.load_run`. docs/experiments.md explains the columns."""
+    """An experiment's results. Made by `specjax.load_run`.
+
+    In its frames, each swept key is a column, where 0 stands for "all" and a list or a dict is JSON. A part's
+    own metric whose name is taken is called `metrics.NAME`.
+
+    Attributes:
+        requests, rounds, prompts: Data frames with a row for each.
+        manifest, verdict: Dicts. The verdict is None until the run has ended.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, folders.FORMAT.read(folder)
@@ -154,7 +162,34 @@ class Run:
         return ["split", *cell_columns(self._swept), *([by] if by else [])]
 
     def summary(self, by: str | None = None) -> pd.DataFrame:
-        """Every metric for each cell, and within it `by` "category", "seed" or "turn"."""
+        """Every metric for each cell, and within it `by` "category", "seed" or "turn".
+
+        Rates are ratios of sums. A request that failed counts in `failures` alone. Speed-ups, `tau` and
+        `accuracy_change` have `_low` and `_high` columns, for a 95% interval.
+
+        Columns:
+            speedup: New tokens over decode seconds, over the same for plain decoding of the same requests.
+            end_to_end_speedup: The same with latency, so that queueing and prefill count.
+            spec_bench_speedup: Spec-Bench's formula: the mean over questions of new tokens over latency, with
+                turns summed, over the same for plain decoding. We count the baseline's tokens as generated,
+                where Spec-Bench encodes its text again.
+            tokens_per_round: New tokens over target passes after prefill.
+            tau: Acceptance length: the tokens of the rounds that drafted, over those rounds.
+            plain_share: Rounds in which nothing drafted, over all rounds.
+            acceptance: Accepted drafts over proposed ones. It is low for a tree, which has one right path.
+            alpha: The sum of min(p, q), averaged over drafts with no rejection before them in their round.
+            answered_prompts: Prompts that have an answer, on which the intervals rest.
+            mean_batch: Decode seconds summed over requests, over the seconds that rounds took.
+            first_token_p50, per_token_p95, latency_p99: Seconds, at those percentiles of the requests and
+                others. Time per token leaves out the first token.
+            throughput, cost_per_million: New tokens over the decoder's busy seconds, and their price.
+            wasted_work: Positions that gave no token, over all that the target scored after prefill.
+            memory_bytes: The most that a device held for this cell: weights, caches and temporaries.
+            process_peak_bytes: The measured peak of the process or device, with every cell's models.
+            same_tokens: The share of requests with plain decoding's tokens. Samples need "coupled" for that.
+            accuracy, plain_accuracy, accuracy_change: The mean score of the requests that have an answer,
+                that of plain decoding, and the paired difference.
+        """
         price = self.manifest["config"].get("hourly_price")
         table = metrics.summarise(self.requests, self._groups(by), price)
         for key, named in self._parts.items():  # as in `verifier.slack`
@@ -173,12 +208,14 @@ class Run:
         return papers.table([self], format)
 
     def acceptance(self, by: str | None = None) -> pd.DataFrame:
-        """Conditional and cumulative acceptance at each position of the draft, with intervals."""
+        """At each position of the draft, with intervals: the rounds that accepted it, over those that reached
+        it (`conditional`) or over all (`cumulative`).
+        """
         is_counted = self.rounds["round"] > bool(self.manifest["config"].get("protocol"))
         return metrics.acceptance(self.rounds[is_counted], self._groups(by))
 
     def worst(self, count: int | None = 10) -> pd.DataFrame:
-        """Requests beside their plain twins, from the lowest speed-up."""
+        """Requests beside their plain decoding, from the lowest speed-up."""
         return metrics.paired(self.requests).sort_values("speedup").iloc[:count].reset_index(drop=True)
 
     def break_even(self) -> pd.DataFrame:

@@ -28,7 +28,15 @@ FAILURE = "the cause is left out of this copy"
 
 
 def share(folder: str | os.PathLike[str], out: str | os.PathLike[str]) -> Run:
-    """As `specjax share`. `out` is a new folder."""
+    """As `specjax share`: a copy in the new folder `out`, with the same figures. It cannot be resumed.
+
+    It leaves out prompts, answers, generated text and tokens, and the text of errors; paths, hashes of your
+    files, and files that the run did not write; and a part's `metrics` and settings other than numbers and
+    flags. Config keys that hold text or token ids become "hidden 1", "hidden 2" and so on.
+
+    It keeps lengths, times, acceptance, scores, the verdict, hardware and versions; hub ids and the last part
+    of a model's or a part's path; and the names of categories.
+    """
     run, path = load_run(folder), Path(out).expanduser()
     if os.path.lexists(path):
         raise SpecjaxError(f"{str(path)!r} exists; give a new folder")

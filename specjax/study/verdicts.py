@@ -18,6 +18,16 @@ LEAST_FOR_P95 = 72  # with fewer, even the slowest prompt is below the true p95 
 
 
 class Thresholds(Config):
+    """What a cell must meet for the verdict "adopt". With none, there is no verdict.
+
+    Attributes:
+        least_speedup, least_category_speedup: The least speed-up, overall and in every category.
+        most_p95_ratio, most_p95_seconds: The most p95 latency, over plain decoding's and in seconds.
+        exact: Greedy outputs equal plain decoding's, and sampled cells pass the audit.
+        measure: The speed-up that counts: "decode" or "end_to_end".
+        confirmation: The share of each category's prompts that is set aside. Duplicates stay together.
+    """
+
     least_speedup: Maybe[Positive] = None
     least_category_speedup: Maybe[Positive] = None
     most_p95_ratio: Maybe[Positive] = None

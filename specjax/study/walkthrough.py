@@ -68,7 +68,10 @@ def _one_cell(config: ConfigSource, changes: dict[str, Any]) -> Experiment:
 
 
 def walk_through(prompt: Prompt, config: ConfigSource = None, **changes: Any) -> Walk:
-    """Decodes a chain of drafts under the token verifier, whose rule can be followed by hand."""
+    """Decodes one answer with a chain of `gamma` drafts (4) under the token verifier, for study by hand.
+
+    It takes a config's keys, with one value each, and gives a table for each stage of the rounds.
+    """
     bench = Bench(_one_cell(config, changes))
     (cell,) = bench.experiment.cells
     target, options = bench.target(cell), bench.decoding(cell) | {"seed": bench.experiment["seed"][0]}

@@ -17,7 +17,11 @@ from specjax.utils.errors import SpecjaxError
 
 @struct.dataclass
 class Effort:
-    """How far drafting should go in this round. The bounds are in accepted tokens."""
+    """How far drafting should go in this round. The bounds are in accepted tokens. A drafter may ignore it.
+
+    Attributes:
+        depth, top_k: Those of a `Tree`, whose `nodes` is the width. Otherwise 0.
+    """
 
     least_step: Float32[Array, ""]  # what one more pass of the drafter must be expected to gain
     least_node: Float32[Array, ""]  # a draft with a smaller path probability is not worth verifying

@@ -48,7 +48,11 @@ class Drafter(Part, ABC):
             cls.defers_prefill = False  # it may count on its own `prefill`, or have another state
 
     def init(self, rows: int, capacity: int) -> PyTree:
-        """The state for rows that hold no text. Every array in it has one leading entry per row."""
+        """The state for rows that hold no text. Every array in it has one leading entry per row.
+
+        When the capacity grows, the old state is copied into the low corner of a new one. It shrinks only if
+        growing again would give the same arrays. Rows may move.
+        """
         return None
 
     def prefill(self, params: PyTree, state: PyTree, chunk: Span) -> PyTree:
@@ -60,7 +64,7 @@ class Drafter(Part, ABC):
         """Drafts `width` tokens for each row."""
 
     def observe(self, params: PyTree, state: PyTree, committed: Span) -> PyTree:
-        """Sees what the round added to the text."""
+        """Sees what the round added to the text, which may include tokens that a grammar forced."""
         return state
 
     def read_features(
@@ -73,7 +77,10 @@ class Drafter(Part, ABC):
         return state
 
     def cut_back(self, state: PyTree, length: Int[Array, " B"]) -> PyTree:
-        """The state for each text's first `length` tokens. Define it, and prompts can reuse any prefix."""
+        """The state for each text's first `length` tokens. Define it, and prompts can reuse any prefix.
+
+        A state that is addressed by position can be returned as it is.
+        """
         return state
 
     def can_cut_back(self, read: int, keep: int) -> bool:

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 
 class Model(Part):
-    """A causal language model. Give `vocabulary`, and either `logits` or `init_cache` and `forward`."""
+    """A causal language model. Give `vocabulary`, and either `logits` or `init_cache` and `forward`.
+
+    Attributes:
+        vocabulary, end_tokens: The number of token ids, and those that end an answer.
+    """
 
     vocabulary: int
     #: The longest text.
@@ -37,6 +41,7 @@ class Model(Part):
         raise SpecjaxError(f"{type(self).__name__} computes nothing; define `logits` or `forward`")
 
     def init_cache(self, rows: int, capacity: int) -> PyTree:
+        """The cache of empty rows. It grows as a drafter's state does."""
         return jnp.zeros((rows, min(capacity, self.context)), jnp.int32)
 
     def forward(
@@ -44,7 +49,8 @@ class Model(Part):
     ) -> tuple[Float[Array, "B N H"], Float32[Array, "B N F"] | None, PyTree]:
         """The hidden states that `unembed` takes, the features at any `taps`, and the cache.
 
-        By default the cache is the text, and every pass reads all of it again.
+        By default the cache is the text, and every pass reads all of it again. With a cache of your own,
+        store the span by `span.write`, and attend to no later position: those hold rejected drafts.
         """
         text = span.write(cache, span.tokens)
         if (logits := self.logits(params, text)).shape[:-1] != text.shape:
@@ -65,6 +71,7 @@ class Model(Part):
         return type(self).forward is Model.forward
 
     def final_norm(self, params: PyTree, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
+        """From the last layer's output to what `unembed` takes."""
         return features
 
     def unembed(

@@ -37,14 +37,17 @@ class Span:
 
     @property
     def positions(self) -> Int[Array, "B N"]:
+        """Of each token in its text."""
         return self.start[:, None] + jnp.arange(self.tokens.shape[1])
 
     @property
     def live(self) -> Bool[Array, "B N"]:
+        """Which tokens are real."""
         return jnp.arange(self.tokens.shape[1]) < self.count[:, None]
 
     @property
     def branches(self) -> Branches | None:
+        """For a tree: its root's slot, and each node's mask of ancestors from there."""
         return None
 
     def write(

@@ -38,7 +38,10 @@ class Verifier(Part):
     takes_trees: bool = False
 
     def verify(self, draft: Draft, logp: Float32[Array, "B N V"], keys: Key[Array, "B N"]) -> Verdict:
-        """`logp[:, i]` is the target's distribution after i drafts. `valid` and `logq` are filled in."""
+        """`logp[:, i]` is the target's distribution after i drafts. `valid` and `logq` are filled in.
+
+        Both are log-probabilities up to a constant, so take their softmax. Each position has a key.
+        """
         raise SpecjaxError(f"{type(self).__name__} has no rule; define `verify` or `verify_in_context`")
 
     def init(self, rows: int, capacity: int) -> PyTree:

@@ -35,7 +35,11 @@ class TrainingBatch:
 
 
 class Student(Drafter):
-    """A drafter that can be trained. Its `taps` may count from the end: -1 is the last layer's output."""
+    """A drafter that can be trained. Its `taps` may count from the end: -1 is the last layer's output.
+
+    Its floats are trained and saved in float32, and every device holds them all. Its name and public
+    attributes go into the manifest and the model card.
+    """
 
     @abstractmethod
     def init_params(self, key: Key[Array, ""], hidden: int, vocabulary: int) -> PyTree:
@@ -46,11 +50,14 @@ class Student(Drafter):
         """For each place, the hidden states of the K drafts that would follow its token."""
 
     def output_layer(self, params: PyTree) -> Float[Array, "V H"] | None:
-        """The matrix that turns those into logits, if it is not the target's."""
+        """The matrix that turns those into logits of the first V tokens, if it is not the target's."""
         return None
 
     def load(self, folder: str | os.PathLike[str]) -> Self:
-        """A copy of this student, with the weights that `specjax distill` saved in a run's `draft` folder."""
+        """A copy of this student, with the weights that `specjax distill` saved in a run's `draft` folder.
+
+        Given as `student`, it trains on from them. The folder holds no code.
+        """
         path = Path(folder).expanduser()
         if not (path / CONFIG).is_file():
             raise SpecjaxError(f"{str(path)!r} has no {CONFIG}; give the `draft` folder of a run that ended")

@@ -15,6 +15,8 @@ from specjax.drafters.model import DraftState, ModelDrafter
 
 
 class HeadDrafter(ModelDrafter):
+    """Drafts with an EAGLE-3 head. To subclass it, give it the `decoder.drafter.model` of a loaded one."""
+
     offset = 1
     defers_prefill = True
     cut_back = ModelDrafter.cut_back  # its features are addressed by position too

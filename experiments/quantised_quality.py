@@ -93,14 +93,6 @@ def main() -> None:
     tokens = Checkpoint(TARGET).tokenizer.encode(text, add_special_tokens=False)
     pieces = np.array(tokens[: PIECES * LENGTH], np.int32).reshape(PIECES, LENGTH)
 
-    theirs = {f"llama.cpp {path.stem}": path for path in args.target_gguf}
-    if theirs.keys() - systems.keys():
-        with tempfile.TemporaryDirectory() as folder:
-            (file := Path(folder, "text.txt")).write_text(text)
-            for name, gguf in theirs.items():
-                figures = of_llama_cpp(args.llama_cpp, gguf, file, Path(folder, "exact"))
-                systems[name] = figures | {"bytes": gguf.stat().st_size}
-        save_json(args.out, record)
     ours = {"specjax bfloat16": "full", "specjax int8": "int8", "specjax int4": "int4"}
     if ours.keys() - systems.keys():
         exact = None
@@ -109,6 +101,14 @@ def main() -> None:
             exact = found if exact is None else exact
             size = sum(x.nbytes for x in jax.tree.leaves(model.params))
             systems[name] = compared(found, exact, pieces) | {"bytes": size}
+        save_json(args.out, record)
+    theirs = {f"llama.cpp {path.stem}": path for path in args.target_gguf}
+    if theirs.keys() - systems.keys():
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "text.txt")).write_text(text)
+            for name, gguf in theirs.items():
+                figures = of_llama_cpp(args.llama_cpp, gguf, file, Path(folder, "exact"))
+                systems[name] = figures | {"bytes": gguf.stat().st_size}
         save_json(args.out, record)
     print(pd.DataFrame(systems).T.round(4))
 

@@ -58,7 +58,7 @@ def _codes(
 
 
 def _search(units: Units) -> tuple[ByGroup, ByGroup]:
-    """Rounds to each grid, fits a scale and a zero point to the codes by least squares, and keeps the best."""
+    """Rounds to each grid, fits a scale and a zero point to its codes by least squares. Keeps the best."""
     low, high, count = units.min(0).clip(max=0), units.max(0).clip(0), len(units)
     scales = _quotient(high - low, 15 * ZERO_STEPS + _SHORTFALLS.sum(1, keepdims=True)).clip(1, 255)
     codes = _codes(units[:, None], scales, (_quotient(-low, scales) - _SHORTFALLS[:, :1]).clip(0, 255), 15)

@@ -4,6 +4,7 @@ Each picture has a white background of its own, so that it reads on a dark page 
 """
 
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -190,8 +191,8 @@ def speed() -> Axes:
         runs = pd.DataFrame(prompt["systems"][system] for prompt in found["prompts"])
         engine, _, mode = system.rpartition(" ")
         speeds.setdefault(engine, {})[mode] = runs.decoded.sum() / runs.decode_seconds.sum()
-    precision = {"int8": 1, "Q8_0": 1, "int4": 2, "Q4_0": 2}
-    engines = sorted(speeds, key=lambda x: (precision.get(x.split()[-1], 0), not x.startswith("specjax")))
+    bits = {engine: int(re.findall(r"\d+", f"{engine} 16")[0]) for engine in speeds}
+    engines = sorted(speeds, key=lambda engine: (-bits[engine], not engine.startswith("specjax")))
     axes = chart(height=1.1 + 0.5 * len(engines))
     for row, engine in enumerate(engines):
         for mode, shift, alpha in (("plain", -0.2, 0.4), ("speculative", 0.2, 1)):
@@ -206,7 +207,7 @@ def speed() -> Axes:
     axes.set_xlabel(
         f"Decode speed in tokens a second, greedy, on {machine['cores']} cores of an {machine['processor']}"
     )
-    axes.margins(x=0.22)
+    axes.margins(x=0.27)
     return axes
 
 

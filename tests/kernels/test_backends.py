@@ -89,8 +89,10 @@ def test_products_of_any_size(name, rows, width, outputs, dtype):
 
 
 @pytest.mark.parametrize("name", ["cpu", pytest.param("gpu", marks=slow)])
-@pytest.mark.parametrize("dtype", [BF16, pytest.param(F32, marks=slow)])
-def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(BF16, 0), pytest.param(F32, 0, marks=slow), pytest.param(BF16, 4, marks=slow)]
+)
+def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, bits, monkeypatch):
     def in_order(total, weights, x):
         """The interpreter leaves a tile's product to the host, whose order may follow the tile's shape."""
         columns = weights.T.astype(F32), x.T.astype(F32)
@@ -99,7 +101,7 @@ def test_a_rows_product_and_norm_do_not_depend_on_the_other_rows(name, dtype, mo
     if jax.default_backend() == "cpu":
         monkeypatch.setattr("specjax.kernels.gpu.matmul._accumulate", in_order)
     backend, x = tiny.backend(name), normal(1, 130, 384)
-    weight = held(backend, normal(8200, 384).astype(dtype))  # so that the GPU's tiles differ
+    weight = held(backend, normal(8200, 384).astype(dtype), bits)  # so that the GPU's tiles differ
 
     @jax.jit
     def results(x):

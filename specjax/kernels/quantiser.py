@@ -5,11 +5,11 @@ so that a quantised model is the same on every backend.
 """
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from specjax.kernels.quantised import ZERO_STEPS, Quantised, Scheme
@@ -25,7 +25,7 @@ Units = Int32[Array, "group groups"]
 ByGroup = Int32[Array, "*grids groups"]
 
 
-def _quotient(dividend: ArrayLike, divisor: ArrayLike) -> Int32[Array, "..."]:
+def _quotient(dividend: Array | int, divisor: Array | np.ndarray | int) -> Int32[Array, "..."]:
     """To the nearest, below 2**20. Dividing floats and correcting is several times as fast as `//`."""
     guess = jnp.round(jnp.divide(dividend, divisor)).astype(jnp.int32)
     twice_left = 2 * (dividend - guess * divisor)
@@ -90,8 +90,9 @@ def quantise(matrix: Float[Array, "*E O K"], bits: int, dtype: jnp.dtype) -> Qua
         scales, zeros = _search(units.T)
         pairs = _codes(units, scales[:, None], zeros[:, None], 15).reshape(*rows, -1, 2)
         codes = (pairs[..., 0] | pairs[..., 1] << 4)[..., : -(-width // 2)]
-    parts = [None if x is None else x.astype(jnp.uint8).reshape(*rows, -1) for x in (codes, scales, zeros)]
-    return Quantised(*parts, unit.reshape(*rows, 1) * ZERO_STEPS, scheme, jnp.dtype(dtype))
+    whole = Quantised(codes, scales, zeros, None, scheme, jnp.dtype(dtype))
+    in_bytes = jax.tree.map(lambda part: part.astype(jnp.uint8).reshape(*rows, -1), whole)
+    return replace(in_bytes, gains=unit.reshape(*rows, 1) * ZERO_STEPS)
 
 
 def quantise_from_host(matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:

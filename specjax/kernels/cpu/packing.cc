@@ -22,6 +22,7 @@ extern "C" void specjax_quantise(const char* matrix, int is_bf16, int64_t output
   for (int64_t o = 0, groups = padded / (8 * bits); o < outputs; o++) {
     if (is_bf16) for (int64_t i = 0; i < width; i++) row[i] = uint32_t(reinterpret_cast<const Bf16*>(matrix)[o * width + i]) << 16;
     else std::memcpy(row.data(), matrix + 4 * o * width, 4 * width);
-    gains[o] = (bits == 8 ? quantise<8> : quantise<4>)(row.data(), padded, codes + o * padded * bits / 32, scales + o * groups, zeros + o * groups);
+    gains[o] = (bits == 8 ? quantise<8> : quantise<4>)(row.data(), padded, codes + o * padded * bits / 32, scales + o * groups,
+                                                       zeros ? zeros + o * groups : nullptr);
   }
 }

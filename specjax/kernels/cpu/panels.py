@@ -87,7 +87,7 @@ def arrange(matrix: Float[np.ndarray, "*E O K"] | Quantised, room: Any) -> None:
     *stacks, panels, lines, panel = words.shape
     step = max(1, _ARRANGED_AT_ONCE // (panel * lines * (32 // room.scheme.bits if is_quantised else 1)))
     for index in np.ndindex(*stacks):
-        one = functools.reduce(operator.getitem, index, matrix)
+        one: Any = functools.reduce(operator.getitem, index, matrix)
         for first in range(0, panels, step):
             rows, part = one[first * panel : (first + step) * panel], words[index][first : first + step]
             rows = room.rows_from(rows) if is_quantised else rows
@@ -99,15 +99,15 @@ def arrange(matrix: Float[np.ndarray, "*E O K"] | Quantised, room: Any) -> None:
 
 def quantise(matrix: Float[np.ndarray, "O K"], bits: int) -> Quantised:
     """As `quantiser.quantise`."""
-    scheme, matrix, (outputs, width) = SCHEMES[bits], np.require(matrix, requirements="CA"), matrix.shape
-    padded = width + -width % (scheme.group * _packing().specjax_panel())
-    codes, scales, zeros = (np.zeros((outputs, padded // n), "u1") for n in (8 // bits, *[scheme.group] * 2))
-    gains, sizes = np.empty((outputs, 1), np.float32), map(c_int64, (outputs, width, padded))
-    parts = (part.ctypes for part in (codes, scales, zeros, gains))
+    scheme, matrix = SCHEMES[bits], np.require(matrix, requirements=["C", "A"])
+    padded = matrix.shape[1] + -matrix.shape[1] % (scheme.group * _packing().specjax_panel())
+    shapes = scheme.shapes((len(matrix), padded), matrix.dtype)
+    done = jax.tree.map(lambda part: np.zeros(part.shape, part.dtype), shapes)
+    parts = (None if x is None else x.ctypes for x in (done.codes, done.scales, done.zeros, done.gains))
+    sizes = map(c_int64, (*matrix.shape, padded))
     _packing().specjax_quantise(matrix.ctypes, int(matrix.dtype == jnp.bfloat16), *sizes, bits, *parts)
-    whole = Quantised(codes, scales, zeros if scheme.has_zeros else None, gains, scheme, matrix.dtype)
     return jax.tree.map(
-        lambda x, like: x[:, : like.shape[1]], whole, scheme.shapes(matrix.shape, matrix.dtype)
+        lambda x, like: x[:, : like.shape[1]], done, scheme.shapes(matrix.shape, matrix.dtype)
     )
 
 

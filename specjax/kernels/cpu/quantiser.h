@@ -68,7 +68,10 @@ template <int B> float quantise(const uint32_t* row, int64_t width, uint32_t* co
       UNROLL for (int i = 0; i < fields; i++) packed |= (Bits)grid.code(units[word * fields + i], (1 << B) - 1) << B * i;
       for (int lane = 0; lane < kLanes; lane++) codes[(first + lane) * group / fields + word] = packed[lane] ^ (B == 8) * 0x80808080u;
     }
-    for (int lane = 0; lane < kLanes; lane++) scales[first + lane] = grid.scale[lane], zeros[first + lane] = grid.zero[lane];
+    for (int lane = 0; lane < kLanes; lane++) {
+      scales[first + lane] = grid.scale[lane];
+      if (B == 4) zeros[first + lane] = grid.zero[lane];
+    }
   }
   return std::ldexp(float(digits), exponent - 4);
 }

@@ -142,7 +142,7 @@ def test_a_quantised_target_gives_what_it_holds_and_quantises_what_it_gets(optio
 def test_weights_that_were_stored_as_codes_come_out_widened(family):
     decoder = plain(tiny.REFERENCE / family)
     assert not any(name.endswith(("_blocks", "_scales", "_scale_inv")) for name in decoder.weights)
-    assert_same(decoder.using(weights=decoder.weights).params, decoder.params)
+    assert_same(decoder.using(weights=decoder.weights).weights, decoder.weights)
 
 
 @pytest.mark.parametrize("options", [{}, {"model": 2}])

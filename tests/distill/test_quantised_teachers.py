@@ -26,7 +26,7 @@ slow = pytest.mark.exhaustive
 )
 def test_a_runs_teacher_has_the_logits_of_the_target_that_decodes(target, form):
     parts = distilling.Parts({"target": target, "student": target, "target_weights": form})
-    taught = jax.jit(lambda *x: parts.trainer.teacher(*x).logits[:2])
+    taught = jax.jit(lambda *x: jax.tree.leaves(parts.trainer.teacher(*x).logits))
     hidden, matrix = taught(parts.teacher, parts.part([[Example(TEXT, 1)]]))
     model = tiny.decoder(target, target_weights=form)._runner.loop.target
     np.testing.assert_allclose(hidden[0, :9] @ matrix.T, tiny.logits_of(model, [TEXT[:9]])[0], atol=2e-3)

@@ -56,6 +56,7 @@ CHECKPOINTS = {
     | {"mamba_n_heads": 4},
     "qwen3_moe": QWEN3_MOE,
     "qwen3_moe-fp8": QWEN3_MOE | {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2},
+    "qwen3_moe-fp8_tiles": BASE | EXPERTS | {"hidden_size": 32, "moe_intermediate_size": 16},
     "gpt_oss": GPT_OSS,
     "gpt_oss-mxfp4": GPT_OSS | {"hidden_size": 32, "intermediate_size": 64, "num_local_experts": 3},
     "qwen3_5": {
@@ -110,12 +111,12 @@ def random_model(model_type, settings, seed):
     return model.to(torch.bfloat16)
 
 
-def as_fp8(weights, random):
+def as_fp8(weights, random, tall=2, wide=2):
     for name in [x for x in weights if x.endswith("_proj.weight")]:
         rows, columns = weights[name].shape
-        scales = torch.from_numpy(random.uniform(0.005, 0.02, (rows // 2, columns // 2))).float()
+        scales = torch.from_numpy(random.uniform(0.005, 0.02, (rows // tall, columns // wide))).float()
         weights[name], weights[f"{name}_scale_inv"] = (weights[name] * 80).to(torch.float8_e4m3fn), scales
-    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [2, 2]}
+    return {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [tall, wide]}
 
 
 def as_mxfp4(weights, random):
@@ -128,6 +129,7 @@ def as_mxfp4(weights, random):
 
 
 FORMATS = {"fp8": (as_fp8, FineGrainedFP8Config), "mxfp4": (as_mxfp4, Mxfp4Config)}
+FORMATS["fp8_tiles"] = lambda *arguments: as_fp8(*arguments, 8, 16), FineGrainedFP8Config
 
 
 def write_and_reload(name, seed):

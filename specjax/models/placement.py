@@ -74,7 +74,7 @@ class Placement:
             gains=part(shapes.gains, np.arange(1), by_row),
         )
 
-    def _by_part(self, place: Callable[["Placement", Any], Array], matrix: Quantised) -> Quantised:
+    def _by_part(self, place: Callable[["Placement", Any], Any], matrix: Quantised) -> Quantised:
         parts, structure = jax.tree.flatten(self._parts)
         return jax.tree.unflatten(structure, map(place, parts, jax.tree.leaves(matrix)))
 

@@ -26,7 +26,7 @@ from tests.models.test_formats import changed, raw_of, weights_in
 
 PACKED, FLOATS, AWQ = "qwen3_moe-packed", "qwen3_5_text-floats", "qwen3_moe-awq"
 GPTQ, GPTQ_V2, MXFP4 = "gpt2-gptq", "granitemoehybrid-gptq_v2", "gpt_oss-mxfp4"
-FORMATS = PACKED, FLOATS, GPTQ, GPTQ_V2, AWQ, MXFP4
+FORMATS = PACKED, FLOATS, GPTQ, GPTQ_V2, AWQ, "qwen3_moe-fp8_tiles", MXFP4
 slow = pytest.mark.exhaustive
 
 
@@ -44,7 +44,7 @@ def loaded(family, bits=0, kernels="xla", mesh=None, dtype="float32"):
 @pytest.mark.parametrize(
     ("family", "kernels", "mesh"),
     [
-        *[pytest.param(x, "cpu", {}, marks=[slow] * (x in (FLOATS, GPTQ_V2))) for x in FORMATS[:5]],
+        *[pytest.param(x, "cpu", {}, marks=[slow] * (x not in (PACKED, GPTQ, AWQ))) for x in FORMATS[:-1]],
         *[pytest.param(x, kernels, {}, marks=slow) for kernels in ("xla", "gpu", "tpu") for x in FORMATS],
         pytest.param(PACKED, "xla", {"expert": 2, "model": 3}, marks=slow),
         pytest.param(FLOATS, "xla", {"data": 2, "model": 4}, marks=slow),
@@ -57,6 +57,14 @@ def test_logits_are_those_of_the_librarys_dequantised_weights(family, kernels, m
     assert_matches_transformers(family, model_of(family, kernels, **mesh), rows=mesh.get("data", 1))
 
 
+@slow
+@pytest.mark.parametrize("family", [PACKED, MXFP4])
+def test_in_bfloat16_the_cpu_kernels_stay_near_them(family):
+    expected, model = tiny.expected(family), loaded(family, kernels="cpu", dtype="bfloat16")
+    error = tiny.logits_of(model, [expected["tokens"][:56]])[0, STRIDE - 1 :: STRIDE] - expected["logits"][:8]
+    assert 0 < np.median(abs(error)) < 0.05 * expected["logits"].std()
+
+
 def test_each_matrix_is_held_as_it_is_stored():
     held = schemes(model_of(PACKED))
     assert held["layers.0.mlp.experts.down_proj.weight"] == Scheme("int4", 16, "bfloat16")
@@ -64,6 +72,7 @@ def test_each_matrix_is_held_as_it_is_stored():
     assert held["layers.1.self_attn.q_proj.weight"] == Scheme("int4", 8, "bfloat16", True)
     assert len(held) == 13 and "layers.0.self_attn.q_proj.weight" not in held
     assert {x.kind for x in schemes(model_of(FLOATS)).values()} == {"fp8", "int8"}
+    assert set(schemes(model_of("qwen3_moe-fp8_tiles")).values()) == {Scheme("fp8", 16)}
 
 
 @pytest.mark.parametrize("family", [AWQ, MXFP4, GPTQ_V2, PACKED])

@@ -136,7 +136,7 @@ def _pack_quantized(matrix: Matrix) -> Parts:
         return _fields(points.mapped().T, bits).T[:outputs]
 
     return _integers(
-        matrix, shape, bits, words.mapped, lambda: np.atleast_2d(scales.mapped()), points and zeros
+        matrix, shape, bits, words.mapped, lambda: np.atleast_2d(scales.mapped()), zeros if points else None
     )
 
 

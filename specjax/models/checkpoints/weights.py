@@ -144,7 +144,7 @@ class StoredWeights:
         firsts = range(0, rows := self._shape(OUTPUT)[0], _COMPARED_AT_ONCE if is_mapped else rows)
         blocks = (slice(first, first + firsts.step) for first in firsts)
         pairs = ([np.asarray(self._read(name))[x] for name in (OUTPUT, EMBEDDING)] for x in blocks)
-        return not all(np.array_equal(*pair) for pair in pairs)
+        return not all(np.array_equal(output, table) for output, table in pairs)
 
     def read(self, name: str) -> Any:
         """A view of the file where one will do, so that only what is touched takes memory, or a `Coded`.

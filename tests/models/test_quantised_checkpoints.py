@@ -184,6 +184,7 @@ def group(**weights):
     [
         (GPTQ, {"desc_act": True}, "desc_act=True"),
         (GPTQ, {"bits": 3}, "bits=3"),
+        (GPTQ, {"bits": None}, "bits is None"),
         (GPTQ, {"bits": 8}, "sym=False"),
         (GPTQ, {"dynamic": {"+:x": {"bits": 2}}}, "bits=2"),
         (GPTQ, {"checkpoint_format": "marlin"}, "marlin"),

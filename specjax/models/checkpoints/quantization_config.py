@@ -48,7 +48,7 @@ def _gptq(given: Json) -> Storage:
     _require(given, is_marlin_format=(), rotation=(), adapter=())
     groups = [given, *(given | own for own in (given.get("dynamic") or {}).values() if own)]
     for each in groups:
-        _require(each, bits=(4, 8), sym=(True,) if each["bits"] == 8 else (True, False))
+        _require(each, bits=(4, 8), sym=(True,) if read_size(each, "bits") == 8 else (True, False))
         is_static = each.get("static_groups") or (each.get("meta") or {}).get("static_groups")
         if _group(each)[1] != WHOLE and not is_static:  # act-order then scatters each group's inputs
             _require(each, desc_act=(False,))
@@ -75,7 +75,7 @@ def _compressed_tensors(given: Json) -> Storage:
         _require(group, format=(*_COMPRESSED, "dense"))
         if not (weights := group.get("weights")):
             continue
-        bits, is_float = weights["num_bits"], weights.get("type") == "float"
+        bits, is_float = read_size(weights, "num_bits"), weights.get("type") == "float"
         _require(weights, type=("int", "float"), num_bits=(8,) if is_float else (4, 8))
         _require(weights, strategy=("tensor", "channel", "group", "block"))
         _require(

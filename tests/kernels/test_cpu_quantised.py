@@ -86,3 +86,15 @@ def test_an_outlier_spoils_only_its_own_block_and_a_nan_is_not_hidden():
     (found,), weights = products(x, [matrix]), matrix.dequantised(256)
     np.testing.assert_allclose(found[0], weights.sum(1), rtol=0.02)
     assert jnp.isnan(found[1]).all()
+
+
+def test_with_8_bits_an_outliers_neighbours_are_kept_whatever_the_other_rows_hold():
+    x, matrix = (
+        np.random.default_rng(0).standard_normal((5, 1000), "f"),
+        random_matrix(SCHEMES[8], (16, 1000), "bfloat16"),
+    )
+    x[0, 70], x[1, 999] = 300, -300  # all else in their blocks would round to 0 or 1
+    (found,), weights = products(x, [matrix]), matrix.dequantised(1000)
+    assert (abs(found - x @ weights.T) < 0.05 * np.linalg.norm(weights, axis=1)).all()
+    for row in range(3):
+        np.testing.assert_array_equal(products(x[row : row + 1], [matrix])[0][0], found[row])

@@ -81,7 +81,11 @@ template <Kind K> struct Rounded {
   // Codes are multiplied as unsigned bytes, as x86 has it. This many of them make 1, and this one is 0.
   static constexpr float kUnit = K == kFp4 ? 2 : 1, kZero = K == kFp4 ? 12 : kSignedDot ? 0 : 128;
 
-  static int64_t words(int64_t width) { return ceil_div(width, kBlock) * (kWords + 2); }
+  // With 8-bit weights, most of the error would come from the few blocks that have outliers. So one whose
+  // scale is kOutlier times its row's mean has a second pass, over what rounding left.
+  static constexpr int kPasses = K == kInt8 ? 2 : 1, kOutlier = 3, kRecord = kWords + 2;
+
+  static int64_t words(int64_t width) { return ceil_div(width, kBlock) * kPasses * kRecord; }
 
   // Without a dot product, the products of inputs 0, 1, 4 and 5 are summed in 16 bits, and so on. With 8-bit
   // codes that cannot overflow, as long as their positive parts, and their negative ones, add up to at most 128.
@@ -102,22 +106,36 @@ template <Kind K> struct Rounded {
     return ((Vec)(Ints{} + peak))[0] * (1.f / 126);  // rounding four of them may add 2
   }
 
-  // For each block: its bytes in the order of the codes' fields, its scale, and what each unit of a zero point takes off.
+  // A record is a block's bytes in the order of the codes' fields, its scale, and what each unit of a zero
+  // point takes off. Gives the scale, and writes to `left` what rounding left.
+  INLINE static float pack_block(const float* x, int64_t count, uint32_t* to, int stride, float* left = nullptr) {
+    float last[kBlock + 4];
+    if (count < kBlock + 4) std::fill(std::copy_n(x, count, last), last + kBlock + 4, 0.f), x = last;
+    const float scale = scale_of(x), inverse = scale > 1e-30f ? 1 / scale : 0;
+    int8_t rounded[kBlock], bytes[kBlock];
+    int32_t whole[kBlock], sum = 0;
+    UNROLL for (int i = 0; i < kBlock; i += kLanes) store((float*)whole + i, (Vec)nearest(load(x + i) * inverse));
+    for (int i = 0; i < kBlock; i++) sum += whole[i], rounded[i] = whole[i];
+    for (int i = 0; left && i < kBlock; i++) left[i] = x[i] - whole[i] * scale;
+    for (int i = 0; i < kBlock; i += 8)
+      UNROLL for (int j = 0; j < 8; j++) bytes[i + j] = rounded[i + (kBits<K> == 4 ? j % 4 * 2 + j / 4 : j)];
+    const float ends[2] = {scale / kUnit, -sum * (scale / kUnit) * (K == kInt4 ? Reader<K>::kZeroUnit : kZero)};
+    for (int word = 0; word < kWords; word++) std::memcpy(to + word * stride, bytes + 4 * word, 4);
+    for (int end = 0; end < 2; end++) std::memcpy(to + (kWords + end) * stride, ends + end, 4);
+    return scale;
+  }
+
   static void pack(const float* row, int64_t width, uint32_t* to, int stride) {
-    for (int64_t first = 0; first < width; first += kBlock, to += stride * (kWords + 2)) {
-      float last[kBlock + 4];
-      const float* x = row + first;
-      if (width - first < kBlock + 4) std::fill(std::copy(x, row + width, last), last + kBlock + 4, 0.f), x = last;
-      const float scale = scale_of(x), inverse = scale > 1e-30f ? 1 / scale : 0;
-      int8_t rounded[kBlock], bytes[kBlock];
-      int32_t whole[kBlock], sum = 0;
-      UNROLL for (int i = 0; i < kBlock; i += kLanes) store((float*)whole + i, (Vec)nearest(load(x + i) * inverse));
-      for (int i = 0; i < kBlock; i++) sum += whole[i], rounded[i] = whole[i];
-      for (int i = 0; i < kBlock; i += 8)
-        UNROLL for (int j = 0; j < 8; j++) bytes[i + j] = rounded[i + (kBits<K> == 4 ? j % 4 * 2 + j / 4 : j)];
-      const float ends[2] = {scale / kUnit, -sum * (scale / kUnit) * (K == kInt4 ? Reader<K>::kZeroUnit : kZero)};
-      for (int word = 0; word < kWords; word++) std::memcpy(to + word * stride, bytes + 4 * word, 4);
-      for (int end = 0; end < 2; end++) std::memcpy(to + (kWords + end) * stride, ends + end, 4);
+    const int64_t blocks = ceil_div(width, kBlock), record = kRecord * stride;
+    float sum = 0;
+    for (int64_t i = 0; i < blocks; i++) sum += pack_block(row + i * kBlock, width - i * kBlock, to + i * kPasses * record, stride);
+    for (int64_t i = 0; kPasses == 2 && i < blocks; i++, to += 2 * record) {
+      float scale, left[kBlock];
+      std::memcpy(&scale, to + kWords * stride, 4);
+      if (scale * blocks > kOutlier * sum) {
+        pack_block(row + i * kBlock, width - i * kBlock, to, stride, left);
+        pack_block(left, kBlock, to + record, stride);
+      } else to[record + kWords * stride] = to[record + (kWords + 1) * stride] = 0;  // another row's pass adds 0
     }
   }
 
@@ -135,7 +153,8 @@ template <Kind K> struct Rounded {
     Reader<K> reader(tile);
     alignas(64) float results[R][kPanel] = {};
     const uint32_t* x = tile.x;
-    for (int64_t left = tile.width; left > 0; left -= kBlock, x += 2 * R, reader.pass(kBlock)) {
+    for (int64_t left = tile.width, pass = 0; left > 0;) {
+      const auto start = std::pair(reader.codes, reader.ahead);
       Ints sum[R][kVectors] = {};
       UNROLL for (int word = 0; word < kWords; word += 2, x += 2 * R) {
         const uint32_t *first = reader.next_line(), *second = kBits<K> == 4 ? first : reader.next_line();
@@ -164,6 +183,11 @@ template <Kind K> struct Rounded {
         }
       }
       asm volatile("" : : "r"(results) : "memory");  // the registers are for the integer sums
+      x += 2 * R;
+      uint32_t is_wanted = 0;
+      if (++pass < kPasses) UNROLL for (int r = 0; r < R; r++) is_wanted |= x[kWords * R + r];
+      if (__builtin_expect(is_wanted != 0, 0)) reader.codes = start.first, reader.ahead = start.second;
+      else x += (kPasses - pass) * kRecord * R, pass = 0, left -= kBlock, reader.pass(kBlock);
     }
     reader.finish(results, R);
   }

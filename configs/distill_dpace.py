@@ -7,6 +7,7 @@ train.jsonl has GSM8K's training questions, as for distill_small.py. No test pro
         --config.data.prompts=PATH/train.jsonl --config.eval.prompts=test.jsonl
 
 Both runs start from the same weights, and see the same batches and anchors.
+The sweep takes under 20 minutes of one core. experiments/results/dpace has its results.
 """
 
 from ml_collections import ConfigDict
@@ -24,7 +25,7 @@ def get_config() -> ConfigDict:
     config.data.max_new_tokens, config.data.batch_size = 96, 48
     config.train.loss = ["cross_entropy", "dpace"]
     config.train.optimiser, config.train.learning_rate, config.train.remat = "muon", 3e-3, False
-    config.train.steps, config.train.rows, config.train.length = 160, 3, 256
+    config.train.steps, config.train.rows, config.train.length = 120, 3, 256
     config.eval.held_out, config.eval.times, config.eval.prompts = 8, 2, "test.jsonl"
     config.eval.gamma, config.eval.max_new_tokens = 7, 96
     return config

@@ -41,10 +41,10 @@ def file_name(loop: Loop, args: PyTree) -> str | None:
     ):
         return None
     settings = {key: x for key, x in jax.config.values.items() if not re.search("cache|log", key)}
-    shapes = [(x.shape, x.dtype) for x in jax.tree.leaves(args)]
-    return files.digest([code, settings, described(*parts), loop.width, loop.features, loop.lookup, shapes])[
-        7:39
-    ]
+    leaves, structure = jax.tree.flatten(args)  # which alone says how each matrix is quantised
+    shapes = str(structure), [(x.shape, x.dtype) for x in leaves]
+    traced = described(*parts), loop.width, loop.features, loop.lookup
+    return files.digest([code, settings, traced, shapes])[7:39]
 
 
 def traced_once(decode: Decode, loop: Loop, backend: Backend, args: PyTree) -> Decode:

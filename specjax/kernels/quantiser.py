@@ -65,10 +65,14 @@ def _search(units: Units) -> tuple[ByGroup, ByGroup]:
     u, uu, uq = units.sum(0), (units * units).sum(0), (units[:, None] * codes).sum(0)
     q, qq = codes.sum(0), (codes * codes).sum(0)
     spread = count * qq - q * q
-    fitted = _quotient(count * uq - q * u, ZERO_STEPS * spread.clip(1))
-    scales = jnp.where(spread > 0, fitted, scales).clip(1, 255)
-    step = ZERO_STEPS * scales
-    zeros = _quotient(step * q - u, count * scales).clip(0, 255)
+    fitted = _quotient(count * uq - q * u, ZERO_STEPS * spread.clip(1)).clip(1, 255)
+
+    def zeros_for(scales: ByGroup) -> ByGroup:
+        return _quotient(ZERO_STEPS * scales * q - u, count * scales)
+
+    # The fit to weights of one sign may want a zero point that a byte cannot hold.
+    scales = jnp.where((spread > 0) & (zeros_for(fitted) >> 8 == 0), fitted, scales)
+    step, zeros = ZERO_STEPS * scales, zeros_for(scales).clip(0, 255)
     offset = scales * zeros
     # The squared error's terms may wrap around, but it fits in 32 bits.
     error = uu + step * (step * qq - 2 * uq - 2 * offset * q) + offset * (2 * u + count * offset)

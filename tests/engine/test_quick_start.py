@@ -20,6 +20,7 @@ from specjax.core.loop import Loop
 from specjax.engine import program_cache, stored_programs
 from specjax.kernels.cpu import panels, stored_panels
 from specjax.kernels.cpu.stored_panels import Block
+from specjax.kernels.quantised import Scheme
 from specjax.utils import paths, user_code
 from tests import tiny
 
@@ -182,6 +183,13 @@ def test_a_loop_is_named_by_all_its_settings_and_a_users_code_by_nothing(cache):
         assert len(names | {name()}) == len(others) + 2
     assert name(batch_size=3) == name()
     assert name(Mine()) is None and name(changes={"trace_hook": lambda draft, logp: logp}) is None
+
+
+def test_a_loop_is_named_by_how_its_weights_are_quantised_too(cache):
+    loop = tiny.decoder(tiny.LLAMA, "lookup")._runner.loop
+    alike = [Scheme(kind, 64).shapes((16, 64), "float32") for kind in ("int8", "fp8", "int8")]
+    first, other, same = (stored_programs.file_name(loop, [matrix]) for matrix in alike)
+    assert other != first == same
 
 
 def test_a_compiled_program_that_was_cut_short_is_dropped(tmp_path):

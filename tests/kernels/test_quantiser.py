@@ -23,6 +23,7 @@ def test_xla_and_the_cpu_kernels_give_the_same_codes(bits, seed, degrees_of_free
     random = np.random.default_rng(seed)
     matrix = random.standard_t(degrees_of_freedom, (60, 603)) * 10.0 ** random.integers(-20, 9, (60, 1))
     matrix[0], matrix[1], matrix[2, 5:], matrix[3] = 0, -3, 0, abs(matrix[3])
+    matrix[4] = -1 + 0.02 * random.standard_normal(603)
     matrix = matrix.astype(jnp.bfloat16 if bits == 4 else np.float32)
     jax.tree.map(
         np.testing.assert_array_equal, on_cpu_kernels(matrix, bits), quantise_from_host(matrix, bits)
@@ -47,3 +48,10 @@ def test_a_weight_that_is_not_finite_stays_so(bits, quantise, bad):
     first, second = quantise(matrix, bits).dequantised(603)
     assert np.isnan(first).all()
     np.testing.assert_allclose(second, 1, rtol=0.01)
+
+
+@pytest.mark.parametrize("mean", [-1, 1])
+def test_weights_of_one_sign_lose_no_more_than_on_a_grid_from_zero(bits, mean):
+    matrix = mean + 0.02 * np.random.default_rng(0).standard_normal((16, 1024), "f")
+    error = on_cpu_kernels(matrix, bits).dequantised(1024) - matrix
+    assert abs(error).max() < 1.1 / {4: 15, 8: 127}[bits]

@@ -168,11 +168,12 @@ def test_an_adapter_widens_the_matrices_that_it_changes(tmp_path):
         {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}, tmp_path / "adapter_model.safetensors"
     )
     stated = {"peft_type": "LORA", "base_model_name_or_path": str(base), "r": 2, "lora_alpha": 2}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(stated | {"target_modules": ["v_proj"]}))
+    (tmp_path / "adapter_config.json").write_text(json.dumps(stated | {"target_modules": ".*v_proj"}))
     adapted, name = tiny.language_model(tmp_path), "layers.0.self_attn.v_proj.weight"
     assert schemes(model_of(AWQ)).keys() - schemes(adapted).keys() == {name}
     np.testing.assert_allclose(adapted.weight(name), model_of(AWQ).weight(name) + up @ down, atol=1e-5)
-    assert not Checkpoint(tmp_path).config.quantisation.scheme_of(name)
+    planned = Checkpoint(tmp_path).config.quantisation.scheme_of
+    assert not planned(name) and planned(name.replace("v_proj", "q_proj"))
 
 
 def group(**weights):

@@ -31,8 +31,10 @@ inline Grid search(const Ints* units, Ints low, Ints high) {
         q += code, qq += (Ints)((Shorts)code * (Shorts)code), uq += units[i] * code;
       }
       const Ints spread = 32 * qq - q * q;
-      scale = clip(spread > 0 ? quotient(32 * uq - q * u, 16 * clip(spread, 1, 1 << 20)) : scale, 1, 255);
-      const Ints step = 16 * scale, zero = clip(quotient(step * q - u, 32 * scale), 0, 255), offset = scale * zero;
+      const Ints fitted = clip(quotient(32 * uq - q * u, 16 * clip(spread, 1, 1 << 20)), 1, 255);
+      auto zero_for = [&](Ints scale) { return quotient(16 * scale * q - u, 32 * scale); };
+      scale = (spread > 0) & (zero_for(fitted) >> 8 == 0) ? fitted : scale;
+      const Ints step = 16 * scale, zero = clip(zero_for(scale), 0, 255), offset = scale * zero;
       const Bits error = uu + (Bits)step * (Bits)(step * qq - 2 * uq - 2 * offset * q) + (Bits)offset * (Bits)(2 * u + 32 * offset);
       const Ints is_better = error < least;
       least = is_better ? error : least, best_scale = is_better ? scale : best_scale, best_zero = is_better ? zero : best_zero;

@@ -70,8 +70,8 @@ class AdaptedFiles(ModelFiles):
 
     def adapted(self, storage: Storage) -> Storage:
         """The matrices that it changes are widened."""
-        named = self._settings.get("target_modules")
-        patterns = [rf".*\b{re.escape(str(x))}$" for x in named] if isinstance(named, list) else [""]
+        names = (plain_name(key) or "" for key, _ in tensors_in(self._own.weight_files()[0]))
+        patterns = sorted({rf".*\b{re.escape(x[1])}$" for x in map(_FACTOR.fullmatch, names) if x})
         return storage._replace(left_out=(*storage.left_out, *patterns))
 
     def adapter(self, config: ModelConfig) -> "Adapter":

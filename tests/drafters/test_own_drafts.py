@@ -107,6 +107,17 @@ def test_drafts_have_the_logits_of_their_references(pairs, name, options):
     np.testing.assert_allclose(logits, expected["logits"], atol=3e-4)
 
 
+@slow
+@pytest.mark.parametrize("name", [DENSE, CLUSTERS, "head-plain"])
+@pytest.mark.parametrize("draft_weights", ["full", "int8"])
+def test_a_draft_that_borrows_from_a_quantised_target_has_nearly_the_same_logits(pairs, name, draft_weights):
+    pair, tokens = pairs.get(name, (tiny.LLAMA, REFERENCE / name)), np.arange(24)
+    full = drafted_logits(runner_of(*pair), tokens)
+    small = drafted_logits(runner_of(*pair, target_weights="int8", draft_weights=draft_weights), tokens)
+    both = (full > -1e4) & (small > -1e4)
+    assert 0 < np.median(abs(small[both] - full[both])) < 0.1 * full[both].std()
+
+
 @pytest.mark.parametrize("name", [DENSE, MOE])
 def test_a_head_that_speculators_took_out_has_the_same_weights(pairs, name):
     native, taken = runner_of(*pairs[name]), runner_of(REFERENCE / TARGETS[name], REFERENCE / name)

@@ -7,7 +7,8 @@ train.jsonl has GSM8K's training questions, as for distill_small.py. No test pro
         --config.data.prompts=PATH/train.jsonl --config.eval.prompts=test.jsonl
 
 Both runs start from the same weights, and see the same batches and anchors.
-The sweep takes under 20 minutes of one core. experiments/results/dpace has its results.
+The sweep takes under 20 minutes of one core, and less on two cores. Its results are in
+experiments/results/dpace.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""One real answer with every draft of every round, from which docs/pictures.py draws.
+"""One real answer with every draft of every round, from which docs/draw_pictures.py draws.
 
 python -m experiments.traced_answer --out experiments/results/traced_answer.json
 """

@@ -72,7 +72,7 @@ def load(
         target: A hub id, a folder or a `Model`.
         draft: A model, a head or a block draft by hub id or folder, "lookup", "history", a `Drafter`,
             None, "mtp" for the target's own prediction head, or "self" for a 4-bit copy of the target.
-        gamma: Tokens drafted in each round, a `Tree`, a `Policy`, or "auto" for the fastest, none included.
+        gamma: Tokens drafted in each round, a `Tree`, a `Policy`, or "auto": the fastest, which may be none.
         verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or "block" with a number
             and any draft but "history".
         dtype: "bfloat16" or "float32", for weights and caches.
@@ -81,7 +81,8 @@ def load(
         shard_draft: Split a draft model over the mesh like the target, instead of copying it to each device.
         draft_weights: "full", "int8" or "int4". "auto" is "int4" for "self", "full" under a fixed gamma,
             and else the fastest.
-        draft_vocabulary: A draft model proposes only the first so many tokens.
+        draft_vocabulary: A draft model proposes only the first so many tokens. Heads with a vocabulary of
+            their own refuse it.
         target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
         processors: Each changes the logits of the target and of the draft, in this order.
         prefix_cache: GiB on each device for texts that later prompts may go on from. 0 keeps none.
@@ -195,6 +196,8 @@ class Setup:
 
     def _draft_format(self, backend: Backend) -> WeightFormat:
         fastest = backend.draft_weights if self._is_auto else "full"
+        if fastest == "int8" and self.target_format.bits and method_of(self.draft.config).stands_alone:
+            fastest = "int4"  # beside a cheaper target, its steps cost more than the drafts that it loses
         cut = self._draft_vocabulary
         return WeightFormat(
             BITS[self._draft_weights.replace(AUTO, fastest)],

@@ -306,6 +306,13 @@ def test_a_target_drafts_for_itself_in_four_bits():
     assert decoder.drafter.model.weight_format.bits == 4 and 0 < result.stats.accepted < result.stats.proposed
 
 
+@tiny.on_cpu_only
+@pytest.mark.parametrize(("target_weights", "bits"), [("full", 8), ("int8", 4), ("int4", 4)])
+def test_a_quantised_target_gets_a_cheaper_draft(target_weights, bits):
+    setup = loading.Setup(target=tiny.LLAMA, draft=tiny.QWEN, target_weights=target_weights, mesh={})
+    assert setup.abstract_models()[1].weight_format.bits == bits
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

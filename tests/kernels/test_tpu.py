@@ -199,7 +199,7 @@ def test_each_kernel_lowers_within_vmem(name, chip, devices, variant):
         "commit",
         "splash_mha_fwd",
         "splash_mha_dkv",
-        *["gmm"] * model.is_sparse,
+        *["quantised_matmul" if config.quantisation else "gmm"] * model.is_sparse,
     ):
         assert kernel in text
     assert "ragged_dot" not in text and "tpu_custom_call" in text

@@ -100,7 +100,7 @@ template <class T> struct Attention {
       for (int64_t slot = 0, place = begin % slots; slot < span; slot += kPanel, place += kPanel) {
         if (place == slots) place = 0;
         const int64_t at = head + place * dim;
-        tile<T, R()>(packed, keys + at, dim, weights, slot, span, reinterpret_cast<const char*>(values + at), 64);
+        tile<T, R(), 1, false>(packed, keys + at, dim, weights, slot, span, reinterpret_cast<const char*>(values + at), 64);
       }
     });
     for (int r = 0; r < size; r++) {

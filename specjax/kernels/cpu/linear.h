@@ -37,7 +37,7 @@ template <class T> __attribute__((noinline)) void pack(const float* row, int64_t
 
 // A `Tile` of floats, and likewise for P - 1 more panels, each `gap` panels after the last.
 // It needs every vector register, and spills when it is inlined or made a lambda.
-template <class T, int R, int P = 1>
+template <class T, int R, int P = 1, bool Paged = true>
 __attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t width, float* const* out,
                                     int64_t column, int64_t columns, const char* ahead, int pace,
                                     int64_t gap = 0) {
@@ -47,7 +47,7 @@ __attribute__((noinline)) void tile(const uint32_t* x, const T* panel, int64_t w
     if constexpr (P > 1) {
       UNROLL for (int p = 0; p < P; p++) fetch<true>(ahead + p * stride * sizeof(T));
       ahead += kLine;
-    } else fetch_on(ahead, pace);
+    } else fetch_on<Paged>(ahead, pace);
     UNROLL for (int pass = 0; pass < kPasses<T>; pass++, x += R) {
       UNROLL for (int p = 0; p < P; p++) {
         Vec weights[kVectors];

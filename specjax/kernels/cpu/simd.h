@@ -17,13 +17,13 @@
 
 // A tile of kRows x kVectors accumulators has to fit in the vector registers.
 // A core may read memory faster in several streams: by walking up to kAbreast distant panels at once when
-// there are few rows, or by asking for kPages neighbouring pages in turn.
+// there are few rows, or by asking for kPages neighbouring pages in turn. To AVX2, a page is 16 KiB.
 #if defined(__AVX512F__) && defined(__SSE4A__)  // AMD's, which is a tenth faster with one
 constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1, kPages = 1;
 #elif defined(__AVX512F__)
 constexpr int kLanes = 16, kRows = 12, kVectors = 2, kAbreast = 1, kPages = 8;
 #elif defined(__AVX2__) && defined(__FMA__)
-constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3, kPages = 1;
+constexpr int kLanes = 8, kRows = 6, kVectors = 2, kAbreast = 3, kPages = 2;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kRows = 6, kVectors = 4, kAbreast = 1, kPages = 1;
 #else
@@ -51,10 +51,10 @@ template <bool Nearest> INLINE void fetch(const char* at) {
 
 // Moves on through a stream, `pace` bytes for each cache line that is read. At full pace, it asks for
 // the pages of a block in turn, and so for all of a block while it passes through it.
-constexpr uintptr_t kPage = 4096, kBlock = kPages * kPage, kLine = kPanel * 4;
-INLINE void fetch_on(const char*& ahead, int pace) {
+constexpr uintptr_t kPage = kLanes == 8 ? 16384 : 4096, kBlock = kPages * kPage, kLine = kPanel * 4;
+template <bool Paged = true> INLINE void fetch_on(const char*& ahead, int pace) {
   const uintptr_t at = reinterpret_cast<uintptr_t>(ahead), line = at % kBlock / kLine;
-  if (kPages > 1 && pace == 64) fetch<true>(ahead - at % kBlock + line % kPages * kPage + line / kPages * kLine);
+  if (Paged && kPages > 1 && pace == 64) fetch<kLanes == 16>(ahead - at % kBlock + line % kPages * kPage + line / kPages * kLine);
   else fetch<false>(ahead);
   ahead += pace * kPanel / 16;
 }

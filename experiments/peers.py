@@ -104,7 +104,7 @@ class LlamaCpp:
         draft_gguf: Path | None = None,
         draft_max: int = 3,
         draft_p_min: float = 0.0,
-        flash_attention: bool = True,  # Measured faster on prompts and no slower at generation.
+        flash_attention: bool = True,
         share_weights: bool = False,  # With other servers, so that many fit in memory.
     ) -> None:
         options = {"model": target_gguf, "threads": threads, "threads-batch": threads, "device": "none"}

@@ -76,6 +76,13 @@ def tune_llama_cpp(
     return sorted(found, key=lambda setting: -setting["tokens_per_second"])
 
 
+def tune_attention(server: Callable[..., LlamaCpp], prompt: list[int]) -> dict[str, float]:
+    """Plain decoding's tokens a second. Whether flash attention is faster depends on the processor."""
+    with server(flash_attention=True) as flash, server(flash_attention=False) as unfused:
+        turns = [[each.run(prompt, TUNING_TOKENS) for each in (flash, unfused)] for _ in range(2)]
+    return dict(zip(("flash", "unfused"), map(_speed, zip(*turns, strict=True)), strict=True))
+
+
 def _speed(runs: Iterable[Timing]) -> float:
     return sum(run.decoded for run in runs) / sum(run.decode_seconds for run in runs)
 
@@ -107,16 +114,24 @@ def measure(args: argparse.Namespace, gguf: Path, record: dict[str, Any], stack:
         return
     drafts = {path.name: path for path in args.draft_gguf}
 
+    if theirs not in record["tuning"]:
+        print(f"Finding the best settings for {theirs}", file=sys.stderr)
+        joined = [token for prompt in tuning for token in prompt.tokens]  # about as long as the mean prompt
+        record["tuning"][theirs] = {"attention": tune_attention(server, joined)}
+    tuned = record["tuning"][theirs]
+    server = functools.partial(
+        server, flash_attention=tuned["attention"]["flash"] > tuned["attention"]["unfused"]
+    )
+
     def drafted(draft: str, draft_max: int, draft_p_min: float, **options: Any) -> LlamaCpp:
         return server(drafts[draft], draft_max, draft_p_min, **options)
 
-    if theirs not in record["tuning"]:
-        print(f"Finding the best draft setting for {theirs}", file=sys.stderr)
-        forms = tune_llama_cpp(drafted, [(name, *DRAFT_SETTINGS[0]) for name in drafts], tuning)
-        settings = tune_llama_cpp(drafted, [(forms[0]["draft"], *each) for each in DRAFT_SETTINGS], tuning)
-        record["tuning"][theirs] = {"forms": forms, "settings": settings}
+    if "settings" not in tuned:
+        tuned["forms"] = tune_llama_cpp(drafted, [(name, *DRAFT_SETTINGS[0]) for name in drafts], tuning)
+        settings = [(tuned["forms"][0]["draft"], *each) for each in DRAFT_SETTINGS]
+        tuned["settings"] = tune_llama_cpp(drafted, settings, tuning)
         save_json(args.out, record)
-    best = record["tuning"][theirs]["settings"][0]
+    best = tuned["settings"][0]
 
     systems = our_systems(PRECISIONS[gguf.stem])
     llama_plain = stack.enter_context(server())

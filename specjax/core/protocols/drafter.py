@@ -40,7 +40,7 @@ class Drafter(Part, ABC):
     defers_prefill: bool = False
     #: If one forward pass gives a whole block of drafts, how many. "auto" then tries far wider trees.
     block_size: int = 0
-    #: If True, the decoder keeps its finished answers, and gives them as `context.history`.
+    #: If True, the decoder keeps its finished answers, for `context.earlier_answers`.
     reads_history: bool = False
 
     def __init_subclass__(cls) -> None:

@@ -34,6 +34,7 @@ SHAPES = (
 # They have docstrings for the package's own use.
 INTERNAL = {"filters", "costly_filters", "request_params", "pass_metrics", "logit_width", "preferences"}
 INTERNAL |= {"has_processors", "replace", "Tree.max_gamma", "Drafter.can_cut_back", "Round.notes"}
+INTERNAL |= {"live_outputs"}
 INTERNAL |= {"HeadDrafter.model", "WrappedDrafter.inner_name", "Context.history", "Context.lookup"}
 INTERNAL |= {f"Trainer.{name}" for name in ("batch", "gradient", "update", "trace")}
 _SECTION = re.compile(r"^([A-Z][\w ]*):\n((?:    .*\n?)+)", re.MULTILINE)

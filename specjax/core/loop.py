@@ -35,6 +35,7 @@ from specjax.core.protocols.context import BoundModel
 from specjax.core.protocols.model import read_chunk
 from specjax.core.protocols.processor import BoundProcessors
 from specjax.core.protocols.rounds import TRACE_ROUNDS, empty_trace, logged
+from specjax.core.protocols.spans import PrefillSpan
 from specjax.core.state import Params, Rows, State
 from specjax.utils.errors import SpecjaxError
 
@@ -168,7 +169,8 @@ class Loop:
         self, params: Params, state: State, chunk: Span, break_even: Float32[Array, ""] | None = None
     ) -> State:
         """With a policy's `break_even`, the drafter skips prompts that are not worth it, and stays behind."""
-        _, tapped, cache = read_chunk(self.target, params.target, state.cache, chunk, self.drafter.taps)
+        span = PrefillSpan(chunk.tokens, chunk.start, chunk.count)
+        _, tapped, cache = read_chunk(self.target, params.target, state.cache, span, self.drafter.taps)
         drafter = self._show_features(params, state.drafter, chunk, tapped)
         if break_even is None:
             return replace(state, cache=cache, drafter=self.drafter.prefill(params.drafter, drafter, chunk))

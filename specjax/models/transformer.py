@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float32, Int
 
 from specjax.core.protocols import PyTree, Span
+from specjax.core.protocols.spans import PrefillSpan
 from specjax.kernels.cache import Recurrent
 from specjax.kernels.operands import InStack, Rotation
 from specjax.kernels.xla.operations import Operations
@@ -135,13 +137,19 @@ class Transformer(nnx.Module):
         rotations = [rotation_at(layers[first].frequencies, span) for first, *_ in stacks.members]
         tap_of_channel = np.repeat(taps, x.shape[2]) % (len(layers) + 1)
 
+        def span_for(layer: Array) -> Span:
+            """XLA drops a last layer's unused output by itself, but not from a loop."""
+            if not isinstance(span, PrefillSpan) or len(layers) in tap_of_channel:
+                return span
+            return replace(span, needs_output=layer < len(layers) - 1)
+
         def step(stack: int, index: Array, layer: Array, done: Pass) -> Pass:
             first, (x, features, caches, all_chosen) = stacks.members[stack][0], done
             block = jax.tree.map(lambda weight: InStack(weight, index), self.layers[first])
             lender = layers[first].keys_from
             holder, place = (stack, index) if lender is None else stacks.places[lender]
             cache = InStack(caches[holder], place)
-            x, cache, chosen = block(ops, x, cache, span, rotations[stack], *own_inputs(layer))
+            x, cache, chosen = block(ops, x, cache, span_for(layer), rotations[stack], *own_inputs(layer))
             if lender is None:
                 caches = [*caches[:stack], cache, *caches[stack + 1 :]]
             if features is not None:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from specjax.core.protocols import Span
+from specjax.core.protocols.spans import PrefillSpan
 from specjax.kernels.cpu.backend import CpuBackend
 from specjax.models.checkpoints.checkpoint import Checkpoint
 from specjax.models.model import LanguageModel
@@ -66,6 +67,20 @@ def test_the_loop_gives_the_bits_of_unrolled_layers(family):
         for program, *arguments in (passes(loaded(family, x)) for x in (CpuBackend, Unrolled))
     )
     jax.tree.map(np.testing.assert_array_equal, stacked, unrolled)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("tap", [1, -1])
+def test_prefill_leaves_out_only_a_last_output_that_nothing_reads(family, tap):
+    model = loaded(family)
+    chunk = np.array(tiny.random_prompts(5, 5), np.int32), np.zeros(2, np.int32), np.array([5, 3], np.int32)
+    whole, spared = (
+        jax.jit(model.forward, static_argnums=3)(model.params, model.init_cache(2, 96), kind(*chunk), (tap,))
+        for kind in (Span, PrefillSpan)
+    )
+    caches = len(whole[2]) - model.is_sparse
+    jax.tree.map(np.testing.assert_array_equal, *((x[1], x[2][:caches]) for x in (whole, spared)))
+    assert np.array_equal(whole[0], spared[0]) == (tap == -1)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma4", "qwen3_5_moe_text"])

@@ -46,6 +46,11 @@ class Span:
         return jnp.arange(self.tokens.shape[1]) < self.count[:, None]
 
     @property
+    def live_outputs(self) -> Bool[Array, "B N"]:
+        """For which tokens a layer has to go on, once it has written its cache."""
+        return self.live
+
+    @property
     def branches(self) -> Branches | None:
         """For a tree: its root's slot, and each node's mask of ancestors from there."""
         return None
@@ -62,6 +67,17 @@ class Span:
             )
 
         return jax.vmap(write_row)(table, slots, values)
+
+
+@struct.dataclass
+class PrefillSpan(Span):
+    """It is read for the caches and the taps alone, so the last layer's output may be left out."""
+
+    needs_output: Bool[Array, ""] | bool = True  # of the layer that is given it
+
+    @property
+    def live_outputs(self) -> Bool[Array, "B N"]:
+        return self.live & self.needs_output
 
 
 @struct.dataclass

@@ -171,6 +171,8 @@ inline void multiply(Team& team, const float* x, int64_t width, std::vector<Batc
       const int64_t first = batch.first_of(group), size = batch.first_of(group + 1) - first;
       float* out[kRows];
       for (int r = 0; r < size; r++) out[r] = matmul.out + batch.to[first + r] * matmul.columns;
+      // Without this, a quantised tile waits for the last one's stores to reach memory.
+      for (int r = 0; r < size && !form.is_float; r++) fetch<false>(reinterpret_cast<const char*>(out[r] + index * kPanel));
       const char* ahead = bytes + lead + panel_bytes * group / groups;
       matmul.format->tile(size, {matmul.format->scheme, batch.packed + first * words, bytes, width, out, index * kPanel,
                                  matmul.columns, ahead, int(ceil_div(64, groups)), task < gap ? gap : 0});

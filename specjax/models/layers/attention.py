@@ -57,4 +57,4 @@ class Attention(nnx.Module):
         )
         if "gate" in heads:
             mixed = ops.activate("sigmoid", heads["gate"], mixed)
-        return self.o_proj.add_to(ops, residual, mixed.reshape(*x.shape[:2], -1), span.live), cache
+        return self.o_proj.add_to(ops, residual, mixed.reshape(*x.shape[:2], -1), span.live_outputs), cache

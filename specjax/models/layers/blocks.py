@@ -45,10 +45,10 @@ class Block(nnx.Module):
         y, cache = mixer(ops, x if adds else None, normed, cache, span, rotation)
         x = y if adds else x + scaled(ops, y, self.scale)
         if isinstance(self.mlp, SparseMlp):
-            y, chosen = self.mlp(ops, self.post_attention_layernorm(ops, x), span.live)
+            y, chosen = self.mlp(ops, self.post_attention_layernorm(ops, x), span.live_outputs)
             return x + scaled(ops, y, self.scale), cache, chosen
         normed = self.post_attention_layernorm(ops, x, self.mlp.up_proj)
-        y = self.mlp(ops, x if adds else None, normed, span.live)
+        y = self.mlp(ops, x if adds else None, normed, span.live_outputs)
         return y if adds else x + scaled(ops, y, self.scale), cache, None
 
 
@@ -92,7 +92,7 @@ class SandwichBlock(nnx.Module):
     ) -> tuple[Hidden, PyTree, Chosen | None]:
         normed = self.input_layernorm(ops, x, self.self_attn.q_proj)
         y, cache = self.self_attn(ops, None, normed, cache, span, rotation)
-        x, live, chosen = x + self.post_attention_layernorm(ops, y), span.live, None
+        x, live, chosen = x + self.post_attention_layernorm(ops, y), span.live_outputs, None
         y = self.mlp(ops, None, self.pre_feedforward_layernorm(ops, x, self.mlp.up_proj), live)
         if self.is_sparse:
             logits, gains = self.router(ops, x, live), unstacked(self.router.per_expert_scale.get_value())

@@ -21,7 +21,7 @@ from specjax.engine.display import COLOURS
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "experiments" / "results"
-STANDARD_WORKLOAD = RESULTS / "standard_workload_zen4.json"
+STANDARD_WORKLOAD = RESULTS / "standard_workload.json"
 BLUE, ORANGE, GREEN, GREY, INK = "#2a6fbb", "#e08a2e", "#3a9a5c", "#a9b1ba", "#444444"
 MONO, MONO_WIDTH = "DejaVu Sans Mono", 0.602  # of a character, over the font's size
 STYLE = {"font.size": 10, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False}
@@ -204,9 +204,7 @@ def speed() -> Axes:
     models = f"{short(settings['target'])}, drafted by {short(settings['draft'])}"
     title = f"{models}: {len(found['prompts'])} Spec-Bench prompts"
     axes.set(yticks=range(len(engines)), yticklabels=engines, ylim=(len(engines) - 0.5, -0.5), title=title)
-    axes.set_xlabel(
-        f"Decode speed in tokens a second, greedy, on {machine['cores']} cores of an {machine['processor']}"
-    )
+    axes.set_xlabel(f"Greedy tokens a second, on {machine['cores']} cores of an {machine['processor']}")
     axes.margins(x=0.27)
     return axes
 

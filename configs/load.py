@@ -2,7 +2,7 @@
 
     specjax run configs/load.py --out runs/load
 
-About 15 minutes on two cores.
+About 20 minutes on two cores.
 """
 
 from ml_collections import ConfigDict
@@ -12,7 +12,7 @@ from specjax.study import default_config
 
 def get_config() -> ConfigDict:
     config = default_config()
-    config.gamma = 4
+    config.gamma = (4, "auto")
     config.batch_size = 8
     config.concurrency = (1, 2, 4, 8)
     config.per_category, config.turns = 4, 1

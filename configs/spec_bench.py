@@ -5,8 +5,8 @@ benchmark's own figure is the column Spec-Bench, or `spec_bench_speedup`.
 
     specjax run configs/spec_bench.py --out runs/spec_bench --config.prompts=PATH/question.jsonl
 
-At 9 tokens a second on two cores that may take up to a day. `configs/spec_bench.py:short` takes about 50
-minutes: 24 questions, first turns and 128 tokens, at gamma 4 for each verifier, greedy and sampled.
+At 9 tokens a second on two cores that may take up to a day. `configs/spec_bench.py:short` takes about 30
+minutes: 24 questions, first turns and 128 tokens, at gamma 4, greedy and sampled.
 """
 
 from ml_collections import ConfigDict
@@ -24,6 +24,5 @@ def get_config(size: str = "whole") -> ConfigDict:
     if size == "short":
         config.per_category, config.turns = 4, 1
         config.gamma = 4
-        config.verifier = ("token", "block", "coupled")
         config.temperature = (0.0, 1.0)
     return config

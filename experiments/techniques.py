@@ -1,7 +1,6 @@
 """What each technique adds, and what `gamma="auto"` does where speculation cannot pay.
 
-    python -m experiments.techniques --spec-bench question.jsonl --head runs/distill_head/draft \\
-        --out techniques.json [SUITE ...]
+    python -m experiments.techniques --spec-bench question.jsonl --out techniques.json [SUITE ...]
 
 All the systems of a suite decode the same prompts at once, a few tokens each in turn, so that a drift in
 the machine's speed falls on all alike. The same command resumes, and prints the tables of what has run.
@@ -21,26 +20,23 @@ import numpy as np
 import pandas as pd
 
 from experiments.common import DRAFT, TARGET, machine, save_json
-from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, Prompt, choose_prompts
+from experiments.standard_workload import NEW_TOKENS, SHORT_TASKS, TASKS, choose_prompts
 from specjax.api.loading import Setup
 from specjax.api.requests import requests_for
 from specjax.core.state import State
-from specjax.engine.batch import THROUGHPUT_SECONDS
 from specjax.engine.request import Request, chunks_of
 from specjax.engine.runner import ModelRunner
 from specjax.models.checkpoints.names import open_model
 
-TURN_SECONDS = 0.25  # for one row. A batch's rounds are so long that it keeps the scheduler's pace
+TURN_SECONDS = 0.25
 SYSTEMS: dict[str, dict[str, object]] = {
     "plain": {"draft": None},
     "gamma 4": {"gamma": 4},
-    **{f"gamma {gamma}, int8": {"gamma": gamma, "draft_weights": "int8"} for gamma in (2, 4, 6)},
+    "gamma 4, int8": {"gamma": 4, "draft_weights": "int8"},
     "+ stopping and the controller": {"verifier": "block"},
     "+ trees": {"lookup": False},
     "auto": {},
     "int4": {"draft_weights": "int4"},
-    "32,768 tokens": {"draft_vocabulary": 32768},
-    "8,192 tokens": {"draft_vocabulary": 8192},
     "lookup": {"draft": "lookup"},
     "self": {"draft": "self"},
     "random draft": {"draft": f"random:{DRAFT}"},
@@ -49,44 +45,31 @@ SYSTEMS: dict[str, dict[str, object]] = {
 
 class Suite(NamedTuple):
     systems: Sequence[str]  # the others are compared with the first
-    prompts: int = 24
+    prompts: int
     temperature: float = 0.0
-    rows: int = 1
-    tasks: Sequence[str] = TASKS  # long prompts make a batch a test of prefill, and overflow GPT-2's context
+    tasks: Sequence[str] = TASKS
     new_tokens: int = NEW_TOKENS
-    repeats: int = 1  # one batch is over too soon to show a few percent
 
 
-HEAD_TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-OFF_SUBJECT = ("conversation", "translation", "qa")  # for a draft that was trained on arithmetic
-LADDER = ["plain", "gamma 4", "gamma 4, int8", "+ stopping and the controller", "+ trees", "auto", "int4"]
 SUITES = {
-    "techniques": Suite([*LADDER, "32,768 tokens", "lookup", "self", "random draft"], 6),
-    "gammas": Suite(["auto", "gamma 2, int8", "gamma 4, int8", "gamma 6, int8"]),
-    "greedy": Suite(["plain", "auto"]),
-    "sampled": Suite(["plain", "auto"], temperature=1.0),
-    "random": Suite(["plain", "random draft", "lookup"], 12),
+    "techniques": Suite(list(SYSTEMS), 6),
+    "sampled": Suite(["plain", "auto"], 12, temperature=1.0),
     "random, short": Suite(["plain", "random draft", "lookup"], 16, tasks=SHORT_TASKS, new_tokens=16),
-    "batch 16": Suite(["plain", "auto", "gamma 4"], 16, rows=16, tasks=SHORT_TASKS, repeats=4),
-    "head": Suite(LADDER, 6),
-    "head, off its subject": Suite(["plain", "auto"], 12, tasks=OFF_SUBJECT),
-    "head, short": Suite(["plain", "auto"], 12, tasks=OFF_SUBJECT, new_tokens=16),
-    "gpt2": Suite(["plain", "gamma 4", "auto", "32,768 tokens", "8,192 tokens"], 8, tasks=SHORT_TASKS),
 }
 
 
 class Race:
     """The target's weights, and its reading of a prompt, are shared by all systems."""
 
-    def __init__(self, target: str, draft: str) -> None:
+    def __init__(self) -> None:
         self._open, self._loaded = functools.cache(open_model), dict[tuple, object]()
-        self.target, self._pair = self._open(target), {"target": target, "draft": draft}
+        self.target = self._open(TARGET)
         self._runners: dict[str, tuple[ModelRunner, Callable]] = {}
 
     def runner(self, name: str) -> tuple[ModelRunner, Callable]:
         """And its drafter's prefill."""
         if name not in self._runners:
-            options = self._pair | {"open_model": self._open} | SYSTEMS[name]
+            options = {"target": TARGET, "draft": DRAFT, "open_model": self._open} | SYSTEMS[name]
             setup = Setup(**options)
             runner = setup.runner(setup.load_models(self._loaded))
             self._runners[name] = runner, jax.jit(runner.loop.drafter.prefill, donate_argnums=1)
@@ -109,13 +92,10 @@ class Race:
                 drafter = jax.block_until_ready(prefill(runner.params.drafter, drafter, chunk))
             return replace(state, drafter=drafter), runner.clock() - started
 
-        if runner.loop.drafter.taps:  # a head reads along with the target, and is not timed apart
-            state, seconds = runner.prefilled(requests, read.rows.tokens.shape[1]), 0.0
-        else:
-            prefilled(1)  # compiles
-            is_spared = runner.break_even is not None and not read.rows.draft_prefill_pays(runner.break_even)
-            state, seconds = prefilled(0 if is_spared else runner.context)
-            state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
+        prefilled(1)  # compiles
+        is_spared = runner.break_even is not None and not read.rows.draft_prefill_pays(runner.break_even)
+        state, seconds = prefilled(0 if is_spared else runner.context)
+        state = replace(state, cache=jax.tree.map(jnp.copy, read.cache))
         return runner.run(state, 0)[0], seconds
 
     def run(self, names: Sequence[str], requests: list[Request]) -> dict[str, dict[str, Any]]:
@@ -127,11 +107,10 @@ class Race:
             states[name], seconds = self._start(name, read, requests)
             found[name] = {"prefill": shared + seconds, "decode": 0.0, "tokens": 0, "steps": 0}
             found[name] |= {"widths": [], "counts": []}
-        turn = TURN_SECONDS if len(requests) == 1 else THROUGHPUT_SECONDS
         while going := [name for name in names if np.any(states[name].rows.active)]:
             name = min(going, key=lambda name: found[name]["tokens"])
             runner, record = self.runner(name)[0].for_requests(requests), found[name]
-            rounds = max(1, round(turn * len(record["widths"]) / (record["decode"] or 1)))
+            rounds = max(1, round(TURN_SECONDS * len(record["widths"]) / (record["decode"] or 1)))
             started = runner.clock()
             states[name], trace, rounds = runner.run(states[name], rounds)
             record["decode"] += runner.clock() - started
@@ -142,11 +121,6 @@ class Race:
         for name in names:
             found[name]["same"] = np.array_equal(*(states[x].rows.tokens for x in (name, names[0])))
         return found
-
-
-def groups(suite: Suite, workload: list[Prompt]) -> list[list[Prompt]]:
-    firsts = range(0, suite.prompts, suite.rows)
-    return [workload[first : first + suite.rows] for first in firsts] * suite.repeats
 
 
 def summary(races: list[dict[str, Any]]) -> pd.DataFrame:
@@ -170,7 +144,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: all of {list(SUITES)}")
     parser.add_argument("--spec-bench", type=Path, required=True, help="Spec-Bench's question.jsonl")
-    parser.add_argument("--head", help=f"a draft trained on arithmetic for {HEAD_TARGET}, for `head` suites")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     record = json.loads(args.out.read_text()) if args.out.exists() else {"machine": machine(), "suites": {}}
@@ -179,24 +152,18 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {list(SUITES)}")
 
-    of_head = [title for title in SUITES if title.startswith("head")]
-    if set(of_head) & set(args.suites) and not args.head:
-        parser.error("the `head` suites need --head")
-
-    usual = Race(TARGET, DRAFT)
-    pairs = dict.fromkeys(of_head, (HEAD_TARGET, args.head)) | {"gpt2": ("gpt2", "distilgpt2")}
-    for title in args.suites or [title for title in SUITES if title not in of_head or args.head]:
-        race = Race(*pairs[title]) if title in pairs else usual
+    race = Race()
+    for title in args.suites or SUITES:
         race.forget()
         suite, races = SUITES[title], record["suites"].setdefault(title, [])
         workload, _ = choose_prompts(args.spec_bench, race.target, suite.tasks)
-        for group in groups(suite, workload)[len(races) :]:
+        for prompt in workload[len(races) : suite.prompts]:
             options = {"max_new_tokens": suite.new_tokens, "temperature": suite.temperature}
-            requests = requests_for(race.target, [x.tokens for x in group], seed=len(races), **options)
+            requests = requests_for(race.target, [prompt.tokens], seed=len(races), **options)
             found = race.run(suite.systems, requests)
             for each in found.values():
                 each |= {"rounds": len(each.pop("counts")), "plain_rounds": each.pop("widths").count(0)}
-            races.append({"task": group[0].task if suite.rows == 1 else "mixed", "systems": found})
+            races.append({"task": prompt.task, "systems": found})
             save_json(args.out, record)
         print(f"\n{title}\n{summary(races).round(2).to_string()}", flush=True)
 

@@ -2,7 +2,7 @@
 
     specjax run configs/gamma_by_temperature.py --out runs/gamma_by_temperature
 
-About 10 minutes on two cores.
+About 7 minutes on two cores.
 """
 
 from ml_collections import ConfigDict

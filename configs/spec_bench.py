@@ -5,7 +5,7 @@ benchmark's own figure is the column Spec-Bench, or `spec_bench_speedup`.
 
     specjax run configs/spec_bench.py --out runs/spec_bench --config.prompts=PATH/question.jsonl
 
-At 9 tokens a second on two cores that may take up to a day. `configs/spec_bench.py:short` takes about 30
+At 9 tokens a second on two cores that may take up to a day. `configs/spec_bench.py:short` takes about 25
 minutes: 24 questions, first turns and 128 tokens, at gamma 4, greedy and sampled.
 """
 

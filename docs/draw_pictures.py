@@ -214,7 +214,7 @@ def whiskers(cells: pd.DataFrame, column: str = "speedup") -> list[pd.Series]:
 
 
 def tasks() -> Axes:
-    cells = specjax.load_run(RESULTS / "spec_bench").summary("category").query("verifier == 'block'")
+    cells = specjax.load_run(RESULTS / "spec_bench").summary("category").query("gamma == 4")
     order = cells[cells.temperature == 0].sort_values("speedup").category.tolist()
     panels = chart(2, sharey=True, sharex=True)
     for axes, column, title in zip(
@@ -225,24 +225,18 @@ def tasks() -> Axes:
             rows, label = [row + shift for row in range(len(order))], f"temperature {temperature}"
             axes.errorbar(own[column], rows, xerr=whiskers(own, column), fmt="o", color=colour, label=label)
         axes.axvline(1, color=GREY, linestyle="--")
-        axes.set(yticks=range(len(order)), yticklabels=order, title=title, xlabel="Speed-up, block verifier")
+        axes.set(yticks=range(len(order)), yticklabels=order, title=title, xlabel="Speed-up at gamma 4")
     axes.legend(loc="upper right")
     return axes
 
 
 def load() -> Axes:
-    cells, axes = specjax.load_run(RESULTS / "load").summary().query("gamma > 0"), chart()
-    for column, label, colour in (
-        ("speedup", "decoding", BLUE),
-        ("end_to_end_speedup", "end to end", ORANGE),
-    ):
-        axes.errorbar(
-            cells.concurrency, cells[column], whiskers(cells, column), fmt="o-", color=colour, label=label
-        )
+    cells, axes = specjax.load_run(RESULTS / "load").summary(), chart()
+    for gamma, label, colour in ((-1, 'gamma "auto", the default', BLUE), (4, "gamma 4", ORANGE)):
+        own = cells[cells.gamma == gamma]
+        axes.errorbar(own.concurrency, own.speedup, whiskers(own), fmt="o-", color=colour, label=label)
     axes.axhline(1, color=GREY, linestyle="--")
-    axes.set(
-        xticks=cells.concurrency, xlabel="Concurrent requests", ylabel="Speed-up at gamma 4", ylim=(0, None)
-    )
+    axes.set(xticks=own.concurrency, xlabel="Concurrent requests", ylabel="Speed-up", ylim=(0, None))
     axes.legend()
     return axes
 

@@ -226,7 +226,7 @@ def tasks() -> Axes:
             axes.errorbar(own[column], rows, xerr=whiskers(own, column), fmt="o", color=colour, label=label)
         axes.axvline(1, color=GREY, linestyle="--")
         axes.set(yticks=range(len(order)), yticklabels=order, title=title, xlabel="Speed-up at gamma 4")
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower right")
     return axes
 
 

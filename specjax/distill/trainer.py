@@ -82,7 +82,7 @@ class Trainer:
 
         def beside_its_weight(path: tuple, moment: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             weight = trained.get(getattr(path[-1], "key", "") if path else "")
-            is_like = weight and weight.shape == moment.shape
+            is_like = weight is not None and weight.shape == moment.shape
             return moment.update(sharding=weight.sharding if is_like else sharding(self.mesh, ()))
 
         moments = jax.tree.map_with_path(beside_its_weight, jax.eval_shape(optimiser.init, trained))

@@ -182,7 +182,7 @@ class ModelRunner:
             shape = jax.eval_shape(
                 lambda params: policy.break_even(params, self.replicas), self.params.policy
             )
-            break_even = shape and shape.update(sharding=self.programs.everywhere)
+            break_even = None if shape is None else shape.update(sharding=self.programs.everywhere)
         return self.programs.lower(self.programs.prefill, state, self._prefill_weights, chunk, break_even)
 
     def bytes_in_use(self, state: State) -> int:

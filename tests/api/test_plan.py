@@ -267,7 +267,7 @@ def test_a_topology_that_is_not_one(topology):
     ],
 )
 def test_with_no_libtpu_the_programs_are_lowered_and_the_memory_is_given(tmp_path, topology, devices, room):
-    done = tiny.run_command("plan", *one_layer_pair(tmp_path), "--gamma", 2, "--topology", topology)
+    done = tiny.run_command("plan", *one_layer_pair(tmp_path), "--topology", topology)
     assert (done.returncode, done.stderr) == (0, "")
     assert "nothing was compiled" in done.stdout and f"fits in the {room} GiB" in done.stdout
     weights = 2 * (2 * 8192 * 4096 + 218_103_808) / devices

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import specjax
@@ -128,6 +129,20 @@ def test_a_run_goes_on_only_with_the_same_parts_however_they_are_given(finished,
     ]:
         with pytest.raises(SpecjaxError, match=message):
             run(finished.folder, named | changes | {"train.steps": 99})
+
+
+def test_a_student_may_have_a_scalar_weight(medusa):
+    class Scaled(medusa):
+        def init_params(self, key, hidden, vocabulary):
+            return super().init_params(key, hidden, vocabulary) | {"scale": np.ones((), "f")}
+
+        def guess(self, params, x):
+            return params["scale"] * super().guess(params, x)
+
+    decoder = specjax.load("toy:target", mesh={})
+    trainer = distill.Trainer(decoder, optax.adam(0.01), student=Scaled(), length=16)
+    trained, _ = trainer.step(decoder, [list(range(90, 106))])
+    assert abs(trained.drafter.params["scale"] - 1) == pytest.approx(0.01, rel=0.01)
 
 
 def test_format_1_of_a_student_loads(medusa):

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 
 from specjax.benchmark.measurements import Benchmark, Figures, inexact_modes
 from specjax.core.protocols import PyTree
-from specjax.drafters.eagle.config import new_head, usual_taps
+from specjax.drafters.eagle.config import new_head, taps_of_new_head
 from specjax.kernels.devices import shares_host_memory
 from specjax.kernels.xla.backend import Backend
 from specjax.models.checkpoints.shapes import Shape
@@ -107,7 +107,7 @@ def write_shapes(folder: Path, workload: Workload, cut_down: bool) -> dict[str, 
     folders = {role: write(role, config_of(getattr(workload, role))) for role in ("target", "draft")}
     target: Any = Shape(folders["target"])
     layers = len(target.config.layers)
-    taps = usual_taps(layers) if layers > 6 else (0, layers)
+    taps = taps_of_new_head(layers)
     return folders | {"head": write("head", new_head(target, taps, 32_000, None))}
 
 

@@ -191,7 +191,7 @@ def test_a_draft_that_got_no_better_is_called_so(tmp_path):
         ({"train.rows": 0}, "train.rows is 0"),
         ({"layers": [0, 3]}, "give layers from 0 to 0"),
         ({"student": "lookup"}, "has no weights"),
-        ({"student": "eagle3"}, "set head.taps"),
+        ({"student": "eagle3", "head.taps": (1, 3)}, "set head.taps"),
         ({"head.unroll": 2}, "the student is a model"),
         (NEW_HEAD | {"head.kv_heads": 3}, "give a divisor of 4"),
         (

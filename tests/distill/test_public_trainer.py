@@ -127,7 +127,7 @@ def test_under_auto_the_format_and_what_the_controller_has_learnt_are_kept(caplo
 @pytest.mark.parametrize(
     ("options", "mesh"),
     [
-        ({"student": "eagle3", "head": {"taps": (0, 1, 2), "vocabulary": 40}}, {"data": 2, "model": 2}),
+        ({"student": "eagle3", "head": {"vocabulary": 40}}, {"data": 2, "model": 2}),
         ({"student": "dflash", "block": {"layers": 1, "size": 4}, "loss": "dpace"}, {}),
     ],
 )

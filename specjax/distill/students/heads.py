@@ -18,7 +18,7 @@ from specjax.distill.students import base
 from specjax.distill.students.base import Arrays, CardHeader, FeatureStudent, NetworkStudent, Prediction
 from specjax.distill.teacher import TeacherPass
 from specjax.drafters.eagle import layouts
-from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config, usual_taps
+from specjax.drafters.eagle.config import HeadConfig, new_head, speculators_config, taps_of_new_head
 from specjax.drafters.mtp.checkpoint import MTP
 from specjax.drafters.mtp.network import BORROWED
 from specjax.models.config import EMBEDDING, OUTPUT
@@ -55,7 +55,7 @@ class EagleStudent(FeatureStudent, UnrolledStudent):
         target, head, self.is_new = setup.target, options.head, options.student == NEW_HEAD
         if self.is_new:
             options.require_keys_for("a head", "train.embeddings", "head.")
-            taps = head.taps or usual_taps(len(target.config.layers))
+            taps = head.taps or taps_of_new_head(len(target.config.layers))
             base.require_fit("head", target.config, taps, head.kv_heads)
             raw = new_head(target, taps, head.vocabulary, head.kv_heads)
         else:

@@ -93,6 +93,11 @@ def usual_taps(layers: int) -> tuple[int, ...]:
     return 2, layers // 2, layers - 3
 
 
+def taps_of_new_head(layers: int) -> tuple[int, ...]:
+    """In a target of six layers or fewer, the usual three are not in order."""
+    return usual_taps(layers) if layers > 6 else (0, layers)
+
+
 def _from_nested(raw: Json) -> HeadConfig:
     for key in sorted(raw.keys() - set(FLAGS)):
         if "norm" in key and raw[key]:

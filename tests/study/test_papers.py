@@ -115,7 +115,7 @@ def test_history_drafts_from_its_own_cells_answers_alone_and_after_a_kill_too(tm
 
 
 def test_tau_leaves_out_plain_rounds_in_a_run_from_before_it_too():
-    run = specjax.load_run(STORED.with_name("run-v2"))
+    run = specjax.load_run(STORED.with_name("run-v1-auto"))
     row = run.summary().query("gamma == -1").sort_values("plain_share").iloc[-1]
     rounds = run.rounds[(run.rounds[CELL] == row[CELL]).all(axis=1)]
     assert row.tau == pytest.approx(rounds[rounds.width > 0].tokens.mean()) and row.tau > row.tokens_per_round

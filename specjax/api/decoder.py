@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 class Decoder:
     """A target and its draft, ready to decode. Made by `specjax.load`.
 
-    Threads that share one take turns: a whole call each, or a piece of a stream. An interrupted or abandoned
-    call leaves it fit for the next.
+    It is thread-safe: threads take turns, for a whole call or for a piece of a stream. It can still be used
+    after a call is interrupted or abandoned.
     """
 
     def __init__(self, runner: ModelRunner, setup: "Setup", remake: Callable[..., "Decoder"]) -> None:
@@ -62,22 +62,22 @@ class Decoder:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """The target's, if it has one."""
+        """The target's tokenizer, if it has one."""
         return self._target.tokenizer
 
     @property
     def drafter(self) -> Drafter:
-        """With its weights loaded, to be wrapped or given to `using`."""
+        """The loaded `Drafter`, which you can wrap or give to `using`."""
         return self._latest.loop.drafter
 
     @property
     def policy(self) -> Policy | None:
-        """What chooses the draft length: under gamma "auto" a `Controller`, and under a number None."""
+        """What chooses the draft length: a `Controller` under gamma "auto", and None if gamma is a number."""
         return self._latest.loop.policy
 
     @property
     def params(self) -> Params:
-        """Every weight as the programs read it, for a `sampler`. The layout is the backend's."""
+        """The pytree of all weights, which a `sampler` takes. Its layout depends on the backend."""
         return self._runner.with_history()
 
     @property
@@ -90,7 +90,8 @@ class Decoder:
 
         `tokens` are [B, P], padded on the right. It takes the options of `generate` that choose tokens, and
         not those that work on text, such as `stop`. A grammar for a reasoning model needs
-        `separate_reasoning=False`. Under gamma "auto", tracing for a new B first measures costs.
+        `separate_reasoning=False`. Under gamma "auto", the first trace at each batch size also times a few
+        rounds.
 
         Returns:
             tokens, logprobs: [B, max_new_tokens]: the new tokens and their log-probabilities, then zeros.
@@ -102,16 +103,15 @@ class Decoder:
         return make_sampler(self._runner, requests_for(self._target, prompts, seed=0, logprobs=0, **options))
 
     def using(self, **changes: object) -> "Decoder":
-        """Another decoder, with other arguments of `load`, or with `weights` for some of the target's.
+        """A new decoder with some arguments of `load` changed, or with new `weights` for the target.
 
         It keeps the arguments that are left out, and cannot change `target`, `dtype`, `mesh` or
-        `target_weights`. Plain decoding leaves a verifier and a policy behind. If its parts differ from this
-        one's in their weights alone, it shares the compiled programs, and its policy goes on from what this
-        one's has learnt.
+        `target_weights`. `draft=None` also drops the verifier and the policy. If only weights change, the new
+        decoder shares this one's compiled programs, and its policy keeps what this one's has learnt.
 
         `weights` are NumPy or JAX arrays of any float type, named as in `Decoder.weights`. They are copied,
         from device to device on an accelerator, and no cached prefix is kept. "self", "mtp" and heads that
-        use the target's embedding follow them, even if they are chosen later.
+        use the target's embedding get the new weights too, even if they are chosen later.
         """
         other = self._remake(**changes)
         if changes.keys() & {"weights", "draft"} and "gamma" not in changes:
@@ -124,7 +124,8 @@ class Decoder:
         """A new copy of the target's weights, under the checkpoint's own names and in its shapes.
 
         Matrices have the decoder's dtype, and vectors are float32. A tied model has no `lm_head.weight`. A
-        quantised target gives its rounded weights. A `Model`'s are named by their paths, with dots.
+        quantised target gives its rounded weights. The weights of your own `Model` are named by their pytree
+        paths, joined with dots.
         """
         runner = self._runner
         return read_out(runner.loop.target, runner.params.target)
@@ -142,7 +143,7 @@ class Decoder:
         return token_logprobs(target, read_in(target, weights), tokens, temperature)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], *in_order: Any, **options: Any) -> list[Result]:
-        """Results in order: `n` for prompt i, from index i * n. It takes `SamplingParams`, or their fields.
+        """Gives a list of `Result`: `n` for each prompt, in order. Takes `SamplingParams` or its fields.
 
         A prompt is a string (put in the chat template unless `raw`), a list of chat messages or a list of
         token ids. A lone prompt also gives a list. One call gives at most 1,048,576 results.
@@ -200,7 +201,7 @@ class Decoder:
     def features(
         self, prompts: Prompt | Sequence[Prompt], taps: Sequence[int] = (-1,), raw: bool = False
     ) -> list[Float32[np.ndarray, "_ F"]]:
-        """For each prompt, the target's `taps` side by side at each token, as `read_features` gets them.
+        """For each prompt, the target's hidden states at the layers `taps`, concatenated for each token.
 
         Tap i is layer i's input. Of L layers, tap L or -1 is the last one's output, before the final norm.
         """

@@ -66,27 +66,31 @@ def load(
     prefix_cache: float = 1.0,
     lookup: bool | str = True,
 ) -> Decoder:
-    """Loads a target, and whatever drafts for it. A part of one's own may also be named as `FILE.py:NAME`.
+    """Loads a target model and its draft. An object of your own may also be named as `FILE.py:NAME`.
 
     Args:
         target: A hub id, a folder or a `Model`.
-        draft: A model, a head or a block draft by hub id or folder, "lookup", "history", a `Drafter`,
-            None, "mtp" for the target's own prediction head, or "self" for a 4-bit copy of the target.
-        gamma: Tokens drafted in each round, a `Tree`, a `Policy`, or "auto": the fastest, which may be none.
-        verifier: "token", "block", "coupled" or a `Verifier`. "auto" is "coupled", or "block" with a number
-            and any draft but "history".
+        draft: The hub id or folder of a small model, an EAGLE-3 head or a block draft; "lookup" or "history"
+            for n-gram drafting; "mtp" for the target's multi-token prediction layer; "self" for a 4-bit copy
+            of the target; or a `Drafter`. None decodes without speculation.
+        gamma: The number of tokens to draft in each round, a `Tree` or a `Policy`. "auto" adapts the draft to
+            the text and the machine, and stops drafting when it does not pay.
+        verifier: "token", "block", "coupled" or a `Verifier`. "auto" chooses "block" if `gamma` is a number
+            and the draft is not "history", and otherwise "coupled".
         dtype: "bfloat16" or "float32", for weights and caches.
         mesh: Sizes of the axes "data", "model" and "expert", or a `Mesh`. Default: all devices, on "model".
         batch_size: Rows decoded at once. Further prompts queue.
         shard_draft: Split a draft model over the mesh like the target, instead of copying it to each device.
-        draft_weights: "full", "int8" or "int4". "auto" is "int4" for "self", "full" under a fixed gamma,
-            and else the fastest.
-        draft_vocabulary: A draft model proposes only the first so many tokens. Heads with a vocabulary of
-            their own refuse it.
-        target_weights: "int8" or "int4" makes the target another model, whose output is then the exact one.
-        processors: Each changes the logits of the target and of the draft, in this order.
-        prefix_cache: GiB on each device for texts that later prompts may go on from. 0 keeps none.
-        lookup: Whose guess joins a draft network's tree: True for lookup's, False for none, or "history".
+        draft_weights: "full", "int8" or "int4". "auto" chooses "int4" for "self", "full" under a fixed gamma,
+            and otherwise the fastest on this backend.
+        draft_vocabulary: A draft model proposes only token ids below this. Heads with a vocabulary of their
+            own refuse it.
+        target_weights: "int8" or "int4" quantises the target. The output is then exactly the quantised
+            model's.
+        processors: Logits processors, applied in this order to both the target and the draft.
+        prefix_cache: The memory for prefix caching, in GiB on each device. 0 turns it off.
+        lookup: True adds prompt lookup's guess to the draft's tree, and "history" adds a guess from earlier
+            answers. False adds none.
     """
     return Setup(**locals()).load()
 

@@ -72,7 +72,7 @@ class BlockVerifier(Verifier):
 
 
 class CoupledVerifier(Verifier):
-    """The target draws with the draft's own noise. Drafts stand while they agree (Daliri et al., 2024)."""
+    """The target draws with the draft's own noise. Drafts pass while they agree (Daliri et al., 2024)."""
 
     shares_noise = takes_trees = True
 

@@ -64,8 +64,9 @@ class HeadOptions(Config):
     """Of an EAGLE-3 head, for a target of L layers.
 
     Attributes:
-        taps: The layers whose inputs it reads, where L is the last one's output. None is 2, L // 2, L - 3.
-        vocabulary: It drafts only so many tokens: the commonest in the answers.
+        taps: The layers whose inputs it reads, where L is the last one's output. None is 2, L // 2, L - 3,
+            or 0 and L if L is under 7.
+        vocabulary: The size of its vocabulary, which holds the commonest tokens in the answers.
         kv_heads: Its key-value heads. None is the target's number.
         unroll: Drafts in a row that are trained, each from the head's own last features.
     """
@@ -83,8 +84,8 @@ class BlockOptions(Config):
         taps: As for a head. None is five, evenly spaced.
         layers, mlp, kv_heads: Its number of layers, its MLP's width, and its key-value heads.
         size: Positions in a block: 16 for DFlash, which drafts one fewer, and 7 for DSpark.
-        vocabulary: Keeps the commonest so many tokens, which makes a step much cheaper. Where the text has
-            another token, only the confidence head learns.
+        vocabulary: The size of a reduced vocabulary of the commonest tokens, which makes a step much cheaper.
+            Where the text has another token, only the confidence head learns.
         mask_token: The token whose embedding stands for a mask. None is the last id.
         markov_rank: Of DSpark's Markov head. None is 256.
         anchors: The most blocks in a row. Memory and time grow with it, even for unused ones.
@@ -145,8 +146,8 @@ class TrainOptions(Config):
         temperature: Of both distributions in the loss.
         decay: A draft's weight over that of the one before. None is 0.8, or follows `block.decay`.
         epochs, steps: The length of training. `steps`, if set, takes the place of `epochs`.
-        accumulation, rows, length: A step has so many batches of `rows` by `length` tokens. Examples are
-            packed. Longer answers are cut, and longer prompts left out.
+        accumulation, rows, length: A step has `accumulation` batches of `rows` by `length` tokens. Examples
+            are packed. Longer answers are cut, and longer prompts left out.
         optimiser: "adamw", "muon", an optax optimiser, or a function that makes one and may take
             `learning_rate`. It gets flat weights, and the loss as `value`, but cannot evaluate the loss. A
             run resumes only if it traces to the same computation.

@@ -24,11 +24,11 @@ class Stats:
     """
 
     rounds: int = 0  # target passes after prefill
-    plain_rounds: int = 0  # those of them in which nothing drafted, as when drafts did not pay
+    plain_rounds: int = 0  # rounds with drafting turned off, as when it did not pay
     proposed: int = 0
     accepted: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # those of them that were not read again
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0  # rows of a batch share their rounds, and each is charged for all of them
     compile_seconds: float = 0.0

@@ -21,9 +21,10 @@ def _option(default: object, about: str, limits: Limits | None = None) -> Any:
 class SamplingParams:
     """How one prompt is answered. `Decoder.generate` takes one, a list of them, or the fields by name.
 
-    There, `json_schema`, `regex` and the numbers other than `n` and `logprobs` may be lists, with a value for
-    each prompt. Logits pass through the bias, the presence and frequency penalties, `min_new_tokens`, your
-    processors, the grammar, the repetition penalty, temperature, top-k, top-p and min-p, in that order.
+    When given by name, `json_schema`, `regex` and the numbers other than `n` and `logprobs` may be lists,
+    with a value for each prompt. Logits pass through the bias, the presence and frequency penalties,
+    `min_new_tokens`, your processors, the grammar, the repetition penalty, temperature, top-k, top-p and
+    min-p, in that order.
 
     Attributes:
         max_new_tokens: The longest answer. It also ends where the model's context does.
@@ -31,19 +32,19 @@ class SamplingParams:
         top_k, top_p, min_p: As in transformers, and off by default. Tokens that tie at a cut all stay.
         repetition_penalty: On the tokens of the prompt and the answer. None is the model's, or else 1.
         seed: A number or a JAX key, from which each prompt gets its own noise. A list gives each prompt
-            exactly that seed. None takes a fresh one, which the result tells.
+            exactly that seed. None takes a fresh one, which `Result.seed` reports.
         stop: Strings that end the answer, of 16,384 characters in all. None is the model's.
         eos_token_ids: End tokens in place of the model's, or [] for none. A chat also ends at the token with
             which its template ends a turn.
         raw: Do not put a string in the chat template. One that starts with the BOS token gets no second.
         n: Answers for each prompt, up to 65,536.
-        logprobs: From 0 to 20: gives each token's log-probability, and so many of the likeliest tokens'.
+        logprobs: From 0 to 20: gives each token's log-probability, and that many top alternatives.
         json_schema, regex: A grammar that the answer must follow.
         logit_bias: From token ids to what is added to their logits. `-math.inf` forbids a token.
         presence_penalty, frequency_penalty: Subtracted from the logit of each token that the answer already
             has: once, or for each time that it has it. The prompt does not count.
-        min_new_tokens: No end token comes before so many, unless a grammar allows nothing else. Stop strings
-            still stop. None is the model's, or else 0.
+        min_new_tokens: No end token comes before this many tokens, unless a grammar allows nothing else. Stop
+            strings still stop. None is the model's, or else 0.
         system: The system message, for each chat that has none.
         chat_template_kwargs: The chat template's variables, such as `tools` and `enable_thinking`.
         separate_reasoning: False leaves a thought in `text`, and starts a grammar at the first token.

@@ -237,7 +237,7 @@ class _Trial:
         if not hasattr(draft, "tokenizer"):
             return "the drafter has none of its own"
         if draft.tokenizer is None or target.tokenizer is None:
-            return "not compared, as a model has none"
+            return f"not compared, as the {'draft' if draft.tokenizer is None else 'target'} comes with none"
         if isinstance(drafter := self.batch.runner.loop.drafter, TranslatedDrafter):
             shared, size = int((drafter.params.columns >= 0).sum()), len(target.tokenizer)
             return f"different: it drafts the {shared:,} of the target's {size:,} that it has"

@@ -33,7 +33,7 @@ _COLUMNS = ["category", "prompt_id", "place", "depth", "token", "text", "kind", 
 
 @dataclass(frozen=True)
 class Replay:
-    """`tokens` has a row for each token that a draft guessed at, with no miss before it in its round.
+    """What `replay` found: where each draft guessed the target's token, and where it missed.
 
     Columns:
         place, depth: Its position in the answer, and in the draft.

@@ -174,8 +174,8 @@ class Run:
                 turns summed, over the same for plain decoding. We count the baseline's tokens as generated,
                 where Spec-Bench encodes its text again.
             tokens_per_round: New tokens over target passes after prefill.
-            tau: Acceptance length: the tokens of the rounds that drafted, over those rounds.
-            plain_share: Rounds in which nothing drafted, over all rounds.
+            tau: Acceptance length: the mean tokens of a round, leaving out plain rounds.
+            plain_share: Rounds with drafting turned off, over all rounds.
             acceptance: Accepted drafts over proposed ones. It is low for a tree, which has one right path.
             alpha: The sum of min(p, q), averaged over drafts with no rejection before them in their round.
             answered_prompts: Prompts that have an answer, on which the intervals rest.

@@ -73,7 +73,7 @@ class Context:
         return self._seen.shape[1]
 
     def final_norm(self, features: Float[Array, "*rows H"]) -> Float32[Array, "*rows H"]:
-        """The target's own: from its last layer's output to what `unembed` takes."""
+        """The target's final norm: from its last layer's output to what `unembed` takes."""
         assert self._target is not None
         normed = self._target.model.final_norm(self._target.params, _as_nodes(features))
         return normed.reshape(features.shape)

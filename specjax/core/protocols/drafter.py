@@ -50,8 +50,8 @@ class Drafter(Part, ABC):
     def init(self, rows: int, capacity: int) -> PyTree:
         """The state for rows that hold no text. Every array in it has one leading entry per row.
 
-        When the capacity grows, the old state is copied into the low corner of a new one. It shrinks only if
-        growing again would give the same arrays. Rows may move.
+        When the capacity grows, the old state is copied to the start of each axis of a new one. It shrinks
+        only if growing again would give the same arrays. Rows may move.
         """
         return None
 
@@ -70,9 +70,9 @@ class Drafter(Part, ABC):
     def read_features(
         self, params: PyTree, state: PyTree, span: Span, features: Float32[Array, "B N F"]
     ) -> PyTree:
-        """Gets the target's `taps`, side by side, at each token that it has read and that stands.
+        """Gets the target's hidden states at `taps`, concatenated, for each token that stays in the text.
 
-        Those are a prompt's chunks, and after a round node 0 and the accepted drafts.
+        It is called for each chunk of a prompt, and after each round for the root and the accepted drafts.
         """
         return state
 
@@ -94,5 +94,5 @@ class Drafter(Part, ABC):
         return is_stateless
 
     def catch_up(self, params: PyTree, state: PyTree, context: Context) -> PyTree:
-        """After `cut_back`, reads whatever of the text it has put off, so that `prefill` can go on."""
+        """After `cut_back`, reads any tokens whose prefill it deferred, so that `prefill` can continue."""
         return state

@@ -59,7 +59,7 @@ class Model(Part):
         return pick(logits, span.positions), None, text
 
     def commit(self, cache: PyTree, span: Span, path: Int[Array, "B N"], count: Int[Array, " B"]) -> PyTree:
-        """The cache as if only `path[:count]` had been read. If addressed by position, a chain's is so."""
+        """The cache as if only `path[:count]` had been read. A KV cache needs no change after a chain."""
         return cache
 
     def reset(self, cache: PyTree) -> PyTree:
@@ -67,7 +67,7 @@ class Model(Part):
         return cache
 
     def can_cut_back(self, read: int, keep: int) -> bool:
-        """Can a cache that has stood for `read` tokens go on from the first `keep` of them?"""
+        """Can a cache that has read `read` tokens continue from the first `keep` of them?"""
         return type(self).forward is Model.forward
 
     def final_norm(self, params: PyTree, features: Float32[Array, "B N H"]) -> Float32[Array, "B N H"]:
@@ -77,7 +77,7 @@ class Model(Part):
     def unembed(
         self, params: PyTree, hidden: Float[Array, "B N H"], live: Bool[Array, "B N"]
     ) -> Float32[Array, "B N V"]:
-        """By default `forward` gives logits. The loop takes an infinite one for a fault."""
+        """By default `forward` gives logits. The loop treats an infinite logit as an error."""
         return jnp.maximum(hidden.astype(jnp.float32), -1e30)
 
     def pass_metrics(self, cache: PyTree) -> Metrics:

@@ -61,7 +61,8 @@ class Policy(Part, ABC):
     def break_even(self, params: PyTree, rows: int) -> Float32[Array, ""] | None:
         """The prompt tokens that the drafter can prefill in the time that it saves on one output token.
 
-        A drafter that `defers_prefill` is spared longer prompts until it has to draft. None spares none.
+        A drafter that `defers_prefill` skips the prefill of longer prompts until it has to draft. With None,
+        it prefills every prompt.
         """
         return None
 

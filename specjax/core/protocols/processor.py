@@ -39,7 +39,7 @@ class Processor(Part, ABC):
         return None
 
     def forced(self, params: PyTree, state: PyTree) -> Int[Array, " B"]:
-        """The only token that can come next, or -1. The loop drafts such tokens for nothing."""
+        """The only token that can come next, or -1. The loop drafts such tokens at no cost."""
         raise SpecjaxError(f"{type(self).__name__} sets forced_width; define `forced`")
 
     def allows(self, params: PyTree, state: PyTree, token: Int[Array, " B"]) -> Bool[Array, " B"]:

@@ -29,7 +29,7 @@ class Scores:
 
 
 class Verifier(Part):
-    """Decides how much of a draft stands, and what follows it. Define `verify` or `verify_in_context`."""
+    """Accepts or rejects drafts, and picks the next token. Define `verify` or `verify_in_context`."""
 
     #: If True, key i is the one that drew draft i, and depends only on the seed and the position.
     #: If False, the keys are independent of the draft's and of every other round's.

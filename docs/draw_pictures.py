@@ -18,6 +18,7 @@ from matplotlib.patches import Rectangle
 
 import specjax
 from specjax.engine.display import COLOURS
+from specjax.study.cells import CONTROLLED
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "experiments" / "results"
@@ -232,7 +233,7 @@ def tasks() -> Axes:
 
 def load() -> Axes:
     cells, axes = specjax.load_run(RESULTS / "load").summary(), chart()
-    for gamma, label, colour in ((-1, 'gamma "auto", the default', BLUE), (4, "gamma 4", ORANGE)):
+    for gamma, label, colour in ((CONTROLLED, 'gamma "auto", the default', BLUE), (4, "gamma 4", ORANGE)):
         own = cells[cells.gamma == gamma]
         axes.errorbar(own.concurrency, own.speedup, whiskers(own), fmt="o-", color=colour, label=label)
     axes.axhline(1, color=GREY, linestyle="--")

@@ -77,3 +77,21 @@ def test_a_generation_config_gives_the_texts_of_the_hf_model(tmp_path):
         found.append(SpecjaxLM(str(folder), mesh={}, **options).generate_until(asked))
         assert found[-1] == HFLM(str(folder), **options).generate_until(asked)
     assert found[0] != found[1]
+
+
+def test_log_likelihoods_are_those_of_the_hf_model():
+    pytest.importorskip("torch")
+    from lm_eval.models.huggingface import HFLM
+
+    from specjax.harness import SpecjaxLM
+
+    folder, options = str(Checkpoint(REAL)._files.folder), {"dtype": "float32", "device": "cpu"}
+    ours, theirs = SpecjaxLM(folder, 12, mesh={}, **options), HFLM(folder, max_length=12, **options)
+    text = "A context that is longer than the twelve tokens allowed is cut from the left: one, two, three,"
+    pairs = requests(("The capital of France is", " Paris"), ("Two and two make ", "a fish"), ("", "Hi"))
+    pairs += requests((text, " four"))
+    found, expected = (np.array(model.loglikelihood(pairs)) for model in (ours, theirs))
+    assert set(expected[:, 1]) == {0, 1}  # whether each continuation is the greedy one
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    rolled, expected = (model.loglikelihood_rolling(requests((text,))) for model in (ours, theirs))
+    np.testing.assert_allclose(rolled, expected, atol=1e-3)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -68,3 +69,12 @@ def two_hosts():
 def small_tables(monkeypatch):
     """Shortens the audit's test of a verifier."""
     monkeypatch.setattr("specjax.study.auditing.VerifierTest.ROWS", 256)
+
+
+@pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Gives the controller costs at which drafting always pays, in place of measured ones."""
+    from specjax.engine.controller import Costs
+
+    cheap = Costs(*np.array([[1, 1], [0, 0], [1e-3, 1e-3]], np.float32))
+    monkeypatch.setattr("specjax.api.loading.cost_table", lambda *_: (cheap, np.inf))

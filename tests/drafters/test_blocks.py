@@ -75,9 +75,7 @@ def test_ragged_batches_and_meshes_change_neither_text_nor_acceptance(name):
 
 
 @pytest.mark.parametrize("name", [slow("dflash2")])
-def test_auto_gives_the_plain_text_to_the_end_of_the_context(name, monkeypatch):
-    cheap = Costs(*np.array([[1, 1], [0, 0], [1e-3, 1e-3]], np.float32))
-    monkeypatch.setattr("specjax.api.loading.cost_table", lambda engine, rows: cheap)
+def test_auto_gives_the_plain_text_to_the_end_of_the_context(name, cheap_drafts):
     options = {"max_new_tokens": 100, "temperature": 2.0, "seed": 1}
     prompt = tiny.random_prompts(28)
     (result,) = specjax.load(tiny.LLAMA, RECORDED[name], dtype="float32", mesh={}).generate(prompt, **options)

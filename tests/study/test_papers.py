@@ -88,19 +88,25 @@ def test_a_draft_of_random_weights_gains_nothing_on_a_copying_task(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_with_lookup_it_does_and_says_so_as_a_run_of_format_3_does_when_it_resumes(tmp_path):
-    helped = copying(tmp_path, gamma="tree:4:2:4", lookup=True).table()
+@pytest.mark.parametrize("gamma", ["auto", "tree:4:2:4"])
+def test_with_lookup_it_does_and_says_so(tmp_path, gamma, cheap_drafts):
+    helped = copying(tmp_path, gamma=gamma, lookup=True).table()
     assert helped["Mean"].tau.item() > 1.5 and helped.index.item().endswith(", with lookup")
+
+
+@pytest.mark.exhaustive
+def test_a_run_of_format_3_resumes_with_lookup_and_says_so(tmp_path, cheap_drafts):
+    helped = copying(tmp_path, gamma="auto", lookup=True).table()  # that format had no fixed trees
     folder = tmp_path / "run"  # as format 3 would have it, half done
     manifest = json.loads((folder / "manifest.json").read_text()) | {"format_version": 3}
     del manifest["config"]["lookup"], manifest["config"]["protocol"]
     (folder / "manifest.json").write_text(json.dumps(manifest))
     rows = map(json.loads, (folder / "results.jsonl").read_text().splitlines()[:2])
     write_lines(folder / "results.jsonl", [{k: x for k, x in row.items() if "tau_" not in k} for row in rows])
-    assert copying(tmp_path, gamma="tree:4:2:4").table()["Mean"].tau.equals(helped["Mean"].tau)
+    assert copying(tmp_path, gamma="auto").table()["Mean"].tau.equals(helped["Mean"].tau)
     assert "with lookup" in study.share(folder, tmp_path / "shared").table("markdown")
     with pytest.raises(specjax.SpecjaxError, match="lookup = True, not False"):
-        copying(tmp_path, gamma="tree:4:2:4", lookup=False)
+        copying(tmp_path, gamma="auto", lookup=False)
 
 
 @pytest.mark.exhaustive

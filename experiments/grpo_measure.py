@@ -176,8 +176,9 @@ def main(argv: list[str] | None = None) -> None:
         records.append(record)
         if part != "train":
             print(record, flush=True)
-    results = json.loads(path.read_text()) if path.exists() else {"machine": machine()}
-    save_json(path, results | {"config": asdict(run.config), part: records})
+    results = json.loads(path.read_text()) if path.exists() else {}
+    # The last part's machine stays, as that part is the timed one.
+    save_json(path, results | {"machine": machine(), "config": asdict(run.config), part: records})
 
 
 if __name__ == "__main__":

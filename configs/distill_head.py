@@ -5,7 +5,7 @@ It needs the two files that distill_small.py names.
     specjax distill configs/distill_head.py --out runs/distill_head \\
         --config.data.prompts=PATH/train.jsonl --config.eval.prompts=PATH/question.jsonl
 
-About 90 minutes on two cores. docs/results/drafts.md has the result.
+Allow a few hours on two cores. docs/results/drafts.md has such a head, trained on fewer answers.
 """
 
 from ml_collections import ConfigDict

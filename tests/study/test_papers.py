@@ -80,7 +80,7 @@ def copying(folder, **keys):
     return run_tables(folder, prompts, target=target, draft=draft, max_new_tokens=48, **keys)
 
 
-def test_a_draft_of_random_weights_gains_nothing_on_a_copying_task(tmp_path):
+def test_a_draft_of_random_weights_gains_nothing_on_a_copying_task(tmp_path, cheap_drafts):
     own = copying(tmp_path, gamma=["auto", "tree:4:2:4"])
     summary = own.summary().query("gamma != 0")
     assert (summary.tokens_per_round < 1.1).all() and not (summary.tau >= 1.1).any()

@@ -243,7 +243,8 @@ def load() -> Axes:
 
 
 def drafts() -> Axes:
-    cells = specjax.load_run(RESULTS / "block_drafts" / "speed").summary().query("draft != 'none'")
+    timed = specjax.load_run(RESULTS / "block_drafts" / "speed-eagle3-dflash-dspark")
+    cells = timed.summary().query("draft != 'none'")
     names = {
         "eagle3": "EAGLE-3",
         "dspark": "DSpark",

@@ -19,7 +19,7 @@ from specjax.utils.files import Json
 CONFIGS = Path(__file__).parents[1] / "configs"
 METHODS = ("eagle3", "dflash", "dspark")
 TRIAL_STEPS = 6
-SHAPES = {"block": "chain", "coupled": "tree"}  # what each verifier gets under gamma "auto"
+VERIFIERS = ("block", "coupled")  # under gamma "auto", a chain and a tree; lookup alone is a chain in both
 
 
 def step_seconds(run: distill.Distillation) -> list[float]:
@@ -63,7 +63,7 @@ def main() -> None:
         args.out / f"speed-{'-'.join(args.methods)}",
         target=config["target"],
         draft=list(drafts.values()),
-        verifier=list(SHAPES),
+        verifier=list(VERIFIERS),
         lookup=True,  # as `load` has it
         prompts=args.test,
         categories=[config["eval.focus"]],
@@ -75,10 +75,11 @@ def main() -> None:
     for method, draft in drafts.items():
         seconds = step_seconds(runs[method]) if method in runs else []
         training = {"steps": len(seconds), "training_minutes": round(sum(seconds) / 60, 1)}
-        for verifier, shape in SHAPES.items():
+        for verifier in VERIFIERS:
             (cell,) = timed[(timed.draft == draft) & (timed.verifier == verifier)].to_dict("records")
             wanted = ("tokens_per_round", "speedup", "speedup_low", "speedup_high", "same_tokens")
-            rows.append({"method": method, "shape": shape} | training | {key: cell[key] for key in wanted})
+            measured = {key: cell[key] for key in wanted}
+            rows.append({"method": method, "verifier": verifier} | training | measured)
     save_json(args.out / "block_drafts.json", {"machine": machine(), "rows": rows})
     print(*rows, sep="\n")
 

@@ -6,7 +6,7 @@ question.jsonl from https://github.com/hemingkx/Spec-Bench (Xia et al., 2024; Ap
     specjax distill configs/distill_small.py --out runs/distill_small \\
         --config.data.prompts=PATH/train.jsonl --config.eval.prompts=PATH/question.jsonl
 
-Allow 90 minutes on two cores (one took 86), and 14 GB of memory. See docs/results/drafts.md.
+Allow 90 minutes on two cores (one core took 86), and 14 GB of memory. See docs/results/drafts.md.
 """
 
 from ml_collections import ConfigDict
